@@ -1,0 +1,36 @@
+// The result of a backward pass.
+#pragma once
+
+#include <pullback/core/tensor.h>
+
+#include <unordered_map>
+
+namespace pb {
+
+/// Gradients by tensor. Each is dense, at least fp32, and shares memory with no other.
+class Gradients {
+ public:
+  /// False for a tensor that the loss never reached, which is not the same as a zero gradient.
+  bool contains(const Tensor& tensor) const { return entries_.contains(&tensor.self()); }
+  const Tensor& operator[](const Tensor& tensor) const {
+    const auto found = entries_.find(&tensor.self());
+    require(found != entries_.end(), "gradients: there is none for this ", tensor,
+            " tensor: it does not want one, or the loss does not depend on it");
+    return found->second.gradient;
+  }
+  Index size() const { return std::ssize(entries_); }
+  void clear() { entries_.clear(); }
+
+  /// The place of `tensor`'s gradient, which is undefined at first.
+  Tensor& slot(const Tensor& tensor) {
+    return entries_.try_emplace(&tensor.self(), Entry{tensor, {}}).first->second.gradient;
+  }
+
+ private:
+  struct Entry {
+    Tensor tensor, gradient;  // holding the tensor keeps its address from being reused as a key
+  };
+  std::unordered_map<const detail::TensorData*, Entry> entries_;
+};
+
+}  // namespace pb

@@ -1,0 +1,62 @@
+// Reverse-mode differentiation.
+#pragma once
+
+#include <pullback/autograd/gradients.h>
+
+namespace pb {
+
+namespace detail {
+class Recording;
+}
+
+struct TapeOptions {
+  /// Rerun norms and other `cheap` ops in backward, in place of keeping their outputs.
+  bool recompute_cheap = false;
+};
+
+/// Where backward starts. Move a cotangent in, and a VJP may reuse its memory.
+struct Seed {
+  Tensor output, cotangent;
+};
+
+/// Records this thread's ops until `backward` or the end of the scope. With no tape, nothing is recorded.
+/// A tape is used once. To later tapes, its results are constants.
+class Tape : Pinned {
+ public:
+  explicit Tape(TapeOptions options = {});
+  ~Tape();
+
+  /// The gradients of a one-element `loss` with respect to every tensor that `wants_grad`.
+  Gradients backward(const Tensor& loss);
+  Gradients backward(std::vector<Seed> seeds);
+  /// Adds to `total`, in at least fp32. If this throws, `total` may hold a part of the new gradients.
+  void backward(const Tensor& loss, Gradients& total);
+  void backward(std::vector<Seed> seeds, Gradients& total);
+
+  /// Makes backward return the gradient of an intermediate result too.
+  void watch(const Tensor& intermediate);
+  /// Whether a gradient can flow back from `tensor`.
+  bool tracks(const Tensor& tensor) const;
+
+ private:
+  std::unique_ptr<detail::Recording> recording_;
+};
+
+/// Suspends recording on this thread until the scope ends.
+class Untaped {
+ public:
+  Untaped();
+
+ private:
+  Scoped<detail::Recording*> scoped_;
+};
+
+/// Returns `block()`, but keeps none of its activations: backward runs it again, with the same random numbers.
+/// Capture tensors by value, and keep anything captured by reference alive and unchanged until then.
+std::vector<Tensor> recompute_all(std::function<std::vector<Tensor>()> block, Location where = {});
+
+inline Tensor recompute(std::function<Tensor()> block, Location where = {}) {
+  return recompute_all([block = std::move(block)] { return std::vector{block()}; }, where)[0];
+}
+
+}  // namespace pb

@@ -1,0 +1,188 @@
+// The tensors of an op: `In`, `Out` and `Aux`, and the flags that tell the dispatcher how to treat them.
+#pragma once
+
+#include <pullback/core/tensor.h>
+
+namespace pb {
+
+enum class Flag : std::uint8_t {
+  saved,
+  optional,
+  constant,
+  strided,
+  mutated,
+  held,
+  cheap,
+  wide,
+  any_dtype,
+  free_dtype,
+  wide_grad,
+  own_grad,
+  optional_grad,
+  view_of,
+  reused,
+  saved_for,
+  fixed_dtype
+};
+
+/// The VJP reads this input or output. Of the others it sees only shapes and dtypes. An `Aux` is always saved.
+inline constexpr Flag saved = Flag::saved;
+/// An input that may be absent; or an `Aux` that the kernel allocates itself, if it needs one.
+inline constexpr Flag optional = Flag::optional;
+/// No gradient flows through this field. Integer fields are constant anyway.
+inline constexpr Flag constant = Flag::constant;
+/// The kernels take any strides and alignment, so the input (or the output's cotangent) is not made dense.
+inline constexpr Flag strided = Flag::strided;
+/// The kernel overwrites this input, as an optimiser does. Implies `constant`.
+inline constexpr Flag mutated = Flag::mutated;
+/// A stop-gradient value or a discrete choice, which the kernel computes only if it was not `given()`.
+inline constexpr Flag held = Flag::held;
+/// A tape may rerun this op in backward instead of keeping this output. Every input must be `saved`.
+inline constexpr Flag cheap = Flag::cheap;
+/// At least fp32, whatever the op's dtype.
+inline constexpr Flag wide = Flag::wide;
+/// This input has the op's dtype, as usual, but that may also be an integer or bool.
+inline constexpr Flag any_dtype = Flag::any_dtype;
+/// This input's dtype is its own: not checked, and not widened on the CPU.
+inline constexpr Flag free_dtype = Flag::free_dtype;
+/// This input's gradient buffer is at least fp32, as suits a weight.
+inline constexpr Flag wide_grad = Flag::wide_grad;
+/// `cpu_vjp` and `cuda_vjp` assign this input's gradient themselves, so no buffer is allocated for it.
+inline constexpr Flag own_grad = Flag::own_grad;
+/// If this output was not used, its cotangent is left undefined instead of being filled with zeros.
+inline constexpr Flag optional_grad = Flag::optional_grad;
+
+/// A string literal as a template argument.
+template <std::size_t N>
+struct Literal {
+  constexpr Literal(const char (&literal)[N]) {
+    std::copy_n(literal, N, chars);
+  }  // NOLINT(google-explicit-constructor)
+  char chars[N] = {};
+};
+
+template <Flag F, Literal Input>
+struct LinkFlag {
+  static constexpr Flag flag = F;
+  static constexpr auto input = Input;
+};
+
+/// The kernel sets this output to a view of the named input. Both are `strided`.
+template <Literal Input>
+inline constexpr LinkFlag<Flag::view_of, Input> view_of{};
+/// In place: this output is the named input, and the kernel overwrites it. Both are `strided`.
+template <Literal Input>
+inline constexpr LinkFlag<Flag::reused, Input> reused{};
+/// Saved only if the named input wants a gradient.
+template <Literal Input>
+inline constexpr LinkFlag<Flag::saved_for, Input> saved_for{};
+
+enum class Role : std::uint8_t { input, output, aux };
+
+/// A field's template arguments, as a value.
+struct FieldSpec {
+  Role role = Role::input;
+  const char* pattern = "";
+  std::uint32_t flags = 0;
+  DType dtype = DType::fp32;  ///< With `fixed_dtype`.
+  const char* link = "";      ///< The input that `view_of`, `reused` or `saved_for` names.
+
+  constexpr bool has(Flag flag) const { return ((flags >> static_cast<int>(flag)) & 1U) != 0; }
+  constexpr bool differentiable() const { return role != Role::aux && !has(Flag::constant); }
+
+  constexpr void add(Flag flag) {
+    flags |= 1U << static_cast<int>(flag);
+    if (flag == Flag::mutated || flag == Flag::held) add(Flag::constant);
+    if (flag == Flag::view_of || flag == Flag::reused) add(Flag::strided);
+  }
+  constexpr void add(DType fixed) {
+    add(Flag::fixed_dtype);
+    if (!is_float(fixed)) add(Flag::constant);
+    dtype = fixed;
+  }
+  template <class Link>
+  constexpr void add(Link /*flag*/) {
+    add(Link::flag);
+    link = Link::input.chars;
+  }
+};
+
+/// A tensor of an op, with its gradient.
+struct Field : Tensor {
+  /// In a VJP: an output's cotangent, or an input's gradient.
+  Buffer grad;
+
+  /// Whether this call must give the input a gradient. Valid in the forward kernel too.
+  bool wants_grad() const { return state.wanted; }
+  /// Whether a `held` field came with its value.
+  bool given() const { return state.given; }
+  /// The cotangent, to overwrite: its own buffer if nothing else can see that, else a dense copy.
+  Buffer take_grad() {
+    const Tensor taken = std::exchange(grad, {});
+    return taken.is_sole_owner() ? taken : taken.copy();
+  }
+  /// Replaces the tensor, and keeps the gradient and the state.
+  void set(Tensor tensor) { Tensor::operator=(std::move(tensor)); }
+
+  /// The dispatcher's notes.
+  struct State {
+    std::int32_t value = 0;     // where the tape collects its gradient; 0 for nowhere
+    std::uint32_t version = 0;  // of its storage, when it was saved
+    bool wanted = false, given = false;
+  } state;
+};
+
+/// The pattern names the axes: `D` is one axis, `*N` any number of them, `3` a fixed size, and "..." anything at all.
+/// A repeated name must have the same size. The flags are those above, or a `DType`. Without a dtype, a field has the
+/// op's: that of its first such input. An int32 input also takes int64, with saturation.
+template <Role R, Literal Pattern, auto... Flags>
+struct FieldOf : Field {
+  static constexpr FieldSpec spec() {
+    FieldSpec made{R, Pattern.chars};
+    (made.add(Flags), ...);
+    return made;
+  }
+
+  FieldOf() = default;
+  FieldOf(Tensor tensor) { set(std::move(tensor)); }  // NOLINT(google-explicit-constructor)
+  FieldOf& operator=(Tensor tensor) {
+    set(std::move(tensor));
+    return *this;
+  }
+
+  /// Writable, except in an input that is not `mutated`.
+  template <class T>
+  auto* data() const {
+    if constexpr (R == Role::input && !spec().has(Flag::mutated)) {
+      return Tensor::data<T>();
+    } else {
+      return const_cast<T*>(Tensor::data<T>());
+    }
+  }
+  template <class T = double>
+  auto row(Index r) const {
+    return std::span(data<T>() + r * cols(), static_cast<std::size_t>(cols()));
+  }
+};
+
+template <Literal Pattern, auto... Flags>
+using In = FieldOf<Role::input, Pattern, Flags...>;
+template <Literal Pattern, auto... Flags>
+using Out = FieldOf<Role::output, Pattern, Flags...>;
+/// Made by the forward kernel for the VJP alone.
+template <Literal Pattern, auto... Flags>
+using Aux = FieldOf<Role::aux, Pattern, Flags...>;
+
+/// Any number of like fields, named "parts.0", "parts.1" and so on. A list of outputs is filled by the kernel.
+template <class Item>
+struct List : std::vector<Field> {
+  static constexpr FieldSpec spec() { return Item::spec(); }
+
+  List() = default;
+  List(const std::vector<Tensor>& tensors) {  // NOLINT(google-explicit-constructor)
+    for (const Tensor& tensor : tensors) emplace_back().set(tensor);
+  }
+  std::vector<Tensor> tensors() const { return {begin(), end()}; }
+};
+
+}  // namespace pb

@@ -1,0 +1,8 @@
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
+add_executable(pullback_tests ${sources})
+target_include_directories(pullback_tests PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
+target_link_libraries(pullback_tests PRIVATE pullback::pullback $<TARGET_NAME_IF_EXISTS:pullback::lm>
+                      pullback_deps::doctest pullback_deps::json Threads::Threads)
+# Tests only call the library, so they are compiled for a short build.
+target_compile_options(pullback_tests PRIVATE -O0)
+add_test(NAME pullback_tests COMMAND pullback_tests WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
