@@ -1,0 +1,94 @@
+#include <pullback/backends/cpu/eigen.h>
+#include <pullback/ops/reduce.h>
+
+namespace pb::ops {
+namespace {
+
+using cpu::RowArray;
+
+template <class F>
+void with_summable(DType dtype, const F& f) {
+  with_type<double, float, std::int64_t>(dtype, f);
+}
+
+/// Sums short pieces of the middle axis, then their sums in the same way. The pieces are the threads' tasks, and the
+/// rounding error grows with the number of levels, not with the length.
+template <class T>
+void cascade(T* y, const T* x, Index outer, Index length, Index inner) {
+  constexpr Index strip = 2048;
+  const Index piece = inner == 1 ? 2048 : 64;
+  const Index pieces = std::max<Index>(ceil_div(length, piece), 1), strips = ceil_div(inner, strip);
+  std::vector<T> partial(pieces > 1 ? outer * pieces * inner : 0);
+  T* sums = pieces > 1 ? partial.data() : y;
+  const Index grain = cpu::row_grain(std::min(length, piece) * std::min(inner, strip));
+  cpu::parallel_for(outer * pieces * strips, grain, [&](Index begin, Index end) {
+    for (Index task = begin; task < end; ++task) {
+      const Index row = task / strips, column = task % strips * strip, width = std::min(strip, inner - column);
+      const Index first = row % pieces * piece, count = std::min(piece, length - first);
+      const T* from = x + (row / pieces * length + first) * inner + column;
+      if (inner == 1) {
+        sums[row] = Eigen::Map<const RowArray<T>>(from, count).sum();
+        continue;
+      }
+      Eigen::Map<RowArray<T>> total(sums + row * inner + column, width);
+      total.setZero();
+      for (Index i = 0; i < count; ++i) total += Eigen::Map<const RowArray<T>>(from + i * inner, width);
+    }
+  });
+  if (pieces > 1) cascade(y, sums, outer, pieces, inner);
+}
+
+void sum_into(const Buffer& y, const Tensor& x, const Reduction& reduction) {
+  const Tensor terms = reduction.arranged(x);
+  const Tensor dense = terms.dtype() == y.dtype() ? terms.dense() : terms.copy(y.options());
+  with_summable(y.dtype(), [&]<class T>() {
+    cascade(y.data<T>(), dense.data<T>(), reduction.outer, reduction.length, reduction.inner);
+  });
+}
+
+/// Where output `i` finds its element `position` in [outer, length, inner].
+Index offset_of(const Reduction& r, Index i, Index position) {
+  return (i / r.inner * r.length + position) * r.inner + i % r.inner;
+}
+
+}  // namespace
+
+void Sum::cpu() { sum_into(y, x, Reduction(x.shape(), axes)); }
+
+void SumTo::cpu() { sum_into(y, x, Reduction::onto(x.shape(), shape)); }
+
+void Max::cpu() {
+  const Reduction r(x.shape(), axes);
+  const Tensor dense = r.arranged(x).dense();
+  with_type<double, float, std::int64_t, std::int32_t, std::uint8_t, bool>(x.dtype(), [&]<class T>() {
+    const T* values = dense.data<T>();
+    T* greatest = y.data<T>();
+    Index* chosen = index.data<Index>();
+    cpu::parallel_for(y.numel(), cpu::row_grain(r.length), [&](Index begin, Index end) {
+      for (Index i = begin; i < end; ++i) {
+        const T* line = values + offset_of(r, i, 0);
+        if (!index.given()) {
+          Index best = 0;
+          for (Index j = 1; j < r.length && !std::isnan(line[best * r.inner]); ++j) {
+            if (!(line[j * r.inner] <= line[best * r.inner])) best = j;
+          }
+          chosen[i] = best;
+        }
+        require(chosen[i] >= 0 && chosen[i] < r.length, "index holds ", chosen[i], ", outside [0, ", r.length, ")");
+        greatest[i] = line[chosen[i] * r.inner];
+      }
+    });
+  });
+}
+
+void Max::cpu_vjp() {
+  const Reduction r(x.shape(), axes);
+  const Tensor arranged = r.arranged(x.grad);
+  const Buffer dx = arranged.dense();
+  cpu::with_real(dx.dtype(), [&]<class T>() {
+    for (Index i = 0; i < y.numel(); ++i) dx.data<T>()[offset_of(r, i, index.data<Index>()[i])] = y.grad.data<T>()[i];
+  });
+  if (!dx.is(arranged)) assign(arranged, dx);
+}
+
+}  // namespace pb::ops

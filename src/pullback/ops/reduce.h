@@ -1,0 +1,98 @@
+// Sums, means and maxima over axes.
+#pragma once
+
+#include <pullback/autograd/call.h>
+
+namespace pb {
+namespace ops {
+
+/// How kernels see a reduction: the middle axis of a dense [outer, length, inner].
+struct Reduction {
+  /// Over `axes` of a tensor of shape `input`, or over all if there are none.
+  Reduction(const Shape& input, const Shape& axes);
+  /// Over the axes along which `result` was broadcast to `input`.
+  static Reduction onto(const Shape& input, const Shape& result);
+
+  /// A view of `x` in whose row-major order the elements are [outer, length, inner]. It is dense if `x` is, unless a
+  /// kept axis lies between two reduced ones.
+  Tensor arranged(const Tensor& x) const;
+  /// The result's shape. With `keep`, the reduced axes stay, with size 1.
+  Shape result(bool keep) const;
+
+  Index outer = 1, length = 1, inner = 1;
+
+ private:
+  Reduction(const Shape& input, unsigned mask);
+  bool reduces(int axis) const { return ((mask_ >> axis) & 1U) != 0; }
+
+  Shape input_;
+  unsigned mask_;
+  int last_ = -1;  // the last reduced axis that is longer or shorter than 1
+};
+
+/// y = the sum of x over `axes`, or over all if there are none. Integers and booleans give int64.
+struct Sum {
+  In<"...", any_dtype> x;
+  Shape axes;
+  bool keep = false;
+  Out<"*R", strided> y{};
+  PB_OP("sum", x, axes, keep, y);
+  static constexpr bool native_fp32 = true;
+
+  void shapes(Dims& d) const;
+  void cpu();
+  void vjp();
+  static void samples(Samples& s);
+};
+
+/// The adjoint of broadcasting: y = x summed down to `shape`. With `widen`, a bf16 x gives an fp32 y.
+struct SumTo {
+  In<"...", any_dtype> x;
+  Shape shape;
+  bool widen = false;
+  Out<"*R", strided> y{};
+  PB_OP("sum_to", x, shape, widen, y);
+  static constexpr bool native_fp32 = true;
+
+  void shapes(Dims& d) const;
+  void cpu();
+  void vjp();
+  static void samples(Samples& s);
+};
+
+/// y = the greatest element of x over `axes`, or over all if there are none. NaN counts as the greatest. `index` is
+/// its row-major position among the reduced axes, the lowest in a tie, and only that element gets a gradient.
+struct Max {
+  In<"...", any_dtype> x;
+  Shape axes;
+  bool keep = false;
+  Out<"*R"> y{};
+  Out<"*R", DType::int64, held, saved> index{};
+  PB_OP("max", x, axes, keep, y, index);
+  static constexpr bool native_fp32 = true;
+
+  void shapes(Dims& d) const;
+  void cpu();
+  void cpu_vjp();
+  static void samples(Samples& s);
+};
+
+}  // namespace ops
+
+/// What to reduce over: `-1`, `{0, 2}`, or `{}` for every axis.
+struct Axes : Shape {
+  using Shape::Shape;
+  Axes(Index axis) : Shape{axis} {}         // NOLINT(google-explicit-constructor)
+  Axes(const Shape& axes) : Shape(axes) {}  // NOLINT(google-explicit-constructor)
+};
+
+/// With `keep`, the reduced axes stay, with size 1. Sums run in at least fp32, and an empty one is 0.
+Tensor sum(const Tensor& x, const Axes& axes = {}, bool keep = false, Location where = {});
+Tensor max(const Tensor& x, const Axes& axes = {}, bool keep = false, Location where = {});
+
+/// Sums over the axes along which `shape` broadcasts to x's. It is x itself if nothing changes.
+Tensor sum_to(const Tensor& x, const Shape& shape, Location where = {});
+/// The same, rounded once to `result`: a bf16 cotangent can give an fp32 gradient.
+Tensor sum_to(const Tensor& x, const Shape& shape, DType result, Location where = {});
+
+}  // namespace pb
