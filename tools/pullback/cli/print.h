@@ -1,0 +1,26 @@
+// What commands print.
+#pragma once
+
+#include <pullback/core/dtype.h>
+
+#include <variant>
+#include <vector>
+
+namespace pb::cli {
+
+/// Writes a line to standard output at once. Throws if it cannot be written.
+void print_line(std::string_view line);
+
+/// `raw` with its control characters, other than newlines and tabs, spelt out, so that a terminal does not obey them.
+std::string printable(std::string_view raw);
+
+/// A number that is not finite becomes null.
+using JsonValue =
+    std::variant<bool, Index, double, std::string, std::vector<Index>, std::vector<double>, std::vector<std::string>>;
+using JsonObject = std::vector<std::pair<std::string, JsonValue>>;
+
+/// On one line, with the keys in the order given.
+std::string to_json(const JsonObject& object);
+inline void print_json(const JsonObject& object) { print_line(to_json(object)); }
+
+}  // namespace pb::cli
