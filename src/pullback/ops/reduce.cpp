@@ -39,9 +39,9 @@ void reduction_samples(Samples& s) {
 
 }  // namespace
 
-Reduction::Reduction(const Shape& input, const Shape& axes) : Reduction(input, mask_of(axes, input.rank())) {}
+Reduction::Reduction(const Shape& input, const Shape& axes) : Reduction(Mask{mask_of(axes, input.rank())}, input) {}
 
-Reduction::Reduction(const Shape& input, unsigned mask) : input_(input), mask_(mask) {
+Reduction::Reduction(Mask mask, const Shape& input) : input_(input), mask_(mask.bits) {
   for (int axis = 0; axis < input.rank(); ++axis) {
     if (reduces(axis) && input[axis] != 1) last_ = axis;
   }
@@ -59,7 +59,7 @@ Reduction Reduction::onto(const Shape& input, const Shape& result) {
     require(size == 1 || size == input[axis], "shape ", result, " does not broadcast to that of x, ", input);
     if (size == 1) mask |= 1U << axis;
   }
-  return {input, mask};
+  return {Mask{mask}, input};
 }
 
 Tensor Reduction::arranged(const Tensor& x) const {

@@ -22,7 +22,10 @@ struct Reduction {
   Index outer = 1, length = 1, inner = 1;
 
  private:
-  Reduction(const Shape& input, unsigned mask);
+  struct Mask {
+    unsigned bits;
+  };
+  Reduction(Mask mask, const Shape& input);
   bool reduces(int axis) const { return ((mask_ >> axis) & 1U) != 0; }
 
   Shape input_;
