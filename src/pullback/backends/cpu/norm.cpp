@@ -1,0 +1,82 @@
+#include <pullback/backends/cpu/eigen.h>
+#include <pullback/ops/norm.h>
+
+namespace pb::ops {
+namespace {
+
+using cpu::RowArray;
+using cpu::rows_of;
+
+/// Either norm. `weight` and `bias` may be absent.
+struct Norm {
+  const Field &x, &weight, &bias, &y;
+  double eps;
+  bool centered;
+
+  /// Sets `unit` to the normalised row, and returns the factor that scaled it.
+  template <class T>
+  T normalize(RowArray<T>& unit, Index row) const {
+    unit = rows_of<T>(x).row(row);
+    if (centered) unit -= unit.mean();
+    const T scale = 1 / std::sqrt(unit.square().mean() + static_cast<T>(eps));
+    unit *= scale;
+    return scale;
+  }
+
+  template <class T>
+  RowArray<T> values_or(const Field& parameter, T absent) const {
+    if (!parameter.defined()) return RowArray<T>::Constant(x.cols(), absent);
+    return rows_of<T>(parameter).row(0);
+  }
+
+  void forward() const {
+    if (x.numel() == 0) return;
+    cpu::with_real(x.dtype(), [&]<class T>() {
+      const RowArray<T> w = values_or<T>(weight, 1), b = values_or<T>(bias, 0);
+      auto out = rows_of<T>(Buffer(y));
+      cpu::parallel_for(x.rows(), cpu::row_grain(x.cols()), [&](Index begin, Index end) {
+        RowArray<T> unit;
+        for (Index r = begin; r < end; ++r) {
+          normalize(unit, r);
+          out.row(r) = unit * w + b;
+        }
+      });
+    });
+  }
+
+  /// Each run of rows has its own sums for the parameters, which are then added in order.
+  void backward() const {
+    if (x.numel() == 0) return;
+    const Index grain = std::max(cpu::row_grain(x.cols()), ceil_div(x.rows(), 256));
+    cpu::with_real(x.dtype(), [&]<class T>() {
+      const RowArray<T> w = values_or<T>(weight, 1);
+      const auto g = rows_of<T>(y.grad);
+      cpu::Array<T> dweight = cpu::Array<T>::Zero(ceil_div(x.rows(), grain), x.cols()), dbias = dweight;
+      cpu::parallel_for(x.rows(), grain, [&](Index begin, Index end) {
+        RowArray<T> unit, dunit;
+        for (Index r = begin; r < end; ++r) {
+          const T scale = normalize(unit, r);
+          if (weight.grad.defined()) dweight.row(begin / grain) += g.row(r) * unit;
+          if (bias.grad.defined()) dbias.row(begin / grain) += g.row(r);
+          if (!x.grad.defined()) continue;
+          dunit = g.row(r) * w;
+          rows_of<T>(x.grad).row(r) = scale * (dunit - (centered ? dunit.mean() : 0) - unit * (dunit * unit).mean());
+        }
+      });
+      if (weight.grad.defined()) rows_of<T>(weight.grad).row(0) = dweight.colwise().sum();
+      if (bias.grad.defined()) rows_of<T>(bias.grad).row(0) = dbias.colwise().sum();
+    });
+  }
+};
+
+}  // namespace
+
+void RmsNorm::cpu() { Norm{x, weight, {}, y, eps, false}.forward(); }
+
+void RmsNorm::cpu_vjp() { Norm{x, weight, {}, y, eps, false}.backward(); }
+
+void LayerNorm::cpu() { Norm{x, weight, bias, y, eps, true}.forward(); }
+
+void LayerNorm::cpu_vjp() { Norm{x, weight, bias, y, eps, true}.backward(); }
+
+}  // namespace pb::ops

@@ -1,0 +1,54 @@
+#include <pullback/ops/norm.h>
+
+#include <cmath>
+
+namespace pb {
+namespace ops {
+namespace {
+
+void check_eps(double eps) { require(eps >= 0 && std::isfinite(eps), "eps must be finite and at least 0, got ", eps); }
+
+/// Rows for part of a warp, a warp and a block, with and without 16-byte accesses, and too long for registers.
+void norm_samples(Samples& s, const std::string& parameters) {
+  for (const char* sizes : {"N=2x3 D=7", "N= D=8", "N=5 D=130 eps=0.1", "N=67 D=64", "N=5 D=768", "N=0 D=8", "N=3 D=0"})
+    s.test(sizes + parameters);
+  for (const char* sizes : {"N=70001 D=128", "N=2051 D=4096", "N=700 D=4099", "N=700 D=20008"})
+    s.large(sizes + parameters);
+  s.test("N=4 D=96" + parameters,
+         [](Draw& d) { d.map("x", [](Index i, double x) { return i % 96 == 5 ? 3000 * x : x; }); });
+  s.refuses("N=2 D=8 eps=-1" + parameters, "eps");
+}
+
+}  // namespace
+
+void RmsNorm::shapes(Dims& /*d*/) const { check_eps(eps); }
+
+void RmsNorm::samples(Samples& s) {
+  norm_samples(s, "");
+  s.test("N=3 D=1 eps=0.5");
+  s.test("N=2 D=8 eps=0.01", [](Draw& d) { d.map("x", [](Index i, double x) { return i < 8 ? 0 : x; }); });
+  s.bench("rms_norm", "N=32768 D=4096");
+}
+
+void LayerNorm::shapes(Dims& /*d*/) const { check_eps(eps); }
+
+void LayerNorm::samples(Samples& s) {
+  norm_samples(s, " +weight +bias");
+  s.test("N=3 D=24");
+  s.test("N=3 D=24 +weight");
+  s.test("N=3 D=9 +bias");
+  s.test("N=3 D=40 +weight", [](Draw& d) { d.normal("x", 100, 1); });
+  s.bench("layer_norm", "N=32768 D=4096 +weight +bias");
+}
+
+}  // namespace ops
+
+Tensor rms_norm(const Tensor& x, const Tensor& weight, double eps, Location where) {
+  return call(ops::RmsNorm{.x = x, .weight = weight, .eps = eps}, where).y;
+}
+
+Tensor layer_norm(const Tensor& x, const Tensor& weight, const Tensor& bias, double eps, Location where) {
+  return call(ops::LayerNorm{.x = x, .weight = weight, .bias = bias, .eps = eps}, where).y;
+}
+
+}  // namespace pb

@@ -1,0 +1,50 @@
+// Normalisation over the last axis. The VJPs recompute each row's statistics, which costs no memory traffic.
+#pragma once
+
+#include <pullback/autograd/call.h>
+
+namespace pb {
+namespace ops {
+
+/// y = x / sqrt(mean(x^2) + eps) * weight. Zhang and Sennrich, "Root mean square layer normalization".
+struct RmsNorm {
+  In<"*N D", saved> x;
+  In<"D", saved, wide_grad> weight;
+  double eps = 1e-6;
+  Out<"*N D", cheap> y{};
+  PB_OP("rms_norm", x, weight, eps, y);
+  static constexpr bool native_fp32 = true;
+
+  void shapes(Dims& d) const;
+  void cpu();
+  void cpu_vjp();
+  void cuda(Stream stream);
+  void cuda_vjp(Stream stream);
+  static void samples(Samples& s);
+};
+
+/// y = c / sqrt(mean(c^2) + eps) * weight + bias, where c = x - mean(x). Ba et al., "Layer normalization".
+struct LayerNorm {
+  In<"*N D", saved> x;
+  In<"D", optional, saved, wide_grad> weight;
+  In<"D", optional, saved, wide_grad> bias;
+  double eps = 1e-5;
+  Out<"*N D", cheap> y{};
+  PB_OP("layer_norm", x, weight, bias, eps, y);
+  static constexpr bool native_fp32 = true;
+
+  void shapes(Dims& d) const;
+  void cpu();
+  void cpu_vjp();
+  void cuda(Stream stream);
+  void cuda_vjp(Stream stream);
+  static void samples(Samples& s);
+};
+
+}  // namespace ops
+
+Tensor rms_norm(const Tensor& x, const Tensor& weight, double eps = 1e-6, Location where = {});
+Tensor layer_norm(const Tensor& x, const Tensor& weight = {}, const Tensor& bias = {}, double eps = 1e-5,
+                  Location where = {});
+
+}  // namespace pb

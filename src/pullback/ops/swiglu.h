@@ -1,0 +1,29 @@
+#pragma once
+
+#include <pullback/autograd/call.h>
+
+namespace pb {
+namespace ops {
+
+/// y = gate sigmoid(gate) up. Shazeer, "GLU variants improve Transformer". The inputs may be the two halves of one
+/// matrix: they are read where they lie.
+struct Swiglu {
+  In<"*S", saved, strided> gate, up;
+  Out<"*S", cheap> y{};
+  PB_OP("swiglu", gate, up, y);
+  static constexpr bool native_fp32 = true;
+
+  /// An input as a matrix whose rows are contiguous: a view if possible. Both inputs give the same shape.
+  Tensor as_matrix(const Tensor& input) const;
+  void cpu();
+  void cpu_vjp();
+  void cuda(Stream stream);
+  void cuda_vjp(Stream stream);
+  static void samples(Samples& s);
+};
+
+}  // namespace ops
+
+Tensor swiglu(const Tensor& gate, const Tensor& up, Location where = {});
+
+}  // namespace pb
