@@ -1,0 +1,71 @@
+// Which keys a query sees, for every tiled attention kernel on both devices.
+//
+// Causality, windows, packing and the ends of the tensors all leave each query one run of keys, and neither end of that
+// run moves back from one query to the next. So the first and last row of a tile say all there is to know about it.
+#pragma once
+
+#include <pullback/core/dtype.h>
+
+#include <algorithm>
+
+namespace pb {
+
+/// Tokens `begin` to `end` - 1; empty if end <= begin.
+struct TokenRange {
+  int begin = 0, end = 0;
+
+  PB_HOST_DEVICE int size() const { return std::max(end - begin, 0); }
+  PB_HOST_DEVICE bool contains(int token) const { return begin <= token && token < end; }
+  PB_HOST_DEVICE bool contains(TokenRange other) const { return begin <= other.begin && other.end <= end; }
+  PB_HOST_DEVICE friend TokenRange operator&(TokenRange a, TokenRange b) {
+    return {std::max(a.begin, b.begin), std::min(a.end, b.end)};
+  }
+};
+
+/// The packed sequence that holds `token`; for padding, an empty range at the end of the last sequence.
+/// Whatever the `count` >= 1 offsets hold, only they are read, and the result lies within [0, tokens].
+PB_HOST_DEVICE inline TokenRange sequence_of(int token, const int* offsets, Index count, int tokens) {
+  Index low = 0, high = count;  // offsets[low] <= token < offsets[high]
+  while (high - low > 1) {
+    const Index middle = (low + high) / 2;
+    (offsets[middle] <= token ? low : high) = middle;
+  }
+  const auto offset = [&](Index i) { return std::min(std::max(offsets[i], 0), tokens); };
+  return {offset(low), offset(std::min(high, count - 1))};
+}
+
+/// Rows are queries and columns are keys, or the reverse once `transposed`.
+struct AttentionMask {
+  int rows = 0, cols = 0;
+  TokenRange band;                        ///< Row r sees columns r + band.begin to r + band.end - 1,
+  const TokenRange* sequences = nullptr;  ///< and, in packed input, only those in sequences[r].
+
+  static AttentionMask of(Index queries, Index keys, bool causal, Index window, const TokenRange* sequences) {
+    const Index diagonal = keys - queries, reach = window > 0 ? std::min(window, queries + keys) : queries + keys;
+    const Index begin = std::max(diagonal - reach + 1, -queries), end = std::min(diagonal + (causal ? 1 : reach), keys);
+    return {
+        static_cast<int>(queries), static_cast<int>(keys), {static_cast<int>(begin), static_cast<int>(end)}, sequences};
+  }
+
+  AttentionMask transposed() const { return {cols, rows, {1 - band.end, 1 - band.begin}, sequences}; }
+
+  /// The columns that `row` sees.
+  PB_HOST_DEVICE TokenRange seen_by(int row) const {
+    if (row >= rows) return {};
+    return TokenRange{row + band.begin, row + band.end} & (sequences ? sequences[row] : TokenRange{0, cols});
+  }
+
+  /// Of `count` rows from `first`, less those past the end: a range that holds every column that any of them sees.
+  /// Tiles outside it can be skipped.
+  PB_HOST_DEVICE TokenRange seen_by_any(int first, int count) const {
+    if (first >= rows) return {};
+    return {seen_by(first).begin, seen_by(std::min(first + count, rows) - 1).end};
+  }
+
+  /// Likewise, the columns that all of them see. Tiles inside it need no masking.
+  PB_HOST_DEVICE TokenRange seen_by_all(int first, int count) const {
+    return seen_by(first) & seen_by(std::min(first + count, rows) - 1);
+  }
+};
+
+}  // namespace pb

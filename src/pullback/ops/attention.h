@@ -1,0 +1,54 @@
+// Softmax attention.
+#pragma once
+
+#include <pullback/autograd/call.h>
+
+namespace pb {
+namespace ops {
+
+/// o = softmax(scale q k^T) v, over the keys that each query sees (Vaswani et al., "Attention is all you need").
+/// Query head h uses key and value head h / (Hq / Hkv). A query that sees nothing gives zeros.
+struct Attention {
+  In<"B Tq Hq Dqk", saved, strided> q;
+  In<"B Tk Hkv Dqk", saved, strided> k;
+  In<"B Tk Hkv Dv", saved, strided> v;
+  In<"Offsets", saved, optional, DType::int32> cu_seqlens;
+  bool causal = false;
+  Index window = 0;
+  std::optional<double> scale;
+  Out<"B Tq Hq Dv", saved, strided> o{};
+  Aux<"B Hq Tq", wide> lse{};  // log of the softmax's denominator; +inf for an empty row, which makes its weights 0
+  PB_OP("attention", q, k, v, cu_seqlens, causal, window, scale, o, lse);
+
+  static constexpr bool native_fp32 = true;
+  static constexpr int max_head_size = 256;
+  static constexpr int max_length = 1'000'000'000;  // so that the sum of two positions fits an int
+
+  double score_scale() const;
+  void shapes(Dims& d) const;
+  void cpu();
+  void cpu_vjp();
+  void cuda(Stream stream);
+  void cuda_vjp(Stream stream);
+  static void samples(Samples& s);
+};
+
+}  // namespace ops
+
+/// Query i sits at position p = i + Tk - Tq among the keys, so the last query is level with the last key.
+struct AttentionOptions {
+  bool causal = false;          ///< A query sees key j only if j <= p.
+  Index window = 0;             ///< If not 0, a query sees key j only if |p - j| < window.
+  std::optional<double> scale;  ///< Of the scores; by default 1 / sqrt(Dqk).
+  /// Packed sequences, for B = 1 and Tq = Tk: integers [N + 1] that start at 0 and never decrease. Tokens
+  /// cu_seqlens[n] to cu_seqlens[n + 1] - 1 see only each other, and those from cu_seqlens[N] on are padding.
+  Tensor cu_seqlens;
+};
+
+/// q is [B, Tq, Hq, Dqk], k [B, Tk, Hkv, Dqk] and v [B, Tk, Hkv, Dv]; the result is [B, Tq, Hq, Dv].
+/// Hq is a multiple of Hkv, heads have 1 to 256 channels, and all values are finite. Memory is linear in the lengths.
+/// On the GPU, bf16 runs on tensor cores where (Dqk, Dv) is (64, 64), (128, 128) or (192, 128).
+Tensor attention(const Tensor& q, const Tensor& k, const Tensor& v, const AttentionOptions& options = {},
+                 Location where = {});
+
+}  // namespace pb
