@@ -12,6 +12,7 @@ struct Saved {
   TensorOptions options;  ///< The op's dtype and device.
   ScopeName scope;
   Location where;
+  bool declined = false;  ///< `cuda_applies` said no, so the CUDA VJP does not apply either.
 };
 
 /// Checks a call and sets its outputs to placeholders. The inputs may be placeholders too.

@@ -21,6 +21,12 @@ class Gradients {
   Index size() const { return std::ssize(entries_); }
   void clear() { entries_.clear(); }
 
+  /// Removes a gradient, and returns it.
+  Tensor take(const Tensor& tensor) {
+    Tensor gradient = (*this)[tensor];
+    entries_.erase(&tensor.self());
+    return gradient;
+  }
   /// The place of `tensor`'s gradient, which is undefined at first.
   Tensor& slot(const Tensor& tensor) {
     return entries_.try_emplace(&tensor.self(), Entry{tensor, {}}).first->second.gradient;

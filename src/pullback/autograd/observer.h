@@ -14,10 +14,11 @@ class NameScope {
   explicit NameScope(std::string_view part);
   /// Replaces the whole name.
   explicit NameScope(ScopeName name);
-  static const ScopeName& current();
+  static ScopeName current();
 
  private:
-  Scoped<ScopeName> scoped_;
+  ScopeName name_;
+  Scoped<const ScopeName*> scoped_;
 };
 
 struct OpEvent {

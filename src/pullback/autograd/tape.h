@@ -48,7 +48,7 @@ class Untaped {
   Untaped();
 
  private:
-  Scoped<detail::Recording*> scoped_;
+  Scoped<int> scoped_;
 };
 
 /// Returns `block()`, but keeps none of its activations: backward runs it again, with the same random numbers.

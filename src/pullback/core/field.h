@@ -22,7 +22,8 @@ enum class Flag : std::uint8_t {
   view_of,
   reused,
   saved_for,
-  fixed_dtype
+  fixed_dtype,
+  none  ///< For op templates that choose their flags.
 };
 
 /// The VJP reads this input or output. Of the others it sees only shapes and dtypes. An `Aux` is always saved.

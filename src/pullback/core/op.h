@@ -78,6 +78,8 @@ constexpr AttrDef::Kind attr_kind() {
   else if constexpr (std::is_same_v<T, std::string>)
     return string;
   else if constexpr (std::is_same_v<T, Shape>)
+    return shape;
+  else if constexpr (std::is_same_v<T, std::vector<Index>>)
     return integers;
   else {
     static_assert(NamedEnum<T> && sizeof(T) == 1,

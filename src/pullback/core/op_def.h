@@ -16,8 +16,9 @@ struct FieldDef : FieldSpec {
 };
 
 struct AttrDef {
-  /// Stored as bool, int, Index, double, std::optional<double>, std::string, Shape, or a one-byte `NamedEnum`.
-  enum class Kind : std::uint8_t { boolean, int32, integer, real, optional_real, string, integers, choice };
+  /// Stored as bool, int, Index, double, std::optional<double>, std::string, Shape, std::vector<Index>, or a one-byte
+  /// `NamedEnum`.
+  enum class Kind : std::uint8_t { boolean, int32, integer, real, optional_real, string, shape, integers, choice };
   std::string name;
   Kind kind = Kind::real;
   std::ptrdiff_t offset = 0;

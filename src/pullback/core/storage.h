@@ -45,7 +45,8 @@ class AllocatorScope {
   AllocatorScope(Device device, std::shared_ptr<Allocator> allocator);
 
  private:
-  Scoped<std::shared_ptr<Allocator>> scoped_;
+  std::shared_ptr<Allocator> allocator_;
+  Scoped<const std::shared_ptr<Allocator>*> scoped_;
 };
 
 /// Bytes in tensors and workspaces, over all threads. Idle cache does not count.

@@ -115,6 +115,7 @@ class Tensor {
   Tensor view() const { return view(shape(), strides()); }
   /// The same elements under another shape: a view where the strides allow, else a dense copy.
   Tensor reshaped(const Shape& shape) const;
+  Tensor as_matrix() const { return reshaped({rows(), cols()}); }
   /// Views: broadcast to `shape`; `length` entries of `axis` from `start`; two axes swapped.
   Tensor expanded(const Shape& shape) const;
   Tensor narrowed(Index axis, Index start, Index length) const;

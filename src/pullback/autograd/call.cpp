@@ -1,0 +1,28 @@
+#include <pullback/autograd/call.h>
+#include <pullback/autograd/recording.h>
+
+namespace pb {
+
+void call(OpRef op, Location where) {
+  detail::with_op_context(op, where, [&] {
+    detail::Invocation invocation(op, where);
+    detail::Recording* tape = detail::Recording::current();
+    if (invocation.is_plain_composition()) {
+      invocation.run_inline();
+    } else if (tape != nullptr) {
+      tape->run(invocation);
+    } else {
+      invocation.run();
+    }
+  });
+}
+
+NamedTensors call(const OpDef& def, const NamedTensors& inputs, std::string_view attrs, Location where) {
+  const AnyOp op(def);
+  for (const auto& [name, tensor] : inputs) op.set(name, tensor);
+  op.set_attrs(attrs);
+  call(op, where);
+  return op.tensors(Role::output);
+}
+
+}  // namespace pb

@@ -1,0 +1,155 @@
+#include <pullback/autograd/recording.h>
+
+#include <atomic>
+
+namespace pb::detail {
+namespace {
+
+constinit thread_local Recording* innermost = nullptr;
+constinit std::atomic<std::uint64_t> tapes_made = 0;
+
+}  // namespace
+
+int& pause_count() {
+  static constinit thread_local int count = 0;
+  return count;
+}
+
+Recording::Recording(TapeOptions options)
+    : options_(options), id_(++tapes_made), outer_(std::exchange(innermost, this)), pauses_(pause_count()) {}
+
+Recording::~Recording() {
+  for (Recording** link = &innermost; *link != nullptr; link = &(*link)->outer_) {
+    if (*link != this) continue;
+    *link = outer_;
+    break;
+  }
+}
+
+Recording* Recording::current() {
+  Recording* tape = innermost;
+  while (tape != nullptr && tape->used_ && !tape->rerunning_) tape = tape->outer_;
+  return tape != nullptr && tape->pauses_ == pause_count() ? tape : nullptr;
+}
+
+/// 0 for a constant.
+std::int32_t Recording::value_of(const Tensor& tensor) {
+  if (tensor.self().tape == id_) return tensor.self().value;
+  if (!tensor.wants_grad()) return 0;
+  const auto [entry, is_new] =
+      leaf_numbers_.try_emplace(&tensor.self(), -static_cast<std::int32_t>(leaves_.size() + 1));
+  if (is_new) leaves_.push_back({.tensor = tensor, .first_node = nodes_.size(), .is_leaf_memory = true});
+  return entry->second;
+}
+
+/// Refuses a tensor whose gradient would silently go to the wrong place, or nowhere.
+void Recording::check_current(const Tensor& tensor, const std::function<std::string()>& name) const {
+  const TensorData& data = tensor.self();
+  const Writer& writer = tensor.storage().writer();
+  if (data.version != tensor.storage().version() && (data.tape == id_ || writer.tape == id_)) {
+    fail(name(), " was overwritten by ", writer.name, " (", writer.where,
+         "), so the tape no longer knows how it was computed\n  use the result of an in-place op, or write to a copy");
+  }
+  for (const Recording* outer = outer_; outer != nullptr && !tensor.wants_grad(); outer = outer->outer_) {
+    if (outer->id_ != data.tape || outer->used_) continue;
+    fail(name(), " was computed on an enclosing tape, which does not see this op\n  pass stop_gradient of it");
+  }
+}
+
+/// Marks the inputs that want a gradient, and says whether any does.
+bool Recording::admit(const Invocation& call) {
+  const OpRef op = call.op();
+  const bool differentiable = op.def().differentiable();
+  bool any = false;
+  for (const FieldRef& input : call.fields()) {
+    if (input.def->role != Role::input || !input->defined()) continue;
+    if (differentiable && carries_gradient(input, Role::input)) {
+      check_current(*input, [&] { return input.name(); });
+      input->state.value = value_of(*input);
+      any |= input->state.wanted = input->state.value != 0;
+    }
+    if (in_block_ || rerunning_) {
+      const Storage& storage = input->storage();
+      reads_.push_back({&op.def(), input.def, call.where(), input->state.value, input->numel(), storage.version(),
+                        storage.writer()});
+    }
+  }
+  for (const FieldDef& output : op.def().fields) {
+    if (!output.has(Flag::reused) || !op.field(output.linked).wants_grad()) continue;
+    require(!value(op.field(output.linked).state.value).is_leaf_memory, "cannot work in place on ", output.link,
+            ", which is a tensor that wants a gradient, or a view of one\n  pass a clone of it");
+  }
+  return any;
+}
+
+void Recording::give_history(const Invocation& call) {
+  for (const FieldRef& output : call.fields()) {
+    if (!carries_gradient(output, Role::output)) continue;
+    const Field* base = output.def->has(Flag::view_of) ? &call.op().field(output.def->linked) : nullptr;
+    const bool is_leaf_memory = base != nullptr && base->wants_grad() && value(base->state.value).is_leaf_memory &&
+                                &base->storage() == &output->storage();
+    if (++result_count_ > std::ssize(results_)) results_.push_back({.is_leaf_memory = is_leaf_memory});
+    TensorData& data = output->self();
+    data.tape = id_;
+    data.value = output->state.value = result_count_;
+    data.version = output->storage().version();
+  }
+}
+
+void Recording::run(Invocation& call) {
+  if (!admit(call)) return call.run();
+  call.run(id_);
+  give_history(call);
+  if (in_block_) return;
+  nodes_.push_back({call.save()});
+  if (options_.recompute_cheap && !rerunning_) drop_cheap_tensors(call);
+}
+
+/// In the newest node, swaps saved views of cheap outputs for the means to make them again.
+void Recording::drop_cheap_tensors(const Invocation& call) {
+  Node& node = nodes_.back();
+  const std::vector<FieldRef> fields = node.saved->op.fields();
+  for (std::size_t i = 0; i < fields.size(); ++i) {
+    Field& field = *fields[i];
+    if (fields[i].def->role != Role::input || !field.defined() || field.is_placeholder()) continue;
+    const auto found = cheap_outputs_.find(&field.storage());
+    if (found == cheap_outputs_.end()) continue;
+    const CheapOutput& source = found->second;
+    if (source.storage.expired() || source.version != field.storage().version()) continue;
+    node.dropped.push_back({i, source.node, source.field, field.strides(), field.self().offset});
+    field.set(Tensor::placeholder(field.shape(), field.options()));
+  }
+  if (!node.dropped.empty()) return;  // one rerun never waits on another
+  for (std::size_t i = 0; i < fields.size(); ++i) {
+    const Field& output = *call.fields()[i];
+    if (!fields[i].def->has(Flag::cheap) || output.self().offset != 0) continue;
+    cheap_outputs_.insert_or_assign(
+        &output.storage(), CheapOutput{output.self().storage, output.storage().version(), nodes_.size() - 1, i});
+  }
+}
+
+std::vector<Tensor> Recording::run_block(BlockFunction function, Location where) {
+  if (in_block_) return function();  // the enclosing block's rerun will come here again
+  auto block =
+      std::make_unique<Block>(Block{std::move(function), generator(), NameScope::current(), where, result_count_});
+  if (!rerunning_) reads_.clear();
+  const auto earlier_reads = std::ssize(reads_);
+  std::vector<Tensor> outputs;
+  {
+    const Scoped inside(in_block_, true);
+    outputs = block->function();
+  }
+  block->results_after = result_count_;
+  block->reads.assign(reads_.begin() + earlier_reads, reads_.end());
+  nodes_.push_back({std::nullopt, std::move(block)});
+  return outputs;
+}
+
+void Recording::watch(const Tensor& tensor) {
+  require(!used_ || rerunning_, "watch: this tape has been used");
+  require(tracks(tensor), "watch: this ", tensor,
+          " tensor was not computed on this tape from anything that wants a gradient");
+  value(value_of(tensor)).tensor = tensor;
+}
+
+}  // namespace pb::detail

@@ -1,0 +1,117 @@
+// The CPU as a device. All its work is done by the time a call returns.
+#include <pullback/backends/cpu/map.h>
+#include <unistd.h>
+
+#include <chrono>
+#include <fstream>
+#include <new>
+#include <thread>
+
+namespace pb {
+namespace cpu {
+namespace {
+
+class HostAllocator final : public Allocator {
+ public:
+  // Eigen's sums peel elements up to an aligned address, so repeatable results need repeatable alignment.
+  static constexpr std::uintptr_t alignment = 64;
+
+  // malloc has a fast path that its aligned forms lack. The byte before the data says how far back the block starts.
+  void* allocate(Index bytes) override {
+    auto* block = static_cast<std::uint8_t*>(std::malloc(static_cast<std::size_t>(bytes) + alignment));
+    if (block == nullptr) return nullptr;
+    const std::uintptr_t padding = alignment - reinterpret_cast<std::uintptr_t>(block) % alignment;
+    block[padding - 1] = static_cast<std::uint8_t>(padding);
+    return block + padding;
+  }
+  void release(void* data, Index /*bytes*/) noexcept override {
+    auto* bytes = static_cast<std::uint8_t*>(data);
+    std::free(bytes - bytes[-1]);
+  }
+};
+
+class HostEvent final : public Event {
+ public:
+  double ms_since(const Event& start) const override {
+    return std::chrono::duration<double, std::milli>(time_ - dynamic_cast<const HostEvent&>(start).time_).count();
+  }
+
+ private:
+  std::chrono::steady_clock::time_point time_ = std::chrono::steady_clock::now();
+};
+
+/// The machine's memory, or its container's share.
+Index usable_memory() {
+  const Index physical = Index{sysconf(_SC_PHYS_PAGES)} * sysconf(_SC_PAGE_SIZE);
+  Index limit = 0;
+  return std::ifstream("/sys/fs/cgroup/memory.max") >> limit ? std::min(limit, physical) : physical;
+}
+
+/// Sums a piece at a time in T, so that any mix of dtypes needs only one loop for each.
+template <class T>
+void add_in(const Tensor& to, std::span<const Tensor> terms) {
+  constexpr Index piece = 1024;
+  parallel_for(to.numel(), light_grain, [&](Index begin, Index end) {
+    for (Index first = begin; first < end; first += piece) {
+      const Index count = std::min(piece, end - first);
+      T total[piece];
+      std::fill_n(total, count, T{0});
+      for (const Tensor& term : terms) {
+        with_type<double, float, BFloat16>(term.dtype(), [&]<class From>() {
+          const From* from = term.data<From>() + first;
+          for (Index i = 0; i < count; ++i) total[i] += convert<T>(from[i]);
+        });
+      }
+      with_type<double, float, BFloat16>(to.dtype(), [&]<class To>() {
+        std::transform(total, total + count, static_cast<To*>(to.address()) + first, convert<To, T>);
+      });
+    }
+  });
+}
+
+class CpuBackend final : public Backend {
+ public:
+  const DeviceInfo& info() const override { return info_; }
+  std::shared_ptr<Allocator> allocator() override { return allocator_; }
+  Stream stream() override { return nullptr; }
+  std::unique_ptr<Event> record() override { return std::make_unique<HostEvent>(); }
+  void synchronize() override {}
+
+  void copy(const Tensor& to, const Tensor& from) override { copy_or_fill(to, from, 0); }
+  void fill(const Tensor& to, double value) override { copy_or_fill(to, {}, value); }
+
+  void add(const Tensor& to, std::span<const Tensor> terms) override {
+    to.dtype() == DType::fp64 ? add_in<double>(to, terms) : add_in<float>(to, terms);
+  }
+
+  void upload(void* to, const void* host, Index bytes) override {
+    std::memcpy(to, host, static_cast<std::size_t>(bytes));
+  }
+
+  std::function<void(void*)> download(const void* from, Index bytes) override {
+    const auto* first = static_cast<const std::byte*>(from);
+    return [copy = std::vector(first, first + bytes)](void* host) { std::memcpy(host, copy.data(), copy.size()); };
+  }
+
+ private:
+  static void copy_or_fill(const Tensor& to, const Tensor& from, double value) {
+    with_any_type(to.dtype(), [&]<class To>() {
+      if (!from.defined()) return map<To>(to, [constant = convert<To>(value)] { return constant; });
+      with_any_type(from.dtype(), [&]<class From>() { map<To>(to, std::identity{}, Source<From>{from}); });
+    });
+  }
+
+  DeviceInfo info_{
+      .name = "CPU", .processors = static_cast<int>(std::thread::hardware_concurrency()), .memory = usable_memory()};
+  std::shared_ptr<Allocator> allocator_ = std::make_shared<HostAllocator>();
+};
+
+}  // namespace
+}  // namespace cpu
+
+Backend& detail::cpu_backend() {
+  static Backend* const instance = new cpu::CpuBackend;  // never destroyed: global tensors may outlive main
+  return *instance;
+}
+
+}  // namespace pb

@@ -1,0 +1,13 @@
+// Stands in for backends/cuda/ in a build without it.
+#include <pullback/core/device.h>
+
+namespace pb {
+
+const std::string& why_no_cuda() {
+  static const auto* const reason = new std::string("this build has no CUDA backend; rebuild with PULLBACK_CUDA=ON");
+  return *reason;
+}
+
+Backend& detail::cuda_backend() { fail<InputError>("cuda is not available: ", why_no_cuda()); }
+
+}  // namespace pb

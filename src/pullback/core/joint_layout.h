@@ -1,0 +1,29 @@
+// Walking several tensors together.
+#pragma once
+
+#include <pullback/core/tensor.h>
+
+namespace pb {
+
+/// The operands' strides over the first one's shape, on as few axes as possible. Each operand must broadcast to that
+/// shape. An undefined one stands for a constant, with strides of 0.
+struct JointLayout {
+  static constexpr std::size_t max_operands = 4;
+
+  explicit JointLayout(std::span<const Tensor* const> operands) : shape(operands[0]->shape()) {
+    for (std::size_t k = 0; k < operands.size(); ++k) {
+      const Tensor& operand = *operands[k];
+      const int rank = operand.defined() ? operand.rank() : 0;
+      Shape& steps = strides.at(k) = shape;
+      for (int axis = -shape.rank(); axis < 0; ++axis) {
+        steps[axis] = axis >= -rank && operand.shape()[axis] != 1 ? operand.strides()[axis] : 0;
+      }
+    }
+    coalesce(shape, {strides.data(), operands.size()});
+  }
+
+  Shape shape;
+  std::array<Shape, max_operands> strides;
+};
+
+}  // namespace pb

@@ -1,0 +1,55 @@
+#include <pullback/core/device.h>
+#include <pullback/core/settings.h>
+
+#include <atomic>
+#include <cstdlib>
+#include <utility>
+
+namespace pb {
+namespace {
+
+std::string_view environment(const char* name) {
+  const char* value = std::getenv(name);
+  return value != nullptr ? value : "";
+}
+
+constinit std::atomic<bool> deterministic_flag = false, tf32_flag = false;
+constinit thread_local KernelPath path_used = KernelPath::general;
+
+std::atomic<bool>& debug_flag() {
+  static std::atomic<bool> flag = environment("PULLBACK_DEBUG") == "1";
+  return flag;
+}
+
+std::atomic<KernelPath>& limit() {
+  constexpr const char* name = "PULLBACK_KERNELS";
+  static std::atomic<KernelPath> path =
+      environment(name).empty() ? KernelPath::sm90 : parse_enum<KernelPath>(environment(name), name);
+  return path;
+}
+
+}  // namespace
+
+bool deterministic() { return deterministic_flag; }
+void set_deterministic(bool on) { deterministic_flag = on; }
+
+bool tf32_allowed() { return tf32_flag; }
+void set_tf32_allowed(bool on) { tf32_flag = on; }
+
+bool debug_mode() { return debug_flag(); }
+void set_debug_mode(bool on) { debug_flag() = on; }
+
+KernelPath kernel_limit() { return limit(); }
+void set_kernel_limit(KernelPath path) { limit() = path; }
+
+bool use_path(KernelPath path) {
+  // Hopper's instructions exist on sm_90 alone, not on later cards.
+  if (path > kernel_limit() || (path == KernelPath::sm90 && backend(Device::cuda).info().capability != 90))
+    return false;
+  path_used = std::max(path_used, path);
+  return true;
+}
+
+KernelPath take_path_used() { return std::exchange(path_used, KernelPath::general); }
+
+}  // namespace pb
