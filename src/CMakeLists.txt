@@ -12,6 +12,9 @@ target_link_libraries(pullback PRIVATE OpenMP::OpenMP_CXX Threads::Threads
                       "$<BUILD_INTERFACE:pullback_deps::eigen;pullback_deps::json;pullback_deps::fmt>")
 
 file(GLOB op_headers CONFIGURE_DEPENDS pullback/ops/*.h)
+list(TRANSFORM op_headers REPLACE "^.*/(.*)$" "#include <pullback/ops/\\1>" OUTPUT_VARIABLE op_includes)
+list(JOIN op_includes "\n" op_includes)
+file(CONFIGURE OUTPUT include/pullback/ops.h CONTENT "// Every built-in op.\n#pragma once\n\n${op_includes}\n")
 pullback_register_ops(pullback FUNCTION pb::add_builtin_ops HEADERS pullback/autograd/stop_gradient.h ${op_headers})
 
 if(PULLBACK_CUDA)

@@ -1,0 +1,165 @@
+#include <pullback/ops/arithmetic.h>
+#include <pullback/ops/copy.h>
+#include <pullback/ops/reduce.h>
+#include <pullback/ops/unary.h>
+
+namespace pb {
+namespace ops {
+namespace {
+
+template <class F>
+constexpr bool is_predicate = std::is_base_of_v<binary::Predicate, F>;
+
+/// Gives `input` the gradient `make()`, summed over the axes that it was broadcast along.
+template <class Make>
+void set_gradient(Field& input, const Make& make) {
+  if (!input.wants_grad()) return;
+  const Tensor full = make();
+  input.grad = full.shape() == input.shape() ? full : sum_to(full, input.shape(), widened(full.dtype()));
+}
+
+/// Keeps a away from b and from 0, so that no finite difference crosses a kink or a pole.
+void keep_apart(Draw& d, bool positive) {
+  d.map("a", [=](Index /*i*/, double v) { return std::round(2 * (positive ? std::abs(v) : v)) / 2 + 0.25; });
+  d.map("b", [](Index /*i*/, double v) { return std::copysign(std::round(2 * std::abs(v)) / 2 + 0.5, v); });
+}
+
+}  // namespace
+
+template <class F>
+void Binary<F>::shapes(Dims& d) const {
+  require(a.defined() || b.defined(), "a and b are both missing");
+  const DType dtype = operand_dtype();
+  require(is_float(dtype) || (F::integers && dtype <= DType::int32), "the operands must be float",
+          F::integers ? ", int32 or int64" : "", " tensors, got ", dtype);
+  require(is_float(dtype) || number == std::trunc(number), "number must be whole, as the tensor is ", dtype, "; got ",
+          number);
+  d.axes("S") = !b.defined() ? a.shape() : !a.defined() ? b.shape() : broadcast_shapes(a.shape(), b.shape());
+}
+
+template <class F>
+void Binary<F>::vjp() {
+  const Tensor& g = y.grad;
+  const Operand left = a.defined() ? Operand(a) : Operand(number), right = b.defined() ? Operand(b) : Operand(number);
+  if constexpr (std::is_base_of_v<binary::Additive, F>) {
+    set_gradient(a, [&] { return g; });
+    set_gradient(b, [&] { return std::is_same_v<F, binary::Add> ? g : -g; });
+  } else if constexpr (std::is_same_v<F, binary::Multiply>) {
+    set_gradient(a, [&] { return g * right; });
+    set_gradient(b, [&] { return g * left; });
+  } else if constexpr (std::is_same_v<F, binary::Divide>) {
+    set_gradient(a, [&] { return g / right; });
+    set_gradient(b, [&] { return -(g / b) * (left / b); });
+  } else if constexpr (std::is_same_v<F, binary::Pow>) {
+    // a^0 is constant in a, and 0^b in b, although the formulas give 0 * inf there.
+    const TensorOptions wide = y.options(widened(y.dtype()));
+    const Tensor base = a.defined() ? to(a, wide) : full({}, number, wide),
+                 power = b.defined() ? to(b, wide) : full({}, number, wide);
+    set_gradient(a, [&] { return g * where(power == 0, 0, power * pow(base, power - 1)); });
+    set_gradient(b, [&] { return g * where(base == 0, 0, pow(base, power) * log(base)); });
+  } else if constexpr (std::is_base_of_v<binary::Choice, F>) {
+    const Tensor tied = where(left == right, g * 0.5, 0);
+    constexpr bool largest = std::is_same_v<F, binary::Maximum>;
+    set_gradient(a, [&] { return where(largest ? left > right : left < right, g, tied); });
+    set_gradient(b, [&] { return where(largest ? left < right : left > right, g, tied); });
+  }
+}
+
+template <class F>
+void Binary<F>::samples(Samples& s) {
+  if constexpr (is_predicate<F>) {
+    s.fill([](Draw& d) {
+      d.integers("a", -2, 3);
+      d.integers("b", -2, 3);
+    });
+  } else if constexpr (!std::is_base_of_v<binary::Additive, F> && !std::is_base_of_v<binary::Bilinear, F>) {
+    s.fill([](Draw& d) { keep_apart(d, std::is_same_v<F, binary::Pow>); });
+  }
+  s.test("a=3x43 b=3x43");
+  s.test("a=2x5x16 b=16");
+  s.test("a=4x1x9 b=5x1");
+  s.test("a=3x8 number=2");
+  s.test("number=0.75 b=11");
+  s.refuses("a=2x3 b=2", "do not broadcast");
+  s.refuses("number=1", "both missing");
+}
+
+#define PB_INSTANTIATE(Op)                               \
+  template void Binary<binary::Op>::shapes(Dims&) const; \
+  template void Binary<binary::Op>::vjp();               \
+  template void Binary<binary::Op>::samples(Samples&);
+PB_EACH_BINARY(PB_INSTANTIATE)
+
+void Where::shapes(Dims& d) const {
+  d.axes("S") = broadcast_shapes(condition.shape(), broadcast_shapes(a.shape(), b.shape()));
+}
+
+void Where::vjp() {
+  set_gradient(a, [&] { return where(condition, y.grad, 0); });
+  set_gradient(b, [&] { return where(condition, 0, y.grad); });
+}
+
+void Where::samples(Samples& s) {
+  s.test("condition=3x43 a=3x43 b=3x43").exact();
+  s.test("condition=2x1x16 a=5x16 b=1");
+  s.refuses("condition=3 a=4 b=4", "do not broadcast");
+}
+
+}  // namespace ops
+
+namespace {
+
+/// At least one operand is a tensor.
+DType common_dtype(const Operand& a, const Operand& b) {
+  if (a.tensor != nullptr && b.tensor != nullptr) return promoted(a.tensor->dtype(), b.tensor->dtype());
+  const DType dtype = (a.tensor != nullptr ? a : b).tensor->dtype();
+  const Operand& number = a.tensor != nullptr ? b : a;
+  if (is_float(dtype)) return dtype;
+  if (!number.is_whole) return DType::fp32;
+  return promoted(dtype, std::abs(number.number) <= INT32_MAX ? DType::int32 : DType::int64);
+}
+
+template <class F>
+Tensor apply(const Operand& a, const Operand& b) {
+  for (const Operand* operand : {&a, &b}) {
+    require(operand->tensor == nullptr || operand->tensor->defined(), F::name,
+            ": an operand is an undefined tensor\n  called at ", a.where);
+  }
+  require(a.tensor != nullptr || b.tensor != nullptr, F::name, ": one operand must be a tensor\n  called at ", a.where);
+  DType dtype = promoted(common_dtype(a, b), DType::int32);
+  if (!F::integers && !is_float(dtype)) dtype = DType::fp32;
+  const auto converted = [&](const Operand& x) {
+    return x.tensor != nullptr ? to(*x.tensor, dtype, a.where) : Tensor();
+  };
+  return call(ops::Binary<F>{.a = converted(a), .b = converted(b), .number = a.tensor != nullptr ? b.number : a.number},
+              a.where)
+      .y;
+}
+
+}  // namespace
+
+Tensor operator+(const Operand& a, const Operand& b) { return apply<ops::binary::Add>(a, b); }
+Tensor operator-(const Operand& a, const Operand& b) { return apply<ops::binary::Subtract>(a, b); }
+Tensor operator*(const Operand& a, const Operand& b) { return apply<ops::binary::Multiply>(a, b); }
+Tensor operator/(const Operand& a, const Operand& b) { return apply<ops::binary::Divide>(a, b); }
+Tensor operator-(const Operand& x) { return x * -1; }
+Tensor pow(const Operand& a, const Operand& b) { return apply<ops::binary::Pow>(a, b); }
+Tensor maximum(const Operand& a, const Operand& b) { return apply<ops::binary::Maximum>(a, b); }
+Tensor minimum(const Operand& a, const Operand& b) { return apply<ops::binary::Minimum>(a, b); }
+Tensor operator<(const Operand& a, const Operand& b) { return apply<ops::binary::Less>(a, b); }
+Tensor operator<=(const Operand& a, const Operand& b) { return apply<ops::binary::LessEqual>(a, b); }
+Tensor operator>(const Operand& a, const Operand& b) { return apply<ops::binary::Greater>(a, b); }
+Tensor operator>=(const Operand& a, const Operand& b) { return apply<ops::binary::GreaterEqual>(a, b); }
+Tensor operator==(const Operand& a, const Operand& b) { return apply<ops::binary::Equal>(a, b); }
+Tensor operator!=(const Operand& a, const Operand& b) { return apply<ops::binary::NotEqual>(a, b); }
+
+Tensor where(const Tensor& condition, const Operand& a, const Operand& b) {
+  const DType of_numbers = a.is_whole && b.is_whole ? DType::int64 : DType::fp32;
+  const DType dtype = a.tensor != nullptr || b.tensor != nullptr ? common_dtype(a, b) : of_numbers;
+  const auto converted = [&](const Operand& x) {
+    return x.tensor != nullptr ? to(*x.tensor, dtype, a.where) : full({}, x.number, condition.options(dtype));
+  };
+  return call(ops::Where{.condition = condition, .a = converted(a), .b = converted(b)}, a.where).y;
+}
+
+}  // namespace pb

@@ -1,0 +1,7 @@
+// The whole runtime: tensors, the tape and the ops.
+#pragma once
+
+#include <pullback/autograd/stop_gradient.h>
+#include <pullback/autograd/tape.h>
+#include <pullback/core/registry.h>
+#include <pullback/ops.h>
