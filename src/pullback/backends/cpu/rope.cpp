@@ -10,7 +10,8 @@ namespace {
 /// Turns the pairs of one head: `step` apart, with `gap` between their two channels. The order of operations is the
 /// GPU's. `to` may be `from`.
 template <class T>
-void turn_pairs(T* to, const T* from, Index step, Index gap, std::span<const T> cos, std::span<const T> sin, T sign) {
+void turn_pairs(T* to, const T* from, Index step, Index gap, std::span<const float> cos, std::span<const float> sin,
+                T sign) {
 #pragma omp simd
   for (Index i = 0; i < std::ssize(cos); ++i) {
     const T a = from[i * step], b = from[i * step + gap], c = cos[i], s = sign * sin[i];
@@ -36,7 +37,7 @@ void turn(const Rotary<InPlace>& op, const Buffer& to, const Tensor& from, int s
     cpu::parallel_for(to.size(0) * tokens, cpu::row_grain(heads * channels), [&](Index begin, Index end) {
       for (Index token = begin; token < end; ++token) {
         const Index b = token / tokens, t = token % tokens, row = positions ? positions[token] : t;
-        const auto cos = op.cos.template row<T>(row), sin = op.sin.template row<T>(row);
+        const auto cos = op.cos.template row<float>(row), sin = op.sin.template row<float>(row);
         for (Index h = 0; h < heads; ++h) {
           T* y = out.at(b, t, h);
           const T* x = in.at(b, t, h);
