@@ -7,3 +7,9 @@ target_link_libraries(pullback_cli PUBLIC pullback::pullback
                       PRIVATE "$<BUILD_INTERFACE:pullback_deps::cli11;pullback_deps::json;pullback_deps::fmt>")
 # Parsing and printing take no time worth a longer build.
 target_compile_options(pullback_cli PRIVATE -Og)
+
+file(GLOB program_sources CONFIGURE_DEPENDS *.cpp)
+add_executable(pullback_program ${program_sources})
+set_target_properties(pullback_program PROPERTIES OUTPUT_NAME pullback)
+target_link_libraries(pullback_program PRIVATE pullback::cli)
+target_compile_options(pullback_program PRIVATE -Og)
