@@ -15,18 +15,18 @@ namespace binary {
 template <class T>
 using Ring = typename std::conditional_t<std::is_integral_v<T>, std::make_unsigned<T>, std::type_identity<T>>::type;
 
-template <auto FlagOfA, auto FlagOfB = FlagOfA, bool Integers = true, class Output = Out<"*S", strided>>
+template <auto FlagOfA, auto FlagOfB = FlagOfA, bool Integers = true, auto FlagOfY = strided>
 struct Kind {
   using A = In<"...", optional, strided, any_dtype, FlagOfA>;
   using B = In<"...", optional, strided, any_dtype, FlagOfB>;
-  using Y = Output;
+  using Y = Out<"*S", FlagOfY>;
   static constexpr bool integers = Integers;
 };
 using Additive = Kind<Flag::none>;
 using Bilinear = Kind<saved_for<"b">, saved_for<"a">>;
 using Choice = Kind<saved>;
 using FloatOnly = Kind<saved, saved, false>;
-using Predicate = Kind<constant, constant, true, Out<"*S", DType::boolean>>;
+using Predicate = Kind<constant, constant, true, DType::boolean>;
 
 // clang-format off
 #define PB_BINARY(Name, NAME, Base, VALUE)                                           \
@@ -85,10 +85,11 @@ using Equal = Binary<binary::Equal>;
 using NotEqual = Binary<binary::NotEqual>;
 
 /// For the files that instantiate a member for each function.
-#define PB_EACH_BINARY(X)                                                                                        \
-  X(Add)                                                                                                         \
-  X(Subtract) X(Multiply) X(Divide) X(Pow) X(Maximum) X(Minimum) X(Less) X(LessEqual) X(Greater) X(GreaterEqual) \
-      X(Equal) X(NotEqual)
+#define PB_EACH_BINARY(X)                                                                                     \
+  X(Add)                                                                                                      \
+  X(Subtract)                                                                                                 \
+  X(Multiply) X(Divide) X(Pow) X(Maximum) X(Minimum) X(Less) X(LessEqual) X(Greater) X(GreaterEqual) X(Equal) \
+      X(NotEqual)
 
 /// y = a where the condition holds, and b elsewhere.
 struct Where {

@@ -1,0 +1,48 @@
+// Pinned host memory for transfers that do not wait for the GPU.
+#pragma once
+
+#include <pullback/backends/cuda/runtime.h>
+#include <pullback/core/caching_allocator.h>
+
+#include <deque>
+
+namespace pb::cuda {
+
+class CudaEvent final : public Event {
+ public:
+  /// Marks the end of what is queued now.
+  CudaEvent(Stream stream, bool timed);
+  CudaEvent(const CudaEvent&) = delete;
+  CudaEvent& operator=(const CudaEvent&) = delete;
+  ~CudaEvent() override { cudaEventDestroy(event_); }
+
+  bool reached() const { return cudaEventQuery(event_) != cudaErrorNotReady; }
+  void wait() const { check(cudaEventSynchronize(event_), "running queued work"); }
+  double ms_since(const Event& start) const override;
+
+ private:
+  cudaEvent_t event_ = nullptr;
+};
+
+class Staging {
+ public:
+  /// Pinning more than this costs more than waiting does.
+  static constexpr Index largest = Index{8} << 20;
+
+  struct Transfer {
+    std::shared_ptr<void> buffer;
+    std::shared_ptr<CudaEvent> done;
+  };
+
+  Staging();
+  /// Has `queue` put a copy from or to a pinned buffer on the stream. The buffer lives at least until that is done.
+  Transfer run(Stream stream, Index bytes, const std::function<void(void* buffer)>& queue);
+
+ private:
+  std::mutex mutex_;
+  CachingAllocator pinned_;
+  std::deque<std::pair<Transfer, Index>> in_flight_;
+  Index bytes_in_flight_ = 0;
+};
+
+}  // namespace pb::cuda
