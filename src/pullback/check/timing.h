@@ -21,6 +21,7 @@ struct Benchmark {
   std::function<Workload(TensorOptions)> make;
   std::optional<Device> device;  ///< The only device on which the case means anything, if there is one.
   std::optional<DType> dtype;    ///< Where the case is not in bf16 on the GPU and fp32 on the CPU.
+  bool is_light = false;         ///< Quick enough that a CPU runs it without being asked by name.
 };
 
 struct Timing {

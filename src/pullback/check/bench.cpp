@@ -1,0 +1,150 @@
+#include <pullback/autograd/tape.h>
+#include <pullback/check/bench.h>
+#include <pullback/check/draw.h>
+#include <pullback/check/execute.h>
+#include <pullback/core/generator.h>
+#include <pullback/ops/arithmetic.h>
+#include <pullback/ops/random.h>
+#include <pullback/ops/reduce.h>
+#include <pullback/ops/unary.h>
+
+namespace pb {
+namespace {
+
+/// Makes x the result of an earlier op, at no cost. As a leaf, it would have its gradient converted to fp32.
+struct Activation {
+  In<"*S", constant, any_dtype> x;
+  In<"0", free_dtype> origin;
+  Out<"*S", reused<"x">> y{};
+  PB_OP("activation", x, origin, y);
+
+  void forward() {}
+  void vjp() { origin.grad = empty({0}, origin.options()); }
+  static void samples(Samples& /*s*/) {}
+};
+
+double bytes_of(const NamedTensors& tensors) {
+  double bytes = 0;
+  for (const auto& [name, tensor] : tensors) bytes += static_cast<double>(tensor.bytes());
+  return bytes;
+}
+
+class TimedOp {
+ public:
+  TimedOp(const OpDef& def, const Sample& sample, TensorOptions options, bool backward)
+      : case_(draw_case(def, sample, options, generator().seed)),
+        blank_(case_.make_op(options.dtype)),
+        origin_(empty({0}, {DType::fp32, options.device}).set_wants_grad()),
+        in_place_(std::ranges::any_of(def.fields, [](const FieldDef& f) { return f.has(Flag::reused); })) {
+    NamedTensors gradients;
+    for (const auto& [name, input] : case_.inputs) blank_.set(name, input);
+    for (const std::string& name : detail::differentiable_inputs(case_)) {
+      gradients[name] = case_.inputs[name];
+      if (case_.field(name).has(Flag::wide_grad)) {
+        case_.inputs[name].set_wants_grad();  // a weight
+      } else {
+        activations_.push_back(name);
+      }
+    }
+    const AnyOp trial = blank_;
+    call(trial);
+    for (const auto& [name, output] : trial.tensors(Role::output)) {
+      if (backward && case_.field(name).differentiable() && is_float(output.dtype())) {
+        seeded_[name] = Tensor::placeholder(output.shape(), output.options());
+      }
+    }
+    const auto add = [&](Work declared, double bytes) {
+      work.flop += declared.flop;
+      work.bytes += declared.bytes > 0 ? declared.bytes : bytes;
+    };
+    add(sample.forward_work, bytes_of(case_.inputs) + bytes_of(trial.tensors(Role::output)));
+    if (backward) add(sample.backward_work, bytes_of(seeded_) + bytes_of(gradients));
+  }
+
+  /// An op that works in place gets cotangents of its own to overwrite.
+  void prepare() {
+    for (const auto& [name, like] : seeded_) {
+      if (!cotangents_[name].defined()) cotangents_[name] = normal(like.shape(), like.options());
+    }
+  }
+
+  void run() {
+    Tape tape;
+    const AnyOp op = blank_;
+    for (const std::string& name : activations_) {
+      op.set(name, call(Activation{.x = case_.inputs[name].view(), .origin = origin_}).y);
+    }
+    call(op);
+    std::vector<Seed> seeds;
+    for (const auto& [name, output] : op.tensors(Role::output)) {
+      if (!seeded_.contains(name)) continue;
+      seeds.push_back({output, in_place_ ? std::exchange(cotangents_[name], {}) : cotangents_[name]});
+    }
+    if (!seeds.empty()) tape.backward(std::move(seeds));
+  }
+
+  Work work;
+
+ private:
+  Case case_;
+  AnyOp blank_;
+  Tensor origin_;
+  bool in_place_;
+  std::vector<std::string> activations_;
+  NamedTensors seeded_, cotangents_;
+};
+
+/// `count` times y = step(y, x), on a tape.
+template <class Step>
+Workload chain(Index size, int count, bool backward, TensorOptions options, Step step) {
+  return {.run = [=, x = normal({size}, options).set_wants_grad()] {
+    Tape tape;
+    Tensor y = x;
+    for (int i = 0; i < count; ++i) y = step(y, x);
+    if (backward) tape.backward(sum(y));
+  }};
+}
+
+Workload small_ops(TensorOptions options) {
+  Workload made = chain(64, 500, true, options, [](const Tensor& y, const Tensor& x) { return tanh(y + x); });
+  made.ops = 1000;
+  return made;
+}
+
+template <bool Backward>
+Workload op_overhead(TensorOptions options) {
+  Workload made = chain(4, 1000, Backward, options, [](const Tensor& y, const Tensor& x) { return y + x; });
+  made.ops = 1000;
+  return made;
+}
+
+}  // namespace
+
+std::vector<Benchmark> benchmarks_of(const OpDef& def, const Sample& sample) {
+  std::vector<Benchmark> phases;
+  for (const bool backward : {false, true}) {
+    if (backward ? !def.differentiable() : def.differentiable() && !sample.times_forward) continue;
+    const auto make = [&def, sample, backward](TensorOptions options) {
+      const auto op = std::make_shared<TimedOp>(def, sample, options, backward);
+      return Workload{.run = [op] { op->run(); }, .prepare = [op] { op->prepare(); }, .work = op->work};
+    };
+    phases.push_back({sample.label, backward ? "fwd+bwd" : "fwd", make});
+  }
+  return phases;
+}
+
+std::vector<Benchmark> benchmarks_of(const OpDef& def) {
+  std::vector<Benchmark> all;
+  for (const Sample& sample : samples_of(def).all) {
+    if (sample.kind == Sample::Kind::bench) std::ranges::move(benchmarks_of(def, sample), std::back_inserter(all));
+  }
+  return all;
+}
+
+std::vector<Benchmark> runtime_benchmarks() {
+  return {{"small_ops", "fwd+bwd", small_ops, {}, DType::fp32, true},
+          {"op_overhead", "fwd", op_overhead<false>, Device::cpu, DType::fp32, true},
+          {"op_overhead", "fwd+bwd", op_overhead<true>, Device::cpu, DType::fp32, true}};
+}
+
+}  // namespace pb

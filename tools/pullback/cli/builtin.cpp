@@ -1,7 +1,0 @@
-#include <pullback/cli/builtin.h>
-
-namespace pb::cli {
-
-std::vector<Command> builtin_commands() { return {}; }
-
-}  // namespace pb::cli
