@@ -46,7 +46,7 @@ Option option(const std::string& name, bool& target, const std::string& help) {
 }
 
 std::vector<Option> Shared::after(std::vector<Option> own) {
-  own.push_back(option("--device", device, "cpu or cuda (default: the GPU if there is one)"));
+  own.push_back(option("--device", device, "cpu or cuda"));
   own.push_back(option("--dtype", dtype, "fp64, fp32 or bf16"));
   own.back().set = [this](const std::string& word) {
     require<InputError>(word == "fp64" || word == "fp32" || word == "bf16",

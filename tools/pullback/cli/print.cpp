@@ -1,3 +1,4 @@
+#include <fmt/format.h>
 #include <pullback/cli/print.h>
 
 #include <cstdio>
@@ -23,6 +24,27 @@ std::string printable(std::string_view raw) {
     }
   }
   return shown;
+}
+
+std::string fixed(double value, int decimals) { return fmt::format("{:.{}f}", value, decimals); }
+std::string scientific(double value) { return value == 0 ? "0" : fmt::format("{:.1e}", value); }
+
+void Table::print_header() const {
+  std::vector<std::string> titles;
+  titles.reserve(columns_.size());
+  for (const Column& column : columns_) titles.push_back(column.title);
+  print(titles);
+}
+
+void Table::print(const std::vector<std::string>& cells) const {
+  std::string line;
+  std::size_t start = 0;
+  for (std::size_t i = 0; i < cells.size(); ++i) {
+    if (i > 0) line.resize(std::max(start, line.size() + 1), ' ');
+    line += printable(cells[i]);
+    start += columns_.at(i).width;
+  }
+  print_line(line);
 }
 
 std::string to_json(const JsonObject& object) {

@@ -26,7 +26,7 @@ void declare(CLI::App& parser, const Option& option) {
 
 int parse_and_run(const Program& program, int argc, const char* const* argv) {
   std::vector<Command> commands = program.commands;
-  for (Command& command : builtin_commands()) commands.push_back(std::move(command));
+  commands.insert(commands.end(), {ops_command(), check_command(), replay_command(), bench_command()});
 
   CLI::App parser(program.summary, program.name);
   parser.set_version_flag("--version", text("pullback ", PB_VERSION, PB_WITH_CUDA ? " (CPU and CUDA)" : " (CPU only)"));
