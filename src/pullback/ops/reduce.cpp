@@ -1,6 +1,6 @@
+#include <pullback/ops/arithmetic.h>
+#include <pullback/ops/copy.h>
 #include <pullback/ops/reduce.h>
-
-#include <cmath>
 
 namespace pb {
 namespace ops {
@@ -113,6 +113,18 @@ void SumTo::samples(Samples& s) {
   s.refuses("x=3 shape=1x3", "does not broadcast");
 }
 
+void Mean::shapes(Dims& d) const {
+  d.axes("R") = Reduction(x.shape(), axes).result(keep);
+  if (!is_float(x.dtype())) d.options.dtype = DType::fp32;
+}
+
+void Mean::vjp() {
+  const Reduction reduction(x.shape(), axes);
+  x.grad = (y.grad / static_cast<double>(reduction.length)).reshaped(reduction.result(true)).expanded(x.shape());
+}
+
+void Mean::samples(Samples& s) { reduction_samples(s); }
+
 void Max::shapes(Dims& d) const {
   const Reduction reduction(x.shape(), axes);
   require(reduction.length > 0, "x has no elements to choose from: it is ", x);
@@ -133,6 +145,10 @@ Tensor sum(const Tensor& x, const Axes& axes, bool keep, Location where) {
   return call(ops::Sum{.x = x, .axes = axes, .keep = keep}, where).y;
 }
 
+Tensor mean(const Tensor& x, const Axes& axes, bool keep, Location where) {
+  return call(ops::Mean{.x = x, .axes = axes, .keep = keep}, where).y;
+}
+
 Tensor max(const Tensor& x, const Axes& axes, bool keep, Location where) {
   return call(ops::Max{.x = x, .axes = axes, .keep = keep}, where).y;
 }
@@ -142,8 +158,8 @@ Tensor sum_to(const Tensor& x, const Shape& shape, Location where) {
 }
 
 Tensor sum_to(const Tensor& x, const Shape& shape, DType result, Location where) {
-  if (x.shape() == shape && x.dtype() == result) return x;
-  return call(ops::SumTo{.x = x, .shape = shape, .widen = result != x.dtype()}, where).y;
+  if (x.shape() == shape) return to(x, result, where);
+  return to(call(ops::SumTo{.x = x, .shape = shape, .widen = result != x.dtype()}, where).y, result, where);
 }
 
 }  // namespace pb

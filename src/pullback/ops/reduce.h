@@ -44,6 +44,7 @@ struct Sum {
 
   void shapes(Dims& d) const;
   void cpu();
+  void cuda(Stream stream);
   void vjp();
   static void samples(Samples& s);
 };
@@ -59,6 +60,23 @@ struct SumTo {
 
   void shapes(Dims& d) const;
   void cpu();
+  void cuda(Stream stream);
+  void vjp();
+  static void samples(Samples& s);
+};
+
+/// y = the mean of x over `axes`, or over all if there are none. Integers and booleans give fp32.
+struct Mean {
+  In<"...", any_dtype> x;
+  Shape axes;
+  bool keep = false;
+  Out<"*R", strided> y{};
+  PB_OP("mean", x, axes, keep, y);
+  static constexpr bool native_fp32 = true;
+
+  void shapes(Dims& d) const;
+  void cpu();
+  void cuda(Stream stream);
   void vjp();
   static void samples(Samples& s);
 };
@@ -77,6 +95,8 @@ struct Max {
   void shapes(Dims& d) const;
   void cpu();
   void cpu_vjp();
+  void cuda(Stream stream);
+  void cuda_vjp(Stream stream);
   static void samples(Samples& s);
 };
 
@@ -89,13 +109,14 @@ struct Axes : Shape {
   Axes(const Shape& axes) : Shape(axes) {}  // NOLINT(google-explicit-constructor)
 };
 
-/// With `keep`, the reduced axes stay, with size 1. Sums run in at least fp32, and an empty one is 0.
+/// With `keep`, the reduced axes stay, with size 1. Sums run in at least fp32, and an empty one is 0 (its mean is NaN).
 Tensor sum(const Tensor& x, const Axes& axes = {}, bool keep = false, Location where = {});
+Tensor mean(const Tensor& x, const Axes& axes = {}, bool keep = false, Location where = {});
 Tensor max(const Tensor& x, const Axes& axes = {}, bool keep = false, Location where = {});
 
 /// Sums over the axes along which `shape` broadcasts to x's. It is x itself if nothing changes.
 Tensor sum_to(const Tensor& x, const Shape& shape, Location where = {});
-/// The same, rounded once to `result`: a bf16 cotangent can give an fp32 gradient.
+/// The same, as `result`, with no rounding on the way: a bf16 cotangent can give an fp32 gradient.
 Tensor sum_to(const Tensor& x, const Shape& shape, DType result, Location where = {});
 
 }  // namespace pb

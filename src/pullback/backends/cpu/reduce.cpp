@@ -57,6 +57,12 @@ void Sum::cpu() { sum_into(y, x, Reduction(x.shape(), axes)); }
 
 void SumTo::cpu() { sum_into(y, x, Reduction::onto(x.shape(), shape)); }
 
+void Mean::cpu() {
+  const Reduction reduction(x.shape(), axes);
+  sum_into(y, x, reduction);
+  cpu::with_real(y.dtype(), [&]<class T>() { cpu::rows_of<T>(y) /= static_cast<T>(reduction.length); });
+}
+
 void Max::cpu() {
   const Reduction r(x.shape(), axes);
   const Tensor dense = r.arranged(x).dense();
