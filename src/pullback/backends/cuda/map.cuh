@@ -79,22 +79,40 @@ __device__ Values<T, N> load(const Operand<T>& operand, const Extents& extents, 
   return values;
 }
 
-template <class Out, int N, class F, class... Loaded>
-__device__ Pack<Out, N> apply(const F& f, const Loaded&... loaded) {
-  return make_pack<Out, N>([&](int i) { return f(loaded.items[i]...); });
-}
+/// A list of operands. `apply` loads each, then packs `f` of their values.
+template <class... In>
+struct Inputs {
+  template <class Out, int N, class F, class... Loaded>
+  __device__ Pack<Out, N> apply(const F& f, const Extents& /*extents*/, Place /*place*/,
+                                const Loaded&... loaded) const {
+    return make_pack<Out, N>([&](int i) { return f(loaded.items[i]...); });
+  }
+};
 
-template <int N, class F, class Out, class... In>
+template <class First, class... Rest>
+struct Inputs<First, Rest...> {
+  Inputs(const Operand<First>& first, const Operand<Rest>&... rest) : first(first), rest{rest...} {}
+
+  template <class Out, int N, class F, class... Loaded>
+  __device__ Pack<Out, N> apply(const F& f, const Extents& extents, Place place, const Loaded&... loaded) const {
+    return rest.template apply<Out, N>(f, extents, place, loaded..., load<N>(first, extents, place));
+  }
+
+  Operand<First> first;
+  Inputs<Rest...> rest;
+};
+
+template <int N, class F, class Out, class In>
 __global__ void __launch_bounds__(256)
     map_kernel(F f, const __grid_constant__ Extents extents, const __grid_constant__ Operand<Out> out,
-               const __grid_constant__ Operand<In>... in) {
+               const __grid_constant__ In in) {
   const Index pack = thread_index();
   if (pack >= extents.packs) return;
   Place place{extents.rank > 1 ? pack / extents.packs_in_row : 0};
   place.column = (pack - place.row * extents.packs_in_row) * N;
   place.count = static_cast<int>(std::min(extents.sizes[0] - place.column, Index{N}));
 
-  const Pack<Out, N> results = apply<Out, N>(f, load<N>(in, extents, place)...);
+  const Pack<Out, N> results = in.template apply<Out, N>(f, extents, place);
   Out* to = place.in(out, extents);
   if (out.packed && place.count == N) return results.store(to);
 #pragma unroll
@@ -124,9 +142,9 @@ void launch_map(Stream stream, const Tensor& out, F f, std::index_sequence<I...>
   std::reverse_copy(layout.shape.begin(), layout.shape.end(), extents.sizes);
   extents.packs_in_row = ceil_div(extents.sizes[0], N);
   extents.packs = out.numel() / extents.sizes[0] * extents.packs_in_row;
-  launch(map_kernel<N, F, Out, In...>, per_item(extents.packs), stream, f, extents,
+  launch(map_kernel<N, F, Out, Inputs<In...>>, per_item(extents.packs), stream, f, extents,
          operand_of<N, Out>(out, {}, layout.strides[0]),
-         operand_of<N, In>(sources.tensor, sources.constant, layout.strides[I + 1])...);
+         {operand_of<N, In>(sources.tensor, sources.constant, layout.strides[I + 1])...});
 }
 
 }  // namespace mapping
