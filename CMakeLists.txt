@@ -1,4 +1,4 @@
-cmake_minimum_required(VERSION 3.25)
+cmake_minimum_required(VERSION 3.22)
 project(pullback VERSION 0.1.0 DESCRIPTION "A small tensor and autograd runtime with checked gradients" LANGUAGES CXX)
 
 option(PULLBACK_CUDA "Build the CUDA backend" OFF)
