@@ -1,0 +1,175 @@
+#include <pullback/autograd/tape.h>
+#include <pullback/nn/optimizer.h>
+#include <pullback/ops/arithmetic.h>
+#include <pullback/ops/optimizer_step.h>
+
+#include <cmath>
+#include <set>
+
+namespace pb {
+namespace {
+
+Tensor as(const Tensor& tensor, DType dtype) {
+  return tensor.dtype() == dtype ? tensor : tensor.copy(tensor.options(dtype));
+}
+
+void require_amount(const char* name, double value) {
+  require(std::isfinite(value) && value >= 0, "optimizer: ", name, " must be finite and not negative, got ", value);
+}
+
+}  // namespace
+
+Optimizer::Optimizer(double lr, double weight_decay, std::vector<std::string> moment_names)
+    : weight_decay_(weight_decay), moment_names_(std::move(moment_names)) {
+  require_amount("weight_decay", weight_decay);
+  set_lr(lr);
+}
+
+void Optimizer::add_group(const NamedTensors& parameters, const GroupOptions& options) {
+  require_amount("lr_scale", options.lr_scale);
+  require_amount("weight_decay", options.weight_decay.value_or(0));
+  if (parameters.empty()) return;
+  const Device device = (groups_.empty() ? parameters.begin()->second : groups_[0].lr).device();
+  std::set<const void*> earlier, seen;
+  std::set<std::string> names;
+  for (const Group& group : groups_) {
+    for (const Slot& slot : group.slots) {
+      earlier.insert(&slot.weight.self());
+      names.insert(slot.name);
+    }
+  }
+
+  std::map<DType, Group> added;
+  for (const auto& [name, weight] : parameters) {
+    require(is_float(weight.dtype()), "optimizer: ", name, " must be a float tensor, got ", weight);
+    require(weight.device() == device, "optimizer: ", name, " is on ", weight.device(), ", the others on ", device);
+    require(!weight.overlaps_itself(), "optimizer: the elements of ", name, " share memory, as in a broadcast");
+    require(!earlier.contains(&weight.self()) && !names.contains(name), "optimizer: ", name, " is in two groups");
+    if (!seen.insert(&weight.self()).second) continue;  // tied
+    Slot& slot = added[weight.dtype()].slots.emplace_back(Slot{name, weight});
+    if (weight.wants_grad()) prepare(slot);
+  }
+  for (auto& [dtype, group] : added) {
+    group.options = options;
+    group.lr = full({}, lr_ * options.lr_scale, {widened(dtype), device});
+    group.steps = zeros({}, {DType::int64, device});
+  }
+  for (auto& [dtype, group] : added) groups_.push_back(std::move(group));
+}
+
+void Optimizer::set_lr(double lr) {
+  require_amount("lr", lr);
+  lr_ = lr;
+  for (const Group& group : groups_) fill(group.lr, lr * group.options.lr_scale);
+}
+
+void Optimizer::prepare(Slot& slot) const {
+  const Tensor& weight = slot.weight;
+  const TensorOptions wide_options = weight.options(widened(weight.dtype()));
+  if (!slot.has_state) {
+    slot.moments.resize(moment_names_.size());
+    for (Tensor& moment : slot.moments) moment = zeros(weight.shape(), wide_options);
+    if (weight.dtype() != wide_options.dtype) slot.master = weight.copy(wide_options);
+    slot.has_state = true;
+  } else if (slot.master.defined() && slot.version != weight.storage().version()) {
+    // A master that still rounds to its weight keeps its low bits, so a checkpoint's parts load in any order.
+    const Untaped untaped;
+    assign(slot.master, where(slot.master.copy(weight.options()) == weight, slot.master, weight.copy(wide_options)));
+  }
+  slot.version = weight.storage().version();
+}
+
+Tensor Optimizer::step(const Gradients& gradients, Location where) {
+  require(!groups_.empty(), "optimizer: it has no parameters");
+  const Untaped untaped;
+  std::vector<Update> updates;
+  std::vector<Slot*> stepped;
+  DType widest = DType::fp32;
+  for (Group& group : groups_) {
+    Update update{.lr = group.lr, .steps = group.steps};
+    update.weight_decay = group.options.weight_decay.value_or(weight_decay_);
+    update.moments.resize(moment_names_.size());
+    for (Slot& slot : group.slots) {
+      if (!slot.weight.wants_grad() || !gradients.contains(slot.weight)) continue;
+      prepare(slot);
+      stepped.push_back(&slot);
+      update.weights.push_back(slot.weight);
+      update.gradients.push_back(as(gradients[slot.weight], group.lr.dtype()));
+      if (slot.master.defined()) update.masters.push_back(slot.master);
+      for (std::size_t i = 0; i < slot.moments.size(); ++i) update.moments[i].push_back(slot.moments[i]);
+    }
+    widest = promoted(widest, group.lr.dtype());
+    if (!update.weights.empty()) updates.push_back(std::move(update));
+  }
+  if (updates.empty()) return zeros({}, groups_[0].lr.options(widest));
+
+  std::vector<Tensor> all;
+  for (const Update& update : updates) {
+    for (const Tensor& gradient : update.gradients) all.push_back(as(gradient, widest));
+  }
+  Tensor norm = global_norm(all, where);
+  for (Update& update : updates) {
+    update.norm = as(norm, update.lr.dtype());
+    apply(update, where);
+  }
+  for (Slot* slot : stepped) slot->version = slot->weight.storage().version();
+  return norm;
+}
+
+NamedTensors Optimizer::state() {
+  NamedTensors all;
+  for (std::size_t g = 0; g < groups_.size(); ++g) {
+    all[text("steps.", g)] = groups_[g].steps;
+    for (Slot& slot : groups_[g].slots) {
+      if (!slot.has_state && !slot.weight.wants_grad()) continue;
+      prepare(slot);
+      if (slot.master.defined()) all["master." + slot.name] = slot.master;
+      for (std::size_t i = 0; i < slot.moments.size(); ++i)
+        all[text(moment_names_[i], '.', slot.name)] = slot.moments[i];
+    }
+  }
+  return all;
+}
+
+AdamW::AdamW(const NamedTensors& parameters, const AdamWOptions& options)
+    : Optimizer(options.lr, options.weight_decay, {"m", "v"}), options_(options) {
+  add_group(parameters);
+}
+
+void AdamW::apply(const Update& update, Location where) {
+  call(ops::AdamWStep{.weights = update.weights,
+                      .masters = update.masters,
+                      .m = update.moments[0],
+                      .v = update.moments[1],
+                      .gradients = update.gradients,
+                      .lr = update.lr,
+                      .norm = update.norm,
+                      .steps = update.steps,
+                      .beta1 = options_.beta1,
+                      .beta2 = options_.beta2,
+                      .eps = options_.eps,
+                      .weight_decay = update.weight_decay,
+                      .clip_norm = options_.clip_norm},
+       where);
+}
+
+Sgd::Sgd(const NamedTensors& parameters, const SgdOptions& options)
+    : Optimizer(options.lr, options.weight_decay, std::vector<std::string>(options.momentum != 0 ? 1 : 0, "velocity")),
+      options_(options) {
+  add_group(parameters);
+}
+
+void Sgd::apply(const Update& update, Location where) {
+  call(ops::SgdStep{.weights = update.weights,
+                    .masters = update.masters,
+                    .velocities = update.moments.empty() ? std::vector<Tensor>() : update.moments[0],
+                    .gradients = update.gradients,
+                    .lr = update.lr,
+                    .norm = update.norm,
+                    .momentum = options_.momentum,
+                    .weight_decay = update.weight_decay,
+                    .clip_norm = options_.clip_norm},
+       where);
+}
+
+}  // namespace pb

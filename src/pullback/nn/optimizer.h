@@ -1,0 +1,101 @@
+// Optimisers. A step is a few launches over all parameters, and never waits for the device.
+#pragma once
+
+#include <pullback/autograd/gradients.h>
+
+#include <optional>
+
+namespace pb {
+
+struct GroupOptions {
+  double lr_scale = 1;                 ///< The group's rate is the optimiser's times this.
+  std::optional<double> weight_decay;  ///< By default, the optimiser's.
+};
+
+/// What all optimisers share. State is fp32, or fp64 for fp64 parameters. A bf16 parameter gets an fp32 master, in
+/// which updates too small for bf16 add up; if anything else writes to the parameter, the master follows.
+class Optimizer : Pinned {
+ public:
+  virtual ~Optimizer() = default;
+
+  /// Adds parameters with settings of their own. All parameters must be on one device, and each in one group.
+  void add_group(const NamedTensors& parameters, const GroupOptions& options = {});
+
+  double lr() const { return lr_; }
+  void set_lr(double lr);
+
+  /// Updates each parameter that has a gradient and is not frozen. Returns the norm of those gradients before
+  /// clipping, with rank 0. If that is not finite, nothing is updated.
+  Tensor step(const Gradients& gradients, Location where = {});
+
+  /// The live tensors that, with the parameters, make a run resume exactly: see `load_state`.
+  NamedTensors state();
+
+ protected:
+  /// Parameters of one group and dtype, which one op updates.
+  struct Update {
+    std::vector<Tensor> weights, masters, gradients;
+    std::vector<std::vector<Tensor>> moments;  ///< One list for each of the optimiser's `moment_names`.
+    Tensor lr, norm, steps;
+    double weight_decay = 0;
+  };
+
+  /// Each parameter gets a tensor of zeros for each of `moment_names`.
+  Optimizer(double lr, double weight_decay, std::vector<std::string> moment_names);
+  virtual void apply(const Update& update, Location where) = 0;
+
+ private:
+  struct Slot {
+    std::string name;
+    Tensor weight, master;
+    std::vector<Tensor> moments;
+    bool has_state = false;
+    std::uint32_t version = 0;  // of the weight, when it last agreed with the master
+  };
+  struct Group {
+    GroupOptions options;
+    Tensor lr, steps;
+    std::vector<Slot> slots;  // of one dtype
+  };
+  void prepare(Slot& slot) const;
+
+  double lr_ = 0, weight_decay_;
+  std::vector<std::string> moment_names_;
+  std::vector<Group> groups_;
+};
+
+struct AdamWOptions {
+  double lr = 1e-3;
+  double beta1 = 0.9, beta2 = 0.999, eps = 1e-8;
+  double weight_decay = 0.01;
+  double clip_norm = 0;  ///< Gradients are scaled down to this global norm; 0 for no limit.
+};
+
+/// See `ops::AdamWStep` for the formula. The parameters of a group share one step count.
+class AdamW : public Optimizer {
+ public:
+  explicit AdamW(const NamedTensors& parameters, const AdamWOptions& options = {});
+
+ private:
+  void apply(const Update& update, Location where) override;
+  AdamWOptions options_;
+};
+
+struct SgdOptions {
+  double lr = 1e-2;
+  double momentum = 0;
+  double weight_decay = 0;
+  double clip_norm = 0;  ///< Gradients are scaled down to this global norm; 0 for no limit.
+};
+
+/// See `ops::SgdStep` for the formula.
+class Sgd : public Optimizer {
+ public:
+  explicit Sgd(const NamedTensors& parameters, const SgdOptions& options = {});
+
+ private:
+  void apply(const Update& update, Location where) override;
+  SgdOptions options_;
+};
+
+}  // namespace pb
