@@ -1,0 +1,35 @@
+// A checkpoint is one safetensors file, so it is replaced whole or not at all. It holds the weights under their own
+// names; the decoder's sizes, the tokenizer and a format version as metadata; and a trainer's state, if any.
+#pragma once
+
+#include <pullback/io/safetensors.h>
+#include <pullback/lm/model.h>
+
+namespace pb::lm {
+
+/// The file's name in a model's folder.
+inline constexpr const char* checkpoint_name = "checkpoint.safetensors";
+
+void save_checkpoint(const std::filesystem::path& file, const Model& model, const NamedTensors& trainer_state = {});
+
+/// An open checkpoint. Whatever is wrong with it is an `InputError` that names the file.
+class Checkpoint {
+ public:
+  /// `path` is the file or its folder.
+  explicit Checkpoint(const std::filesystem::path& path);
+
+  const std::filesystem::path& path() const { return file_.path(); }
+  Model load_model(TensorOptions options) const;
+
+  /// One tensor of the trainer's state, on the CPU.
+  Tensor trainer_tensor(std::string_view name) const;
+  /// Overwrites the weights and the whole of the trainer's state, or neither.
+  void restore(const Decoder& decoder, const NamedTensors& trainer_state) const;
+
+ private:
+  const std::string& metadata(const char* key) const;
+
+  Safetensors file_;
+};
+
+}  // namespace pb::lm

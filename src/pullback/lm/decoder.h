@@ -1,0 +1,53 @@
+// A Llama-style language model, with the parameter names of Hugging Face's transformers.
+#pragma once
+
+#include <pullback/lm/mixer.h>
+
+namespace pb::lm {
+
+/// A target that takes no part in the loss.
+inline constexpr std::int32_t no_target = -100;
+
+/// What a decoder keeps of the tokens so far, so that it can go on from them. It starts empty.
+struct Cache {
+  Index rows = 0, length = 0;
+  std::vector<NamedTensors> layers;
+};
+
+struct ForwardOptions {
+  /// Keep only each layer's input on the tape, and run the layer again in backward.
+  bool recompute = false;
+  /// The ids follow those in the cache, and join them. Such a call is not recorded on a tape.
+  Cache* cache = nullptr;
+};
+
+///   h = embed_tokens[ids]
+///   each layer:  h += self_attn(input_layernorm(h));  h += mlp(post_attention_layernorm(h))
+///   logits = norm(h) head^T
+class Decoder : public Module {
+ public:
+  /// Draws the weights from this thread's generator. Sizes that make no model are an `InputError`.
+  Decoder(DecoderConfig config, TensorOptions options);
+
+  const DecoderConfig& config() const { return config_; }
+  TensorOptions options() const { return head_.options(); }
+
+  /// Integer ids [B, T] to the normalised last hidden states, [B, T, width].
+  Tensor operator()(const Tensor& ids, const ForwardOptions& options = {}) const;
+  /// [..., width] to [..., vocabulary].
+  Tensor logits(const Tensor& hidden) const;
+  /// The mean cross-entropy of `targets` [B, T], which are already shifted. The logits never exist all at once.
+  Tensor loss(const Tensor& ids, const Tensor& targets, const ForwardOptions& options = {}) const;
+
+ private:
+  struct Layer;
+
+  DecoderConfig config_;
+  Child<Embedding> embed_tokens_;
+  std::vector<Child<Layer>> layers_;
+  Child<RmsNorm> norm_;
+  Tensor head_;
+  std::shared_ptr<RopeCache> rope_;
+};
+
+}  // namespace pb::lm

@@ -1,0 +1,61 @@
+#include <pullback/autograd/tape.h>
+#include <pullback/core/generator.h>
+#include <pullback/lm/generate.h>
+
+#include <cmath>
+#include <numeric>
+
+namespace pb::lm {
+namespace {
+
+void check(const SamplingOptions& o) {
+  require<InputError>(o.max_tokens >= 0, "max-tokens must not be negative, got ", o.max_tokens);
+  require<InputError>(std::isfinite(o.temperature) && o.temperature >= 0, "temperature must be 0 or more, got ",
+                      o.temperature);
+  require<InputError>(o.top_p > 0 && o.top_p <= 1, "top-p must be above 0 and at most 1, got ", o.top_p);
+}
+
+}  // namespace
+
+Token sample(std::span<const double> logits, const SamplingOptions& options, double uniform) {
+  check(options);
+  const auto best = std::ranges::max_element(logits);
+  require(best != logits.end() && std::isfinite(*best) &&
+              std::ranges::none_of(logits, [](double logit) { return std::isnan(logit); }),
+          "sample: the model's logits are not finite");
+  if (options.temperature == 0) return static_cast<Token>(best - logits.begin());
+
+  std::vector<Token> order(logits.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, std::greater(), [&](Token token) { return logits[token]; });
+  std::vector<double> cumulative(order.size());
+  double total = 0;
+  for (std::size_t i = 0; i < order.size(); ++i) {
+    cumulative[i] = total += std::exp((logits[order[i]] - *best) / options.temperature);
+  }
+  const auto last = std::ranges::lower_bound(cumulative, options.top_p * total);
+  return order[std::upper_bound(cumulative.begin(), last, uniform * *last) - cumulative.begin()];
+}
+
+std::vector<Token> generate(const Model& model, std::span<const Token> prompt, const SamplingOptions& options,
+                            const std::function<void(Token)>& on_token) {
+  check(options);
+  const Untaped untaped;
+  const Token end = model.tokenizer->end_of_text();
+  std::vector<Token> drawn;
+  Cache cache;
+  std::span<const Token> unseen = prompt.empty() ? std::span(&end, 1) : prompt;
+  while (std::ssize(drawn) < options.max_tokens) {
+    const Index count = std::ssize(unseen);
+    const Tensor hidden = model.decoder(tensor(unseen, {1, count}, model.decoder.options().device), {.cache = &cache});
+    const Tensor logits = model.decoder.logits(hidden.narrowed(1, count - 1, 1));
+    const double uniform = unit_interval(philox(options.seed, 0, drawn.size()).word[0]);
+    const Token token = sample(logits.narrowed(-1, 0, model.tokenizer->size()).to_vector(), options, uniform);
+    if (token == end) break;
+    unseen = std::span(&drawn.emplace_back(token), 1);
+    if (on_token) on_token(token);
+  }
+  return drawn;
+}
+
+}  // namespace pb::lm

@@ -1,0 +1,93 @@
+#include <fcntl.h>
+#include <pullback/lm/checkpoint.h>
+#include <pullback/lm/run_folder.h>
+#include <sys/file.h>
+#include <unistd.h>
+
+#include <cerrno>
+
+namespace pb::lm {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr const char* settings_name = "pullback-run.json";
+
+bool is_there(const fs::path& path) {
+  std::error_code ignored;
+  return fs::exists(fs::symlink_status(path, ignored));
+}
+
+/// False if the folder was there already.
+bool make_folder(const fs::path& path) {
+  std::error_code error;
+  const bool made = fs::create_directories(path, error);
+  require<InputError>(!error, path.string(), ": cannot make the folder: ", error.message());
+  return made;
+}
+
+/// A process that is killed while it saves leaves its `FileWriter`'s file, which is as large as a checkpoint.
+void remove_temporaries(const fs::path& folder) {
+  std::error_code error, ignored;
+  for (fs::directory_iterator entry(folder, error), end; !error && entry != end; entry.increment(error)) {
+    const std::string name = entry->path().filename().string();
+    if (name.starts_with(".pullback-") && name.ends_with(".tmp")) fs::remove(entry->path(), ignored);
+  }
+}
+
+}  // namespace
+
+bool is_run_folder(const fs::path& path) { return is_there(path / settings_name); }
+
+RunFolder::RunFolder(fs::path path, bool resume) : path_(std::move(path)) {
+  if (resume) {
+    require<InputError>(!path_.empty(), "--resume needs --out, the folder of the run");
+    require<InputError>(is_run_folder(path_), path_.string(), ": there is no run to resume: ", settings_name,
+                        " is missing");
+  } else if (!path_.empty()) {
+    made_ = make_folder(path_);
+  } else {
+    for (int number = 1; !made_; ++number) {
+      path_ = fs::path("runs") / text(number < 10 ? "00" : number < 100 ? "0" : "", number);
+      made_ = !is_there(path_) && make_folder(path_);
+    }
+  }
+  lock();
+  if (const fs::path result = find_result(); !resume && !result.empty()) {
+    close(descriptor_);
+    fail<InputError>(path_.string(), ": the folder already holds a run's ", result.filename().string(),
+                     "\n  add --resume to continue that run, or choose another --out");
+  }
+  if (resume) remove_temporaries(path_);
+}
+
+RunFolder::~RunFolder() {
+  if (made_ && find_result().empty()) {
+    std::error_code ignored;
+    fs::remove(settings(), ignored);
+    fs::remove(path_, ignored);
+  }
+  close(descriptor_);
+}
+
+fs::path RunFolder::settings() const { return path_ / settings_name; }
+fs::path RunFolder::checkpoint() const { return path_ / checkpoint_name; }
+
+fs::path RunFolder::find_result() const {
+  for (const fs::path& file : {checkpoint(), log(), curve()}) {
+    if (is_there(file)) return file;
+  }
+  return {};
+}
+
+void RunFolder::lock() {
+  descriptor_ = open(path_.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+  if (descriptor_ < 0) fail<InputError>(path_.string(), ": cannot open it: ", std::generic_category().message(errno));
+  // Any other failure means a file system without locks, which is no reason not to train.
+  if (flock(descriptor_, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
+    close(descriptor_);
+    fail<InputError>(path_.string(), ": another run is using the folder");
+  }
+}
+
+}  // namespace pb::lm

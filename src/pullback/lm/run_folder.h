@@ -1,0 +1,37 @@
+// The folder of a training run.
+#pragma once
+
+#include <pullback/core/scoped.h>
+
+#include <filesystem>
+
+namespace pb::lm {
+
+bool is_run_folder(const std::filesystem::path& path);
+
+/// Holds the folder locked against other runs. The lock ends with the object or the process, however that ends.
+class RunFolder : Pinned {
+ public:
+  /// A new run refuses a folder that holds results; with an empty `path` it takes the next free name under runs/.
+  /// A resumed one needs a folder that holds a run.
+  RunFolder(std::filesystem::path path, bool resume);
+  /// A folder that this object made is removed if it never got a result.
+  ~RunFolder();
+
+  const std::filesystem::path& path() const { return path_; }
+  std::filesystem::path settings() const;
+  std::filesystem::path checkpoint() const;
+  std::filesystem::path log() const { return path_ / "log.jsonl"; }
+  std::filesystem::path curve() const { return path_ / "loss.svg"; }
+
+ private:
+  /// The first result that the folder holds; empty if there is none.
+  std::filesystem::path find_result() const;
+  void lock();
+
+  std::filesystem::path path_;
+  bool made_ = false;
+  int descriptor_ = -1;
+};
+
+}  // namespace pb::lm

@@ -1,0 +1,112 @@
+#include <pullback/io/file.h>
+#include <pullback/lm/run_settings.h>
+
+#include <cmath>
+#include <nlohmann/json.hpp>
+
+namespace pb::lm {
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+/// Calls `f(name, member, kept)` for each setting.
+template <class F>
+void for_each_setting(const F& f) {
+  using S = RunSettings;
+  f("preset", &S::preset, true);
+  f("layers", &S::layers, true);
+  f("steps", &S::steps, true);
+  f("epochs", &S::epochs, true);
+  f("batch", &S::batch, true);
+  f("accumulate", &S::accumulate, true);
+  f("seq-len", &S::seq_len, true);
+  f("warmup", &S::warmup, true);
+  f("lr", &S::lr, true);
+  f("weight-decay", &S::weight_decay, true);
+  f("clip", &S::clip, true);
+  f("seed", &S::seed, true);
+  f("dtype", &S::dtype, true);
+  f("data", &S::data, false);
+  f("val", &S::val, false);
+  f("save-every", &S::save_every, false);
+  f("device", &S::device, false);
+  f("recompute", &S::recompute, false);
+  f("deterministic", &S::deterministic, false);
+  f("data-hash", &S::data_hash, false);
+  f("val-hash", &S::val_hash, false);
+}
+
+template <class T>
+void require_at_least(const char* name, const std::optional<T>& value, std::type_identity_t<T> least) {
+  if (!value) return;
+  require<InputError>(*value >= least, name, " must be at least ", least, ", got ", *value);
+  require<InputError>(*value <= INT32_MAX, name, " must be at most ", INT32_MAX, ", got ", *value);
+}
+
+}  // namespace
+
+void RunSettings::inherit(const RunSettings& saved) {
+  std::string differences;
+  for_each_setting([&](const char* name, auto member, bool kept) {
+    auto& value = this->*member;
+    const auto& old = saved.*member;
+    if (!value) value = old;
+    if (kept && value != old) {
+      differences += text("\n  --", name, " was ", old ? text(*old) : "not given", ", and is now ", *value);
+    }
+  });
+  require<InputError>(differences.empty(), "a run can only be resumed with the settings that it began with",
+                      differences);
+}
+
+void RunSettings::check() const {
+  require_at_least("--steps", steps, 1);
+  require_at_least("--batch", batch, 1);
+  require_at_least("--accumulate", accumulate, 1);
+  require_at_least("--seq-len", seq_len, 1);
+  require_at_least("--warmup", warmup, 0);
+  require_at_least("--save-every", save_every, 0);
+  require_at_least("--weight-decay", weight_decay, 0);
+  require_at_least("--clip", clip, 0);
+  require_at_least("--epochs", epochs, 0);
+  require<InputError>(epochs != 0.0, "--epochs must be above 0");
+  require<InputError>(!lr || (std::isfinite(*lr) && *lr >= 0), "--lr must be finite and at least 0, got ",
+                      lr.value_or(0));
+}
+
+void RunSettings::save(const std::filesystem::path& file) const {
+  Json json;
+  for_each_setting([&]<class T>(const char* name, std::optional<T> RunSettings::* member, bool /*kept*/) {
+    if (const std::optional<T>& value = this->*member) {
+      if constexpr (NamedEnum<T>) {
+        json[name] = to_string(*value);
+      } else {
+        json[name] = *value;
+      }
+    }
+  });
+  write_file(file, json.dump(2, ' ', false, Json::error_handler_t::replace) + '\n');
+}
+
+RunSettings RunSettings::load(const std::filesystem::path& file) {
+  const std::string contents = read_file(file);
+  RunSettings settings;
+  try {
+    const Json json = Json::parse(contents);
+    for_each_setting([&]<class T>(const char* name, std::optional<T> RunSettings::* member, bool /*kept*/) {
+      if (!json.contains(name)) return;
+      if constexpr (NamedEnum<T>) {
+        settings.*member = parse_enum<T>(json[name].template get<std::string>(), name);
+      } else {
+        settings.*member = json[name].template get<T>();
+      }
+    });
+    require<InputError>(settings.data_hash.has_value(), "data-hash is missing");
+    settings.check();
+  } catch (const std::exception& error) {
+    fail<InputError>(file.string(), ": the settings are damaged: ", error.what());
+  }
+  return settings;
+}
+
+}  // namespace pb::lm

@@ -1,0 +1,36 @@
+// The settings of a training run, named as the options of `pullback train` are.
+#pragma once
+
+#include <pullback/core/device.h>
+
+#include <filesystem>
+#include <optional>
+
+namespace pb::lm {
+
+/// What is left empty takes its default or, when a run is resumed, its saved value.
+struct RunSettings {
+  // These decide the results, so a resumed run must keep them.
+  std::optional<std::string> preset, layers;
+  std::optional<Index> steps, batch, accumulate, seq_len, warmup;
+  std::optional<double> epochs, lr, weight_decay, clip;
+  std::optional<std::uint64_t> seed;
+  std::optional<DType> dtype;
+  std::optional<std::uint64_t> data_hash, val_hash;  ///< The run sets these: the fingerprints of its tokens.
+
+  // These may change. Files may move, since only their contents count.
+  std::optional<std::string> data, val;
+  std::optional<Index> save_every;
+  std::optional<Device> device;
+  std::optional<bool> recompute, deterministic;
+
+  /// Takes what is empty from `saved`. A setting that must be kept and differs is an `InputError` that names it.
+  void inherit(const RunSettings& saved);
+  /// A value out of its range is an `InputError` that names it.
+  void check() const;
+
+  void save(const std::filesystem::path& file) const;
+  static RunSettings load(const std::filesystem::path& file);
+};
+
+}  // namespace pb::lm

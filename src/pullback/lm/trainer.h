@@ -1,0 +1,80 @@
+// The training loop.
+#pragma once
+
+#include <pullback/core/generator.h>
+#include <pullback/lm/checkpoint.h>
+#include <pullback/lm/dataset.h>
+#include <pullback/nn/optimizer.h>
+#include <pullback/nn/schedule.h>
+
+#include <chrono>
+
+namespace pb::lm {
+
+struct TrainOptions {
+  Schedule schedule;          ///< The rate of each step, and the number of steps.
+  Index batch = 16;           ///< Rows in a micro-batch.
+  Index accumulate = 1;       ///< Micro-batches in a step.
+  double weight_decay = 0.1;  ///< Of matrices; vectors, such as the norms' weights, do not decay.
+  double clip_norm = 1;       ///< 0 for no limit.
+  bool recompute = false;
+  std::uint64_t seed = 0;  ///< Of the order of the examples, and of any dropout.
+};
+
+struct StepRecord {
+  Index step = 0;        ///< From 1.
+  double loss = 0;       ///< Before the update.
+  double grad_norm = 0;  ///< Before clipping. If it is not finite, the update was skipped.
+  double lr = 0;
+  Index tokens = 0;  ///< Those that count in the loss.
+  double seconds = 0;
+  Index peak_bytes = 0;  ///< Of the device's tensors, so far.
+};
+
+/// Trains a model with AdamW. The GPU never waits for the host, because a step's results are read only once the next
+/// step is queued.
+class Trainer : Pinned {
+ public:
+  using StepCallback = std::function<void(const StepRecord&)>;
+
+  /// `on_step` sees each record as it joins the log.
+  Trainer(Model model, std::shared_ptr<const Dataset> data, const TrainOptions& options, StepCallback on_step = {});
+
+  Index steps_taken() const { return std::ssize(log_) + (pending_ ? 1 : 0); }
+  bool finished() const { return steps_taken() >= options_.schedule.steps; }
+
+  /// Queues the next step. On the GPU, the log stays one step behind until `flush` or the last step.
+  /// A loss that is not finite throws, as do ten skipped updates in a row.
+  void step();
+  void flush();
+  const std::vector<StepRecord>& log() const { return log_; }
+
+  /// Saves all that the next step depends on, and the log. If the weights have diverged, it throws and keeps the file.
+  void save(const std::filesystem::path& file);
+  /// With the data and the options of the trainer that saved it, the run goes on as if it had never stopped.
+  void resume(const Checkpoint& checkpoint);
+
+ private:
+  using Clock = std::chrono::steady_clock;
+  struct Pending {
+    StepRecord record;
+    Readback loss, grad_norm;
+  };
+
+  std::vector<Batch> batches(Index step);
+  void record(Pending done);
+  NamedTensors state(const Tensor& log, const Tensor& generator);
+
+  Model model_;
+  std::shared_ptr<const Dataset> data_;
+  TrainOptions options_;
+  StepCallback on_step_;
+  Shuffler shuffler_;
+  AdamW optimizer_;
+  Generator generator_;
+  std::vector<StepRecord> log_;
+  std::optional<Pending> pending_;
+  Clock::time_point last_time_;
+};
+
+}  // namespace pb::lm

@@ -1,0 +1,39 @@
+// UTF-8, as far as reading and showing text needs it.
+#pragma once
+
+#include <string>
+#include <string_view>
+
+namespace pb::lm {
+
+struct Utf8Char {
+  static constexpr char32_t replacement = 0xFFFD;
+  enum class Status : unsigned char { valid, invalid, incomplete };
+
+  char32_t code = replacement;
+  std::size_t bytes = 1;
+  Status status = Status::invalid;  ///< Incomplete: the text ends inside a character that could still be valid.
+};
+
+/// The first character of `text`, which must not be empty.
+Utf8Char first_char(std::string_view text);
+void append_utf8(std::string& text, char32_t code);
+
+/// Turns any bytes, as they arrive, into valid UTF-8. What is not valid becomes U+FFFD.
+class Utf8Stream {
+ public:
+  /// With `hide_controls`, so do control characters other than newline and tab, which a terminal would obey.
+  explicit Utf8Stream(bool hide_controls = false) : hide_controls_(hide_controls) {}
+
+  /// The characters that `bytes` complete.
+  std::string push(std::string_view bytes);
+  std::string finish();
+
+ private:
+  bool hide_controls_;
+  std::string pending_;
+};
+
+std::string valid_utf8(std::string_view bytes, bool hide_controls = false);
+
+}  // namespace pb::lm
