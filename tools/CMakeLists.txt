@@ -8,8 +8,19 @@ target_link_libraries(pullback_cli PUBLIC pullback::pullback
 # Parsing and printing take no time worth a longer build.
 target_compile_options(pullback_cli PRIVATE -Og)
 
+# The text that `train` learns when it is given none: the project's own docs and sources.
+set(text_patterns docs/*.md src/*.h src/*.cpp src/*.cuh src/*.cu tools/*.h tools/*.cpp)
+list(TRANSFORM text_patterns PREPEND ${PROJECT_SOURCE_DIR}/)
+file(GLOB readme CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/README.md)
+file(GLOB_RECURSE text_files CONFIGURE_DEPENDS ${text_patterns})
+set(text ${CMAKE_CURRENT_BINARY_DIR}/builtin_text.txt)
+add_custom_command(OUTPUT ${text} COMMAND ${CMAKE_COMMAND} -E cat ${readme} ${text_files} > ${text}
+                   DEPENDS ${readme} ${text_files} COMMENT "Gathering the built-in text" VERBATIM)
+set_source_files_properties(builtin_text.cpp PROPERTIES OBJECT_DEPENDS ${text}
+                            COMPILE_DEFINITIONS "PB_BUILTIN_TEXT=\"${text}\"")
+
 file(GLOB program_sources CONFIGURE_DEPENDS *.cpp)
 add_executable(pullback_program ${program_sources})
 set_target_properties(pullback_program PROPERTIES OUTPUT_NAME pullback)
-target_link_libraries(pullback_program PRIVATE pullback::cli)
+target_link_libraries(pullback_program PRIVATE pullback::cli pullback::lm pullback_deps::fmt)
 target_compile_options(pullback_program PRIVATE -Og)

@@ -1,9 +1,12 @@
-#include <pullback/cli/program.h>
+#include "lm_commands.h"
 
 int main(int argc, char** argv) {
-  const pb::cli::Program program{
+  using namespace pb::cli;
+  const Program program{
       .summary = "A small tensor and autograd runtime with checked gradients",
       .registry = pb::builtin_ops(),
+      .commands = {train_command(), eval_command(), generate_command()},
+      .benchmarks = model_benchmarks(),
   };
-  return pb::cli::run(program, argc, argv);
+  return run(program, argc, argv);
 }

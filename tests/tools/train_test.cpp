@@ -1,0 +1,243 @@
+// The commands as a user runs them: the program that lies next to this one, in a process of its own.
+#include <fcntl.h>
+#include <pullback/io/safetensors.h>
+#include <pullback/lm/unicode.h>
+#include <spawn.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <chrono>
+#include <csignal>
+#include <nlohmann/json.hpp>
+#include <sstream>
+#include <thread>
+
+#include "testing.h"
+
+using namespace pb;
+using nlohmann::json;
+namespace fs = std::filesystem;
+
+namespace {
+
+using Words = std::vector<std::string>;
+
+Words operator+(Words a, const Words& b) {
+  a.insert(a.end(), b.begin(), b.end());
+  return a;
+}
+
+std::vector<json> json_lines(const std::string& all) {
+  std::vector<json> lines;
+  std::istringstream stream(all);
+  for (std::string line; std::getline(stream, line);) lines.push_back(json::parse(line));
+  return lines;
+}
+
+std::vector<double> losses_in(const std::string& all) {
+  std::vector<double> losses;
+  for (const json& line : json_lines(all)) {
+    if (!line.contains("grad_norm")) continue;
+    losses.push_back(line.at("loss"));
+    CHECK(line.at("step") == losses.size());
+  }
+  return losses;
+}
+
+struct Result {
+  int status;
+  std::string out, errors;
+};
+
+class Process : Pinned {
+ public:
+  Process(const fs::path& folder, const Words& arguments) {
+    Words words = Words{fs::read_symlink("/proc/self/exe").replace_filename("pullback")} + arguments;
+    std::vector<char*> argv;
+    for (std::string& word : words) argv.push_back(word.data());
+    argv.push_back(nullptr);
+    posix_spawn_file_actions_t actions;
+    posix_spawn_file_actions_init(&actions);
+    posix_spawn_file_actions_addopen(&actions, 1, (streams_.path / "out").c_str(), O_WRONLY | O_CREAT, 0600);
+    posix_spawn_file_actions_addopen(&actions, 2, (streams_.path / "errors").c_str(), O_WRONLY | O_CREAT, 0600);
+    posix_spawn_file_actions_addchdir_np(&actions, folder.c_str());
+    const int error = posix_spawn(&id_, argv[0], &actions, nullptr, argv.data(), environ);
+    posix_spawn_file_actions_destroy(&actions);
+    require(error == 0, "cannot start ", words[0]);
+  }
+  ~Process() {
+    if (id_ > 0) finish(SIGKILL);
+  }
+
+  void wait_for_output(const std::string& words) const {
+    for (int tries = 0; read_file(streams_.path / "out").find(words) == std::string::npos; ++tries) {
+      require(tries < 20'000, "the program never printed ", words, ": ", read_file(streams_.path / "errors"));
+      std::this_thread::sleep_for(std::chrono::milliseconds(5));
+    }
+  }
+
+  /// The status is -1 if a signal ended the process.
+  Result finish(int signal = 0) {
+    if (signal != 0) kill(id_, signal);
+    int status = 0;
+    waitpid(std::exchange(id_, 0), &status, 0);
+    return {WIFEXITED(status) ? WEXITSTATUS(status) : -1, read_file(streams_.path / "out"),
+            read_file(streams_.path / "errors")};
+  }
+
+ private:
+  testing::TempDir streams_;
+  pid_t id_ = 0;
+};
+
+/// A folder to work in, which holds text.txt.
+struct Desk : testing::TempDir {
+  Desk() { write_file(path / "text.txt", read_file("LICENSE").substr(500, 1000)); }
+
+  Result run(const Words& arguments, int status = 0) const {
+    const Result result = Process(path, arguments).finish();
+    CHECK_MESSAGE(result.status == status, comma_separated(arguments), ": ", result.errors);
+    return result;
+  }
+  void fails(const Words& arguments, const std::string& words, int status = 2) const {
+    const std::string errors = run(arguments, status).errors;
+    CHECK_MESSAGE(errors.find(words) != std::string::npos, words, " is not in: ", errors);
+  }
+};
+
+const Words quick{"train", "--data",   "text.txt",  "--seq-len",    "16", "--batch",
+                  "2",     "--layers", "attention", "--max-tokens", "8"};
+
+}  // namespace
+
+DEVICE_TEST_CASE("tiny learns English in 200 steps") {
+  const Desk desk;
+  write_file(desk.path / "text.txt", read_file("LICENSE") + read_file("docs/training.md"));
+  const Result result = desk.run({"train", "--data", "text.txt", "--steps", "200", "--device", text(device), "--json"});
+  const std::vector<double> losses = losses_in(result.out);
+  REQUIRE(losses.size() == 200);
+  CHECK(losses[0] > 5);
+  CHECK(*std::max_element(losses.end() - 10, losses.end()) < 2.6);
+}
+
+DEVICE_TEST_CASE("eval and generate read what train wrote") {
+  const Desk desk;
+  const Words on{"--device", text(device)};
+  const Result trained = desk.run(quick + on + Words{"--epochs", "1", "--val", "text.txt", "--out", "my run é"});
+  CHECK(trained.out.find("validation loss") != std::string::npos);
+  CHECK(trained.out == lm::valid_utf8(trained.out, true));
+  CHECK(trained.errors.find("step 32/32") != std::string::npos);
+  CHECK(trained.errors.find('\r') == std::string::npos);
+  CHECK(read_file(desk.path / "my run é/loss.svg").starts_with("<svg"));
+  const std::string log = read_file(desk.path / "my run é/log.jsonl");
+  CHECK(losses_in(log).size() == 32);
+
+  std::vector<json> lines =
+      json_lines(desk.run(Words{"eval", "--model", "my run é", "--data", "text.txt", "--json"} + on).out);
+  REQUIRE(lines.size() == 64);
+  const json total = lines.back();
+  lines.pop_back();
+  double sum = 0;
+  for (const json& line : lines) {
+    const auto trained_marks = line.at("trained").get<std::vector<int>>();
+    CHECK(trained_marks.size() == line.at("ids").size());
+    CHECK(std::ranges::count(trained_marks, 1) == line.at("token_losses").size());
+    for (const double loss : line.at("token_losses")) sum += loss;
+  }
+  CHECK(total.at("tokens") == 1001);
+  CHECK(total.at("loss").get<double>() == doctest::Approx(sum / 1001));
+  CHECK(json_lines(log).back().at("val_loss").get<double>() == doctest::Approx(sum / 1001).epsilon(2e-3));
+
+  const Words generate = Words{"generate", "--model", "my run é", "--prompt", "the", "--max-tokens", "30"} + on;
+  const std::string shown = desk.run(generate).out;
+  CHECK(shown == "the" + json::parse(desk.run(generate + Words{"--json"}).out).at("text").get<std::string>() + '\n');
+  CHECK(shown != desk.run(generate + Words{"--seed", "1"}).out);
+}
+
+TEST_CASE("train needs no arguments, and never overwrites a run") {
+  const Desk desk;
+  for (int run = 0; run < 2; ++run) desk.run({"train", "--steps", "1", "--val", "0", "--max-tokens", "0"});
+  CHECK(fs::exists(desk.path / "runs/002/checkpoint.safetensors"));
+  const std::string first = read_file(desk.path / "runs/001/checkpoint.safetensors");
+  desk.fails(quick + Words{"--out", "runs/001"}, "--resume");
+  CHECK(read_file(desk.path / "runs/001/checkpoint.safetensors") == first);
+}
+
+DEVICE_TEST_CASE("a run that is stopped or killed resumes bit for bit") {
+  const Desk desk;
+  // Long enough that the run is still going when the signal comes.
+  const std::string steps = device == Device::cuda ? "2000" : "300";
+  const Words train =
+      quick + Words{"--steps", steps, "--seed", "5", "--deterministic", "--json", "--device", text(device)};
+  const std::vector<double> expected = losses_in(desk.run(train + Words{"--out", "whole"}).out);
+  const Safetensors whole(desk.path / "whole/checkpoint.safetensors");
+
+  for (const int signal : {SIGINT, SIGTERM, SIGKILL}) {
+    const std::string out = text("signal", signal);
+    Process process(desk.path, train + Words{"--out", out, "--save-every", signal == SIGKILL ? "100" : "0"});
+    process.wait_for_output(signal == SIGKILL ? "\"step\":105," : "\"step\":3,");
+    const Result stopped = process.finish(signal);
+    CHECK(stopped.status == (signal == SIGKILL ? -1 : 128 + signal));
+    const Index saved = Safetensors(desk.path / out / "checkpoint.safetensors").shape("trainer.log")[0];
+    if (signal != SIGKILL) CHECK(saved == losses_in(stopped.out).size());
+
+    CHECK(json_lines(desk.run({"train", "--resume", "--out", out, "--json"}).out).at(0).at("step") == saved + 1);
+    CHECK(losses_in(read_file(desk.path / out / "log.jsonl")) == expected);
+    const Safetensors resumed(desk.path / out / "checkpoint.safetensors");
+    for (const std::string& name : whole.names()) {
+      if (name != "trainer.log") CHECK(testing::identical(resumed.load(name), whole.load(name)));
+    }
+  }
+}
+
+TEST_CASE("a folder takes one run at a time, which resumes only as it began") {
+  const Desk desk;
+  const Words resume{"train", "--resume", "--out", "run"};
+  Process running(desk.path, quick + Words{"--steps", "1000000", "--save-every", "0", "--out", "run", "--json"});
+  running.wait_for_output("\"step\":1,");
+  desk.fails(resume, "another run");
+  running.finish(SIGKILL);
+
+  desk.fails(resume + Words{"--lr", "0.5"}, "--lr was 0.0015, and is now 0.5");
+  desk.fails(resume + Words{"--val", "0.5"}, "--val");
+  fs::rename(desk.path / "text.txt", desk.path / "moved.txt");
+  write_file(desk.path / "text.txt", std::string(1000, 'x'));
+  desk.fails(resume, "text.txt differs");
+  Process again(desk.path, resume + Words{"--data", "moved.txt", "--json"});
+  again.wait_for_output("\"step\":1,");
+  CHECK(again.finish(SIGINT).status == 130);
+}
+
+TEST_CASE("bad usage and bad files are named, and leave nothing behind") {
+  const Desk desk;
+  write_file(desk.path / "empty.txt", "");
+  write_file(desk.path / "short.txt", "abc");
+  const std::vector<std::pair<Words, std::string>> cases{
+      {{"--data", "absent.txt"}, "absent.txt"},
+      {{"--data", "empty.txt"}, "is empty"},
+      {{"--data", "short.txt"}, "too short"},
+      {{"--preset", "huge"}, "tiny, llama-124m"},
+      {{"--layers", "attention,lstm"}, "\"lstm\"; the layers are attention"},
+      {{"--steps", "0"}, "--steps"},
+      {{"--steps", "2", "--epochs", "1"}, "not both"},
+      {{"--lr", "nan"}, "--lr"},
+      {{"--val", "1.5"}, "--val"},
+      {{"--device", "cuda", "--dtype", "fp64"}, "fp64"},
+      {{"--out", "text.txt"}, "text.txt"},
+      {{"--resume"}, "--out"},
+      {{"--resume", "--out", "absent"}, "no run to resume"},
+  };
+  for (const auto& [arguments, words] : cases) desk.fails(Words{"train"} + arguments, words);
+  if (!has_cuda()) desk.fails({"train", "--device", "cuda"}, "no usable GPU");
+  desk.fails({"eval", "--model", ".", "--data", "text.txt"}, "no checkpoint.safetensors");
+  desk.fails({"generate", "--model", "text.txt"}, "text.txt");
+  CHECK(fs::is_empty(desk.path / "runs"));
+}
+
+TEST_CASE("a run that diverges says so, and keeps its last good checkpoint") {
+  const Desk desk;
+  // Decay at this rate multiplies the weights by about -1000 a step, until they overflow.
+  desk.fails(quick + Words{"--lr", "1", "--weight-decay", "1000", "--warmup", "0", "--save-every", "1", "--out", "run"},
+             "diverged", 1);
+  desk.run({"eval", "--model", "run", "--data", "text.txt", "--device", "cpu", "--dtype", "fp64"});
+}

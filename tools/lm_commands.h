@@ -1,0 +1,21 @@
+// What the program adds to the frame in pullback/cli: everything about language models.
+#pragma once
+
+#include <pullback/cli/program.h>
+
+namespace pb::cli {
+
+Command train_command();
+Command eval_command();
+Command generate_command();
+
+/// Whole training steps.
+std::vector<Benchmark> model_benchmarks();
+
+/// The project's own sources and docs, as they were when the program was built.
+std::string_view builtin_text();
+
+/// Tells the user, on standard error, of the files that a corpus left out.
+void report_skipped(const std::vector<std::string>& skipped);
+
+}  // namespace pb::cli

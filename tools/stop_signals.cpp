@@ -1,0 +1,43 @@
+#include "stop_signals.h"
+
+#include <atomic>
+#include <ctime>
+
+namespace pb::cli {
+namespace {
+
+std::atomic<int> first_signal;
+std::atomic<long long> first_ms;
+
+extern "C" void on_stop_signal(int number) {
+  timespec now{};
+  clock_gettime(CLOCK_MONOTONIC, &now);
+  const long long ms = now.tv_sec * 1000LL + now.tv_nsec / 1'000'000;
+  if (first_signal == 0) {
+    first_ms = ms;
+    first_signal = number;
+  } else if (ms - first_ms > 1000) {
+    std::signal(number, SIG_DFL);
+    std::raise(number);
+  }
+}
+
+}  // namespace
+
+StopSignals::StopSignals() {
+  first_signal = 0;
+  struct sigaction action{};
+  action.sa_handler = on_stop_signal;
+  action.sa_flags = SA_RESTART;
+  sigaction(SIGINT, &action, &interrupt_);
+  sigaction(SIGTERM, &action, &terminate_);
+}
+
+StopSignals::~StopSignals() {
+  sigaction(SIGINT, &interrupt_, nullptr);
+  sigaction(SIGTERM, &terminate_, nullptr);
+}
+
+int StopSignals::received() { return first_signal; }
+
+}  // namespace pb::cli
