@@ -35,10 +35,10 @@ DEVICE_TEST_CASE("reductions give known values over any set of axes") {
   CHECK(sum_to(x, x.shape()).is(x));
 }
 
-DEVICE_TEST_CASE("an empty sum is 0 and an empty mean is NaN") {
+DEVICE_TEST_CASE("an empty sum is 0 and an empty mean is an error") {
   const Tensor x = empty({2, 0}, {DType::fp32, device});
   CHECK(sum(x, 1).to_vector() == Values{0, 0});
-  CHECK(std::isnan(mean(x).item()));
+  CHECK_ERROR(mean(x), "mean", "no elements");
 }
 
 DEVICE_TEST_CASE("integers and booleans reduce exactly") {

@@ -114,7 +114,9 @@ void SumTo::samples(Samples& s) {
 }
 
 void Mean::shapes(Dims& d) const {
-  d.axes("R") = Reduction(x.shape(), axes).result(keep);
+  const Reduction reduction(x.shape(), axes);
+  require(reduction.length > 0, "x has no elements to average: it is ", x);
+  d.axes("R") = reduction.result(keep);
   if (!is_float(x.dtype())) d.options.dtype = DType::fp32;
 }
 
@@ -123,7 +125,10 @@ void Mean::vjp() {
   x.grad = (y.grad / static_cast<double>(reduction.length)).reshaped(reduction.result(true)).expanded(x.shape());
 }
 
-void Mean::samples(Samples& s) { reduction_samples(s); }
+void Mean::samples(Samples& s) {
+  reduction_samples(s);
+  s.refuses("x=2x0 axes=1", "no elements");
+}
 
 void Max::shapes(Dims& d) const {
   const Reduction reduction(x.shape(), axes);

@@ -109,7 +109,8 @@ struct Axes : Shape {
   Axes(const Shape& axes) : Shape(axes) {}  // NOLINT(google-explicit-constructor)
 };
 
-/// With `keep`, the reduced axes stay, with size 1. Sums run in at least fp32, and an empty one is 0 (its mean is NaN).
+/// With `keep`, the reduced axes stay, with size 1. Sums run in at least fp32, and an empty one is 0.
+/// The mean or the maximum of no elements is an error.
 Tensor sum(const Tensor& x, const Axes& axes = {}, bool keep = false, Location where = {});
 Tensor mean(const Tensor& x, const Axes& axes = {}, bool keep = false, Location where = {});
 Tensor max(const Tensor& x, const Axes& axes = {}, bool keep = false, Location where = {});
