@@ -1,4 +1,5 @@
 #include <pullback/autograd/tape.h>
+#include <pullback/check/gradcheck.h>
 #include <pullback/lm/generate.h>
 #include <pullback/lm/presets.h>
 #include <pullback/nn/accumulator.h>
@@ -48,7 +49,7 @@ Tensor plain_logits(const DecoderConfig& c, const NamedTensors& weights, const T
 
   const auto weight = [&](const std::string& name) { return weights.at(name + ".weight"); };
   const auto norm = [&](const Tensor& x, const std::string& name) {
-    return x * rsqrt(sum(x * x, -1, true) / double(c.width) + c.norm_eps) * weight(name);
+    return x * rsqrt(mean(x * x, -1, true) + c.norm_eps) * weight(name);
   };
   const auto project = [&](const Tensor& x, const std::string& name) { return matmul(x, transpose(weight(name))); };
   const auto heads = [&](const Tensor& x) {  // [B, kv_heads, group or 1, T, head_size]
@@ -74,6 +75,21 @@ Tensor plain_logits(const DecoderConfig& c, const NamedTensors& weights, const T
 }
 
 }  // namespace
+
+TEST_CASE("the whole decoder passes gradcheck, with each mixer") {
+  for (const std::string& mixer : mixer_names()) {
+    DecoderConfig config = small_config;
+    config.layers = {mixer, mixer};
+    const Decoder model = lively_decoder(config, {DType::fp64});
+    const Tensor ids = some_ids(Device::cpu), targets = some_targets(Device::cpu);
+    for (const bool again : {false, true}) {
+      const Report report =
+          gradcheck([&] { return model.loss(ids, targets, {.recompute = again}); }, model.parameters());
+      CHECK_MESSAGE(report.passed(), report.failures());
+      CHECK(report.count(Status::pass) >= std::ssize(model.parameters()));
+    }
+  }
+}
 
 DEVICE_TEST_CASE("the decoder's fused ops give every parameter the gradient of the plain ones") {
   for (const bool tied : {true, false}) {
