@@ -5,4 +5,5 @@ target_link_libraries(pullback_tests PRIVATE pullback::pullback $<TARGET_NAME_IF
                       pullback_deps::doctest pullback_deps::json Threads::Threads)
 # Tests only call the library, so they are compiled for a short build.
 target_compile_options(pullback_tests PRIVATE -O0)
+add_dependencies(pullback_tests pullback_program) # the tests of the commands run it
 add_test(NAME pullback_tests COMMAND pullback_tests WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
