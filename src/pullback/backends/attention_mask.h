@@ -17,6 +17,10 @@ struct TokenRange {
   PB_HOST_DEVICE int size() const { return std::max(end - begin, 0); }
   PB_HOST_DEVICE bool contains(int token) const { return begin <= token && token < end; }
   PB_HOST_DEVICE bool contains(TokenRange other) const { return begin <= other.begin && other.end <= end; }
+  /// Widened to start on a multiple of `step`, unless it is empty.
+  PB_HOST_DEVICE TokenRange aligned(int step) const {
+    return size() > 0 ? TokenRange{begin / step * step, end} : TokenRange{};
+  }
   PB_HOST_DEVICE friend TokenRange operator&(TokenRange a, TokenRange b) {
     return {std::max(a.begin, b.begin), std::min(a.end, b.end)};
   }

@@ -1,0 +1,152 @@
+// Attention on the GPU: the two small passes that every path needs, and the choice of path.
+#include <pullback/ops/attention.h>
+
+#include <pullback/backends/cuda/attention.cuh>
+#include <pullback/backends/cuda/pack.cuh>
+
+namespace pb::cuda {
+namespace {
+
+struct OffsetFaults {
+  Fault start, order, end;
+};
+
+/// Thread i checks offset i, and finds the sequence of token i.
+__global__ void find_sequences(TokenRange* sequences, int tokens, const int* offsets, Index count,
+                               OffsetFaults faults) {
+  const Index i = thread_index();
+  if (i < tokens) sequences[i] = sequence_of(static_cast<int>(i), offsets, count, tokens);
+  if (i >= count) return;
+  if (i == 0 && offsets[0] != 0) {
+    faults.start.report(offsets[0], 0);
+  } else if (i > 0 && offsets[i] < offsets[i - 1]) {
+    faults.order.report(offsets[i], offsets[i - 1]);
+  } else if (offsets[i] > tokens) {
+    faults.end.report(offsets[i], tokens);
+  }
+}
+
+/// Each token's `TokenRange`; undefined unless the input is packed.
+Buffer sequences_of(Stream stream, const ops::Attention& op) {
+  if (!op.cu_seqlens.defined()) return {};
+  const Index tokens = op.q.size(1), count = op.cu_seqlens.numel();
+  const Buffer sequences = empty({tokens, 2}, op.cu_seqlens.options());
+  const OffsetFaults faults{fault("attention: cu_seqlens must start at 0, got {0}"),
+                            fault("attention: cu_seqlens must never decrease, got {0} after {1}"),
+                            fault("attention: cu_seqlens holds {0}, but there are only {1} tokens")};
+  launch(find_sequences, per_item(std::max(tokens, count)), stream,
+         reinterpret_cast<TokenRange*>(sequences.data<int>()), static_cast<int>(tokens), op.cu_seqlens.data<int>(),
+         count, faults);
+  return sequences;
+}
+
+constexpr int lanes_per_query = 8;
+
+/// The padded length is a multiple of the queries in a block, so the grid is exact.
+template <class T, int N>
+__global__ void find_statistics(const AttentionArguments<T> a) {
+  const Index row = thread_index() / lanes_per_query, query = row % a.statistics.padded_length;
+  const Index flat_head = row / a.statistics.padded_length, batch = flat_head / a.heads, head = flat_head % a.heads;
+  const int lane = static_cast<int>(threadIdx.x % lanes_per_query);
+  float lse = INFINITY, delta = 0;
+  if (query < a.by_query.rows) {
+    lse = a.lse[flat_head * a.by_query.rows + query];
+    for (int c = lane * N; c < a.v_size; c += lanes_per_query * N) {
+      const auto o = Pack<T, N>::load(a.o.at(batch, query, head) + c);
+      const auto d_o = Pack<T, N>::load(a.d_o.at(batch, query, head) + c * a.d_o.channel_stride);
+#pragma unroll
+      for (int i = 0; i < N; ++i) delta = fmaf(o[i], d_o[i], delta);
+    }
+  }
+  delta = warp_reduce<Sum, lanes_per_query>(delta);
+  if (lane > 0) return;
+  a.statistics.lse2[row] = lse * std::numbers::log2e_v<float>;
+  a.statistics.delta[row] = delta;
+}
+
+/// One call: its path, and the tensors that must outlive the launches.
+class Call {
+ public:
+  Call(Stream stream, const ops::Attention& op)
+      : stream_(stream),
+        op_(op),
+        tuned_(attention_sm80_takes(op.q, op.v) && use_path(KernelPath::sm80)),
+        q_(readable(op.q)),
+        k_(readable(op.k)),
+        v_(readable(op.v)),
+        sequences_(sequences_of(stream, op)) {}
+
+  template <class T>
+  void forward() const {
+    if constexpr (std::is_same_v<T, BFloat16>) {
+      if (tuned_) return attention_sm80(stream_, arguments<T>());
+    }
+    attention_general(stream_, arguments<T>());
+  }
+
+  template <class T>
+  void backward() const {
+    AttentionArguments<T> a = arguments<T>();
+    const Tensor d_o = readable(op_.o.grad);
+    const Index length = round_up(q_.size(1), RowStatistics::padding), rows = q_.size(0) * q_.size(2) * length;
+    const Buffer statistics = empty({2, rows}, q_.options(DType::fp32));
+    a.d_o = heads_of<const T>(d_o);
+    a.dq = heads_of<T>(op_.q.grad);
+    a.dk = heads_of<T>(op_.k.grad);
+    a.dv = heads_of<T>(op_.v.grad);
+    a.statistics = {statistics.data<float>(), statistics.data<float>() + rows, length};
+    with_pack<T>(has_aligned_heads(op_.o) && has_aligned_heads(d_o),
+                 [&]<int N>() { launch(find_statistics<T, N>, per_item(rows * lanes_per_query), stream_, a); });
+    if constexpr (std::is_same_v<T, BFloat16>) {
+      if (tuned_) return attention_sm80_vjp(stream_, a);
+    }
+    attention_general_vjp(stream_, a);
+  }
+
+ private:
+  /// A copy costs far less than leaving the tensor cores.
+  Tensor readable(const Tensor& tensor) const { return !tuned_ || has_aligned_heads(tensor) ? tensor : tensor.copy(); }
+
+  template <class T>
+  AttentionArguments<T> arguments() const {
+    const auto size = [](const Tensor& tensor, int axis) { return static_cast<int>(tensor.size(axis)); };
+    const auto mask = AttentionMask::of(q_.size(1), k_.size(1), op_.causal, op_.window,
+                                        reinterpret_cast<const TokenRange*>(sequences_.data<int>()));
+    return {.q = heads_of<const T>(q_),
+            .k = heads_of<const T>(k_),
+            .v = heads_of<const T>(v_),
+            .o = heads_of<T>(op_.o),
+            .lse = op_.lse.data<float>(),
+            .batches = size(q_, 0),
+            .heads = size(q_, 2),
+            .kv_heads = size(k_, 2),
+            .group = size(q_, 2) / size(k_, 2),
+            .qk_size = size(q_, 3),
+            .v_size = size(v_, 3),
+            .scale = static_cast<float>(op_.score_scale()),
+            .scale2 = static_cast<float>(op_.score_scale() * std::numbers::log2e),
+            .by_query = mask,
+            .by_key = mask.transposed()};
+  }
+
+  Stream stream_;
+  const ops::Attention& op_;
+  bool tuned_;
+  Tensor q_, k_, v_;
+  Buffer sequences_;
+};
+
+}  // namespace
+}  // namespace pb::cuda
+
+namespace pb::ops {
+
+void Attention::cuda(Stream stream) {
+  cuda::with_float(q.dtype(), [&]<class T>() { cuda::Call(stream, *this).forward<T>(); });
+}
+
+void Attention::cuda_vjp(Stream stream) {
+  cuda::with_float(q.dtype(), [&]<class T>() { cuda::Call(stream, *this).backward<T>(); });
+}
+
+}  // namespace pb::ops

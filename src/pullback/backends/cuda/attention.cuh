@@ -1,0 +1,149 @@
+// What the attention kernels share. Each block keeps a tile of rows, queries or keys, and walks over the columns that
+// they see. It alone writes those rows' results, so there are no atomics, and every run gives the same bits.
+// Scores are scaled into base 2, where an exponential is one instruction.
+//
+//   P = exp(scale Q K^T - lse)    O = P V    delta = rowsum(dO * O)    dS = P * (dO V^T - delta)
+//   dQ = scale dS K    dK = scale dS^T Q    dV = P^T dO
+#pragma once
+
+#include <pullback/backends/attention_mask.h>
+#include <pullback/backends/heads.h>
+
+#include <cfloat>
+#include <numbers>
+#include <pullback/backends/cuda/launch.cuh>
+#include <pullback/backends/cuda/ptx.cuh>
+#include <pullback/backends/cuda/reduce.cuh>
+
+namespace pb::cuda {
+
+/// What backward knows of each query, as fp32 [B Hq, padded_length]. The padding holds an empty row's values, +inf and
+/// 0, so that tiles of queries can read past the last one.
+struct RowStatistics {
+  static constexpr int padding = 128;
+  float *lse2 = nullptr, *delta = nullptr;  ///< lse2 is lse in base 2.
+  Index padded_length = 0;
+};
+
+template <class T>
+struct AttentionArguments {
+  Heads<const T> q, k, v;
+  Heads<T> o;
+  float* lse;
+  int batches, heads, kv_heads, group, qk_size, v_size;
+  float scale, scale2;  ///< scale2 = scale log2(e)
+  AttentionMask by_query, by_key;
+
+  // Backward only.
+  Heads<const T> d_o;
+  Heads<T> dq, dk, dv;
+  RowStatistics statistics;
+
+  __device__ float* lse_of(int batch, int head) const { return lse + (Index{batch} * heads + head) * by_query.rows; }
+  __device__ RowStatistics statistics_of(int batch, int head) const {
+    const Index offset = (Index{batch} * heads + head) * statistics.padded_length;
+    return {statistics.lse2 + offset, statistics.delta + offset};
+  }
+};
+
+/// Any strides, and every size.
+template <class T>
+void attention_general(Stream stream, const AttentionArguments<T>& a);
+template <class T>
+void attention_general_vjp(Stream stream, const AttentionArguments<T>& a);
+
+/// For the calls that `attention_sm80_takes`, where every tensor `has_aligned_heads`.
+bool attention_sm80_takes(const Tensor& q, const Tensor& v);
+void attention_sm80(Stream stream, const AttentionArguments<BFloat16>& a);
+void attention_sm80_vjp(Stream stream, const AttentionArguments<BFloat16>& a);
+
+/// 2^(score scale2 - shift), and 0 for a score of -inf. With lse2 as the shift, it is an element of P.
+__device__ inline float softmax_weight(float score, float scale2, float shift) {
+  return ptx::exp2(fmaf(score, scale2, -shift));
+}
+
+/// The softmax of one row, met a tile at a time (Milakov and Gimelshein, "Online normalizer calculation for softmax").
+/// The row is spread over `Lanes` neighbouring lanes, and the whole warp must call. Hidden scores are -inf.
+template <int Lanes>
+class OnlineSoftmax {
+ public:
+  /// Makes room for the next scores, and returns the factor for whatever earlier weights gave. The shift need only keep
+  /// weights in range, so it moves when one would pass 2^8, and the factor is nearly always 1.
+  template <int N>
+  __device__ __forceinline__ float rescale(const float (&scores)[N], float scale2) {
+    float largest = scores[0];
+#pragma unroll
+    for (int c = 1; c < N; ++c) largest = fmaxf(largest, scores[c]);
+    largest = warp_reduce<Max, Lanes>(largest) * scale2;
+    const bool moves = largest > shift_ + 8;
+    const float factor = moves ? ptx::exp2(shift_ - largest) : 1;
+    shift_ = moves ? largest : shift_;
+    total_ *= factor;
+    return factor;
+  }
+
+  /// Turns those scores into weights, which are not yet normalised.
+  template <int N>
+  __device__ __forceinline__ void weigh(float (&scores)[N], float scale2) {
+#pragma unroll
+    for (float& x : scores) total_ += x = softmax_weight(x, scale2, shift_);
+  }
+
+  struct Result {
+    float normalizer, lse;  ///< 0 and +inf for an empty row.
+  };
+  __device__ Result finish() const {
+    const float total = warp_reduce<Sum, Lanes>(total_);
+    if (total == 0) return {0, INFINITY};
+    return {__fdividef(1, total), (shift_ + __log2f(total)) * std::numbers::ln2_v<float>};
+  }
+
+ private:
+  float shift_ = -FLT_MAX, total_ = 0;  // finite, or a row that has seen nothing yet would compute inf - inf
+};
+
+/// The order in which blocks take tiles of rows. Under a causal mask the tiles differ in work, so the longest go first;
+/// but only within sets of heads whose columns fit the L2 cache together, since each tile of a head reads them again.
+class TileOrder {
+ public:
+  struct Job {
+    int batch, head, first;
+  };
+
+  template <class T>
+  static TileOrder of_queries(const AttentionArguments<T>& a, int tile_rows) {
+    const Index bytes = Index{a.by_query.cols} * (a.qk_size + a.v_size) * Index{sizeof(T)} / std::max(a.group, 1);
+    return {a.batches, a.heads, a.by_query.rows, tile_rows, bytes, true};
+  }
+  template <class T>
+  static TileOrder of_keys(const AttentionArguments<T>& a, int tile_rows) {
+    const Index bytes = Index{a.by_key.cols} * (a.qk_size + a.v_size) * Index{sizeof(T)};
+    return {a.batches, a.kv_heads, a.by_key.rows, tile_rows, bytes, false};
+  }
+
+  Index jobs() const { return all_heads_ * tiles_; }
+
+  __device__ Job job(int index) const {
+    const int set = index / (set_size_ * tiles_), within = index % (set_size_ * tiles_);
+    const int size = std::min(set_size_, static_cast<int>(all_heads_) - set * set_size_);
+    const int head = set * set_size_ + within % size, rank = within / size;
+    return {head / heads_, head % heads_, (last_is_longest_ ? tiles_ - 1 - rank : rank) * tile_rows_};
+  }
+
+ private:
+  TileOrder(int batches, int heads, int rows, int tile_rows, Index head_bytes, bool last_is_longest)
+      : all_heads_(Index{batches} * heads),
+        heads_(heads),
+        tiles_(static_cast<int>(ceil_div(rows, tile_rows))),
+        tile_rows_(tile_rows),
+        last_is_longest_(last_is_longest) {
+    const Index fitting = std::max<Index>(backend(Device::cuda).info().cache / 2 / std::max<Index>(head_bytes, 1), 1);
+    set_size_ = static_cast<int>(ceil_div(all_heads_, std::max<Index>(ceil_div(all_heads_, fitting), 1)));
+  }
+
+  Index all_heads_;
+  int heads_, tiles_, tile_rows_, set_size_ = 1;
+  bool last_is_longest_;
+};
+
+}  // namespace pb::cuda

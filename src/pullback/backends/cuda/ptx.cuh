@@ -1,0 +1,73 @@
+// The instructions that tiled kernels need and CUDA C++ lacks, one function each. All exist from sm_80 on.
+// Those that end in .sync.aligned must be reached by every lane of the warp.
+#pragma once
+
+#include <cstdint>
+
+namespace pb::cuda::ptx {
+
+/// The block's dynamic shared memory.
+template <class Layout>
+__device__ Layout& shared_memory() {
+  extern __shared__ __align__(128) unsigned char dynamic_shared[];
+  return *reinterpret_cast<Layout*>(dynamic_shared);
+}
+
+/// threadIdx.x, read afresh. Otherwise the compiler hoists every address made from it out of the main loop, where they
+/// fill the registers that the tiles need.
+__device__ inline unsigned thread_in_block() {
+  unsigned index;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+  return index;
+}
+
+__device__ inline std::uint32_t shared_address(const void* pointer) {
+  return static_cast<std::uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+/// Starts to copy 16 aligned bytes from global to shared memory. Unless `valid`, it reads nothing and writes zeros.
+__device__ inline void copy_async(void* to, const void* from, bool valid) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(valid ? 16 : 0)
+               : "memory");
+}
+
+/// Waits for this thread's copies. Other threads see them after a barrier.
+__device__ inline void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+/// Loads four 8 x 8 matrices of 16-bit values from shared memory. Lane l points to row l % 8 of matrix l / 8, and gets
+/// row l / 4, columns 2 (l % 4) and the next, of each matrix or of its transpose.
+template <bool Transposed>
+__device__ void load_matrices(std::uint32_t (&to)[4], const void* row) {
+  if constexpr (Transposed) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                 : "r"(shared_address(row))
+                 : "memory");
+  } else {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                 : "r"(shared_address(row))
+                 : "memory");
+  }
+}
+
+/// C += A B^T for bf16 A [16, 16] and B [8, 16], and fp32 C [16, 8]. Each register pair of C, and each register of A
+/// and B, is a lane's share of an 8 x 8 matrix, as `load_matrices` gives it. A is top left, bottom left, top right,
+/// bottom right; B is left, right; C is top (c0, c1), bottom (c2, c3).
+__device__ inline void mma(float& c0, float& c1, float& c2, float& c3, const std::uint32_t (&a)[4], std::uint32_t b0,
+                           std::uint32_t b1) {
+  asm volatile(
+      "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
+      "{%0, %1, %2, %3};"
+      : "+f"(c0), "+f"(c1), "+f"(c2), "+f"(c3)
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+/// 2^x in one instruction, to 2 ulp. Results below 2^-126 are 0.
+__device__ inline float exp2(float x) {
+  float y;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+}  // namespace pb::cuda::ptx
