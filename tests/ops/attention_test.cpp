@@ -1,0 +1,185 @@
+#include <pullback/autograd/tape.h>
+#include <pullback/ops/attention.h>
+#include <pullback/ops/random.h>
+
+#include <cmath>
+
+#include "testing.h"
+
+namespace pb {
+namespace {
+
+using testing::identical;
+using testing::relative_error;
+
+/// The head sizes and dtype of one kernel.
+struct Kernel {
+  Index qk_size, v_size;
+  DType dtype;
+
+  double tolerance() const { return dtype == DType::bf16 ? 1e-2 : 1e-4; }
+};
+
+std::vector<Kernel> kernels_of(Device device) {
+  if (device == Device::cpu) return {{8, 5, DType::fp64}, {8, 5, DType::fp32}};
+  return {{8, 5, DType::fp32}, {64, 64, DType::bf16}, {128, 128, DType::bf16}, {192, 128, DType::bf16}};
+}
+
+struct Results {
+  Tensor o, dq, dk, dv;
+};
+
+struct Problem {
+  Tensor q, k, v, cotangent;
+  AttentionOptions options;
+
+  Results solve() const {
+    const Tensor leaf_q = q.view().set_wants_grad(), leaf_k = k.view().set_wants_grad(),
+                 leaf_v = v.view().set_wants_grad();
+    Tape tape;
+    const Tensor o = attention(leaf_q, leaf_k, leaf_v, options);
+    const Gradients gradients = tape.backward({{o, cotangent}});
+    return {o, gradients[leaf_q], gradients[leaf_k], gradients[leaf_v]};
+  }
+
+  Results reference() const {
+    const TensorOptions fp64{DType::fp64, Device::cpu};
+    Problem exact{q.copy(fp64), k.copy(fp64), v.copy(fp64), cotangent.copy(fp64), options};
+    if (options.cu_seqlens.defined()) exact.options.cu_seqlens = options.cu_seqlens.copy({DType::int32, Device::cpu});
+    return exact.solve();
+  }
+
+  /// Draws new values for `count` tokens from `first`.
+  void redraw(Index first, Index count) const {
+    for (const Tensor& tensor : {q, k, v, cotangent}) {
+      const Tensor part = tensor.narrowed(1, first, count);
+      assign(part, normal(part.shape(), part.options(), 0, 3));
+    }
+  }
+};
+
+/// Two query heads for each head of keys.
+Problem draw(Device device, Kernel kernel, Index queries, Index keys, AttentionOptions options, Index batches = 1,
+             Index kv_heads = 1) {
+  const TensorOptions place{kernel.dtype, device};
+  return {normal({batches, queries, 2 * kv_heads, kernel.qk_size}, place),
+          normal({batches, keys, kv_heads, kernel.qk_size}, place),
+          normal({batches, keys, kv_heads, kernel.v_size}, place),
+          normal({batches, queries, 2 * kv_heads, kernel.v_size}, place), std::move(options)};
+}
+
+double worst_error(const Results& got, const Results& expected) {
+  return std::max({relative_error(got.o, expected.o), relative_error(got.dq, expected.dq),
+                   relative_error(got.dk, expected.dk), relative_error(got.dv, expected.dv)});
+}
+
+bool tokens_are_zero(const Tensor& tensor, Index first, Index count) {
+  return std::ranges::all_of(tensor.narrowed(1, first, count).to_vector(), [](double x) { return x == 0; });
+}
+
+bool same_tokens(const Tensor& a, const Tensor& b, Index first, Index count) {
+  return identical(a.narrowed(1, first, count), b.narrowed(1, first, count));
+}
+
+bool same_tokens(const Results& a, const Results& b, Index first, Index count) {
+  return same_tokens(a.o, b.o, first, count) && same_tokens(a.dq, b.dq, first, count) &&
+         same_tokens(a.dk, b.dk, first, count) && same_tokens(a.dv, b.dv, first, count);
+}
+
+DEVICE_TEST_CASE("attention: a query that sees nothing and a key that nobody sees get exact zeros") {
+  for (const Kernel kernel : kernels_of(device)) {
+    CAPTURE(kernel.qk_size);
+    const Problem early_queries = draw(device, kernel, 200, 50, {.causal = true});
+    Results got = early_queries.solve();
+    CHECK(tokens_are_zero(got.o, 0, 150));
+    CHECK(tokens_are_zero(got.dq, 0, 150));
+    CHECK_LE(worst_error(got, early_queries.reference()), kernel.tolerance());
+
+    // The first tile that these queries visit is hidden from all but the first ten.
+    const Problem old_keys = draw(device, kernel, 50, 241, {.causal = true, .window = 10});
+    got = old_keys.solve();
+    CHECK(tokens_are_zero(got.dk, 0, 182));
+    CHECK(tokens_are_zero(got.dv, 0, 182));
+    CHECK_LE(worst_error(got, old_keys.reference()), kernel.tolerance());
+
+    const Problem padded = draw(device, kernel, 200, 200, {.cu_seqlens = tensor({0, 30, 30, 70}, device)});
+    got = padded.solve();
+    for (const Tensor& result : {got.o, got.dq, got.dk, got.dv}) CHECK(tokens_are_zero(result, 70, 130));
+    CHECK_LE(worst_error(got, padded.reference()), kernel.tolerance());
+  }
+}
+
+DEVICE_TEST_CASE("attention: later tokens do not change one bit of a causal output") {
+  for (const Kernel kernel : kernels_of(device)) {
+    CAPTURE(kernel.qk_size);
+    const Problem problem = draw(device, kernel, 200, 200, {.causal = true});
+    const Results before = problem.solve();
+    problem.redraw(139, 61);
+    const Results after = problem.solve();
+    CHECK(same_tokens(before.o, after.o, 0, 139));
+    CHECK(same_tokens(before.dq, after.dq, 0, 139));
+    CHECK_FALSE(same_tokens(before.o, after.o, 139, 1));
+  }
+}
+
+DEVICE_TEST_CASE("attention: one packed document does not change one bit of another") {
+  constexpr int first = 781, second = 1267;
+  for (const Kernel kernel : kernels_of(device)) {
+    CAPTURE(kernel.qk_size);
+    const Problem problem = draw(device, kernel, first + second, first + second,
+                                 {.causal = true, .cu_seqlens = tensor({0, first, first + second}, device)});
+    const Results original = problem.solve();
+    problem.redraw(first, second);
+    const Results new_second = problem.solve();
+    problem.redraw(0, first);
+    const Results new_both = problem.solve();
+    CHECK(same_tokens(original, new_second, 0, first));
+    CHECK(same_tokens(new_second, new_both, first, second));
+    CHECK_FALSE(same_tokens(original.o, new_second.o, first, 1));
+  }
+}
+
+DEVICE_TEST_CASE("attention: scores that keep rising along a row are rescaled on the way") {
+  for (const Kernel kernel : kernels_of(device)) {
+    CAPTURE(kernel.qk_size);
+    const Problem problem = draw(device, kernel, 40, 200, {});
+    // Keys gain 0.1 each for the first 20 queries, and lose as much for the rest.
+    std::vector<float> ramp(200);
+    for (std::size_t j = 0; j < ramp.size(); ++j) ramp[j] = static_cast<float>(j) / 200 - 0.5F;
+    assign(problem.k.narrowed(3, 0, 1), tensor(ramp, {1, 200, 1, 1}));
+    fill(problem.q.narrowed(3, 0, 1).narrowed(1, 0, 20), 20 * std::sqrt(kernel.qk_size));
+    fill(problem.q.narrowed(3, 0, 1).narrowed(1, 20, 20), -20 * std::sqrt(kernel.qk_size));
+    CHECK_LE(worst_error(problem.solve(), problem.reference()), kernel.tolerance());
+  }
+}
+
+GPU_TEST_CASE("attention: the tensor cores read slices of one projection where they lie") {
+  const Tensor projection = normal({2, 150, 4, 64}, {DType::bf16, Device::cuda});
+  const Tensor q = projection.narrowed(2, 0, 2), k = projection.narrowed(2, 2, 1), v = projection.narrowed(2, 3, 1);
+  take_path_used();
+  reset_peak_memory(Device::cuda);
+  const Index before = memory_stats(Device::cuda).live;
+  const Tensor o = attention(q, k, v, {.causal = true});
+  CHECK_LT(memory_stats(Device::cuda).peak - before, o.bytes() + k.bytes());
+  CHECK_EQ(take_path_used() > KernelPath::general, kernel_limit() > KernelPath::general);
+  CHECK(identical(o, attention(q.copy(), k.copy(), v.copy(), {.causal = true})));
+}
+
+LARGE_TEST_CASE("attention: more than 65,535 heads over the batch") {
+  for (const Kernel kernel : {Kernel{8, 5, DType::fp32}, Kernel{64, 64, DType::bf16}}) {
+    const Problem problem = draw(Device::cuda, kernel, 2, 3, {.causal = true}, 4100, 16);
+    CHECK_LE(worst_error(problem.solve(), problem.reference()), kernel.tolerance());
+  }
+}
+
+LARGE_TEST_CASE("attention: the last heads of tensors with over 2^31 elements") {
+  constexpr Index batches = 1025;
+  const Problem whole = draw(Device::cuda, {64, 64, DType::bf16}, 128, 16, {}, batches, 128);
+  const Results got = whole.solve();
+  const auto last = [](const Tensor& tensor) { return tensor.narrowed(0, batches - 1, 1); };
+  const Problem end{last(whole.q), last(whole.k), last(whole.v), last(whole.cotangent)};
+  CHECK_LE(worst_error({last(got.o), last(got.dq), last(got.dk), last(got.dv)}, end.reference()), 1e-2);
+}
+
+}  // namespace
+}  // namespace pb
