@@ -27,7 +27,7 @@ Token sample(std::span<const double> logits, const SamplingOptions& options, dou
 
   std::vector<Token> order(logits.size());
   std::iota(order.begin(), order.end(), 0);
-  std::ranges::stable_sort(order, std::greater(), [&](Token token) { return logits[token]; });
+  std::ranges::sort(order, {}, [&](Token token) { return std::pair(-logits[token], token); });
   std::vector<double> cumulative(order.size());
   double total = 0;
   for (std::size_t i = 0; i < order.size(); ++i) {
