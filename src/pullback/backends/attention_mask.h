@@ -32,7 +32,11 @@ PB_HOST_DEVICE inline TokenRange sequence_of(int token, const int* offsets, Inde
   Index low = 0, high = count;  // offsets[low] <= token < offsets[high]
   while (high - low > 1) {
     const Index middle = (low + high) / 2;
-    (offsets[middle] <= token ? low : high) = middle;
+    if (offsets[middle] <= token) {
+      low = middle;
+    } else {
+      high = middle;
+    }
   }
   const auto offset = [&](Index i) { return std::min(std::max(offsets[i], 0), tokens); };
   return {offset(low), offset(std::min(high, count - 1))};

@@ -22,7 +22,7 @@ void turn_pairs(T* to, const T* from, Index step, Index gap, std::span<const flo
 
 /// Writes `from`, turned forwards (sign 1) or backwards (-1), to `to`: either a dense tensor or `from` itself.
 template <bool InPlace>
-void turn(const Rotary<InPlace>& op, const Buffer& to, const Tensor& from, int sign) {
+void turn(const Rotary<InPlace>& op, const Buffer& to, const Tensor& from, float sign) {
   const Index tokens = to.size(1), heads = to.size(2), channels = to.size(3), pairs = op.cos.cols(),
               rows = op.cos.rows();
   const int* positions = op.positions.template data<int>();

@@ -60,11 +60,12 @@ struct Corner {
 template <class T>
 __device__ void load(Panels::Panel& to, const Corner<const T>& from) {
   const unsigned thread = ptx::thread_in_block();
-  const int channel = static_cast<int>(thread % tile);
-#pragma unroll 2
-  for (int i = 0; i < tile; i += threads / tile) {
-    const int token = i + static_cast<int>(thread / tile);
-    to[token][channel] = from.has(token, channel) ? convert<float>(from.at(token, channel)) : 0;
+  const int token = static_cast<int>(thread / tile), channel = static_cast<int>(thread % tile);
+  const int tokens = channel < from.channels ? from.tokens - token : 0;
+  const T* source = &from.at(token, channel);
+#pragma unroll 8
+  for (int i = 0; i < tile; i += threads / tile, source += threads / tile * from.token_stride) {
+    to[token + i][channel] = i < tokens ? convert<float>(*source) : 0;
   }
 }
 
