@@ -1,38 +1,15 @@
-// The commands as a user runs them: the program that lies next to this one, in a process of its own.
-#include <fcntl.h>
+// train, eval and generate, as a user runs them.
 #include <pullback/io/safetensors.h>
 #include <pullback/lm/unicode.h>
-#include <spawn.h>
-#include <sys/wait.h>
-#include <unistd.h>
 
-#include <chrono>
-#include <csignal>
-#include <nlohmann/json.hpp>
-#include <sstream>
-#include <thread>
-
-#include "testing.h"
+#include "tools/process.h"
 
 using namespace pb;
+using namespace pb::testing;
 using nlohmann::json;
 namespace fs = std::filesystem;
 
 namespace {
-
-using Words = std::vector<std::string>;
-
-Words operator+(Words a, const Words& b) {
-  a.insert(a.end(), b.begin(), b.end());
-  return a;
-}
-
-std::vector<json> json_lines(const std::string& all) {
-  std::vector<json> lines;
-  std::istringstream stream(all);
-  for (std::string line; std::getline(stream, line);) lines.push_back(json::parse(line));
-  return lines;
-}
 
 std::vector<double> losses_in(const std::string& all) {
   std::vector<double> losses;
@@ -43,52 +20,6 @@ std::vector<double> losses_in(const std::string& all) {
   }
   return losses;
 }
-
-struct Result {
-  int status;
-  std::string out, errors;
-};
-
-class Process : Pinned {
- public:
-  Process(const fs::path& folder, const Words& arguments) {
-    Words words = Words{fs::read_symlink("/proc/self/exe").replace_filename("pullback")} + arguments;
-    std::vector<char*> argv;
-    for (std::string& word : words) argv.push_back(word.data());
-    argv.push_back(nullptr);
-    posix_spawn_file_actions_t actions;
-    posix_spawn_file_actions_init(&actions);
-    posix_spawn_file_actions_addopen(&actions, 1, (streams_.path / "out").c_str(), O_WRONLY | O_CREAT, 0600);
-    posix_spawn_file_actions_addopen(&actions, 2, (streams_.path / "errors").c_str(), O_WRONLY | O_CREAT, 0600);
-    posix_spawn_file_actions_addchdir_np(&actions, folder.c_str());
-    const int error = posix_spawn(&id_, argv[0], &actions, nullptr, argv.data(), environ);
-    posix_spawn_file_actions_destroy(&actions);
-    require(error == 0, "cannot start ", words[0]);
-  }
-  ~Process() {
-    if (id_ > 0) finish(SIGKILL);
-  }
-
-  void wait_for_output(const std::string& words) const {
-    for (int tries = 0; read_file(streams_.path / "out").find(words) == std::string::npos; ++tries) {
-      require(tries < 20'000, "the program never printed ", words, ": ", read_file(streams_.path / "errors"));
-      std::this_thread::sleep_for(std::chrono::milliseconds(5));
-    }
-  }
-
-  /// The status is -1 if a signal ended the process.
-  Result finish(int signal = 0) {
-    if (signal != 0) kill(id_, signal);
-    int status = 0;
-    waitpid(std::exchange(id_, 0), &status, 0);
-    return {WIFEXITED(status) ? WEXITSTATUS(status) : -1, read_file(streams_.path / "out"),
-            read_file(streams_.path / "errors")};
-  }
-
- private:
-  testing::TempDir streams_;
-  pid_t id_ = 0;
-};
 
 /// A folder to work in, which holds text.txt.
 struct Desk : testing::TempDir {
