@@ -1,6 +1,7 @@
 #include <pullback/check/report.h>
 
 #include <charconv>
+#include <cmath>
 
 namespace pb {
 
@@ -28,6 +29,7 @@ std::string to_string(const Finding& f) {
 }
 
 std::string detail::rounded(double value, int digits) {
+  if (std::isnan(value)) return "nan";
   std::array<char, 32> buffer{};
   const auto end = std::to_chars(buffer.begin(), buffer.end(), value, std::chars_format::general, digits);
   return {buffer.data(), end.ptr};

@@ -41,13 +41,16 @@ void print_overview(const OpDef& op, const Report& report) {
 }
 
 void print_skips(const Report& report) {
-  std::set<std::string> reasons;
+  std::map<std::string, std::set<std::string>> reasons;
   for (const Finding& f : report.findings) {
     if (f.status != Status::skip) continue;
-    const std::string what = f.check == Check::gradcheck ? "gradcheck of " + f.op : text(f.options.device);
-    reasons.insert(text(Status::skip, ' ', what, ": ", f.detail));
+    const bool of_sample = f.check == Check::gradcheck;
+    auto& ops = reasons[text(of_sample ? text(f.check) : text(f.options.device), ": ", f.detail)];
+    if (of_sample) ops.insert(f.op);
   }
-  for (const std::string& reason : reasons) print_line(reason);
+  for (const auto& [reason, ops] : reasons) {
+    print_line(text(Status::skip, ' ', reason, ops.empty() ? "" : text(" (in samples of ", comma_separated(ops), ')')));
+  }
 }
 
 void print_failures(const Report& report) {
