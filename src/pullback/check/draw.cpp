@@ -55,6 +55,7 @@ std::vector<Word> parse_spec(const OpDef& def, std::string_view spec) {
     const auto found = keys.find(key);
     if (found == keys.end()) {
       std::vector<std::string> names;
+      names.reserve(keys.size());
       for (const auto& known : keys) names.push_back(known.first);
       fail<InputError>("there is no size, input or attribute \"", key, "\"; there are ", comma_separated(names));
     }

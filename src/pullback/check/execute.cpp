@@ -101,7 +101,7 @@ class Execution {
   Execution(const Case& subject, const Setup& setup) : case_(subject), setup_(setup) {}
 
   void run() {
-    const AnyOp op = case_.make_op(setup_.options.dtype), blank = op;
+    const AnyOp op = case_.make_op(setup_.options.dtype), blank = case_.make_op(setup_.options.dtype);
     const bool backward = !case_.cotangents.empty() || setup_.make_cotangents;
     std::set<std::string> wanted;
     if (backward) wanted = setup_.wanted.value_or(differentiable_inputs(case_));
