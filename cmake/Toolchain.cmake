@@ -19,7 +19,7 @@ if(PULLBACK_CUDA)
   find_package(CUDAToolkit REQUIRED)
 endif()
 
-set(pullback_cxx_flags -Wall -Wextra -Wno-missing-field-initializers -fno-math-errno)
+set(pullback_cxx_flags -Wall -Wextra -Wno-missing-field-initializers -fno-math-errno -fno-semantic-interposition)
 set(pullback_cuda_flags -std=c++20 --expt-relaxed-constexpr --extended-lambda -Xfatbin=-compress-all)
 if(PULLBACK_NATIVE)
   list(APPEND pullback_cxx_flags -march=native)

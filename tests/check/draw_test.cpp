@@ -12,7 +12,7 @@ struct Varied {
   In<"*N D", constant> x;
   In<"D", constant, optional, wide> bias;
   In<"*N", DType::int32> ids;
-  List<In<"...", constant, optional>> parts;
+  InList<"...", constant, optional> parts;
   double eps = 1;
   bool flag = false;
   PB_OP("varied", x, bias, ids, parts, eps, flag);

@@ -56,9 +56,8 @@ inline constexpr Flag optional_grad = Flag::optional_grad;
 /// A string literal as a template argument.
 template <std::size_t N>
 struct Literal {
-  constexpr Literal(const char (&literal)[N]) {
-    std::copy_n(literal, N, chars);
-  }  // NOLINT(google-explicit-constructor)
+  // NOLINTNEXTLINE(google-explicit-constructor)
+  constexpr Literal(const char (&literal)[N]) { std::copy_n(literal, N, chars); }
   char chars[N] = {};
 };
 
@@ -87,6 +86,13 @@ struct FieldSpec {
   std::uint32_t flags = 0;
   DType dtype = DType::fp32;  ///< With `fixed_dtype`.
   const char* link = "";      ///< The input that `view_of`, `reused` or `saved_for` names.
+
+  template <auto... Flags>
+  static constexpr FieldSpec of(Role role, const char* pattern) {
+    FieldSpec made{role, pattern};
+    (made.add(Flags), ...);
+    return made;
+  }
 
   constexpr bool has(Flag flag) const { return ((flags >> static_cast<int>(flag)) & 1U) != 0; }
   constexpr bool differentiable() const { return role != Role::aux && !has(Flag::constant); }
@@ -138,11 +144,7 @@ struct Field : Tensor {
 /// op's: that of its first such input. An int32 input also takes int64, with saturation.
 template <Role R, Literal Pattern, auto... Flags>
 struct FieldOf : Field {
-  static constexpr FieldSpec spec() {
-    FieldSpec made{R, Pattern.chars};
-    (made.add(Flags), ...);
-    return made;
-  }
+  static constexpr FieldSpec spec() { return FieldSpec::of<Flags...>(R, Pattern.chars); }
 
   FieldOf() = default;
   FieldOf(Tensor tensor) { set(std::move(tensor)); }  // NOLINT(google-explicit-constructor)
@@ -175,15 +177,20 @@ template <Literal Pattern, auto... Flags>
 using Aux = FieldOf<Role::aux, Pattern, Flags...>;
 
 /// Any number of like fields, named "parts.0", "parts.1" and so on. A list of outputs is filled by the kernel.
-template <class Item>
-struct List : std::vector<Field> {
-  static constexpr FieldSpec spec() { return Item::spec(); }
+template <Role R, Literal Pattern, auto... Flags>
+struct ListOf : std::vector<Field> {
+  static constexpr FieldSpec spec() { return FieldSpec::of<Flags...>(R, Pattern.chars); }
 
-  List() = default;
-  List(const std::vector<Tensor>& tensors) {  // NOLINT(google-explicit-constructor)
+  ListOf() = default;
+  ListOf(const std::vector<Tensor>& tensors) {  // NOLINT(google-explicit-constructor)
     for (const Tensor& tensor : tensors) emplace_back().set(tensor);
   }
   std::vector<Tensor> tensors() const { return {begin(), end()}; }
 };
+
+template <Literal Pattern, auto... Flags>
+using InList = ListOf<Role::input, Pattern, Flags...>;
+template <Literal Pattern, auto... Flags>
+using OutList = ListOf<Role::output, Pattern, Flags...>;
 
 }  // namespace pb

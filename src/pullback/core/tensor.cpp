@@ -99,6 +99,15 @@ Tensor Tensor::view(const Shape& shape, const Shape& strides, Index offset) cons
   return result;
 }
 
+Tensor Tensor::reinterpreted(DType other, const Shape& shape, const Shape& strides) const {
+  const Index first_byte = self().offset * size_of(dtype());
+  require(first_byte % size_of(other) == 0, "reinterpreted: this ", *this, " tensor is not aligned for ", other);
+  const Tensor origin = placeholder({0}, options(other));
+  origin.data_->storage = data_->storage;
+  origin.data_->offset = first_byte / size_of(other);
+  return origin.view(shape, strides);
+}
+
 Tensor Tensor::reshaped(const Shape& shape) const {
   require(shape.numel() == numel(), "cannot reshape ", *this, " to ", shape);
   if (const auto strides = strides_for(*this, shape)) return view(shape, *strides);

@@ -120,6 +120,8 @@ class Tensor {
   Tensor expanded(const Shape& shape) const;
   Tensor narrowed(Index axis, Index start, Index length) const;
   Tensor transposed(Index axis_a = -2, Index axis_b = -1) const;
+  /// The bytes from this tensor's first element on, read as another dtype. The strides count elements of that.
+  Tensor reinterpreted(DType dtype, const Shape& shape, const Shape& strides) const;
   /// A dense copy with no history.
   Tensor copy(TensorOptions options) const;
   Tensor copy() const { return copy(options()); }

@@ -107,7 +107,7 @@ void Attention::shapes(Dims& d) const {
 void Attention::samples(Samples& s) {
   s.test("B=2 Tq=5 Tk=5 Hq=2 Hkv=2 Dqk=4 Dv=3");
   s.test("B=2 Tq=7 Tk=7 Hq=10 Hkv=2 Dqk=3 Dv=5 causal=true scale=0.3");
-  s.test("B=1 Tq=4 Tk=9 Hq=6 Hkv=1 Dqk=1 Dv=1 causal=true window=3");
+  s.test("B=8 Tq=4 Tk=9 Hq=6 Hkv=1 Dqk=1 Dv=1 causal=true window=3");
   s.test("B=1 Tq=9 Tk=4 Hq=7 Hkv=1 Dqk=5 Dv=2 causal=true");
   s.test("B=1 Tq=9 Tk=9 Hq=2 Hkv=1 Dqk=4 Dv=4 window=4000000000");
   s.test("B=1 Tq=12 Tk=12 Hq=2 Hkv=1 Dqk=4 Dv=4 Offsets=5 +cu_seqlens window=3", offsets({0, 5, 5, 6, 10}));

@@ -7,7 +7,7 @@ namespace pb {
 namespace ops {
 
 struct Concat {
-  List<In<"...", any_dtype, strided>> parts;
+  InList<"...", any_dtype, strided> parts;
   Index axis = 0;
   Out<"*S", strided> y{};
   PB_OP("concat", parts, axis, y);
@@ -24,7 +24,7 @@ struct Split {
   In<"*S", any_dtype> x;
   std::vector<Index> sizes;
   Index axis = 0;
-  List<Out<"...", view_of<"x">, optional_grad>> parts{};
+  OutList<"...", view_of<"x">, optional_grad> parts{};
   PB_OP("split", x, sizes, axis, parts);
 
   void shapes(Dims& d) const;

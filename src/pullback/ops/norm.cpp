@@ -6,6 +6,9 @@ namespace pb {
 namespace ops {
 namespace {
 
+/// Of one tensor in the benchmarks. Backward reads x a second time.
+constexpr double bench_bytes = 2.0 * 32768 * 4096;
+
 void check_eps(double eps) { require(eps >= 0 && std::isfinite(eps), "eps must be finite and at least 0, got ", eps); }
 
 /// Rows for part of a warp, a warp and a block, with and without 16-byte accesses, and too long for registers.
@@ -27,7 +30,7 @@ void RmsNorm::samples(Samples& s) {
   norm_samples(s, "");
   s.test("N=3 D=1 eps=0.5");
   s.test("N=2 D=8 eps=0.01", [](Draw& d) { d.map("x", [](Index i, double x) { return i < 8 ? 0 : x; }); });
-  s.bench("rms_norm", "N=32768 D=4096");
+  s.bench("rms_norm", "N=32768 D=4096").work({.bytes = 2 * bench_bytes}, {.bytes = 3 * bench_bytes});
 }
 
 void LayerNorm::shapes(Dims& /*d*/) const { check_eps(eps); }
@@ -38,7 +41,7 @@ void LayerNorm::samples(Samples& s) {
   s.test("N=3 D=24 +weight");
   s.test("N=3 D=9 +bias");
   s.test("N=3 D=40 +weight", [](Draw& d) { d.normal("x", 100, 1); });
-  s.bench("layer_norm", "N=32768 D=4096 +weight +bias");
+  s.bench("layer_norm", "N=32768 D=4096 +weight +bias").work({.bytes = 2 * bench_bytes}, {.bytes = 3 * bench_bytes});
 }
 
 }  // namespace ops

@@ -7,15 +7,9 @@
 namespace pb {
 namespace ops {
 
-// Types of their own, because nvcc cannot pass a string literal on inside `List<In<"...">>`.
-struct WeightItem : In<"...", mutated> {};
-struct StateItem : In<"...", mutated, wide> {};
-struct OptionalStateItem : In<"...", mutated, wide, optional> {};
-struct WideItem : In<"...", constant, wide> {};
-
 /// norm = sqrt(the sum of the squares of every element of every part).
 struct GlobalNorm {
-  List<WideItem> parts;
+  InList<"...", constant, wide> parts;
   Out<"", constant, wide> norm{};
   PB_OP("global_norm", parts, norm);
 
@@ -32,10 +26,10 @@ struct GlobalNorm {
 /// With `masters`, w is the master, and the weight becomes its rounded copy. A `clip_norm` of 0 turns clipping off.
 /// If `norm` is not finite, nothing changes.
 struct AdamWStep {
-  List<WeightItem> weights;
-  List<OptionalStateItem> masters;
-  List<StateItem> m, v;
-  List<WideItem> gradients;
+  InList<"...", mutated> weights;
+  InList<"...", mutated, wide, optional> masters;
+  InList<"...", mutated, wide> m, v;
+  InList<"...", constant, wide> gradients;
   In<"", constant, wide> lr, norm;
   In<"", mutated, DType::int64> steps;
   double beta1 = 0.9, beta2 = 0.999, eps = 1e-8, weight_decay = 0, clip_norm = 0;
@@ -51,9 +45,9 @@ struct AdamWStep {
 /// One step of SGD. `masters`, `clip_norm` and `norm` act as in `AdamWStep`. With no `velocities`, u = g.
 ///   g = gradient min(1, clip_norm / norm) + weight_decay w     u = momentum u + g     w = w - lr u
 struct SgdStep {
-  List<WeightItem> weights;
-  List<OptionalStateItem> masters, velocities;
-  List<WideItem> gradients;
+  InList<"...", mutated> weights;
+  InList<"...", mutated, wide, optional> masters, velocities;
+  InList<"...", constant, wide> gradients;
   In<"", constant, wide> lr, norm;
   double momentum = 0, weight_decay = 0, clip_norm = 0;
   PB_OP("sgd", weights, masters, velocities, gradients, lr, norm, momentum, weight_decay, clip_norm);

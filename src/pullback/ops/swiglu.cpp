@@ -3,9 +3,9 @@
 namespace pb {
 namespace ops {
 
-Tensor Swiglu::as_matrix(const Tensor& input) const {
+Tensor Swiglu::as_rows(const Tensor& input) const {
   if (gate.is_dense() && up.is_dense()) return input.reshaped({1, input.numel()});
-  const Tensor matrix = input.reshaped({input.rows(), input.cols()});
+  const Tensor matrix = input.as_matrix();
   return matrix.stride(1) == 1 ? matrix : matrix.copy();
 }
 
@@ -19,7 +19,8 @@ void Swiglu::samples(Samples& s) {
    }).no_gradcheck("a step is too coarse at 3e4");
   s.test("S=4x8", [](Draw& d) { d.uniform("gate", -16, -8); });
   s.large("S=515x8960");
-  s.bench("swiglu", "S=16384x8960");
+  constexpr double bytes = 2.0 * 16384 * 8960;
+  s.bench("swiglu", "S=16384x8960").work({.bytes = 3 * bytes}, {.bytes = 5 * bytes});
 }
 
 }  // namespace ops

@@ -14,7 +14,7 @@ struct Swiglu {
   static constexpr bool native_fp32 = true;
 
   /// An input as a matrix whose rows are contiguous: a view if possible. Both inputs give the same shape.
-  Tensor as_matrix(const Tensor& input) const;
+  Tensor as_rows(const Tensor& input) const;
   void cpu();
   void cpu_vjp();
   void cuda(Stream stream);

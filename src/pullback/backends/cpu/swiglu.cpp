@@ -13,7 +13,7 @@ using ConstSpan = Eigen::Map<const cpu::RowArray<T>>;
 template <class T, class F>
 void for_each_run(const Swiglu& op, const F& f) {
   constexpr Index longest = 1024;
-  const Tensor gates = op.as_matrix(op.gate), ups = op.as_matrix(op.up);
+  const Tensor gates = op.as_rows(op.gate), ups = op.as_rows(op.up);
   const Index cols = gates.cols();
   cpu::parallel_for(gates.numel(), cpu::light_grain / 4, [&](Index begin, Index end) {
     std::array<T, longest> scratch;

@@ -86,16 +86,13 @@ class Loss {
   Targets targets_;
 };
 
-Tensor as_matrix(const Tensor& dense) {
-  return dense.defined() ? dense.view({dense.rows(), dense.cols()}, {dense.cols(), 1}) : dense;
-}
-
 Loss whole_loss(Stream stream, const CrossEntropy& op) {
   Loss loss(stream, op.targets, op.logits.cols(), op.ignore_index,
             fault("cross_entropy: targets holds {0}, outside [0, {1})"));
+  const Tensor dlogits = op.logits.grad.defined() ? op.logits.grad.as_matrix() : Tensor();
   with_float(op.logits.dtype(), [&]<class T>() {
     with_pack<T>(op.logits.cols() % pack_size<T> == 0,
-                 [&]<int N>() { loss.add<T, T, N>(0, as_matrix(op.logits), as_matrix(op.logits.grad), op.loss.grad); });
+                 [&]<int N>() { loss.add<T, T, N>(0, op.logits.as_matrix(), dlogits, op.loss.grad); });
   });
   return loss;
 }
@@ -105,13 +102,6 @@ Index rows_per_chunk(Index rows, Index row_bytes) {
   const Index fitting = std::max<Index>((Index{1} << 30) / row_bytes, 1), tile = fitting < 256 ? 1 : 128;
   const Index chunks = std::max<Index>(ceil_div(rows, fitting / tile * tile), 1);
   return std::min(round_up(ceil_div(rows, chunks), tile), rows);
-}
-
-/// A matrix of `dtype` whose rows start where those of `matrix` do. `matrix` is at the start of its storage.
-Tensor overlay(const Tensor& matrix, DType dtype) {
-  const Tensor other = matrix.view();
-  other.self().options.dtype = dtype;
-  return other.view(matrix.shape(), {matrix.stride(0) * size_of(matrix.dtype()) / size_of(dtype), 1});
 }
 
 template <class T, int N>
@@ -151,14 +141,15 @@ void LinearCrossEntropy::cuda(Stream stream) {
   const Loss total(stream, targets, classes, ignore_index,
                    fault("linear_cross_entropy: targets holds {0}, outside [0, {1})"));
   const Tensor scratch = empty({chunk, stride}, fp32);
+  const Shape dz_strides{stride * size_of(DType::fp32) / size_of(x.dtype()), 1};
   for (Index first = 0; first < rows; first += chunk) {
     const Index count = std::min(chunk, rows - first);
-    const Tensor inputs = as_matrix(x).narrowed(0, first, count), z = scratch.view({count, padded}, {stride, 1});
-    const Tensor dz = dx.defined() || dweight.defined() ? overlay(z, x.dtype()) : Tensor();
+    const Tensor inputs = x.as_matrix().narrowed(0, first, count), z = scratch.view({count, padded}, {stride, 1});
+    const Tensor dz = dx.defined() || dweight.defined() ? z.reinterpreted(x.dtype(), z.shape(), dz_strides) : Tensor();
     gemm(stream, z.narrowed(1, 0, classes), inputs, weight.transposed());
     if (padded > classes) fill(z.narrowed(1, classes, padded - classes), -HUGE_VAL);
     with_float(x.dtype(), [&]<class T>() { total.add<float, T, pack>(first, z, dz); });
-    if (dx.defined()) gemm(stream, as_matrix(dx).narrowed(0, first, count), dz.narrowed(1, 0, classes), weight);
+    if (dx.defined()) gemm(stream, dx.as_matrix().narrowed(0, first, count), dz.narrowed(1, 0, classes), weight);
     if (dweight.defined())
       gemm(stream, dweight, dz.narrowed(1, 0, classes).transposed(), inputs, {.accumulate = first > 0});
   }

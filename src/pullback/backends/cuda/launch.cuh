@@ -30,7 +30,8 @@ void launch(void (*kernel)(Parameters...), Grid grid, Stream stream, std::type_i
   if (grid.blocks == 0) return;
   require(grid.blocks <= INT32_MAX, "a kernel needs ", grid.blocks, " blocks, more than a grid holds");
   const auto* entry = reinterpret_cast<const void*>(kernel);
-  if (grid.shared_bytes > 48 << 10) allow_shared_memory(entry, grid.shared_bytes);
+  // The default limit is 48 KiB, but static memory counts towards it too.
+  if (grid.shared_bytes > 0) allow_shared_memory(entry, grid.shared_bytes);
   void* pointers[] = {&arguments...};
   check(cudaLaunchKernel(entry, dim3(grid.blocks), dim3(grid.threads), pointers, grid.shared_bytes, stream),
         "launching a kernel");

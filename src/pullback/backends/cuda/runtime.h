@@ -11,7 +11,7 @@ void check(cudaError_t status, const char* doing);
 
 inline int sm_count() { return backend(Device::cuda).info().processors; }
 
-/// Lets `kernel` use more than 48 KiB of dynamic shared memory. Cheap after the first call.
+/// Lets `kernel` use this much dynamic shared memory. Cheap after the first call.
 void allow_shared_memory(const void* kernel, int bytes);
 
 struct FaultRecord {

@@ -53,7 +53,7 @@ __global__ void swiglu_backward(Inputs<T, N> inputs, const T* dy, T* dgate, T* d
 template <class F>
 void with_inputs(const Swiglu& op, const F& f) {
   if (op.gate.numel() == 0) return;
-  const Tensor gate = op.as_matrix(op.gate), up = op.as_matrix(op.up);
+  const Tensor gate = op.as_rows(op.gate), up = op.as_rows(op.up);
   with_float(gate.dtype(), [&]<class T>() {
     const auto packed = [](const Tensor& m) { return m.is_aligned() && (m.cols() | m.stride(0)) % pack_size<T> == 0; };
     with_pack<T>(packed(gate) && packed(up), [&]<int N>() {

@@ -26,8 +26,6 @@ class TwoPass {
   Grid grid() const {
     Grid grid = team.grid(rows_);
     grid.shared_bytes = slots_ * slot_bytes();
-    // `launch` raises a kernel's limit above 48 KiB of dynamic memory, but the static memory counts towards it too.
-    if (grid.shared_bytes > (48 << 10) - static_bytes) grid.shared_bytes = std::max(grid.shared_bytes, 49 << 10);
     return grid;
   }
 
