@@ -7,4 +7,9 @@ Backend& backend(Device device) {
   return detail::cuda_backend();
 }
 
+StreamScope::StreamScope(Stream stream) : lane_(detail::current_lane, backend(Device::cuda).open_lane(stream)) {}
+
+// NOLINTNEXTLINE(bugprone-exception-escape): the constructor has shown that the backend exists
+StreamScope::~StreamScope() { backend(Device::cuda).close_lane(detail::current_lane, lane_.previous()); }
+
 }  // namespace pb

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <pullback/core/dtype.h>
+#include <pullback/core/scoped.h>
 
 #include <functional>
 #include <memory>
@@ -20,7 +21,8 @@ constexpr auto names_of(Device /*tag*/) { return std::array{"cpu", "cuda"}; }
 /// The same type as `cudaStream_t`.
 using Stream = CUstream_st*;
 
-/// A source of tensor memory, aligned to at least 16 bytes. `release` may be called from any thread.
+/// A source of tensor memory, aligned to at least 16 bytes. `release` may be called from any thread. On the GPU it is
+/// called while work on the memory may still be queued, on the stream that was current in `allocate`.
 class Allocator {
  public:
   virtual ~Allocator() = default;
@@ -56,8 +58,21 @@ class Backend {
 
   virtual ~Backend() = default;
   virtual const DeviceInfo& info() const = 0;
+  /// The allocator and the stream of this thread's lane.
   virtual std::shared_ptr<Allocator> allocator() = 0;
   virtual Stream stream() = 0;
+  /// Gives idle memory back to the system, in every lane.
+  virtual void release_cache() {}
+  /// Whether kernels can reach this address.
+  virtual bool can_reach(const void* /*address*/) const { return true; }
+
+  /// A lane is a stream with the memory cached for it, numbered from 0, the library's own, to 63. `open_lane` gives one
+  /// whose work follows all that this thread has queued; `close_lane` makes the lane `next` follow it.
+  virtual int open_lane(Stream /*stream*/) { return 0; }
+  virtual void close_lane(int /*lane*/, int /*next*/) noexcept {}
+  /// Makes later work in `lane` wait for what is queued in the lanes whose bits are set.
+  virtual void wait_for_lanes(int /*lane*/, std::uint64_t /*others*/) noexcept {}
+
   virtual std::unique_ptr<Event> record() = 0;
   /// Waits for all queued work, and throws the first fault that a kernel reported.
   virtual void synchronize() = 0;
@@ -83,7 +98,23 @@ inline bool has_cuda() { return why_no_cuda().empty(); }
 inline Device default_device() { return has_cuda() ? Device::cuda : Device::cpu; }
 inline void synchronize(Device device) { backend(device).synchronize(); }
 
+/// Queues this thread's GPU work on the host's stream until the scope ends. That work follows what the thread queued
+/// before, and what it queues afterwards follows that, with no wait on the host. A tensor whose `data` was taken in the
+/// scope may be dropped at any time: its memory is not reused until the stream is done with it.
+class StreamScope : Pinned {
+ public:
+  explicit StreamScope(Stream stream);
+  ~StreamScope();
+
+ private:
+  Scoped<int> lane_;
+};
+
+/// The stream that this thread's GPU work goes on.
+inline Stream current_stream() { return backend(Device::cuda).stream(); }
+
 namespace detail {
+inline constinit thread_local int current_lane = 0;
 Backend& cpu_backend();
 Backend& cuda_backend();
 }  // namespace detail

@@ -17,6 +17,11 @@ void set_tf32_allowed(bool on);
 bool debug_mode();
 void set_debug_mode(bool on);
 
+/// The threads that a CPU kernel uses; no result depends on it. 0 restores OpenMP's default. The host's own OpenMP
+/// settings are left alone.
+int cpu_threads();
+void set_cpu_threads(int count);
+
 /// Families of CUDA kernels, from the one that takes every shape to the most specialised.
 enum class KernelPath : std::uint8_t { general, sm80, sm90 };
 constexpr auto names_of(KernelPath /*tag*/) { return std::array{"general", "sm80", "sm90"}; }

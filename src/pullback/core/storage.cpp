@@ -1,8 +1,6 @@
 #include <fmt/format.h>
 #include <pullback/core/storage.h>
 
-#include <atomic>
-
 namespace pb {
 namespace {
 
@@ -35,12 +33,22 @@ Storage::Storage(Index bytes, Device device) : bytes_(bytes), device_(device) {
   allocator_ = scoped_allocator(device) ? *scoped_allocator(device) : owner.allocator();
   Ledger& account = ledger(device);
   // Linux grants more than it has, and kills the process later; the limit turns that into an error now.
-  const Index limit = account.limit > 0 ? account.limit.load() : owner.info().memory;
-  if (bytes <= limit - account.live) data_ = static_cast<std::byte*>(allocator_->allocate(bytes));
+  const Index limit = memory_limit(device);
+  if (bytes <= limit - account.live) {
+    data_ = static_cast<std::byte*>(allocator_->allocate(bytes));
+    if (data_ == nullptr) {
+      owner.release_cache();
+      data_ = static_cast<std::byte*>(allocator_->allocate(bytes));
+    }
+  }
   if (data_ == nullptr) {
     fail<OutOfMemory>("out of memory on ", device, ": asked for ", in_units(bytes), ", while tensors hold ",
                       in_units(account.live), " and the cache ", in_units(allocator_->cached_bytes()), ", of ",
                       in_units(limit));
+  }
+  if (reinterpret_cast<std::uintptr_t>(data_) % 16 != 0) {
+    allocator_->release(data_, bytes);
+    fail("the allocator returned memory that is not aligned to 16 bytes");
   }
   const Index live = account.live += bytes;
   Index peak = account.peak;
@@ -48,8 +56,13 @@ Storage::Storage(Index bytes, Device device) : bytes_(bytes), device_(device) {
   }
 }
 
+Storage::Storage(void* data, Index bytes, Device device, std::shared_ptr<const void> owner)
+    : data_(static_cast<std::byte*>(data)), bytes_(bytes), owner_(std::move(owner)), device_(device) {}
+
+// NOLINTNEXTLINE(bugprone-exception-escape): the backend exists, since its memory does
 Storage::~Storage() {
-  if (data_ == nullptr) return;
+  if (other_lanes_ != 0) backend(device_).wait_for_lanes(lane_, other_lanes_);
+  if (!allocator_) return;
   allocator_->release(data_, bytes_);
   ledger(device_).live -= bytes_;
 }
@@ -64,6 +77,12 @@ void reset_peak_memory(Device device) { ledger(device).peak = ledger(device).liv
 void set_memory_limit(Device device, Index bytes) {
   require(bytes >= 0, "set_memory_limit: bytes must not be negative, got ", bytes);
   ledger(device).limit = bytes;
+  if (bytes > 0) release_cached_memory(device);
+}
+
+Index memory_limit(Device device) {
+  const Index limit = ledger(device).limit;
+  return limit > 0 ? limit : backend(device).info().memory;
 }
 
 }  // namespace pb

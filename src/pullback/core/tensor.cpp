@@ -51,6 +51,25 @@ Tensor Tensor::allocate(const Shape& shape, TensorOptions options) {
   return tensor;
 }
 
+Tensor Tensor::over(std::shared_ptr<Storage> storage, const Shape& shape, TensorOptions options) {
+  const Tensor origin = placeholder({0}, options);
+  origin.data_->storage = std::move(storage);
+  return origin.view(shape, dense_strides(shape));
+}
+
+Tensor borrow(void* data, const Shape& shape, TensorOptions options, std::shared_ptr<const void> owner) {
+  const Index element = size_of(options.dtype), bytes = shape.numel() * element;
+  const Backend& device = backend(options.device);
+  if (bytes > 0) {
+    require(data != nullptr, "borrow: data is null");
+    require(reinterpret_cast<std::uintptr_t>(data) % static_cast<std::uintptr_t>(element) == 0,
+            "borrow: data is not aligned for ", options.dtype);
+    require(device.can_reach(data), "borrow: data is not in memory that ", options.device,
+            " can reach; tensor() copies it there");
+  }
+  return Tensor::over(std::make_shared<Storage>(data, bytes, options.device, std::move(owner)), shape, options);
+}
+
 bool Tensor::overlaps_itself() const {
   if (is_dense()) return false;
   // Taken from the shortest stride up, each axis must step over all that the shorter ones reach.
@@ -67,7 +86,9 @@ bool Tensor::overlaps_itself() const {
   return false;
 }
 
-bool Tensor::is_sole_owner() const { return is_only_handle() && self().storage.use_count() == 1 && !overlaps_itself(); }
+bool Tensor::is_sole_owner() const {
+  return is_only_handle() && self().storage.use_count() == 1 && !storage().is_borrowed() && !overlaps_itself();
+}
 
 Tensor Tensor::set_wants_grad(bool wanted) const {
   require(!wanted || is_float(dtype()), "set_wants_grad: only float tensors have gradients, got ", *this);
@@ -102,10 +123,7 @@ Tensor Tensor::view(const Shape& shape, const Shape& strides, Index offset) cons
 Tensor Tensor::reinterpreted(DType other, const Shape& shape, const Shape& strides) const {
   const Index first_byte = self().offset * size_of(dtype());
   require(first_byte % size_of(other) == 0, "reinterpreted: this ", *this, " tensor is not aligned for ", other);
-  const Tensor origin = placeholder({0}, options(other));
-  origin.data_->storage = data_->storage;
-  origin.data_->offset = first_byte / size_of(other);
-  return origin.view(shape, strides);
+  return over(data_->storage, {0}, options(other)).view(shape, strides, first_byte / size_of(other));
 }
 
 Tensor Tensor::reshaped(const Shape& shape) const {

@@ -4,6 +4,7 @@
 #include <pullback/core/shape.h>
 #include <pullback/core/storage.h>
 
+#include <iosfwd>
 #include <map>
 #include <vector>
 
@@ -36,6 +37,8 @@ class Tensor {
   Tensor() = default;
   /// A dense tensor with unspecified contents.
   static Tensor allocate(const Shape& shape, TensorOptions options);
+  /// A dense tensor at the start of `storage`.
+  static Tensor over(std::shared_ptr<Storage> storage, const Shape& shape, TensorOptions options);
   /// A shape, a dtype and a device, with no contents.
   static Tensor placeholder(const Shape& shape, TensorOptions options);
 
@@ -106,6 +109,14 @@ class Tensor {
     return {host.data<T>(), host.data<T>() + numel()};
   }
 
+  /// Fills `values`, a vector, array or span of as many elements, in row-major order. It waits for the GPU.
+  template <class Values>
+  void copy_to(Values&& values) const {
+    using T = std::remove_reference_t<decltype(*std::data(values))>;
+    copy_to(std::data(values), std::ssize(values), dtype_of<T>());
+  }
+  void copy_to(void* values, Index count, DType dtype) const;
+
   /// Whether tapes differentiate with respect to this tensor. Only float tensors can want a gradient.
   bool wants_grad() const { return self().wants_grad; }
   Tensor set_wants_grad(bool wanted = true) const;
@@ -140,6 +151,9 @@ class Tensor {
 };
 
 std::string to_string(const Tensor& tensor);  ///< "bf16[8, 512]"
+
+/// Prints the dtype, the shape and the values, with only the ends of the long axes of a large tensor.
+std::ostream& operator<<(std::ostream& out, const Tensor& tensor);
 
 using NamedTensors = std::map<std::string, Tensor, std::less<>>;
 
@@ -181,6 +195,26 @@ Tensor tensor(const Values& values, const Shape& shape, Device device = Device::
 template <class T>
 Tensor tensor(std::initializer_list<T> values, Device device = Device::cpu) {
   return tensor(values, {std::ssize(values)}, device);
+}
+
+/// A dense tensor over the host's own memory, with no copy; `view` gives it other strides. The memory must outlive
+/// every view of it and all work queued on them. `owner` is dropped with the last view. The library writes to the
+/// memory only if told to, as by an optimiser or `assign`, and cannot see the host's writes: see `mutable_data`.
+Tensor borrow(void* data, const Shape& shape, TensorOptions options, std::shared_ptr<const void> owner = {});
+
+/// The same for a vector, array or span, whose elements give the dtype.
+template <class Values>
+  requires requires(Values& values) { std::data(values); }
+Tensor borrow(Values& values, const Shape& shape, Device device = Device::cpu) {
+  using T = std::remove_reference_t<decltype(*std::data(values))>;
+  static_assert(!std::is_const_v<T>, "borrow needs writable memory; tensor() copies from memory that is not");
+  require(std::ssize(values) == shape.numel(), "borrow: the shape ", shape, " needs ", shape.numel(), " values, got ",
+          std::size(values));
+  return borrow(std::data(values), shape, {dtype_of<T>(), device});
+}
+template <class T, std::size_t N>
+Tensor borrow(std::span<T, N>&& values, const Shape& shape, Device device = Device::cpu) {
+  return borrow(values, shape, device);
 }
 
 /// Reads a tensor back without stalling the GPU: `get` waits only for the work queued before the constructor ran.

@@ -37,8 +37,14 @@ Tensor Tensor::copy(TensorOptions options) const {
   return result;
 }
 
+void Tensor::copy_to(void* values, Index count, DType dtype) const {
+  require(count == numel(), "copy_to: this ", *this, " tensor has ", numel(), " elements, but there is room for ",
+          count);
+  assign(borrow(values, shape(), {dtype, Device::cpu}), *this);
+}
+
 void assign(const Tensor& to, const Tensor& from, Location where) {
-  const bool separate = &to.storage() != &from.storage() && to.device() == from.device();
+  const bool separate = !to.storage().overlaps(from.storage()) && to.device() == from.device();
   const bool as_is = separate || (to.device() != from.device() && to.shape() == from.shape());
   Tensor source = as_is ? from : from.copy(to.options());
   try {

@@ -1,72 +1,61 @@
-// The GPU as a device: one stream, the memory cached for it, and the faults that its kernels report.
+// The GPU as a device: transfers, and the faults that its kernels report.
 #include <fmt/format.h>
+#include <pullback/backends/cuda/lanes.h>
 #include <pullback/backends/cuda/primitives.h>
 #include <pullback/backends/cuda/staging.h>
 
 #include <atomic>
-#include <cstdlib>
 
 namespace pb {
 namespace cuda {
 namespace {
 
-class DriverAllocator final : public Allocator {
- public:
-  void* allocate(Index bytes) override {
-    void* data = nullptr;
-    const cudaError_t status = cudaMalloc(&data, static_cast<std::size_t>(bytes));
-    if (status == cudaErrorMemoryAllocation) return cudaGetLastError(), nullptr;
-    check(status, "allocating memory");
-    return data;
-  }
-  // This waits for the GPU. It fails only if the context is gone, as at exit, and the memory with it.
-  void release(void* data, Index /*bytes*/) noexcept override { cudaFree(data); }
-};
-
-/// With PULLBACK_NO_CACHE=1 each tensor is an allocation of its own, whose bounds compute-sanitizer can see.
-std::shared_ptr<Allocator> make_allocator() {
-  const char* no_cache = std::getenv("PULLBACK_NO_CACHE");
-  std::shared_ptr<Allocator> driver = std::make_shared<DriverAllocator>();
-  if (no_cache != nullptr && std::string_view(no_cache) == "1") return driver;
-  return std::make_shared<CachingAllocator>(driver);
-}
-
 class CudaBackend final : public Backend {
  public:
   CudaBackend() {
-    require<InputError>(has_cuda(), "cuda is not available: ", why_no_cuda());
     cudaDeviceProp card{};
     check(cudaGetDeviceProperties(&card, 0), "opening the GPU");
     info_ = {card.name, card.multiProcessorCount, card.major * 10 + card.minor, static_cast<Index>(card.totalGlobalMem),
              card.l2CacheSize};
-    check(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking), "opening the GPU");
     check(cudaMalloc(reinterpret_cast<void**>(&claimed_), sizeof(int)), "opening the GPU");
     check(cudaHostAlloc(reinterpret_cast<void**>(&record_), sizeof(FaultRecord), cudaHostAllocMapped),
           "opening the GPU");
     clear_fault();
+    check(cudaStreamSynchronize(stream()), "opening the GPU");
   }
 
   const DeviceInfo& info() const override { return info_; }
-  std::shared_ptr<Allocator> allocator() override { return allocator_; }
-  Stream stream() override { return stream_; }
-  std::unique_ptr<Event> record() override { return std::make_unique<CudaEvent>(stream_, true); }
+  std::shared_ptr<Allocator> allocator() override { return lanes_.allocator(); }
+  Stream stream() override { return lanes_.stream(); }
+  void release_cache() override { lanes_.release_cache(); }
+  int open_lane(Stream lent) override { return lanes_.open(lent); }
+  void close_lane(int lane, int next) noexcept override { lanes_.close(lane, next); }
+  void wait_for_lanes(int lane, std::uint64_t others) noexcept override { lanes_.wait_for(lane, others); }
+
+  bool can_reach(const void* address) const override {
+    cudaPointerAttributes attributes{};
+    check(cudaPointerGetAttributes(&attributes, address), "looking up an address");
+    return attributes.devicePointer == address && (attributes.type != cudaMemoryTypeDevice || attributes.device == 0);
+  }
+
+  std::unique_ptr<Event> record() override { return std::make_unique<CudaEvent>(stream(), true); }
   Fault fault(const char* message) const { return {claimed_, record_, message}; }
 
   void synchronize() override {
-    check(cudaStreamSynchronize(stream_), "running queued work");
+    check(cudaStreamSynchronize(stream()), "running queued work");
     throw_fault();
   }
 
-  void copy(const Tensor& to, const Tensor& from) override { cuda::copy(stream_, to, from); }
-  void fill(const Tensor& to, double value) override { cuda::fill(stream_, to, value); }
-  void add(const Tensor& to, std::span<const Tensor> terms) override { cuda::add(stream_, to, terms); }
+  void copy(const Tensor& to, const Tensor& from) override { cuda::copy(stream(), to, from); }
+  void fill(const Tensor& to, double value) override { cuda::fill(stream(), to, value); }
+  void add(const Tensor& to, std::span<const Tensor> terms) override { cuda::add(stream(), to, terms); }
 
   void upload(void* to, const void* host, Index bytes) override {
     if (bytes > Staging::largest) {
       queue_copy(to, host, bytes);
-      return check(cudaStreamSynchronize(stream_), "copying to the GPU");
+      return check(cudaStreamSynchronize(stream()), "copying to the GPU");
     }
-    staging_.run(stream_, bytes, [&](void* buffer) {
+    staging_.run(stream(), bytes, [&](void* buffer) {
       std::memcpy(buffer, host, static_cast<std::size_t>(bytes));
       queue_copy(to, buffer, bytes);
     });
@@ -77,10 +66,10 @@ class CudaBackend final : public Backend {
     if (bytes > Staging::largest) {
       transfer.buffer = std::shared_ptr<std::byte[]>(new std::byte[static_cast<std::size_t>(bytes)]);
       queue_copy(transfer.buffer.get(), from, bytes);
-      transfer.done = std::make_shared<CudaEvent>(stream_, false);
+      transfer.done = std::make_shared<CudaEvent>(stream(), false);
       transfer.done->wait();
     } else {
-      transfer = staging_.run(stream_, bytes, [&](void* buffer) { queue_copy(buffer, from, bytes); });
+      transfer = staging_.run(stream(), bytes, [&](void* buffer) { queue_copy(buffer, from, bytes); });
     }
     return [this, transfer, bytes](void* host) {
       transfer.done->wait();
@@ -91,12 +80,12 @@ class CudaBackend final : public Backend {
 
  private:
   void queue_copy(void* to, const void* from, Index bytes) {
-    check(cudaMemcpyAsync(to, from, static_cast<std::size_t>(bytes), cudaMemcpyDefault, stream_), "copying");
+    check(cudaMemcpyAsync(to, from, static_cast<std::size_t>(bytes), cudaMemcpyDefault, stream()), "copying");
   }
 
   void clear_fault() {
     record_->message = nullptr;
-    check(cudaMemsetAsync(claimed_, 0, sizeof(int), stream_), "clearing a fault");
+    check(cudaMemsetAsync(claimed_, 0, sizeof(int), stream()), "clearing a fault");
   }
 
   void throw_fault() {
@@ -109,8 +98,7 @@ class CudaBackend final : public Backend {
   }
 
   DeviceInfo info_;
-  Stream stream_ = nullptr;
-  std::shared_ptr<Allocator> allocator_ = make_allocator();
+  Lanes lanes_;
   Staging staging_;
   std::mutex fault_mutex_;
   int* claimed_ = nullptr;
@@ -118,6 +106,7 @@ class CudaBackend final : public Backend {
 };
 
 CudaBackend& instance() {
+  require<InputError>(has_cuda(), "cuda is not available: ", why_no_cuda());
   static auto* const backend = new CudaBackend;  // never destroyed: global tensors may outlive main
   return *backend;
 }

@@ -1,0 +1,86 @@
+#include <pullback/backends/cuda/lanes.h>
+#include <pullback/core/caching_allocator.h>
+#include <pullback/core/storage.h>
+
+#include <algorithm>
+#include <cstdlib>
+
+namespace pb::cuda {
+namespace {
+
+class DriverAllocator final : public Allocator {
+ public:
+  void* allocate(Index bytes) override {
+    void* data = nullptr;
+    const cudaError_t status = (held_ += bytes) > memory_limit(Device::cuda)
+                                   ? cudaErrorMemoryAllocation
+                                   : cudaMalloc(&data, static_cast<std::size_t>(bytes));
+    if (status == cudaSuccess) return data;
+    held_ -= bytes;
+    if (status != cudaErrorMemoryAllocation) check(status, "allocating memory");
+    cudaGetLastError();
+    return nullptr;
+  }
+
+  // This waits for the GPU. It fails only if the context is gone, as at exit, and the memory with it.
+  void release(void* data, Index bytes) noexcept override {
+    cudaFree(data);
+    held_ -= bytes;
+  }
+
+ private:
+  std::atomic<Index> held_ = 0;
+};
+
+}  // namespace
+
+Lanes::Lanes() {
+  // With PULLBACK_NO_CACHE=1 each tensor is an allocation of its own, whose bounds compute-sanitizer can see.
+  const char* no_cache = std::getenv("PULLBACK_NO_CACHE");
+  const bool cached = no_cache == nullptr || std::string_view(no_cache) != "1";
+  const std::shared_ptr<Allocator> driver = std::make_shared<DriverAllocator>();
+  for (Lane& lane : lanes_) lane.allocator = cached ? std::make_shared<CachingAllocator>(driver) : driver;
+  check(cudaStreamCreateWithFlags(&lanes_[0].stream, cudaStreamNonBlocking), "opening the GPU");
+  check(cudaEventCreateWithFlags(&event_, cudaEventDisableTiming), "opening the GPU");
+  lanes_[0].scopes = 1;
+}
+
+cudaError_t Lanes::order(Stream earlier, Stream later) const noexcept {
+  if (earlier == later) return cudaSuccess;
+  const cudaError_t status = cudaEventRecord(event_, earlier);
+  return status != cudaSuccess ? status : cudaStreamWaitEvent(later, event_);
+}
+
+int Lanes::open(Stream stream) {
+  require(stream != cudaStreamPerThread,
+          "StreamScope: cudaStreamPerThread names another stream on each thread; create a stream");
+  const std::lock_guard lock(mutex_);
+  auto* lane = std::ranges::find_if(lanes_, [&](const Lane& l) { return l.scopes > 0 && l.stream == stream; });
+  if (lane == lanes_.end()) lane = std::ranges::find(lanes_, 0, &Lane::scopes);
+  require(lane != lanes_.end(), "StreamScope: at most ", lanes_.size() - 1, " streams can be lent at once");
+  check(order(stream_of(0), stream), "joining the lent stream");
+  check(order(this->stream(), stream), "joining the lent stream");
+  if (lane->scopes++ == 0) lane->stream = stream;
+  return static_cast<int>(lane - lanes_.begin());
+}
+
+// Ordering fails only if the context is gone, and the next call that can throw reports that.
+void Lanes::close(int lane, int next) noexcept {
+  const std::lock_guard lock(mutex_);
+  order(stream_of(lane), stream_of(0));
+  if (next != 0) order(stream_of(lane), stream_of(next));
+  --lanes_[static_cast<std::size_t>(lane)].scopes;
+}
+
+void Lanes::wait_for(int lane, std::uint64_t others) noexcept {
+  const std::lock_guard lock(mutex_);
+  for (int other = 0; others != 0; ++other, others >>= 1) {
+    if ((others & 1) != 0) order(stream_of(other), stream_of(lane));
+  }
+}
+
+void Lanes::release_cache() {
+  for (const Lane& lane : lanes_) lane.allocator->trim();
+}
+
+}  // namespace pb::cuda

@@ -1,0 +1,46 @@
+// The library's stream and those that the host lends, each with its own cache of memory.
+//
+// A cache hands a freed block straight to the next tensor, which is safe because its stream runs the old user's work
+// first. If other streams used the block too, its own stream is made to wait for them before it is freed.
+//
+// A lent stream may be destroyed once its scopes have ended. So on closing, a lane hands its history to lane 0, which
+// stands in for it from then on; and on opening, a lane waits for lane 0, so it can serve any stream.
+#pragma once
+
+#include <pullback/backends/cuda/runtime.h>
+
+#include <mutex>
+
+namespace pb::cuda {
+
+class Lanes {
+ public:
+  Lanes();
+
+  /// Of this thread's lane.
+  Stream stream() const { return at(detail::current_lane).stream; }
+  const std::shared_ptr<Allocator>& allocator() const { return at(detail::current_lane).allocator; }
+
+  /// See `Backend`.
+  int open(Stream stream);
+  void close(int lane, int next) noexcept;
+  void wait_for(int lane, std::uint64_t others) noexcept;
+  void release_cache();
+
+ private:
+  struct Lane {
+    Stream stream = nullptr;
+    std::shared_ptr<Allocator> allocator;
+    int scopes = 0;
+  };
+
+  const Lane& at(int lane) const { return lanes_[static_cast<std::size_t>(lane)]; }
+  Stream stream_of(int lane) const { return at(at(lane).scopes > 0 ? lane : 0).stream; }
+  cudaError_t order(Stream earlier, Stream later) const noexcept;
+
+  std::mutex mutex_;
+  std::array<Lane, 64> lanes_;
+  cudaEvent_t event_ = nullptr;  // a wait takes the event's state at that moment, so one serves them all
+};
+
+}  // namespace pb::cuda
