@@ -59,6 +59,29 @@ DEVICE_TEST_CASE("compose can be a whole op, on the tape and off it") {
   CHECK(vjp(saved, {{"y", full({2}, 2, x.options())}}).at("x").to_vector() == Values{24, 54});
 }
 
+TEST_CASE("no gradient flows through the constant fields of a composed op") {
+  const Tensor w = leaf({3});
+  Tape tape;
+  const Masked op = call(Masked{w, w});
+  CHECK(tape.backward(op.y + op.copy)[w].item() == 3);
+}
+
+TEST_CASE("a composed op keeps its held values and its random numbers in backward") {
+  const Tensor x = ones({64}).set_wants_grad();
+  Tape tape;
+  const Tensor y = call(Noisy{x}).y;  // 4 x or 0, with the gain held at 2
+  CHECK(tape.backward(sum(y))[x].to_vector() == y.to_vector());
+  CHECK(max(y).item() == 4);
+}
+
+TEST_CASE("an in-place op never sees its own writes, and cannot save what it overwrites") {
+  const Tensor x = tensor({1.0, 2.0});
+  CHECK(call(AddReversed{x, x}).y.to_vector() == Values{3, 3});
+  Tape tape;
+  const Tensor y = call(AddReversed{clone(leaf({1, 2})), ones({2})}).y;
+  CHECK_ERROR(tape.backward(sum(y)), "saved x, but add_reversed_");
+}
+
 GPU_TEST_CASE("an op with no kernel for the GPU is an error there") {
   const Tensor x = ones({2}, {.device = Device::cuda});
   CHECK_ERROR(call(SumAndProduct{x, x}), "sum_and_product: no kernel", "cuda");

@@ -81,6 +81,23 @@ TEST_CASE("a block that would not repeat itself is an error") {
   CHECK_ERROR(tape.backward(y), "recompute (recompute_test.cpp:", "other ops");
 }
 
+TEST_CASE("a block whose constants or attributes change before backward is an error") {
+  const Tensor x = leaf({2}), table = tensor({2.0F, 3.0F});
+  Tensor factor;
+  double number = 0;
+  const auto backward_after = [&](const std::function<void()>& change) {
+    factor = table.narrowed(0, 0, 1);
+    Tape tape;
+    const Tensor y = recompute([&] { return x * factor * number; });
+    change();
+    tape.backward(y);
+  };
+  backward_after([] {});
+  CHECK_ERROR(backward_after([&] { factor = table.narrowed(0, 1, 1); }), "on other tensors");
+  CHECK_ERROR(backward_after([&] { factor = ones({1}); }), "on other tensors");
+  CHECK_ERROR(backward_after([&] { number = 5; }), "other ops");
+}
+
 TEST_CASE("a cheap output is not recomputed from an input that has changed") {
   const Tensor x = ones({1, 2}), gain = leaf({1, 2}), w = ones({3, 2}).set_wants_grad();
   Tape tape({.recompute_cheap = true});

@@ -1,5 +1,7 @@
 #include <pthread.h>
 
+#include <thread>
+
 #include "testing.h"
 #include "toy_ops.h"
 
@@ -22,7 +24,7 @@ DEVICE_TEST_CASE("a VJP takes its cotangent's buffer only from a sole owner") {
     Tape tape;
     std::vector<Seed> seeds{{scale_(clone(x), 3), ones({2}, x.options())}};
     const void* address = seeds[0].cotangent.address();
-    const Tensor kept = keep_seed ? seeds[0].cotangent.view() : Tensor();
+    const Tensor kept = keep_seed ? seeds[0].cotangent.detached() : Tensor();
     const Tensor gradient = tape.backward(std::move(seeds))[x];
     CHECK(gradient.to_vector() == Values{3, 3});
     return gradient.address() == address;
@@ -117,12 +119,46 @@ TEST_CASE("a tape is used once, and only for its own results") {
   CHECK_ERROR(tape.backward(loss), "has been used");
 }
 
-TEST_CASE("tapes may end in any order") {
+TEST_CASE("nothing that would lose a gradient passes in silence") {
+  const Tensor w = leaf({1, 2}), buffer = zeros({2});
+  Tape tape;
+  const Tensor h = w * 2;
+  for (const Tensor& tracked : {w, h}) {
+    CHECK_ERROR(tracked.reshaped({2, 1}), "gradient would be lost");
+    CHECK_ERROR(tracked.dense(), "gradient would be lost");
+    CHECK_ERROR(tracked.copy(), "gradient would be lost");
+    CHECK_ERROR(assign(buffer, tracked), "assign", "gradient would be lost");
+  }
+  assign(buffer, h.detached());
+  CHECK(buffer.to_vector() == h.to_vector());
+
+  Tensor inside;
+  {
+    const Tape inner;
+    inside = w * 3;
+  }
+  CHECK_ERROR(h + inside, "add: b was computed on an inner tape");
+  CHECK(tape.backward(sum(h + stop_gradient(inside)))[w].to_vector() == Values{2, 2});
+}
+
+DEVICE_TEST_CASE("the gradient of a bf16 leaf is not rounded on its way through a product or a view") {
+  const Tensor x = ones({257, 1}, {DType::bf16, device}), w = ones({1, 1}, x.options()).set_wants_grad();
+  const std::function<Tensor()> spellings[] = {
+      [&] { return matmul(x, w); }, [&] { return matmul(x, transpose(w)); }, [&] { return x * reshape(w, {1}); },
+      [&] { return linear(x, slice(w, 0, 0, 1)); }, [&] { return linear(x, split(w, {1, 0}, 0)[0]); }};
+  for (const auto& product : spellings) {
+    Tape tape;
+    CHECK(tape.backward(sum(product()))[w].item() == 257);
+  }
+}
+
+TEST_CASE("tapes may end in any order, and on any thread") {
   const Tensor x = leaf({3});
   auto tape = std::make_unique<Tape>();
   tape = std::make_unique<Tape>();
   CHECK(tape->backward(x * x)[x].item() == 6);
-  tape.reset();
+  tape = std::make_unique<Tape>();
+  std::jthread([&] { tape.reset(); }).join();
   CHECK((x * x).item() == 9);
 }
 
@@ -135,7 +171,7 @@ TEST_CASE("overwriting a saved tensor is an error that names the reader and the 
     tape.backward(loss);
   };
   const std::string reader = "backward: rms_norm (tape_test.cpp:";
-  CHECK_ERROR(backward_after([](const Tensor& w) { fill(w.narrowed(0, 1, 1), 0); }), reader,
+  CHECK_ERROR(backward_after([](const Tensor& w) { fill(w.detached().narrowed(0, 1, 1), 0); }), reader,
               "saved weight, but fill (tape_test.cpp:");
   CHECK_ERROR(backward_after([](const Tensor& w) { call(Increment{w}); }), reader, "but increment (");
   CHECK_ERROR(backward_after([](const Tensor& w) { *w.mutable_data<float>() = 0; }), reader, "but mutable_data (");

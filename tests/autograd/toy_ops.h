@@ -91,4 +91,44 @@ struct Normalize {
   static void samples(Samples& s) { s.test("N=3"); }
 };
 
+/// y = x mask, and a constant copy of x.
+struct Masked {
+  In<"*S"> x;
+  In<"*S", constant> mask;
+  Out<"*S"> y{};
+  Out<"*S", constant> copy{};
+  PB_OP("masked", x, mask, y, copy);
+
+  void compose() { y = x * mask, copy = x * 1; }
+  static void samples(Samples& s) { s.test("S=3"); }
+};
+
+/// y = dropout(x) gain, where gain = 2 x is held.
+struct Noisy {
+  In<"*S"> x;
+  Out<"*S"> y{};
+  Out<"*S", held> gain{};
+  PB_OP("noisy", x, y, gain);
+
+  void compose() {
+    if (!gain.given()) gain = x * 2;
+    y = dropout(x, 0.5) * gain;
+  }
+  static void samples(Samples& s) { s.test("S=3"); }
+};
+
+/// x += reversed(u), in a loop that would read its own writes if the two shared memory. It wrongly saves x, too.
+struct AddReversed {
+  In<"N", saved> x;
+  In<"N", constant> u;
+  Out<"N", reused<"x">> y{};
+  PB_OP("add_reversed_", x, u, y);
+
+  void cpu() {
+    for (Index i = 0; i < x.numel(); ++i) y.row(0)[i] += u.row(0)[x.numel() - 1 - i];
+  }
+  void vjp() { x.grad = y.grad; }
+  static void samples(Samples& s) { s.test("N=3"); }
+};
+
 }  // namespace toy

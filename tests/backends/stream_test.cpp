@@ -93,6 +93,17 @@ GPU_TEST_CASE("the host's device buffer is used in place, in the order of its st
   CHECK_ERROR(borrow(pageable, {4}, Device::cuda), "borrow", "not in memory that cuda can reach");
 }
 
+GPU_TEST_CASE("the owner of a borrowed buffer is kept until the GPU is done with it") {
+  const Tensor buffer = ones({8}, on_gpu);
+  cold_then_warm([&](double /*value*/) {
+    cudaError_t when_dropped = cudaErrorUnknown;
+    delay(current_stream());
+    clone(borrow(buffer.address(), {8}, on_gpu,
+                 {&when_dropped, [](cudaError_t* status) { *status = cudaStreamQuery(current_stream()); }}));
+    CHECK(when_dropped == cudaSuccess);
+  });
+}
+
 GPU_TEST_CASE("any number of streams can be lent in turn, the default one too") {
   Tensor total = zeros({}, on_gpu);
   for (int i = 0; i < 200; ++i) {

@@ -34,8 +34,8 @@ struct Problem {
   AttentionOptions options;
 
   Results solve() const {
-    const Tensor leaf_q = q.view().set_wants_grad(), leaf_k = k.view().set_wants_grad(),
-                 leaf_v = v.view().set_wants_grad();
+    const Tensor leaf_q = q.detached().set_wants_grad(), leaf_k = k.detached().set_wants_grad(),
+                 leaf_v = v.detached().set_wants_grad();
     Tape tape;
     const Tensor o = attention(leaf_q, leaf_k, leaf_v, options);
     const Gradients gradients = tape.backward({{o, cotangent}});

@@ -6,6 +6,8 @@
 using namespace pb;
 using Values = std::vector<double>;
 
+static_assert(!std::is_convertible_v<const char*, Location>, "gelu(x, \"tanh\") must not compile");
+
 DEVICE_TEST_CASE("unary functions have their textbook values") {
   const Tensor x = tensor({0.5F}, device);
   const std::pair<Tensor, double> expected[] = {
@@ -51,6 +53,7 @@ DEVICE_TEST_CASE("mixed dtypes promote, and integers stay exact") {
   CHECK((ids / 2).to_vector() == Values{3.5, -50});
   CHECK(((ids != -100) + (ids > 0)).to_vector() == Values{2, 0});
   CHECK((ids + (Index{1} << 40)).to_vector<Index>()[0] == (Index{1} << 40) + 7);
+  CHECK_ERROR(ids + ((Index{1} << 53) + 1), "add", "number must be whole and at most");
   CHECK((tensor({(Index{1} << 60) + 1}, device) - 1).item<Index>() == Index{1} << 60);
 }
 
@@ -82,6 +85,6 @@ LARGE_TEST_CASE("elementwise ops and copies reach past 2^31 elements") {
   x.set_wants_grad();
   Tape tape;
   const Tensor last = slice(square(x + row), 0, -1, 262144);
-  CHECK(testing::identical(last.reshaped({8960}), square(row * 2)));
+  CHECK(testing::identical(reshape(last, {8960}), square(row * 2)));
   CHECK(testing::relative_error(tape.backward(sum(last))[x].narrowed(0, 262143, 1).reshaped({8960}), row * 4) == 0);
 }

@@ -27,7 +27,7 @@ std::pair<Index, Index> pair_of(RopeStyle style, Index i, Index pairs) {
 /// The output of `f(x)`, and the gradient of x in x's dtype.
 template <class F>
 std::pair<Tensor, Tensor> pull_back(const F& f, const Tensor& x, const Tensor& cotangent) {
-  const Tensor leaf = x.view().set_wants_grad();
+  const Tensor leaf = x.detached().set_wants_grad();
   Tape tape;
   const Tensor y = f(leaf);
   return {y, tape.backward({{y, cotangent}})[leaf].copy(x.options())};
@@ -135,7 +135,7 @@ DEVICE_TEST_CASE("rope_: a cotangent that anything else can see is left alone") 
   const Tensor twice = pull_back([&](const Tensor& leaf) { return in_place(leaf) + in_place(leaf); }, x, seed).second;
   CHECK(identical(twice, pull_back(plain, x, seed).second * 2));
 
-  const Tensor leaf = x.view().set_wants_grad();
+  const Tensor leaf = x.detached().set_wants_grad();
   Tape tape;
   std::vector<Seed> broadcast(1);
   broadcast[0] = {in_place(leaf), ones({}, x.options()).expanded(x.shape())};

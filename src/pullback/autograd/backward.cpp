@@ -19,6 +19,7 @@ void Recording::backward(std::vector<Seed> seeds, Gradients& total) {
   require(!in_block_, "backward: cannot start inside a recomputed block");
   plant(std::move(seeds));
   used_ = true;
+  const Untaped hide_outer_tapes;
   try {
     finish_leaves(total);
     while (!nodes_.empty()) {
@@ -70,7 +71,8 @@ void Recording::pull_back_node(Node node, Gradients& total) {
         GradientSum copy = result.sum;
         deposit(total, result.tensor, copy);
       }
-      output->grad = result.sum.take(output->dtype());
+      const bool keep_wide = result.is_leaf_memory && output.def->has(Flag::wide_grad);
+      output->grad = result.sum.take(keep_wide ? widened(output->dtype()) : output->dtype());
       reached = true;
     }
     if (!reached) return;
@@ -105,6 +107,7 @@ void Recording::restore_dropped(const Node& node, std::span<const FieldRef> fiel
 void Recording::rerun(const Block& block) {
   const auto first = results_.begin() + block.results_before, last = results_.begin() + block.results_after;
   if (std::all_of(first, last, [](const Value& result) { return result.sum.empty(); })) return;
+  const std::uint64_t first_storage = Storage::next_serial();
   {
     const Scoped recording(rerunning_, true);
     const Scoped unpaused(pauses_, pause_count());
@@ -115,13 +118,15 @@ void Recording::rerun(const Block& block) {
     reads_.clear();
     block.function();
   }
-  const auto same_step = [](const Read& a, const Read& b) {
-    return a.field == b.field && a.value == b.value && a.numel == b.numel;
+  const auto same_step = [&](const Read& now, const Read& then) {
+    const bool both_made_inside = now.storage > first_storage && then.storage > block.first_storage;
+    return now.field == then.field && now.attrs == then.attrs && now.value == then.value && now.numel == then.numel &&
+           now.offset == then.offset && (now.storage == then.storage || both_made_inside);
   };
   require(result_count_ == block.results_after &&
               std::equal(reads_.begin(), reads_.end(), block.reads.begin(), block.reads.end(), same_step),
           "backward: the block given to recompute (", block.where,
-          ") ran other ops, or on other tensors, the second time");
+          ") ran other ops, or on other tensors, the second time\n  capture by value whatever changes before backward");
   for (std::size_t i = 0; i < reads_.size(); ++i) {
     const Read& read = reads_[i];
     require(read.version == block.reads[i].version, "backward: ", read.op->name, " (", read.where, ") must read ",

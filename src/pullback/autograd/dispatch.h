@@ -2,6 +2,7 @@
 #pragma once
 
 #include <pullback/autograd/observer.h>
+#include <pullback/core/generator.h>
 #include <pullback/core/op.h>
 
 namespace pb {
@@ -12,6 +13,7 @@ struct Saved {
   TensorOptions options;  ///< The op's dtype and device.
   ScopeName scope;
   Location where;
+  Generator random;       ///< As it was before the call, so that a `compose` can be run again.
   bool declined = false;  ///< `cuda_applies` said no, so the CUDA VJP does not apply either.
 };
 

@@ -1,4 +1,5 @@
 #include <pullback/autograd/invocation.h>
+#include <pullback/autograd/tape.h>
 
 namespace pb {
 namespace detail {
@@ -39,15 +40,27 @@ Invocation::Invocation(OpRef op, Location where)
           "; give the op one, or a compose()");
 }
 
-bool Invocation::is_plain_composition() const { return forward_.kind == Kind::composed && vjp_.kind == Kind::composed; }
+// A `held` value must be replaceable from outside, so its op stays one node.
+bool Invocation::is_plain_composition() const {
+  return forward_.kind == Kind::composed && vjp_.kind == Kind::composed &&
+         std::ranges::none_of(op_.def().fields, [](const FieldDef& def) { return def.has(Flag::held); });
+}
 
 void Invocation::run_inline() {
+  const auto detach_constants = [&](Role role) {
+    for (const FieldRef& field : fields_) {
+      if (field.def->role == role && !field.def->differentiable() && field->defined()) field->set(field->detached());
+    }
+  };
+  detach_constants(Role::input);
   op_.def().compose(op_.object());
   check_results();
+  detach_constants(Role::output);
   frame_.finish();
 }
 
 void Invocation::run(std::uint64_t tape) {
+  const Untaped untaped;
   prepare_inputs();
   prepare_results();
   run_kernel(forward_, op_, fields_, Pass::forward, signature_.options());
@@ -60,7 +73,7 @@ void Invocation::run(std::uint64_t tape) {
   for (const FieldRef& field : fields_) {
     // A result gets a history of its own, so it cannot be the same tensor as anything else.
     const bool shared = field->defined() && !field->is_only_handle() && !field.def->has(Flag::reused);
-    if (field.def->role == Role::output && shared) field->set(field->view());
+    if (field.def->role == Role::output && shared) field->set(field->detached());
   }
   frame_.finish();
 }
@@ -75,10 +88,22 @@ void Invocation::prepare_inputs() {
     const bool mutated = def.has(Flag::mutated);
     require(!mutated || !input->overlaps_itself(), "cannot overwrite ", input, ", whose elements overlap");
     const DType dtype = def.has(Flag::fixed_dtype) ? def.dtype : input->dtype();
-    if (dtype == input->dtype() && (def.has(Flag::strided) || (input->is_dense() && input->is_aligned()))) continue;
-    if (mutated) stand_ins_.emplace_back(input.field, *input);
-    input->set(input->copy(input->options(dtype)));
+    const bool well_placed = def.has(Flag::strided) || (input->is_dense() && input->is_aligned());
+    if (dtype != input->dtype() || !well_placed || is_overwritten(input)) {
+      if (mutated) stand_ins_.emplace_back(input.field, *input);
+      input->set(input->copy(input->options(dtype)));
+    }
+    input->state.version = input->storage().version();
   }
+}
+
+/// Whether the op works in place on another input that may share this one's memory.
+bool Invocation::is_overwritten(const FieldRef& input) const {
+  return std::ranges::any_of(op_.def().fields, [&](const FieldDef& output) {
+    if (!output.has(Flag::reused)) return false;
+    const Field& target = op_.field(output.linked);
+    return &target != input.field && target.storage().overlaps(input->storage());
+  });
 }
 
 void Invocation::prepare_results() {
@@ -122,14 +147,15 @@ void Invocation::check_results() {
 }
 
 Saved Invocation::save() const {
-  Saved saved{AnyOp(op_), signature_.options(), NameScope::current(), where_, declined_};
+  Saved saved{AnyOp(op_), signature_.options(), NameScope::current(), where_, random_, declined_};
   for (const FieldRef& field : saved.op.fields()) {
     if (!field->defined()) continue;
     const FieldDef& def = *field.def;
     const bool reruns = vjp_.kind == Kind::composed && (def.role == Role::input || def.has(Flag::held));
     if (reruns || def.role == Role::aux || def.has(Flag::saved) ||
         (def.has(Flag::saved_for) && op_.field(def.linked).wants_grad())) {
-      field->state.version = field->storage().version();
+      // An input keeps the version it came with, so an op that overwrites what it saves is caught like any other.
+      if (def.role != Role::input || def.has(Flag::mutated)) field->state.version = field->storage().version();
       field->state.given = def.has(Flag::held);
     } else {
       field->set(Tensor::placeholder(field->shape(), field->options()));
@@ -142,6 +168,7 @@ Saved Invocation::save() const {
 
 void infer(OpRef op, Location where) {
   detail::with_op_context(op, where, [&] {
+    const Untaped untaped;
     const std::vector<FieldRef> fields = detail::fresh_fields(op);
     const detail::Signature signature(op, fields);
     // No pattern describes a view such as a slice, but making the view reads no contents.

@@ -15,7 +15,7 @@ class Gradients {
   const Tensor& operator[](const Tensor& tensor) const {
     const auto found = entries_.find(&tensor.self());
     require(found != entries_.end(), "gradients: there is none for this ", tensor,
-            " tensor: it does not want one, or the loss does not depend on it");
+            " tensor: the loss does not depend on it, or it is neither a leaf that wants one nor watched");
     return found->second.gradient;
   }
   Index size() const { return std::ssize(entries_); }

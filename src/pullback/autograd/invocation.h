@@ -26,6 +26,7 @@ class Invocation : Pinned {
 
  private:
   void prepare_inputs();
+  bool is_overwritten(const FieldRef& input) const;
   void prepare_results();
   void note_writes(std::uint64_t tape) const;
   void check_results();
@@ -35,6 +36,7 @@ class Invocation : Pinned {
   Frame frame_;
   std::vector<FieldRef> fields_;
   Signature signature_;
+  Generator random_ = generator();
   bool declined_;
   KernelChoice forward_, vjp_;
   std::vector<std::pair<Field*, Tensor>> stand_ins_;  // dense copies of mutated inputs, with their originals

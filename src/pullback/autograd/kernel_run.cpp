@@ -1,5 +1,4 @@
 #include <pullback/autograd/kernel_run.h>
-#include <pullback/autograd/tape.h>
 #include <pullback/core/settings.h>
 
 #include <cmath>
@@ -104,7 +103,6 @@ KernelChoice choose_kernel(const OpDef& def, Pass pass, Device device, bool decl
 
 void run_kernel(const KernelChoice& choice, OpRef op, std::span<const FieldRef> fields, Pass pass,
                 TensorOptions options) {
-  const Untaped untaped;
   if (choice.kind != KernelChoice::Kind::device) return choice.kernel(op.object());
 
   Widening widening(op.def().native_fp32 ? widened(options.dtype) : DType::fp64);

@@ -16,7 +16,7 @@ struct KernelChoice {
 /// `declined`: the op's CUDA kernels do not apply to this call.
 KernelChoice choose_kernel(const OpDef& def, Pass pass, Device device, bool declined);
 
-/// Runs the kernel with recording off. A CPU kernel sees its float tensors, and in a VJP their gradients, widened.
+/// Recording must be off. A CPU kernel sees its float tensors, and in a VJP their gradients, widened.
 void run_kernel(const KernelChoice& choice, OpRef op, std::span<const FieldRef> fields, Pass pass,
                 TensorOptions options);
 

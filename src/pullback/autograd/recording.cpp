@@ -5,7 +5,6 @@
 namespace pb::detail {
 namespace {
 
-constinit thread_local Recording* innermost = nullptr;
 constinit std::atomic<std::uint64_t> tapes_made = 0;
 
 }  // namespace
@@ -15,20 +14,46 @@ int& pause_count() {
   return count;
 }
 
+void refuse_if_tracked(const Tensor& tensor) {
+  const Recording* tape = Recording::current();
+  require(tape == nullptr || !tape->tracks(tensor), "the tape tracks this ", tensor,
+          " tensor, but does not record assign or Tensor's own views and copies, so its gradient would be lost\n"
+          "  use an op (reshape, slice, transpose, clone, to), or call detached() first");
+}
+
+Recording::Link*& Recording::innermost() {
+  static constinit thread_local Link* link = nullptr;
+  return link;
+}
+
+/// The first tape from this link on that may still record. It frees the dead links on its way.
+Recording* Recording::first_live(Link** from) {
+  while (*from != nullptr) {
+    Recording* tape = (*from)->tape;
+    if (tape == nullptr) {
+      delete std::exchange(*from, (*from)->outer);
+    } else if (tape->used_ && !tape->rerunning_) {
+      from = &(*from)->outer;
+    } else {
+      return tape;
+    }
+  }
+  return nullptr;
+}
+
 Recording::Recording(TapeOptions options)
-    : options_(options), id_(++tapes_made), outer_(std::exchange(innermost, this)), pauses_(pause_count()) {}
+    : options_(options), id_(++tapes_made), link_(new Link{this, innermost()}), pauses_(pause_count()) {
+  innermost() = link_;
+}
 
 Recording::~Recording() {
-  for (Recording** link = &innermost; *link != nullptr; link = &(*link)->outer_) {
-    if (*link != this) continue;
-    *link = outer_;
-    break;
-  }
+  link_->tape = nullptr;
+  Recording* outer = first_live(&innermost());
+  if (outer != nullptr && outer->id_ < id_ && !used_) outer->abandoned_.push_back(id_);
 }
 
 Recording* Recording::current() {
-  Recording* tape = innermost;
-  while (tape != nullptr && tape->used_ && !tape->rerunning_) tape = tape->outer_;
+  Recording* tape = first_live(&innermost());
   return tape != nullptr && tape->pauses_ == pause_count() ? tape : nullptr;
 }
 
@@ -50,9 +75,15 @@ void Recording::check_current(const Tensor& tensor, const std::function<std::str
     fail(name(), " was overwritten by ", writer.name, " (", writer.where,
          "), so the tape no longer knows how it was computed\n  use the result of an in-place op, or write to a copy");
   }
-  for (const Recording* outer = outer_; outer != nullptr && !tensor.wants_grad(); outer = outer->outer_) {
-    if (outer->id_ != data.tape || outer->used_) continue;
-    fail(name(), " was computed on an enclosing tape, which does not see this op\n  pass stop_gradient of it");
+  if (data.tape == 0 || tracks(tensor)) return;
+  bool elsewhere = std::ranges::find(abandoned_, data.tape) != abandoned_.end();
+  for (const Link* link = innermost(); link != nullptr && !elsewhere; link = link->outer) {
+    const Recording* other = link->tape;
+    elsewhere = other != nullptr && other->id_ == data.tape && !other->used_;
+  }
+  if (elsewhere) {
+    fail(name(), " was computed on ", data.tape < id_ ? "an enclosing" : "an inner",
+         " tape, and no gradient passes between tapes\n  use one tape, or pass stop_gradient of it");
   }
 }
 
@@ -67,16 +98,17 @@ bool Recording::admit(const Invocation& call) {
       check_current(*input, [&] { return input.name(); });
       input->state.value = value_of(*input);
       any |= input->state.wanted = input->state.value != 0;
+      input->state.of_leaf = input->state.wanted && value(input->state.value).is_leaf_memory;
     }
     if (in_block_ || rerunning_) {
       const Storage& storage = input->storage();
-      reads_.push_back({&op.def(), input.def, call.where(), input->state.value, input->numel(), storage.version(),
-                        storage.writer()});
+      reads_.push_back({&op.def(), input.def, call.where(), input->state.value, input->numel(), input->self().offset,
+                        storage.serial(), op.attrs_hash(), storage.version(), storage.writer()});
     }
   }
   for (const FieldDef& output : op.def().fields) {
-    if (!output.has(Flag::reused) || !op.field(output.linked).wants_grad()) continue;
-    require(!value(op.field(output.linked).state.value).is_leaf_memory, "cannot work in place on ", output.link,
+    if (!output.has(Flag::reused)) continue;
+    require(!op.field(output.linked).state.of_leaf, "cannot work in place on ", output.link,
             ", which is a tensor that wants a gradient, or a view of one\n  pass a clone of it");
   }
   return any;
@@ -86,8 +118,7 @@ void Recording::give_history(const Invocation& call) {
   for (const FieldRef& output : call.fields()) {
     if (!carries_gradient(output, Role::output)) continue;
     const Field* base = output.def->has(Flag::view_of) ? &call.op().field(output.def->linked) : nullptr;
-    const bool is_leaf_memory = base != nullptr && base->wants_grad() && value(base->state.value).is_leaf_memory &&
-                                &base->storage() == &output->storage();
+    const bool is_leaf_memory = base != nullptr && base->state.of_leaf && &base->storage() == &output->storage();
     if (++result_count_ > std::ssize(results_)) results_.push_back({.is_leaf_memory = is_leaf_memory});
     TensorData& data = output->self();
     data.tape = id_;
@@ -130,8 +161,8 @@ void Recording::drop_cheap_tensors(const Invocation& call) {
 
 std::vector<Tensor> Recording::run_block(BlockFunction function, Location where) {
   if (in_block_) return function();  // the enclosing block's rerun will come here again
-  auto block =
-      std::make_unique<Block>(Block{std::move(function), generator(), NameScope::current(), where, result_count_});
+  auto block = std::make_unique<Block>(
+      Block{std::move(function), generator(), NameScope::current(), where, Storage::next_serial(), result_count_});
   if (!rerunning_) reads_.clear();
   const auto earlier_reads = std::ssize(reads_);
   std::vector<Tensor> outputs;

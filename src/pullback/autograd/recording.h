@@ -27,6 +27,14 @@ class Recording : Pinned {
   void backward(std::vector<Seed> seeds, Gradients& total);
 
  private:
+  /// A tape's place in its thread's list. The tape may end on any thread, so only the list's own frees the link.
+  struct Link {
+    std::atomic<Recording*> tape;
+    Link* outer;
+  };
+  static Link*& innermost();
+  static Recording* first_live(Link** from);
+
   /// A gradient being collected. Fields refer to one by number: n > 0 for results_[n - 1], -n for leaves_[n - 1].
   struct Value {
     GradientSum sum;
@@ -53,7 +61,9 @@ class Recording : Pinned {
     const FieldDef* field;
     Location where;
     std::int32_t value;
-    Index numel;
+    Index numel, offset;
+    std::uint64_t storage;  // its serial number
+    std::size_t attrs;
     std::uint32_t version;
     Writer writer;
   };
@@ -64,6 +74,7 @@ class Recording : Pinned {
     Generator random;
     ScopeName scope;
     Location where;
+    std::uint64_t first_storage;  // those that it made have later serial numbers
     std::int32_t results_before = 0, results_after = 0;
     std::vector<Read> reads{};
   };
@@ -95,7 +106,7 @@ class Recording : Pinned {
 
   TapeOptions options_;
   std::uint64_t id_;
-  Recording* outer_;
+  Link* link_;
   int pauses_;  // `Untaped` scopes that were open when it began; any further one suspends it
   bool used_ = false, rerunning_ = false, in_block_ = false;
 
@@ -105,6 +116,7 @@ class Recording : Pinned {
   std::unordered_map<const TensorData*, std::int32_t> leaf_numbers_;
   std::unordered_map<const Storage*, CheapOutput> cheap_outputs_;
   std::vector<Read> reads_;
+  std::vector<std::uint64_t> abandoned_;  // inner tapes that ended with no backward pass
 };
 
 /// The `Untaped` scopes open on this thread.

@@ -12,7 +12,7 @@ struct StopGradient {
   PB_OP("stop_gradient", x, y);
 
   void forward() {
-    if (!y.given()) y = x.view();
+    if (!y.given()) y = x.detached();
   }
 
   static void samples(Samples& s) { s.test("S=2x3").exact(); }

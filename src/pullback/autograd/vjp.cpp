@@ -17,12 +17,13 @@ void prepare_cotangents(std::span<const FieldRef> fields) {
 }
 
 /// The VJP of an op that has none for this device: run its `compose` again, on a tape of its own.
-void differentiate_composition(OpRef op, std::span<const FieldRef> fields) {
-  const Untaped hide_outer_tapes;
+void differentiate_composition(const Saved& saved, std::span<const FieldRef> fields) {
+  const OpRef op = saved.op;
+  const Scoped rewound(generator(), saved.random);
   Tape tape;
   std::vector<Tensor> cotangents;
   for (const FieldRef& field : fields) {
-    if (field->wants_grad()) field->set(field->view().set_wants_grad());
+    if (field->defined()) field->set(field->detached().set_wants_grad(field->wants_grad()));
     if (field.def->role == Role::output) cotangents.push_back(std::exchange(field->grad, {}));
   }
   op.def().compose(op.object());
@@ -66,13 +67,14 @@ void check_versions(const Saved& saved) {
 void pull_back(const Saved& saved, std::span<const FieldRef> fields) {
   check_versions(saved);
   try {
+    const Untaped untaped;
     const NameScope scope(saved.scope);
     prepare_cotangents(fields);
     const Frame frame(saved.op, Pass::vjp, saved.where);
     const KernelChoice choice = choose_kernel(saved.op.def(), Pass::vjp, saved.options.device, saved.declined);
     require(choice.kind != KernelChoice::Kind::none, "there is no VJP on ", saved.options.device);
     if (choice.kind == KernelChoice::Kind::composed) {
-      differentiate_composition(saved.op, fields);
+      differentiate_composition(saved, fields);
     } else {
       run_kernel(choice, saved.op, fields, Pass::vjp, saved.options);
     }
@@ -92,7 +94,7 @@ Tensor as_cotangent(Tensor cotangent, const Tensor& output, std::string_view nam
           cotangent);
   require(cotangent.device() == output.device(), "backward: the cotangent of ", name, " must be on ", output.device(),
           ", but is on ", cotangent.device());
-  if (cotangent.dtype() != output.dtype()) return cotangent.copy(output.options());
+  if (cotangent.dtype() != output.dtype()) return cotangent.detached().copy(output.options());
   return cotangent;
 }
 

@@ -72,7 +72,7 @@ class TimedOp {
     Tape tape;
     const AnyOp op = blank_;
     for (const std::string& name : activations_) {
-      op.set(name, call(Activation{.x = case_.inputs[name].view(), .origin = origin_}).y);
+      op.set(name, call(Activation{.x = case_.inputs[name].detached(), .origin = origin_}).y);
     }
     call(op);
     std::vector<Seed> seeds;

@@ -141,6 +141,25 @@ void OpRef::set_attr(std::string_view name, std::string_view word) const {
   write(*this, attr, value.is_discarded() || attr.kind == string ? Json(word) : value);
 }
 
+std::size_t OpRef::attrs_hash() const {
+  std::size_t hash = 0;
+  const auto mix = [&]<class T>(const T& value) { hash = hash * 1000003 + std::hash<T>{}(value); };
+  for (const AttrDef& attr : def_->attrs) {
+    switch (attr.kind) {
+      case boolean:
+      case choice: mix(value_of<std::uint8_t>(*this, attr)); break;
+      case int32: mix(value_of<int>(*this, attr)); break;
+      case integer: mix(value_of<Index>(*this, attr)); break;
+      case real: mix(value_of<double>(*this, attr)); break;
+      case optional_real: mix(value_of<std::optional<double>>(*this, attr)); break;
+      case string: mix(value_of<std::string>(*this, attr)); break;
+      case shape: std::ranges::for_each(value_of<Shape>(*this, attr), mix); break;
+      case integers: std::ranges::for_each(value_of<std::vector<Index>>(*this, attr), mix);
+    }
+  }
+  return hash;
+}
+
 std::string OpRef::attrs() const {
   Json all = Json::object();
   for (const AttrDef& attr : def_->attrs) all[attr.name] = read(*this, attr);

@@ -72,6 +72,8 @@ class Backend {
   virtual void close_lane(int /*lane*/, int /*next*/) noexcept {}
   /// Makes later work in `lane` wait for what is queued in the lanes whose bits are set.
   virtual void wait_for_lanes(int /*lane*/, std::uint64_t /*others*/) noexcept {}
+  /// Waits on the host for what is queued in `lane`.
+  virtual void drain_lane(int /*lane*/) noexcept {}
 
   virtual std::unique_ptr<Event> record() = 0;
   /// Waits for all queued work, and throws the first fault that a kernel reported.

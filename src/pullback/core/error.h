@@ -35,8 +35,11 @@ class OutOfMemory : public Error {
 
 /// A place in the caller's source. As a default argument, `Location where = {}` is the place of the call.
 struct Location {
+  /// Keeps a string that was meant for another parameter from passing as a file name.
+  struct Here {};
   // NOLINTNEXTLINE(google-explicit-constructor)
-  constexpr Location(const char* file = __builtin_FILE(), int line = __builtin_LINE()) : file(file), line(line) {}
+  constexpr Location(Here /*tag*/ = {}, const char* file = __builtin_FILE(), int line = __builtin_LINE())
+      : file(file), line(line) {}
   const char* file;
   int line;
 };

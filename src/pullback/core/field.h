@@ -46,7 +46,7 @@ inline constexpr Flag wide = Flag::wide;
 inline constexpr Flag any_dtype = Flag::any_dtype;
 /// This input's dtype is its own: not checked, and not widened on the CPU.
 inline constexpr Flag free_dtype = Flag::free_dtype;
-/// This input's gradient buffer is at least fp32, as suits a weight.
+/// This input's gradient buffer is at least fp32, as suits a weight. On a view: its VJP can pass on a wider cotangent.
 inline constexpr Flag wide_grad = Flag::wide_grad;
 /// `cpu_vjp` and `cuda_vjp` assign this input's gradient themselves, so no buffer is allocated for it.
 inline constexpr Flag own_grad = Flag::own_grad;
@@ -121,6 +121,9 @@ struct Field : Tensor {
 
   /// Whether this call must give the input a gradient. Valid in the forward kernel too.
   bool wants_grad() const { return state.wanted; }
+  /// The dtype that this input's gradient ends up in: at least fp32 for a leaf of the tape or a view of one, else its
+  /// own.
+  DType grad_dtype() const { return state.of_leaf ? widened(dtype()) : dtype(); }
   /// Whether a `held` field came with its value.
   bool given() const { return state.given; }
   /// The cotangent, to overwrite: its own buffer if nothing else can see that, else a dense copy.
@@ -135,7 +138,7 @@ struct Field : Tensor {
   struct State {
     std::int32_t value = 0;     // where the tape collects its gradient; 0 for nowhere
     std::uint32_t version = 0;  // of its storage, when it was saved
-    bool wanted = false, given = false;
+    bool wanted = false, given = false, of_leaf = false;
   } state;
 };
 

@@ -88,6 +88,7 @@ class OpRef {
   void set_attr(std::string_view name, std::string_view word) const;
   /// All attributes, as a JSON object.
   std::string attrs() const;
+  std::size_t attrs_hash() const;
 
  protected:
   const OpDef* def_;

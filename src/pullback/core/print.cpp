@@ -27,7 +27,7 @@ Tensor ends_of(const Tensor& tensor) {
 class Printer {
  public:
   explicit Printer(const Tensor& tensor) : whole_(tensor.shape()) {
-    const Tensor shown = ends_of(tensor);
+    const Tensor shown = ends_of(tensor.detached());
     shown_ = shown.shape();
     for (Index i = 0; i < shown.numel(); ++i) {
       if (is_float(tensor.dtype())) {

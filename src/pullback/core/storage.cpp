@@ -62,9 +62,15 @@ Storage::Storage(void* data, Index bytes, Device device, std::shared_ptr<const v
 // NOLINTNEXTLINE(bugprone-exception-escape): the backend exists, since its memory does
 Storage::~Storage() {
   if (other_lanes_ != 0) backend(device_).wait_for_lanes(lane_, other_lanes_);
+  if (owner_) backend(device_).drain_lane(lane_);
   if (!allocator_) return;
   allocator_->release(data_, bytes_);
   ledger(device_).live -= bytes_;
+}
+
+std::uint64_t Storage::next_serial() {
+  static constinit std::atomic<std::uint64_t> count = 0;
+  return ++count;
 }
 
 AllocatorScope::AllocatorScope(Device device, std::shared_ptr<Allocator> allocator)

@@ -34,6 +34,9 @@ class Storage : Pinned {
     return std::less<>()(data_, other.data_ + other.bytes_) && std::less<>()(other.data_, data_ + bytes_);
   }
   Index bytes() const { return bytes_; }
+  /// Storages are numbered in the order of their making.
+  std::uint64_t serial() const { return serial_; }
+  static std::uint64_t next_serial();
   /// The number of in-place writes so far.
   std::uint32_t version() const { return version_; }
   const Writer& writer() const { return writer_; }
@@ -49,6 +52,7 @@ class Storage : Pinned {
   std::shared_ptr<const void> owner_;
   mutable std::atomic<std::uint64_t> other_lanes_ = 0;
   Writer writer_;
+  std::uint64_t serial_ = next_serial();
   std::uint32_t version_ = 0;
   int lane_ = detail::current_lane;
   Device device_;

@@ -96,7 +96,17 @@ Tensor Tensor::set_wants_grad(bool wanted) const {
   return *this;
 }
 
+Tensor Tensor::detached() const {
+  Tensor result;
+  detail::TensorData& data = *(result.data_ = std::make_shared<detail::TensorData>(self()));
+  data.wants_grad = false;
+  data.tape = 0;
+  if (data.storage) data.version = data.storage->version();
+  return result;
+}
+
 Tensor Tensor::view(const Shape& shape, const Shape& strides, Index offset) const {
+  require_untracked();
   const detail::TensorData& base = self();
   const Index numel = shape.numel();
   require(shape.rank() == strides.rank(), "view: the shape ", shape, " and the strides ", strides, " differ in rank");
@@ -121,6 +131,7 @@ Tensor Tensor::view(const Shape& shape, const Shape& strides, Index offset) cons
 }
 
 Tensor Tensor::reinterpreted(DType other, const Shape& shape, const Shape& strides) const {
+  require_untracked();
   const Index first_byte = self().offset * size_of(dtype());
   require(first_byte % size_of(other) == 0, "reinterpreted: this ", *this, " tensor is not aligned for ", other);
   return over(data_->storage, {0}, options(other)).view(shape, strides, first_byte / size_of(other));

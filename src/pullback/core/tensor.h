@@ -1,4 +1,5 @@
-// The strided tensor. Nothing in this file is recorded on a tape; the differentiable forms are in ops/.
+// The strided tensor. Nothing in this file is recorded on a tape; the differentiable forms are in ops/. So that no
+// gradient is lost in silence, the views and copies here refuse a tensor that a recording tape tracks.
 #pragma once
 
 #include <pullback/core/shape.h>
@@ -27,6 +28,9 @@ struct TensorData {
   std::int32_t value = 0;     // its history: which value
   std::uint64_t tape = 0;     // of which tape, if any
 };
+
+/// Defined by the tape.
+void refuse_if_tracked(const Tensor& tensor);
 }  // namespace detail
 
 /// A cheap handle to a view of a storage. Copies of a handle are the same tensor. Strides are in elements, and never
@@ -105,7 +109,7 @@ class Tensor {
   }
   template <class T = double>
   std::vector<T> to_vector() const {
-    const Tensor host = copy({dtype_of<T>(), Device::cpu});
+    const Tensor host = detached().copy({dtype_of<T>(), Device::cpu});
     return {host.data<T>(), host.data<T>() + numel()};
   }
 
@@ -121,9 +125,10 @@ class Tensor {
   bool wants_grad() const { return self().wants_grad; }
   Tensor set_wants_grad(bool wanted = true) const;
 
-  /// Another view of the same storage, with no history. `offset` counts from this tensor's first element.
+  /// The same elements, as a new tensor with no history that wants no gradient. Never refused.
+  Tensor detached() const;
+  /// Another view of the same storage. `offset` counts from this tensor's first element.
   Tensor view(const Shape& shape, const Shape& strides, Index offset = 0) const;
-  Tensor view() const { return view(shape(), strides()); }
   /// The same elements under another shape: a view where the strides allow, else a dense copy.
   Tensor reshaped(const Shape& shape) const;
   Tensor as_matrix() const { return reshaped({rows(), cols()}); }
@@ -137,7 +142,10 @@ class Tensor {
   Tensor copy(TensorOptions options) const;
   Tensor copy() const { return copy(options()); }
   /// This tensor if it is dense and aligned, else a copy.
-  Tensor dense() const { return is_dense() && is_aligned() ? *this : copy(); }
+  Tensor dense() const {
+    require_untracked();
+    return is_dense() && is_aligned() ? *this : copy();
+  }
 
   /// For the tape.
   detail::TensorData& self() const {
@@ -145,6 +153,9 @@ class Tensor {
     return *data_;
   }
   bool is_only_handle() const { return data_.use_count() == 1; }
+  void require_untracked() const {
+    if (self().tape != 0 || self().wants_grad) detail::refuse_if_tracked(*this);
+  }
 
  private:
   std::shared_ptr<detail::TensorData> data_;
@@ -182,7 +193,7 @@ Tensor full(const Shape& shape, double value, TensorOptions options = {});
 inline Tensor zeros(const Shape& shape, TensorOptions options = {}) { return full(shape, 0, options); }
 inline Tensor ones(const Shape& shape, TensorOptions options = {}) { return full(shape, 1, options); }
 
-/// Copies `count` row-major elements from the host. It does not wait for the GPU.
+/// Copies `count` row-major elements from the host. Up to 8 MiB, it does not wait for the GPU.
 Tensor from_host(const void* values, Index count, const Shape& shape, TensorOptions options);
 
 /// A copy of a vector, array or span. The dtype is that of its elements.
@@ -198,8 +209,9 @@ Tensor tensor(std::initializer_list<T> values, Device device = Device::cpu) {
 }
 
 /// A dense tensor over the host's own memory, with no copy; `view` gives it other strides. The memory must outlive
-/// every view of it and all work queued on them. `owner` is dropped with the last view. The library writes to the
-/// memory only if told to, as by an optimiser or `assign`, and cannot see the host's writes: see `mutable_data`.
+/// every view of it and all work queued on them. `owner` is dropped with the last view, once that work is done. The
+/// library writes to the memory only if told to, as by an optimiser or `assign`, and cannot see the host's writes: see
+/// `mutable_data`.
 Tensor borrow(void* data, const Shape& shape, TensorOptions options, std::shared_ptr<const void> owner = {});
 
 /// The same for a vector, array or span, whose elements give the dtype.
@@ -218,6 +230,7 @@ Tensor borrow(std::span<T, N>&& values, const Shape& shape, Device device = Devi
 }
 
 /// Reads a tensor back without stalling the GPU: `get` waits only for the work queued before the constructor ran.
+/// Above 8 MiB, the constructor does that waiting.
 class Readback {
  public:
   explicit Readback(const Tensor& tensor);

@@ -32,6 +32,7 @@ void begin_write(const Tensor& to, const char* name, Location where) {
 }  // namespace
 
 Tensor Tensor::copy(TensorOptions options) const {
+  require_untracked();
   Tensor result = allocate(shape(), options);
   transfer(result, *this);
   return result;
@@ -40,14 +41,15 @@ Tensor Tensor::copy(TensorOptions options) const {
 void Tensor::copy_to(void* values, Index count, DType dtype) const {
   require(count == numel(), "copy_to: this ", *this, " tensor has ", numel(), " elements, but there is room for ",
           count);
-  assign(borrow(values, shape(), {dtype, Device::cpu}), *this);
+  assign(borrow(values, shape(), {dtype, Device::cpu}), detached());
 }
 
 void assign(const Tensor& to, const Tensor& from, Location where) {
   const bool separate = !to.storage().overlaps(from.storage()) && to.device() == from.device();
   const bool as_is = separate || (to.device() != from.device() && to.shape() == from.shape());
-  Tensor source = as_is ? from : from.copy(to.options());
+  Tensor source;
   try {
+    source = as_is ? from : from.copy(to.options());
     source = source.expanded(to.shape());
   } catch (Error& error) {
     error.wrap("assign: ", text("\n  called at ", where));
@@ -77,7 +79,7 @@ Tensor from_host(const void* values, Index count, const Shape& shape, TensorOpti
 
 Readback::Readback(const Tensor& tensor) : host_(empty(tensor.shape(), {tensor.dtype(), Device::cpu})) {
   if (tensor.numel() == 0) return;
-  const Tensor dense = tensor.is_dense() ? tensor : tensor.copy();
+  const Tensor dense = tensor.is_dense() ? tensor : tensor.detached().copy();
   finish_ = backend(tensor.device()).download(dense.address(), dense.bytes());
 }
 

@@ -251,7 +251,8 @@ void save_safetensors(const std::filesystem::path& path, const NamedTensors& ten
   file.write(encoded);
   for (const auto& [width, named] : ordered) {
     const Tensor& tensor = named->second;
-    const Tensor host = tensor.device() == Device::cpu ? tensor.dense() : tensor.copy({tensor.dtype(), Device::cpu});
+    const Tensor host = tensor.device() == Device::cpu ? tensor.detached().dense()
+                                                       : tensor.detached().copy({tensor.dtype(), Device::cpu});
     file.write({static_cast<const char*>(host.address()), static_cast<std::size_t>(host.bytes())});
   }
   file.commit();

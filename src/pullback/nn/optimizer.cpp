@@ -73,7 +73,6 @@ void Optimizer::prepare(Slot& slot) const {
     slot.has_state = true;
   } else if (slot.master.defined() && slot.version != weight.storage().version()) {
     // A master that still rounds to its weight keeps its low bits, so a checkpoint's parts load in any order.
-    const Untaped untaped;
     assign(slot.master, where(slot.master.copy(weight.options()) == weight, slot.master, weight.copy(wide_options)));
   }
   slot.version = weight.storage().version();
@@ -117,6 +116,7 @@ Tensor Optimizer::step(const Gradients& gradients, Location where) {
 }
 
 NamedTensors Optimizer::state() {
+  const Untaped untaped;
   NamedTensors all;
   for (std::size_t g = 0; g < groups_.size(); ++g) {
     all[text("steps.", g)] = groups_[g].steps;

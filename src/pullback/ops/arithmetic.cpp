@@ -32,8 +32,10 @@ void Binary<F>::shapes(Dims& d) const {
   const DType dtype = operand_dtype();
   require(is_float(dtype) || (F::integers && dtype <= DType::int32), "the operands must be float",
           F::integers ? ", int32 or int64" : "", " tensors, got ", dtype);
-  require(is_float(dtype) || number == std::trunc(number), "number must be whole, as the tensor is ", dtype, "; got ",
-          number);
+  // Beyond 2^53 a double may already have rounded it.
+  const double most = dtype == DType::int32 ? INT32_MAX : 0x1p53 - 1;
+  require(is_float(dtype) || (number == std::trunc(number) && std::abs(number) <= most), "with an ", dtype,
+          " tensor, number must be whole and at most ", most, " in size; got ", number);
   d.axes("S") = !b.defined() ? a.shape() : !a.defined() ? b.shape() : broadcast_shapes(a.shape(), b.shape());
 }
 

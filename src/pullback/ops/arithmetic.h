@@ -25,7 +25,8 @@ struct Kind {
 using Additive = Kind<Flag::none>;
 using Bilinear = Kind<saved_for<"b">, saved_for<"a">>;
 using Choice = Kind<saved>;
-using FloatOnly = Kind<saved, saved, false>;
+using Quotient = Kind<saved_for<"b">, saved, false>;
+using Power = Kind<saved, saved, false>;
 using Predicate = Kind<constant, constant, true, DType::boolean>;
 
 // clang-format off
@@ -37,8 +38,8 @@ using Predicate = Kind<constant, constant, true, DType::boolean>;
 PB_BINARY(Add,          "add",           Additive,  T(Ring<T>(a) + Ring<T>(b)));
 PB_BINARY(Subtract,     "subtract",      Additive,  T(Ring<T>(a) - Ring<T>(b)));
 PB_BINARY(Multiply,     "multiply",      Bilinear,  T(Ring<T>(a) * Ring<T>(b)));
-PB_BINARY(Divide,       "divide",        FloatOnly, a / b);
-PB_BINARY(Pow,          "pow",           FloatOnly, std::pow(a, b));
+PB_BINARY(Divide,       "divide",        Quotient,  a / b);
+PB_BINARY(Pow,          "pow",           Power,     std::pow(a, b));
 PB_BINARY(Maximum,      "maximum",       Choice,    a > b || a != a ? a : b);  // NOLINT(misc-redundant-expression): NaN wins
 PB_BINARY(Minimum,      "minimum",       Choice,    a < b || a != a ? a : b);  // NOLINT(misc-redundant-expression)
 PB_BINARY(Less,         "less",          Predicate, a < b);
@@ -85,11 +86,11 @@ using Equal = Binary<binary::Equal>;
 using NotEqual = Binary<binary::NotEqual>;
 
 /// For the files that instantiate a member for each function.
-#define PB_EACH_BINARY(X)                                                                                     \
-  X(Add)                                                                                                      \
-  X(Subtract)                                                                                                 \
-  X(Multiply) X(Divide) X(Pow) X(Maximum) X(Minimum) X(Less) X(LessEqual) X(Greater) X(GreaterEqual) X(Equal) \
-      X(NotEqual)
+#define PB_EACH_BINARY(X) \
+  X(Add)                  \
+  X(Subtract)             \
+  X(Multiply)             \
+  X(Divide) X(Pow) X(Maximum) X(Minimum) X(Less) X(LessEqual) X(Greater) X(GreaterEqual) X(Equal) X(NotEqual)
 
 /// y = a where the condition holds, and b elsewhere.
 struct Where {

@@ -71,7 +71,7 @@ void Split::forward() {
 }
 
 void Split::vjp() {
-  x.grad = empty(x.shape(), x.options());
+  x.grad = empty(x.shape(), x.options(x.grad_dtype()));
   for_each_place(parts, x.grad, axis, [](const Field& part, const Tensor& place) {
     part.grad.defined() ? assign(place, part.grad) : fill(place, 0);
   });

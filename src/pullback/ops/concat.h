@@ -24,7 +24,7 @@ struct Split {
   In<"*S", any_dtype> x;
   std::vector<Index> sizes;
   Index axis = 0;
-  OutList<"...", view_of<"x">, optional_grad> parts{};
+  OutList<"...", view_of<"x">, optional_grad, wide_grad> parts{};
   PB_OP("split", x, sizes, axis, parts);
 
   void shapes(Dims& d) const;

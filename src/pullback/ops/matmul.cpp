@@ -8,9 +8,10 @@ namespace ops {
 namespace {
 
 /// The gradient of a broadcast operand is a sum of products, which must not be rounded one by one.
-Tensor product_for(const Tensor& operand, const Tensor& y, const Tensor& left, const Tensor& right) {
+Tensor product_for(const Field& operand, const Tensor& y, const Tensor& left, const Tensor& right) {
   const bool broadcast = operand.shape().slice(0, operand.rank() - 2) != y.shape().slice(0, y.rank() - 2);
-  const Tensor product = call(Matmul{.a = left, .b = right, .widen = broadcast}).y;
+  const Tensor product =
+      call(Matmul{.a = left, .b = right, .widen = broadcast || operand.grad_dtype() != operand.dtype()}).y;
   return broadcast ? sum_to(product, operand.shape()) : product;
 }
 

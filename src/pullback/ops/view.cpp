@@ -62,7 +62,7 @@ Tensor Slice::part_of(const Tensor& whole) const {
 }
 
 void Slice::vjp() {
-  x.grad = zeros(x.shape(), x.options());
+  x.grad = zeros(x.shape(), y.grad.options());
   assign(part_of(x.grad), y.grad);
 }
 

@@ -12,7 +12,7 @@ namespace ops {
 struct Reshape {
   In<"*S", any_dtype> x;
   Shape shape;
-  Out<"...", view_of<"x">> y{};
+  Out<"...", view_of<"x">, wide_grad> y{};
   PB_OP("reshape", x, shape, y);
 
   void forward();
@@ -24,7 +24,7 @@ struct Reshape {
 struct Permute {
   In<"*S", any_dtype> x;
   Shape axes;
-  Out<"...", view_of<"x">> y{};
+  Out<"...", view_of<"x">, wide_grad> y{};
   PB_OP("permute", x, axes, y);
 
   void forward();
@@ -36,7 +36,7 @@ struct Permute {
 struct Slice {
   In<"*S", any_dtype> x;
   Index axis = 0, start = 0, stop = std::numeric_limits<Index>::max(), step = 1;
-  Out<"...", view_of<"x">> y{};
+  Out<"...", view_of<"x">, wide_grad> y{};
   PB_OP("slice", x, axis, start, stop, step, y);
 
   Tensor part_of(const Tensor& whole) const;
@@ -48,7 +48,7 @@ struct Slice {
 struct BroadcastTo {
   In<"*S", any_dtype> x;
   Shape shape;
-  Out<"...", view_of<"x">> y{};
+  Out<"...", view_of<"x">, wide_grad> y{};
   PB_OP("broadcast_to", x, shape, y);
 
   void forward() { y = x.expanded(shape); }

@@ -31,6 +31,7 @@ class CudaBackend final : public Backend {
   int open_lane(Stream lent) override { return lanes_.open(lent); }
   void close_lane(int lane, int next) noexcept override { lanes_.close(lane, next); }
   void wait_for_lanes(int lane, std::uint64_t others) noexcept override { lanes_.wait_for(lane, others); }
+  void drain_lane(int lane) noexcept override { lanes_.drain(lane); }
 
   bool can_reach(const void* address) const override {
     cudaPointerAttributes attributes{};

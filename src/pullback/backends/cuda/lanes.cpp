@@ -79,6 +79,17 @@ void Lanes::wait_for(int lane, std::uint64_t others) noexcept {
   }
 }
 
+void Lanes::drain(int lane) noexcept {
+  cudaEvent_t done = nullptr;
+  if (cudaEventCreateWithFlags(&done, cudaEventDisableTiming) != cudaSuccess) return;
+  {
+    const std::lock_guard lock(mutex_);
+    cudaEventRecord(done, stream_of(lane));
+  }
+  cudaEventSynchronize(done);
+  cudaEventDestroy(done);
+}
+
 void Lanes::release_cache() {
   for (const Lane& lane : lanes_) lane.allocator->trim();
 }

@@ -25,6 +25,7 @@ class Lanes {
   int open(Stream stream);
   void close(int lane, int next) noexcept;
   void wait_for(int lane, std::uint64_t others) noexcept;
+  void drain(int lane) noexcept;
   void release_cache();
 
  private:
