@@ -1,59 +1,149 @@
-# pullback_find_ops(<variable> <header>): the qualified names of the ops that a header defines.
-# An op is a struct that holds PB_OP, or an alias `using Add = Binary<...>;` of a struct template that does.
-# Structs, aliases and namespaces must start their lines, as clang-format leaves them.
-function(pullback_find_ops variable header)
-  file(READ ${header} source)
-  string(REGEX MATCHALL
-         "\n(namespace [A-Za-z0-9_:]+ {|}  // namespace|template <|struct [A-Za-z0-9_]+|}|using [A-Za-z0-9_]+ = [A-Za-z0-9_]+<| +PB_OP\\()"
-         marks "\n${source}")
-  set(found "")
-  set(families "")
-  set(namespaces "")
-  set(is_template OFF)
-  foreach(mark IN LISTS marks)
-    string(STRIP "${mark}" mark)
-    list(JOIN namespaces "" prefix)
-    if(mark MATCHES "^namespace (.+) {")
-      list(APPEND namespaces "${CMAKE_MATCH_1}::")
-    elseif(mark STREQUAL "}  // namespace")
-      list(POP_BACK namespaces)
-    elseif(mark STREQUAL "template <")
-      set(is_template ON)
-    elseif(mark STREQUAL "}")
-      set(is_template OFF)
-    elseif(mark MATCHES "^struct (.+)")
-      set(struct ${CMAKE_MATCH_1})
-    elseif(mark MATCHES "^using (.+) = (.+)<")
-      if(CMAKE_MATCH_2 IN_LIST families)
-        list(APPEND found ${prefix}${CMAKE_MATCH_1})
-      endif()
-    elseif(is_template)
-      list(APPEND families ${struct})
-    else()
-      list(APPEND found ${prefix}${struct})
-    endif()
-  endforeach()
-  set(${variable} ${found} PARENT_SCOPE)
+# pullback_add_ops(<name> HEADERS <header>... [SOURCES <file>...] [CUDA <file>...] [OPS <type>...] [NO_PROGRAM])
+#
+# Adds a static library <name>, with `void register_<name>(pb::Registry&)` in <register_<name>.h>; a program <name>
+# (the target <name>_program) with ops, check, replay and bench; and a test <name>_check. See docs/writing-an-op.md.
+cmake_policy(VERSION 3.22)
+include(${CMAKE_CURRENT_LIST_DIR}/PullbackFindOps.cmake)
+
+# A macro, since a function cannot enable a language.
+macro(pullback_add_ops name)
+  pullback_find_nvcc(${name} ${ARGN})
+  if(pullback_use_nvcc)
+    enable_language(CUDA)
+  endif()
+  pullback_add_op_targets(${name} ${ARGN})
+  enable_testing()
+endmacro()
+
+# What the kernel helpers need of nvcc.
+function(pullback_nvcc_flags variable)
+  set(${variable} -std=c++20 --expt-relaxed-constexpr --extended-lambda -Xfatbin=-compress-all PARENT_SCOPE)
 endfunction()
 
-# pullback_register_ops(<target> FUNCTION <name> HEADERS <header>...)
-# Adds to the target `void <name>(pb::Registry&)`, which registers every op in the headers.
-function(pullback_register_ops target)
-  cmake_parse_arguments(PARSE_ARGV 1 arg "" "FUNCTION" "HEADERS")
-  set(includes "")
-  set(body "")
+function(pullback_drop_old_architectures variable)
+  list(FILTER ${variable} EXCLUDE REGEX "^[1-7][0-9](-real|-virtual)?$")
+  set(${variable} "${${variable}}" PARENT_SCOPE)
+endfunction()
+
+# Sets pullback_use_nvcc, and what enable_language(CUDA) then needs.
+function(pullback_find_nvcc name)
+  set(pullback_use_nvcc OFF PARENT_SCOPE)
+  if(NOT "CUDA" IN_LIST ARGN)
+    return()
+  endif()
+  get_target_property(architectures pullback::pullback PULLBACK_CUDA_ARCHITECTURES)
+  if(NOT architectures)
+    message(STATUS "${name}: leaving out the CUDA files, since pullback was built without CUDA")
+    return()
+  endif()
+  if(NOT DEFINED CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX})
+    find_program(CMAKE_CUDA_COMPILER nvcc HINTS ${CUDAToolkit_ROOT} ENV CUDAToolkit_ROOT ENV CUDA_HOME
+                 PATHS /usr/local/cuda PATH_SUFFIXES bin)
+  endif()
+  if(DEFINED CMAKE_CUDA_COMPILER AND NOT CMAKE_CUDA_COMPILER)
+    message(STATUS "${name}: leaving out the CUDA files, since there is no nvcc; CMAKE_CUDA_COMPILER can name it")
+    return()
+  endif()
+  if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
+    set(CMAKE_CUDA_ARCHITECTURES "${architectures}" PARENT_SCOPE)
+  endif()
+  set(pullback_use_nvcc ON PARENT_SCOPE)
+endfunction()
+
+function(pullback_add_op_targets name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "NO_PROGRAM" "" "HEADERS;SOURCES;CUDA;OPS")
+  if(DEFINED arg_UNPARSED_ARGUMENTS OR NOT arg_HEADERS)
+    message(FATAL_ERROR "usage: pullback_add_ops(<name> HEADERS <header>... [SOURCES <file>...] [CUDA <file>...] "
+                        "[OPS <type>...] [NO_PROGRAM])")
+  endif()
+  set(headers "")
   foreach(header IN LISTS arg_HEADERS)
-    cmake_path(ABSOLUTE_PATH header)
-    set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${header})
-    pullback_find_ops(ops ${header})
-    string(APPEND includes "#include \"${header}\"\n")
-    foreach(op IN LISTS ops)
-      string(APPEND body "  registry.add<::${op}>();\n")
-    endforeach()
+    cmake_path(ABSOLUTE_PATH header NORMALIZE)
+    if(NOT EXISTS "${header}")
+      message(FATAL_ERROR "pullback_add_ops(${name}): there is no file ${header}")
+    endif()
+    list(APPEND headers "${header}")
   endforeach()
-  string(MAKE_C_IDENTIFIER ${arg_FUNCTION} stem)
+  if(NOT arg_OPS)
+    pullback_find_ops(arg_OPS ${headers})
+  endif()
+  if(NOT arg_OPS)
+    list(JOIN arg_HEADERS ", " files)
+    message(FATAL_ERROR "pullback_add_ops(${name}): found no op in ${files}. An op is a struct that holds PB_OP. "
+                        "If it is a template or comes from a macro, name its type after OPS.")
+  endif()
+  list(JOIN arg_OPS ", " types)
+  message(STATUS "${name}: registering ${types}")
+
+  string(MAKE_C_IDENTIFIER register_${name} register)
+  set(generated ${CMAKE_CURRENT_BINARY_DIR}/generated/${name})
+  file(CONFIGURE OUTPUT ${generated}/${register}.h @ONLY CONTENT [[
+#pragma once
+
+namespace pb {
+class Registry;
+}
+
+void @register@(pb::Registry& registry);
+]])
+  add_library(${name} STATIC ${arg_SOURCES})
+  pullback_register_ops(${name} ${register} "${headers}" "${arg_OPS}")
+  set_target_properties(${name} PROPERTIES POSITION_INDEPENDENT_CODE ON)
+  target_include_directories(${name} PUBLIC "$<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR};${generated}>")
+  target_link_libraries(${name} PUBLIC pullback::pullback)
+  if(pullback_use_nvcc)
+    pullback_add_kernels(${name} ${arg_CUDA})
+  endif()
+  if(arg_NO_PROGRAM)
+    return()
+  endif()
+
+  file(CONFIGURE OUTPUT ${generated}/main.cpp @ONLY CONTENT [[
+#include <pullback/cli/ops_program.h>
+#include <@register@.h>
+
+int main(int argc, char** argv) { return pb::cli::run_ops_program("@name@", @register@, argc, argv); }
+]])
+  add_executable(${name}_program ${generated}/main.cpp)
+  set_target_properties(${name}_program PROPERTIES OUTPUT_NAME ${name})
+  target_link_libraries(${name}_program PRIVATE ${name} pullback::cli)
+  add_test(NAME ${name}_check COMMAND ${name}_program check)
+endfunction()
+
+function(pullback_add_kernels target)
+  get_target_property(major pullback::pullback PULLBACK_CUDA_MAJOR)
+  if(NOT CMAKE_CUDA_COMPILER_VERSION MATCHES "^${major}\\.")
+    message(FATAL_ERROR "pullback was built with CUDA ${major}, but ${CMAKE_CUDA_COMPILER} is "
+                        "${CMAKE_CUDA_COMPILER_VERSION}. Set CMAKE_CUDA_COMPILER to an nvcc ${major}, or to OFF.")
+  endif()
+  set(architectures ${CMAKE_CUDA_ARCHITECTURES})
+  pullback_drop_old_architectures(architectures)
+  if(NOT architectures)
+    get_target_property(architectures pullback::pullback PULLBACK_CUDA_ARCHITECTURES)
+  endif()
+  pullback_nvcc_flags(flags)
+  target_sources(${target} PRIVATE ${ARGN})
+  set_target_properties(${target} PROPERTIES CUDA_ARCHITECTURES "${architectures}" CUDA_RUNTIME_LIBRARY None)
+  target_compile_options(${target} PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${flags}>")
+  target_include_directories(${target} SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+  target_link_libraries(${target} PRIVATE pullback::cuda_runtime)
+  # Public, since any file that calls an op may be the one whose table the linker keeps.
+  target_compile_definitions(${target} PUBLIC PB_CUDA_KERNELS=1)
+endfunction()
+
+# Adds to the target `void <function>(pb::Registry&)`, which registers the ops.
+function(pullback_register_ops target function headers ops)
+  list(JOIN headers "\"\n#include \"" headers)
+  list(JOIN ops ">();\n  registry.add<" ops)
+  string(MAKE_C_IDENTIFIER ${function} stem)
   set(source ${CMAKE_CURRENT_BINARY_DIR}/generated/${stem}.cpp)
-  file(CONFIGURE OUTPUT ${source} @ONLY
-       CONTENT "#include <pullback/core/registry.h>\n${includes}\nvoid ${arg_FUNCTION}(pb::Registry& registry) {\n${body}}\n")
+  file(CONFIGURE OUTPUT ${source} @ONLY CONTENT [[
+#include <pullback/core/registry.h>
+#include "@headers@"
+
+void @function@(pb::Registry& registry) {
+  registry.add<@ops@>();
+}
+]])
   target_sources(${target} PRIVATE ${source})
 endfunction()

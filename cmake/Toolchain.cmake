@@ -4,7 +4,10 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_L
 endif()
 
 if(PULLBACK_CUDA)
-  if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES)
+  if(NOT PROJECT_IS_TOP_LEVEL)
+    pullback_drop_old_architectures(CMAKE_CUDA_ARCHITECTURES) # a parent that enables CUDA gets an old one by default
+  endif()
+  if(NOT CMAKE_CUDA_ARCHITECTURES)
     set(CMAKE_CUDA_ARCHITECTURES 80) # machine code for sm_8x, and PTX for every later card
   endif()
   foreach(architecture IN LISTS CMAKE_CUDA_ARCHITECTURES)
@@ -19,8 +22,21 @@ if(PULLBACK_CUDA)
   find_package(CUDAToolkit REQUIRED)
 endif()
 
+# What a parent project chooses for itself, or leaves unchosen, must not cripple the library.
+if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+  string(PREPEND CMAKE_CXX_FLAGS "${CMAKE_CXX_FLAGS_RELEASE} ")
+  string(PREPEND CMAKE_CUDA_FLAGS "${CMAKE_CUDA_FLAGS_RELEASE} ")
+endif()
+foreach(preset CMAKE_CXX_VISIBILITY_PRESET CMAKE_CUDA_VISIBILITY_PRESET)
+  unset(${preset})
+  if(${preset}) # from the cache
+    set(${preset} default)
+  endif()
+endforeach()
+set(CMAKE_UNITY_BUILD OFF)
+
 set(pullback_cxx_flags -Wall -Wextra -Wno-missing-field-initializers -fno-math-errno -fno-semantic-interposition)
-set(pullback_cuda_flags -std=c++20 --expt-relaxed-constexpr --extended-lambda -Xfatbin=-compress-all)
+pullback_nvcc_flags(pullback_cuda_flags)
 if(PULLBACK_NATIVE)
   list(APPEND pullback_cxx_flags -march=native)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")

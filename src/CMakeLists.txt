@@ -3,26 +3,43 @@ configure_file(${PROJECT_SOURCE_DIR}/cmake/config.h.in include/pullback/config.h
 
 file(GLOB sources CONFIGURE_DEPENDS pullback/core/*.cpp pullback/autograd/*.cpp pullback/ops/*.cpp
      pullback/backends/cpu/*.cpp pullback/io/*.cpp pullback/check/*.cpp pullback/nn/*.cpp)
-add_library(pullback ${sources})
-add_library(pullback::pullback ALIAS pullback)
+pullback_add_library(pullback pullback ${sources})
 target_compile_features(pullback PUBLIC cxx_std_20)
 target_include_directories(pullback PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}>
                                            $<BUILD_INTERFACE:${CMAKE_CURRENT_BINARY_DIR}/include>)
-target_link_libraries(pullback PRIVATE OpenMP::OpenMP_CXX Threads::Threads
+target_link_libraries(pullback PRIVATE "$<BUILD_INTERFACE:OpenMP::OpenMP_CXX;Threads::Threads>"
                       "$<BUILD_INTERFACE:pullback_deps::eigen;pullback_deps::json;pullback_deps::fmt>")
+if(PULLBACK_SANITIZE)
+  target_link_options(pullback INTERFACE -fsanitize=address,undefined)
+endif()
 
 file(GLOB op_headers CONFIGURE_DEPENDS pullback/ops/*.h)
 list(TRANSFORM op_headers REPLACE "^.*/(.*)$" "#include <pullback/ops/\\1>" OUTPUT_VARIABLE op_includes)
 list(JOIN op_includes "\n" op_includes)
 file(CONFIGURE OUTPUT include/pullback/ops.h CONTENT "// Every built-in op.\n#pragma once\n\n${op_includes}\n")
-pullback_register_ops(pullback FUNCTION pb::add_builtin_ops HEADERS pullback/autograd/stop_gradient.h ${op_headers})
+list(PREPEND op_headers ${CMAKE_CURRENT_SOURCE_DIR}/pullback/autograd/stop_gradient.h)
+pullback_find_ops(ops ${op_headers})
+pullback_register_ops(pullback pb::add_builtin_ops "${op_headers}" "${ops}")
 
 if(PULLBACK_CUDA)
   file(GLOB cuda_sources CONFIGURE_DEPENDS pullback/backends/cuda/*.cu pullback/backends/cuda/*.cpp)
   target_sources(pullback PRIVATE ${cuda_sources})
-  target_link_libraries(pullback PRIVATE CUDA::cudart_static CUDA::cublasLt)
+  # A user's kernels must be known to the same copy of the CUDA runtime as ours. The installed package defines this
+  # target again, from what it finds on the user's machine.
+  add_library(pullback::cuda_runtime INTERFACE IMPORTED GLOBAL)
+  if(BUILD_SHARED_LIBS)
+    target_link_libraries(pullback::cuda_runtime INTERFACE CUDA::cudart CUDA::cublasLt)
+  else()
+    target_link_libraries(pullback::cuda_runtime INTERFACE CUDA::cudart_static CUDA::cublasLt)
+  endif()
+  target_link_libraries(pullback PRIVATE pullback::cuda_runtime)
+  set_target_properties(pullback PROPERTIES CUDA_RUNTIME_LIBRARY None PULLBACK_CUDA_MAJOR ${CUDAToolkit_VERSION_MAJOR}
+                        PULLBACK_CUDA_ARCHITECTURES "${CMAKE_CUDA_ARCHITECTURES}"
+                        EXPORT_PROPERTIES "PULLBACK_CUDA_MAJOR;PULLBACK_CUDA_ARCHITECTURES")
 else()
   target_sources(pullback PRIVATE pullback/backends/no_cuda.cpp)
 endif()
 
-add_subdirectory(pullback/lm)
+if(PULLBACK_LM)
+  add_subdirectory(pullback/lm)
+endif()

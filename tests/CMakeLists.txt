@@ -1,8 +1,11 @@
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
+file(GLOB fixtures package/*.cpp) # a project of its own, which .ci/package builds
+list(REMOVE_ITEM sources ${fixtures})
 add_executable(pullback_tests ${sources})
 target_include_directories(pullback_tests PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(pullback_tests PRIVATE pullback::pullback $<TARGET_NAME_IF_EXISTS:pullback::lm>
-                      pullback_deps::doctest pullback_deps::json Threads::Threads $<TARGET_NAME_IF_EXISTS:CUDA::cudart_static>)
+                      pullback_deps::doctest pullback_deps::json Threads::Threads
+                      $<TARGET_NAME_IF_EXISTS:pullback::cuda_runtime>)
 # Tests only call the library, so they are compiled for a short build.
 target_compile_options(pullback_tests PRIVATE -O0)
 add_dependencies(pullback_tests pullback_program) # the tests of the commands run it

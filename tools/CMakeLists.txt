@@ -1,12 +1,15 @@
 # The frame of a program, with ops, check, replay and bench for any registry. It needs nothing of lm/.
 file(GLOB cli_sources CONFIGURE_DEPENDS pullback/cli/*.cpp)
-add_library(pullback_cli ${cli_sources})
-add_library(pullback::cli ALIAS pullback_cli)
+pullback_add_library(pullback_cli cli ${cli_sources})
 target_include_directories(pullback_cli PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}>)
 target_link_libraries(pullback_cli PUBLIC pullback::pullback
                       PRIVATE "$<BUILD_INTERFACE:pullback_deps::cli11;pullback_deps::json;pullback_deps::fmt>")
 # Parsing and printing take no time worth a longer build.
 target_compile_options(pullback_cli PRIVATE -Og)
+
+if(NOT PULLBACK_PROGRAM)
+  return()
+endif()
 
 # The text that `train` learns when it is given none: the project's own docs and sources.
 set(text_patterns docs/*.md src/*.h src/*.cpp src/*.cuh src/*.cu tools/*.h tools/*.cpp)

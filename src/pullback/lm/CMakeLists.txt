@@ -1,6 +1,5 @@
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
-add_library(pullback_lm ${sources})
-add_library(pullback::lm ALIAS pullback_lm)
+pullback_add_library(pullback_lm lm ${sources})
 target_link_libraries(pullback_lm PUBLIC pullback::pullback
                       PRIVATE "$<BUILD_INTERFACE:pullback_deps::json;pullback_deps::fmt>")
 # These only parse and print a few lines, and JSON's templates are slow to optimise.
