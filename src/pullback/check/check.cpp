@@ -1,3 +1,4 @@
+#include <pullback/autograd/kernel_run.h>
 #include <pullback/check/check.h>
 #include <pullback/check/draw.h>
 #include <pullback/check/replay.h>
@@ -38,6 +39,17 @@ std::vector<Case> misshapen_cases(const Case& sound) {
   return cases;
 }
 
+/// Why the op cannot be checked on a GPU; empty if it can.
+std::string why_not_on_gpu(const OpDef& def) {
+  const auto lacks = [&](Pass pass) {
+    return detail::choose_kernel(def, pass, Device::cuda, false).kind == detail::KernelChoice::Kind::none;
+  };
+  if (!PB_WITH_CUDA) return why_no_cuda();
+  if (lacks(Pass::forward)) return text(def.name, " has no compiled cuda(), and no forward() or compose()");
+  if (def.differentiable() && lacks(Pass::vjp)) return text(def.name, " has no compiled cuda_vjp(), and no vjp()");
+  return why_no_cuda();
+}
+
 /// Decides which checks a sample gets, and where.
 class Checker {
  public:
@@ -56,8 +68,8 @@ class Checker {
     const bool needs_gpu = sample.kind == Sample::Kind::large || sample.kind == Sample::Kind::bench;
     targets_.clear();
     for (const TensorOptions& target : wanted_) {
-      if (target.device == Device::cuda && !has_cuda()) {
-        skip(sample, target, why_no_cuda());
+      if (const std::string obstacle = target.device == Device::cuda ? why_not_on_gpu(def_) : ""; !obstacle.empty()) {
+        skip(sample, target, obstacle);
       } else if (target.device == Device::cuda || !needs_gpu) {
         targets_.push_back(target);
       } else if (options_.device == Device::cpu) {

@@ -121,6 +121,10 @@ struct CheckOps {
       print_line(text(all.count(Status::pass), " passed, ", all.count(Status::fail), " failed, ",
                       all.count(Status::skip), " skipped"));
     }
+    for (const Finding& f : all.findings) {
+      const bool missed = f.status == Status::skip && f.options.device == Device::cuda && f.check == Check::parity;
+      require(!require_gpu || !missed, "--require-gpu: ", f.detail);
+    }
     return all.count(Status::fail) > 0 ? 1 : 0;
   }
 };
