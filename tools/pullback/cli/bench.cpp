@@ -16,7 +16,6 @@ struct Entry {
 
 std::vector<Entry> entries_of(const Program& program) {
   std::vector<Entry> entries;
-  for (const Benchmark& benchmark : runtime_benchmarks()) entries.push_back({benchmark});
   for (const OpDef* op : program.registry.ops()) {
     for (const Benchmark& benchmark : benchmarks_of(*op)) entries.push_back({benchmark, op->name});
   }
