@@ -88,3 +88,14 @@ LARGE_TEST_CASE("elementwise ops and copies reach past 2^31 elements") {
   CHECK(testing::identical(reshape(last, {8960}), square(row * 2)));
   CHECK(testing::relative_error(tape.backward(sum(last))[x].narrowed(0, 262143, 1).reshaped({8960}), row * 4) == 0);
 }
+
+DEVICE_TEST_CASE("clamp keeps NaN, and passes the gradient on its bounds") {
+  const Tensor x = tensor({-2.0F, -1.0F, 0.0F, 1.0F, 2.0F}, device).set_wants_grad();
+  CHECK(clamp(x, 0).to_vector<int>() == std::vector{0, 0, 0, 1, 2});
+  CHECK(clamp(x, {}, 0).to_vector<int>() == std::vector{-2, -1, 0, 0, 0});
+  CHECK(testing::identical(clamp(tensor({-5, 2, 9}, device), 0, 3), tensor({0, 2, 3})));
+  CHECK(std::isnan(clamp(tensor({NAN}, device), 0, 1).item()));
+  CHECK_ERROR(clamp(x, NAN), "clamp", "in order");
+  Tape tape;
+  CHECK(tape.backward(sum(clamp(x, -1, 1)))[x].to_vector<int>() == std::vector{0, 1, 1, 1, 0});
+}

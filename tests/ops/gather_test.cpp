@@ -1,6 +1,7 @@
 #include <pullback/autograd/tape.h>
 #include <pullback/ops/gather.h>
 #include <pullback/ops/matmul.h>
+#include <pullback/ops/one_hot.h>
 #include <pullback/ops/reduce.h>
 
 #include "testing.h"
@@ -55,4 +56,12 @@ DEVICE_TEST_CASE("an id out of range is an error that leaves the device usable")
   CHECK_ERROR(step(INT32_MIN), "embedding", "ids holds -2147483648");
   CHECK_ERROR(step(Index{1} << 32), "embedding", "ids holds");  // its low half alone would be legal
   CHECK(step(3) == 16);
+}
+
+DEVICE_TEST_CASE("one_hot marks each id, in the dtype asked for") {
+  const Tensor ids = tensor<Index>({2, 0}, device);
+  for (const DType dtype : {DType::fp32, DType::bf16, DType::int64, DType::boolean}) {
+    CHECK(testing::identical(one_hot(ids, 3, dtype), tensor(std::vector{0, 0, 1, 1, 0, 0}, {2, 3}).copy({dtype})));
+  }
+  CHECK_ERROR(one_hot(tensor<Index>({Index{1} << 32}, device), 3).to_vector(), "one_hot", "outside [0, 3)");
 }

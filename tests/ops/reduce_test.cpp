@@ -100,3 +100,21 @@ DEVICE_TEST_CASE("cumsum gives known values") {
   CHECK(cumsum(x, 0).to_vector() == Values{0, 1, 2, 3, 5, 7});
   CHECK(call(ops::Cumsum{.x = x, .reverse = true}).y.to_vector() == Values{3, 3, 2, 12, 9, 5});
 }
+
+DEVICE_TEST_CASE("min, argmin and argmax take the first of a tie, and NaN before all") {
+  using Values = std::vector<double>;
+  const Tensor x = tensor(std::vector{3.0F, 1.0F, 1.0F, 7.0F, 7.0F, 2.0F}, {2, 3}, device).set_wants_grad();
+  CHECK(min(x, 1).to_vector() == Values{1, 2});
+  CHECK(argmin(x, 1).to_vector() == Values{1, 2});
+  CHECK(argmax(x, 1).to_vector() == Values{0, 0});
+  CHECK(argmax(x).item() == 3);
+  CHECK(argmin(x, 0, true).shape() == Shape{1, 3});
+  Tape tape;
+  CHECK(tape.backward(min(x))[x].to_vector() == Values{0, 1, 0, 0, 0, 0});
+
+  const Tensor spoilt = tensor({-INFINITY, NAN, NAN}, device);
+  CHECK(std::isnan(min(spoilt).item()));
+  CHECK(argmin(spoilt).item() == 1);
+  CHECK(min(tensor<Index>({5, INT64_MIN, INT64_MAX}, device)).item<Index>() == INT64_MIN);
+  CHECK(argmin(tensor({true, false, false}, device)).item() == 1);
+}

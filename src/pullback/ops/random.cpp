@@ -38,6 +38,32 @@ void Normal::samples(Samples& s) {
   s.refuses("shape=3 deviation=-1", "deviation");
 }
 
+void Randint::shapes(Dims& d) const {
+  require(low < high, "low must be below high, got ", low, " and ", high);
+  d.axes("S") = shape;
+}
+
+void Randint::samples(Samples& s) {
+  s.fill(draw_key);
+  s.test("shape=3x343 low=-2 high=5").exact();
+  s.refuses("shape=3 low=1 high=1", "below high");
+}
+
+void Categorical::samples(Samples& s) {
+  s.fill(draw_key);
+  s.test("N=3x43 K=5").exact();
+  s.test("N=3 K=2050").exact();
+  s.test("N= K=1").exact();
+  s.test("N=40 K=67", [](Draw& d) {
+     d.map("logits", [](Index i, double x) { return i % 5 == 0 ? x : -HUGE_VAL; });
+   }).exact();
+  s.large("N=33 K=50257").exact();
+  s.refuses("N=2 K=0", "no classes");
+  for (const double bad : {-HUGE_VAL, HUGE_VAL, double{NAN}}) {
+    s.refuses("N=2 K=2", "row 1 of", [bad](Draw& d) { d.values("logits", {0, 0, -HUGE_VAL, bad}); });
+  }
+}
+
 void Dropout::samples(Samples& s) {
   s.fill(draw_key);
   s.test("S=3x343 p=0.5").exact();
@@ -54,6 +80,14 @@ Tensor uniform(const Shape& shape, TensorOptions options, double low, double hig
 
 Tensor normal(const Shape& shape, TensorOptions options, double mean, double deviation, Location where) {
   return call(ops::Normal{next_key(options.device), shape, options.dtype, mean, deviation}, where).y;
+}
+
+Tensor randint(const Shape& shape, Index low, Index high, Device device, Location where) {
+  return call(ops::Randint{next_key(device), shape, low, high}, where).y;
+}
+
+Tensor categorical(const Tensor& logits, Location where) {
+  return call(ops::Categorical{.logits = logits, .key = next_key(logits.device())}, where).ids;
 }
 
 Tensor dropout(const Tensor& x, double p, Location where) {

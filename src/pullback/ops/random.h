@@ -30,6 +30,17 @@ struct Normal {
   }
 };
 
+/// These two take a whole block for each element.
+PB_HOST_DEVICE inline float gumbel(const RandomBits& bits) {
+  return static_cast<float>(-std::log(-std::log((bits.word[0] + 0.5) * 0x1p-32)));
+}
+
+/// The remainder of 64 bits, so no value is favoured by more than a share (high - low) / 2^64.
+PB_HOST_DEVICE inline Index integer(const RandomBits& bits, Index low, Index high) {
+  const std::uint64_t drawn = std::uint64_t{bits.word[0]} << 32 | bits.word[1], first = static_cast<std::uint64_t>(low);
+  return static_cast<Index>(first + drawn % (static_cast<std::uint64_t>(high) - first));
+}
+
 }  // namespace distribution
 
 /// From `low` up to `high`, which rounding can reach.
@@ -63,6 +74,34 @@ struct Normal {
   static void samples(Samples& s);
 };
 
+/// Whole numbers from `low` to `high` - 1.
+struct Randint {
+  In<"2", DType::int64> key;
+  Shape shape;
+  Index low = 0, high = 2;
+  Out<"*S", DType::int64> y{};
+  PB_OP("randint", key, shape, low, high, y);
+
+  void shapes(Dims& d) const;
+  void cpu();
+  void cuda(Stream stream);
+  static void samples(Samples& s);
+};
+
+/// ids[n] = k with probability softmax(logits[n])[k], drawn as the greatest of the logits plus Gumbel noise. -inf is
+/// never drawn. A row that holds NaN or +inf, or only -inf, is an error.
+struct Categorical {
+  In<"*N K", constant> logits;
+  In<"2", DType::int64> key;
+  Out<"*N", DType::int64> ids{};
+  PB_OP("categorical", logits, key, ids);
+
+  void shapes(Dims& d) const { require(d["K"] > 0, "logits has no classes to choose from: it is ", logits); }
+  void cpu();
+  void cuda(Stream stream);
+  static void samples(Samples& s);
+};
+
 /// y = 0 with probability p, and x / (1 - p) otherwise. The VJP draws the mask again from the key.
 struct Dropout {
   In<"*S"> x;
@@ -86,6 +125,10 @@ struct Dropout {
 Tensor uniform(const Shape& shape, TensorOptions options = {}, double low = 0, double high = 1, Location where = {});
 Tensor normal(const Shape& shape, TensorOptions options = {}, double mean = 0, double deviation = 1,
               Location where = {});
+/// int64, from `low` to `high` - 1.
+Tensor randint(const Shape& shape, Index low, Index high, Device device = Device::cpu, Location where = {});
+/// An int64 class for each row of `logits`, which need not be normalised.
+Tensor categorical(const Tensor& logits, Location where = {});
 /// With p = 0, x itself.
 Tensor dropout(const Tensor& x, double p, Location where = {});
 

@@ -1,3 +1,4 @@
+#include <pullback/autograd/tape.h>
 #include <pullback/ops/arithmetic.h>
 #include <pullback/ops/copy.h>
 #include <pullback/ops/reduce.h>
@@ -130,19 +131,26 @@ void Mean::samples(Samples& s) {
   s.refuses("x=2x0 axes=1", "no elements");
 }
 
-void Max::shapes(Dims& d) const {
+template <bool Greatest>
+void Extremum<Greatest>::shapes(Dims& d) const {
   const Reduction reduction(x.shape(), axes);
   require(reduction.length > 0, "x has no elements to choose from: it is ", x);
   d.axes("R") = reduction.result(keep);
 }
 
-void Max::samples(Samples& s) {
+template <bool Greatest>
+void Extremum<Greatest>::samples(Samples& s) {
   reduction_samples(s);
   s.test("x=4x70 axes=1", [](Draw& d) { d.integers("x", -2, 2); });
   s.test("x=70x4 axes=0", [](Draw& d) { d.integers("x", -2, 2); });
   for (Sample& sample : s.all) sample.exact();
   s.refuses("x=2x0 axes=1", "no elements");
 }
+
+template void Extremum<true>::shapes(Dims&) const;
+template void Extremum<false>::shapes(Dims&) const;
+template void Extremum<true>::samples(Samples&);
+template void Extremum<false>::samples(Samples&);
 
 }  // namespace ops
 
@@ -156,6 +164,20 @@ Tensor mean(const Tensor& x, const Axes& axes, bool keep, Location where) {
 
 Tensor max(const Tensor& x, const Axes& axes, bool keep, Location where) {
   return call(ops::Max{.x = x, .axes = axes, .keep = keep}, where).y;
+}
+
+Tensor min(const Tensor& x, const Axes& axes, bool keep, Location where) {
+  return call(ops::Min{.x = x, .axes = axes, .keep = keep}, where).y;
+}
+
+Tensor argmax(const Tensor& x, const Axes& axes, bool keep, Location where) {
+  const Untaped untaped;
+  return call(ops::Max{.x = x, .axes = axes, .keep = keep}, where).index;
+}
+
+Tensor argmin(const Tensor& x, const Axes& axes, bool keep, Location where) {
+  const Untaped untaped;
+  return call(ops::Min{.x = x, .axes = axes, .keep = keep}, where).index;
 }
 
 Tensor sum_to(const Tensor& x, const Shape& shape, Location where) {

@@ -1,4 +1,4 @@
-// Sums, means and maxima over axes.
+// Sums, means, maxima and minima over axes.
 #pragma once
 
 #include <pullback/autograd/call.h>
@@ -81,15 +81,16 @@ struct Mean {
   static void samples(Samples& s);
 };
 
-/// y = the greatest element of x over `axes`, or over all if there are none. NaN counts as the greatest. `index` is
-/// its row-major position among the reduced axes, the lowest in a tie, and only that element gets a gradient.
-struct Max {
+/// y = the greatest or the least element of x over `axes`, or over all if there are none. NaN wins. `index` is its
+/// row-major position among the reduced axes, the lowest in a tie, and only that element gets a gradient.
+template <bool Greatest>
+struct Extremum {
   In<"...", any_dtype> x;
   Shape axes;
   bool keep = false;
   Out<"*R"> y{};
   Out<"*R", DType::int64, held, saved> index{};
-  PB_OP("max", x, axes, keep, y, index);
+  PB_OP(Greatest ? "max" : "min", x, axes, keep, y, index);
   static constexpr bool native_fp32 = true;
 
   void shapes(Dims& d) const;
@@ -99,6 +100,9 @@ struct Max {
   void cuda_vjp(Stream stream);
   static void samples(Samples& s);
 };
+
+using Max = Extremum<true>;
+using Min = Extremum<false>;
 
 }  // namespace ops
 
@@ -110,10 +114,15 @@ struct Axes : Shape {
 };
 
 /// With `keep`, the reduced axes stay, with size 1. Sums run in at least fp32, and an empty one is 0.
-/// The mean or the maximum of no elements is an error.
+/// The mean, maximum or minimum of no elements is an error.
 Tensor sum(const Tensor& x, const Axes& axes = {}, bool keep = false, Location where = {});
 Tensor mean(const Tensor& x, const Axes& axes = {}, bool keep = false, Location where = {});
 Tensor max(const Tensor& x, const Axes& axes = {}, bool keep = false, Location where = {});
+Tensor min(const Tensor& x, const Axes& axes = {}, bool keep = false, Location where = {});
+
+/// The int64 position of the first maximum or minimum, or of the first NaN; row-major if there are several axes.
+Tensor argmax(const Tensor& x, const Axes& axes = {}, bool keep = false, Location where = {});
+Tensor argmin(const Tensor& x, const Axes& axes = {}, bool keep = false, Location where = {});
 
 /// Sums over the axes along which `shape` broadcasts to x's. It is x itself if nothing changes.
 Tensor sum_to(const Tensor& x, const Shape& shape, Location where = {});

@@ -63,12 +63,13 @@ void Mean::cpu() {
   cpu::with_real(y.dtype(), [&]<class T>() { cpu::rows_of<T>(y) /= static_cast<T>(reduction.length); });
 }
 
-void Max::cpu() {
+template <bool Greatest>
+void Extremum<Greatest>::cpu() {
   const Reduction r(x.shape(), axes);
   const Tensor dense = r.arranged(x).dense();
   with_type<double, float, std::int64_t, std::int32_t, std::uint8_t, bool>(x.dtype(), [&]<class T>() {
     const T* values = dense.data<T>();
-    T* greatest = y.data<T>();
+    T* extremes = y.data<T>();
     Index* chosen = index.data<Index>();
     cpu::parallel_for(y.numel(), cpu::row_grain(r.length), [&](Index begin, Index end) {
       for (Index i = begin; i < end; ++i) {
@@ -76,18 +77,20 @@ void Max::cpu() {
         if (!index.given()) {
           Index best = 0;
           for (Index j = 1; j < r.length && !std::isnan(line[best * r.inner]); ++j) {
-            if (!(line[j * r.inner] <= line[best * r.inner])) best = j;
+            const T value = line[j * r.inner], leader = line[best * r.inner];
+            if (!(Greatest ? value <= leader : value >= leader)) best = j;
           }
           chosen[i] = best;
         }
         require(chosen[i] >= 0 && chosen[i] < r.length, "index holds ", chosen[i], ", outside [0, ", r.length, ")");
-        greatest[i] = line[chosen[i] * r.inner];
+        extremes[i] = line[chosen[i] * r.inner];
       }
     });
   });
 }
 
-void Max::cpu_vjp() {
+template <bool Greatest>
+void Extremum<Greatest>::cpu_vjp() {
   const Reduction r(x.shape(), axes);
   const Tensor arranged = r.arranged(x.grad);
   const Buffer dx = arranged.dense();
@@ -96,5 +99,10 @@ void Max::cpu_vjp() {
   });
   if (!dx.is(arranged)) assign(arranged, dx);
 }
+
+template void Extremum<true>::cpu();
+template void Extremum<false>::cpu();
+template void Extremum<true>::cpu_vjp();
+template void Extremum<false>::cpu_vjp();
 
 }  // namespace pb::ops

@@ -40,6 +40,7 @@ struct Adder {
   __device__ void finish(Index at, A total) const { y.set(at, total / divisor); }
 };
 
+/// Finds the greatest element. For the least, it reverses the order of the values on the way in and out.
 template <class A>
 struct Chooser {
   struct State {
@@ -48,12 +49,20 @@ struct Chooser {
   };
   Results<A> y;
   Index* index;
+  bool greatest;
 
+  __device__ A ordered(A value) const {
+    if constexpr (std::is_integral_v<A>) {
+      return greatest ? value : ~value;  // the lowest integer has no negative
+    } else {
+      return greatest ? value : -value;
+    }
+  }
   __device__ static State identity() {
     using Limits = std::numeric_limits<A>;
     return {Limits::has_infinity ? -Limits::infinity() : Limits::lowest(), INT64_MAX};
   }
-  __device__ static State lift(A value, Index position) { return {value, position}; }
+  __device__ State lift(A value, Index position) const { return {ordered(value), position}; }
   __device__ static State lift(State chosen, Index /*position*/) { return chosen; }
   __device__ static State combine(State a, State b) {
     const bool a_reaches = a.value >= b.value || a.value != a.value,
@@ -61,7 +70,7 @@ struct Chooser {
     return (a_reaches == b_reaches ? a.position < b.position : a_reaches) ? a : b;
   }
   __device__ void finish(Index at, State chosen) const {
-    y.set(at, chosen.value);
+    y.set(at, ordered(chosen.value));
     index[at] = chosen.position;
   }
 };
@@ -131,7 +140,7 @@ __global__ void __launch_bounds__(block_threads)
       if (step >= last) break;
 #pragma unroll
       for (int i = 0; i < N; ++i)
-        states[i] = Reducer::combine(states[i], Reducer::lift(packs[k][i], t.fold ? step * N + i : step));
+        states[i] = Reducer::combine(states[i], reducer.lift(packs[k][i], t.fold ? step * N + i : step));
     }
   }
 
@@ -191,11 +200,12 @@ __global__ void copy_chosen(const T* from, T* to, const Index* index, Reduction 
 }
 
 void move_chosen(Stream stream, const Buffer& to, const Tensor& from, const Tensor& index, const Reduction& r,
-                 bool to_results) {
+                 bool to_results, bool greatest) {
+  const char* message = greatest ? "max: index holds {0}, outside [0, {1})" : "min: index holds {0}, outside [0, {1})";
   backend(Device::cuda).fill(to, 0);
   with_type<float, BFloat16, Index>(to.dtype(), [&]<class T>() {
     launch(copy_chosen<T>, per_item(index.numel()), stream, from.data<T>(), to.data<T>(), index.data<Index>(), r,
-           to_results, fault("max: index holds {0}, outside [0, {1})"));
+           to_results, fault(message));
   });
 }
 
@@ -226,28 +236,35 @@ void Mean::cuda(Stream stream) {
   sum_into(stream, y, x, r, r.length);
 }
 
-void Max::cuda(Stream stream) {
+template <bool Greatest>
+void Extremum<Greatest>::cuda(Stream stream) {
   if (y.numel() == 0) return;
   const Reduction r(x.shape(), axes);
   const Tensor values = arranged_as(is_float(x.dtype()) ? x.dtype() : DType::int64, x, r);
-  const Buffer greatest = values.dtype() == y.dtype() ? Tensor(y) : empty(y.shape(), values.options());
+  const Buffer extremes = values.dtype() == y.dtype() ? Tensor(y) : empty(y.shape(), values.options());
   if (index.given()) {
-    move_chosen(stream, greatest, values, index, r, true);
+    move_chosen(stream, extremes, values, index, r, true, Greatest);
   } else if (is_float(values.dtype())) {
-    reduce_floats(stream, Chooser<float>{Results<float>(greatest), index.data<Index>()}, values, r);
+    reduce_floats(stream, Chooser<float>{Results<float>(extremes), index.data<Index>(), Greatest}, values, r);
   } else {
-    reduce_packs<1>(stream, Chooser<Index>{Results<Index>(greatest), index.data<Index>()}, values.data<Index>(),
-                    r.outer, r.length, r.inner);
+    reduce_packs<1>(stream, Chooser<Index>{Results<Index>(extremes), index.data<Index>(), Greatest},
+                    values.data<Index>(), r.outer, r.length, r.inner);
   }
-  if (!greatest.is(y)) backend(Device::cuda).copy(y, greatest);
+  if (!extremes.is(y)) backend(Device::cuda).copy(y, extremes);
 }
 
-void Max::cuda_vjp(Stream stream) {
+template <bool Greatest>
+void Extremum<Greatest>::cuda_vjp(Stream stream) {
   const Reduction r(x.shape(), axes);
   const Tensor arranged = r.arranged(x.grad);
   const Buffer dx = arranged.is_dense() ? arranged : empty(arranged.shape(), arranged.options());
-  move_chosen(stream, dx, y.grad, index, r, false);
+  move_chosen(stream, dx, y.grad, index, r, false, Greatest);
   if (!dx.is(arranged)) assign(arranged, dx);
 }
+
+template void Extremum<true>::cuda(Stream);
+template void Extremum<false>::cuda(Stream);
+template void Extremum<true>::cuda_vjp(Stream);
+template void Extremum<false>::cuda_vjp(Stream);
 
 }  // namespace pb::ops

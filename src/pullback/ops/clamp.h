@@ -1,0 +1,27 @@
+// Limiting values to a range.
+#pragma once
+
+#include <pullback/autograd/call.h>
+
+namespace pb {
+namespace ops {
+
+/// y = min(max(x, low), high), and NaN stays NaN. The gradient passes wherever y = x, so on the bounds too.
+struct Clamp {
+  In<"*S", any_dtype, strided, saved> x;
+  std::optional<double> low{}, high{};
+  Out<"*S", strided, saved> y{};
+  PB_OP("clamp", x, low, high, y);
+
+  void shapes(Dims& d) const;
+  void compose();
+  void vjp();
+  static void samples(Samples& s);
+};
+
+}  // namespace ops
+
+/// Either bound may be left out, as in `clamp(x, 0)` and `clamp(x, {}, 1)`. Those of an integer tensor must be whole.
+Tensor clamp(const Tensor& x, std::optional<double> low, std::optional<double> high = {}, Location where = {});
+
+}  // namespace pb
