@@ -66,7 +66,8 @@ Model Checkpoint::load_model(TensorOptions options) const {
       throw;
     }
   }();
-  load_state(model.decoder.parameters(), file_, [](std::string_view name) { return name.starts_with(trainer_prefix); });
+  load_state(model.decoder.parameters(), file_,
+             {.ignored = [](std::string_view name) { return name.starts_with(trainer_prefix); }});
   return model;
 }
 

@@ -7,17 +7,40 @@
 #include <cmath>
 
 namespace pb {
+namespace {
+
+double default_bound(Index fan_in) { return 1 / std::sqrt(static_cast<double>(std::max<Index>(fan_in, 1))); }
+
+}  // namespace
 
 Linear::Linear(Index inputs, Index outputs, TensorOptions options, const LinearOptions& layer) {
   const Shape shape{outputs, inputs};
   const TensorOptions fp32{DType::fp32, options.device};
-  const double bound = 1 / std::sqrt(static_cast<double>(std::max<Index>(inputs, 1)));
+  const double bound = default_bound(inputs);
   const Tensor drawn = layer.deviation ? normal(shape, fp32, 0, *layer.deviation) : uniform(shape, fp32, -bound, bound);
   weight = parameter("weight", drawn.copy(options));
   if (layer.bias) bias = parameter("bias", zeros({outputs}, options));
 }
 
 Tensor Linear::operator()(const Tensor& x) const { return linear(x, weight, bias); }
+
+Conv2d::Conv2d(Index inputs, Index outputs, const Size2d& kernel, TensorOptions options, const Conv2dOptions& layer)
+    : settings{layer.stride, layer.padding, layer.dilation, layer.groups} {
+  require(layer.groups > 0 && inputs % layer.groups == 0 && outputs % layer.groups == 0,
+          "Conv2d: groups must be positive and divide the ", inputs, " inputs and the ", outputs, " outputs, got ",
+          layer.groups);
+  const Shape filter = Shape{inputs / layer.groups} + kernel;
+  const double bound = default_bound(filter.numel());
+  const Tensor drawn = uniform(Shape{outputs} + filter, {DType::fp32, options.device}, -bound, bound);
+  weight = parameter("weight", drawn.copy(options));
+  if (layer.bias) bias = parameter("bias", zeros({outputs}, options));
+}
+
+Tensor Conv2d::operator()(const Tensor& x) const { return conv2d(x, weight, bias, settings); }
+
+Dropout::Dropout(double p) : p(p) { require(p >= 0 && p <= 1, "Dropout: p must be between 0 and 1, got ", p); }
+
+Tensor Dropout::operator()(const Tensor& x) const { return is_training() ? dropout(x, p) : x; }
 
 Embedding::Embedding(Index count, Index width, TensorOptions options, double deviation)
     : weight(parameter("weight", normal({count, width}, {DType::fp32, options.device}, 0, deviation).copy(options))) {}

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <pullback/nn/module.h>
+#include <pullback/ops/conv.h>
 
 namespace pb {
 
@@ -19,6 +20,32 @@ struct Linear : Module {
 
   Tensor weight;  ///< [outputs, inputs]
   Tensor bias;    ///< [outputs], or undefined.
+};
+
+/// Those of `conv2d`, and whether there is a bias.
+struct Conv2dOptions {
+  Size2d stride = 1, padding = 0, dilation = 1;
+  Index groups = 1;
+  bool bias = true;
+};
+
+/// `conv2d` from `inputs` channels to `outputs`. Weights start uniform in +-(elements of a filter)^-1/2, the bias at 0.
+struct Conv2d : Module {
+  Conv2d(Index inputs, Index outputs, const Size2d& kernel, TensorOptions options = {},
+         const Conv2dOptions& layer = {});
+  Tensor operator()(const Tensor& x) const;
+
+  Tensor weight;  ///< [outputs, inputs / groups, kernel height, kernel width]
+  Tensor bias;    ///< [outputs], or undefined.
+  ConvOptions settings;
+};
+
+/// `dropout` while the module `is_training`, and otherwise x itself.
+struct Dropout : Module {
+  explicit Dropout(double p);
+  Tensor operator()(const Tensor& x) const;
+
+  double p;
 };
 
 /// y = weight[ids]

@@ -1,19 +1,25 @@
+#include <pullback/autograd/tape.h>
 #include <pullback/nn/module.h>
-#include <pullback/nn/state.h>
+#include <pullback/ops/arithmetic.h>
+#include <pullback/ops/copy.h>
 
 #include <unordered_set>
 
 namespace pb {
 
-NamedTensors Module::parameters() const {
+NamedTensors Module::tensors(bool with_buffers) const {
   NamedTensors all;
   std::unordered_set<const void*> seen;
-  visit("", [&](const std::string& name, const Tensor& parameter) {
-    if (!seen.insert(&parameter.self()).second) return;
-    require(all.emplace(name, parameter).second, "module: two parameters are named ", name);
+  visit("", [&](const std::string& name, const Member& member) {
+    if ((member.is_buffer && !with_buffers) || !seen.insert(&member.tensor.self()).second) return;
+    require(all.emplace(name, member.tensor).second, "module: two tensors are named ", name);
   });
   return all;
 }
+
+NamedTensors Module::parameters() const { return tensors(false); }
+
+NamedTensors Module::state() const { return tensors(true); }
 
 Index Module::parameter_count() const {
   Index count = 0;
@@ -22,32 +28,75 @@ Index Module::parameter_count() const {
 }
 
 void Module::set_frozen(bool frozen) const {
-  visit("", [&](const std::string& /*name*/, const Tensor& parameter) { parameter.set_wants_grad(!frozen); });
+  for (const auto& [name, parameter] : parameters()) parameter.set_wants_grad(!frozen);
 }
 
-void Module::save(const std::filesystem::path& file) const { save_safetensors(file, parameters()); }
+void Module::set_training(bool training) const {
+  shared_->training = training;
+  for (const Member& member : members_) {
+    if (member.child) member.child->set_training(training);
+  }
+}
 
-void Module::load(const std::filesystem::path& file) const { load_state(parameters(), file); }
+void Module::save(const std::filesystem::path& file) const { save_safetensors(file, state()); }
+
+LoadResult Module::load(const std::filesystem::path& file, const LoadOptions& options) const {
+  return load_state(state(), file, options);
+}
+
+LoadResult Module::copy_from(const NamedTensors& source, const LoadOptions& options) const {
+  return copy_state(state(), source, options);
+}
+
+LoadResult Module::copy_from(const Module& source, const LoadOptions& options) const {
+  return copy_from(source.state(), options);
+}
+
+void Module::blend_from(const Module& source, double rate) const {
+  require(rate >= 0 && rate <= 1, "blend_from: rate must be between 0 and 1, got ", rate);
+  const NamedTensors own = state();
+  NamedTensors blended = source.state(), averages;
+  detail::match_state(own, blended, {}, "blend_from");
+  const Untaped untaped;
+  for (const auto& [name, tensor] : own) {
+    if (!is_float(tensor.dtype()) || rate == 1) continue;
+    const TensorOptions wide_options = tensor.options(widened(tensor.dtype()));
+    Tensor start = to(tensor, wide_options);
+    if (const auto kept = shared_->averages.find(name); kept != shared_->averages.end()) {
+      // An average that no longer rounds to its tensor was overtaken by another write.
+      start = where(to(kept->second, tensor.dtype()) == tensor, kept->second, start);
+    }
+    blended[name] = start + rate * (to(blended[name], wide_options) - start);
+    if (tensor.dtype() != wide_options.dtype) averages[name] = blended[name];
+  }
+  for (const auto& [name, tensor] : own) assign(tensor, blended[name]);
+  shared_->averages = std::move(averages);
+}
 
 Tensor Module::parameter(std::string name, Tensor value) {
   declare({std::move(name), value.set_wants_grad(), nullptr});
   return value;
 }
 
+Tensor Module::buffer(std::string name, Tensor value) {
+  declare({std::move(name), value.set_wants_grad(false), nullptr, true});
+  return value;
+}
+
 void Module::declare(Member member) {
-  require(!member.name.empty(), "module: a parameter or a child needs a name");
-  require(member.parameter.defined() || member.child, "module: the child ", member.name, " is null");
+  require(!member.name.empty(), "module: a parameter, a buffer or a child needs a name");
+  require(member.tensor.defined() || member.child, "module: the child ", member.name, " is null");
   require(std::ranges::find(members_, member.name, &Member::name) == members_.end(), "module: the name ", member.name,
           " is declared twice");
   members_.push_back(std::move(member));
 }
 
-void Module::visit(const std::string& prefix, const std::function<void(const std::string&, const Tensor&)>& f) const {
+void Module::visit(const std::string& prefix, const std::function<void(const std::string&, const Member&)>& f) const {
   for (const Member& member : members_) {
     if (member.child) {
       member.child->visit(text(prefix, member.name, '.'), f);
     } else {
-      f(prefix + member.name, member.parameter);
+      f(prefix + member.name, member);
     }
   }
 }

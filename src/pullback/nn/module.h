@@ -2,6 +2,7 @@
 #pragma once
 
 #include <pullback/autograd/observer.h>
+#include <pullback/nn/state.h>
 
 #include <filesystem>
 
@@ -29,7 +30,7 @@ class Child {
   std::shared_ptr<M> module_;
 };
 
-/// The base of every layer and model. Like a tensor it is a handle: a copy shares the parameters.
+/// The base of every layer and model. Like a tensor it is a handle: a copy shares the parameters and the mode.
 ///
 ///   struct Mlp : Module {
 ///     Child<Linear> up = child("up", Linear(4, 16)), down = child("down", Linear(16, 1));
@@ -44,14 +45,29 @@ class Module {
   /// Frozen parameters want no gradient, so no optimiser moves them.
   void set_frozen(bool frozen = true) const;
 
-  /// Writes `parameters()` as a safetensors file.
+  /// The mode of this module and all below it, for layers such as `Dropout`. It starts as true, and has no effect on
+  /// gradients.
+  void set_training(bool training = true) const;
+  bool is_training() const { return shared_->training; }
+
+  /// The parameters and the buffers.
+  NamedTensors state() const;
+  /// Writes `state()` as a safetensors file.
   void save(const std::filesystem::path& file) const;
-  /// Converts to each parameter's dtype and device. If a name or a shape is wrong, it throws and changes nothing.
-  void load(const std::filesystem::path& file) const;
+  /// These overwrite `state()` by name, converting to each tensor's dtype and device. If a name or a shape is wrong,
+  /// they throw and change nothing.
+  LoadResult load(const std::filesystem::path& file, const LoadOptions& options = {}) const;
+  LoadResult copy_from(const NamedTensors& source, const LoadOptions& options = {}) const;
+  LoadResult copy_from(const Module& source, const LoadOptions& options = {}) const;
+  /// Polyak averaging: each float tensor of `state()` moves by `rate` times its distance to the source's, and the
+  /// others are copied. For a bf16 tensor the module keeps the fp32 average, so that small steps add up.
+  void blend_from(const Module& source, double rate) const;
 
  protected:
   /// Declares `value` a parameter that wants a gradient, and returns it. To tie weights, declare one tensor twice.
   Tensor parameter(std::string name, Tensor value);
+  /// Declares a tensor that is saved, loaded and copied, but not trained. Update it with `assign`.
+  Tensor buffer(std::string name, Tensor value);
 
   template <class M>
   Child<M> child(std::string name, std::shared_ptr<M> module) {
@@ -64,16 +80,24 @@ class Module {
   }
 
  private:
-  /// A parameter or a child.
+  /// A parameter, a buffer or a child.
   struct Member {
     std::string name;
-    Tensor parameter;
+    Tensor tensor;
     std::shared_ptr<const Module> child;
+    bool is_buffer = false;
+  };
+  /// What copies of the handle have in common, besides tensors.
+  struct Shared {
+    bool training = true;
+    NamedTensors averages;
   };
   void declare(Member member);
-  void visit(const std::string& prefix, const std::function<void(const std::string&, const Tensor&)>& f) const;
+  void visit(const std::string& prefix, const std::function<void(const std::string&, const Member&)>& f) const;
+  NamedTensors tensors(bool with_buffers) const;
 
   std::vector<Member> members_;
+  std::shared_ptr<Shared> shared_ = std::make_shared<Shared>();
 };
 
 }  // namespace pb

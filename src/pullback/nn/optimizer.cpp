@@ -44,7 +44,9 @@ void Optimizer::add_group(const NamedTensors& parameters, const GroupOptions& op
     require(is_float(weight.dtype()), "optimizer: ", name, " must be a float tensor, got ", weight);
     require(weight.device() == device, "optimizer: ", name, " is on ", weight.device(), ", the others on ", device);
     require(!weight.overlaps_itself(), "optimizer: the elements of ", name, " share memory, as in a broadcast");
-    require(!earlier.contains(&weight.self()) && !names.contains(name), "optimizer: ", name, " is in two groups");
+    require(!earlier.contains(&weight.self()), "optimizer: ", name, " is in two groups");
+    require(!names.contains(name), "optimizer: two groups each have a parameter named ", name,
+            "; split the whole model's parameters() with take_if, so that they keep their full names");
     if (!seen.insert(&weight.self()).second) continue;  // tied
     Slot& slot = added[weight.dtype()].slots.emplace_back(Slot{name, weight});
     if (weight.wants_grad()) prepare(slot);
