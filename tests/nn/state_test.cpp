@@ -100,7 +100,10 @@ DEVICE_TEST_CASE("copying and blending check every name and shape before they wr
   const Tensor expected = 0.75 * to(before.at("head.weight"), Device::cpu) + 0.25 * source.head->weight;
   CHECK(testing::relative_error(net.head->weight, expected) < 1e-6);
   CHECK(net.calls.item() == 9);
-  net.copy_from(source);
+  {
+    const Tape recording;  // a copy is meant to leave gradients behind
+    net.copy_from(source);
+  }
   CHECK(holds(net, source.state()));
 
   const LayerNorm norm(2, {.device = device});

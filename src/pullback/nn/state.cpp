@@ -46,7 +46,7 @@ LoadResult copy_state(const NamedTensors& state, const NamedTensors& source, con
   LoadResult result = detail::match_state(state, source, options, "copy_state");
   NamedTensors staged;
   for (const auto& [name, tensor] : state) {
-    if (offers(source, name, options)) staged[name] = source.at(name).copy(tensor.options());
+    if (offers(source, name, options)) staged[name] = source.at(name).detached().copy(tensor.options());
   }
   for (const auto& [name, values] : staged) assign(state.at(name), values);
   return result;
