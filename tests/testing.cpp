@@ -33,7 +33,7 @@ double relative_error(const Tensor& got, const Tensor& expected) {
 
 bool identical(const Tensor& a, const Tensor& b) {
   if (a.shape() != b.shape() || a.dtype() != b.dtype()) return false;
-  const Tensor x = a.copy({a.dtype(), Device::cpu}), y = b.copy({b.dtype(), Device::cpu});
+  const Tensor x = a.detached().copy({a.dtype(), Device::cpu}), y = b.detached().copy({b.dtype(), Device::cpu});
   return x.bytes() == 0 || std::memcmp(x.address(), y.address(), static_cast<std::size_t>(x.bytes())) == 0;
 }
 
