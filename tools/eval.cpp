@@ -31,6 +31,15 @@ struct Eval {
     });
   }
 
+  lm::Evaluation score(const lm::Model& model, const lm::Dataset& examples) const {
+    try {
+      return evaluate(model.decoder, examples, batch, shared.json ? print_example : nullptr);
+    } catch (OutOfMemory& error) {
+      error.wrap("", "\n  try a smaller --batch, or a shorter --seq-len");
+      throw;
+    }
+  }
+
   int run(const Program& /*program*/) const {
     require<InputError>(seq_len.value_or(1) > 0, "--seq-len must be at least 1, got ", seq_len.value_or(1));
     require<InputError>(batch > 0, "--batch must be at least 1, got ", batch);
@@ -43,7 +52,7 @@ struct Eval {
     const lm::TextDataset examples(tokenize(corpus.documents, *model.tokenizer),
                                    seq_len.value_or(context > 0 ? context : 1024));
 
-    const auto [loss, tokens] = evaluate(model.decoder, examples, batch, shared.json ? print_example : nullptr);
+    const auto [loss, tokens] = score(model, examples);
     require(std::isfinite(loss), "the model's loss is ", loss);
     if (shared.json) {
       print_json({{"loss", loss}, {"tokens", tokens}});

@@ -16,7 +16,7 @@ extern "C" void on_stop_signal(int number) {
   if (first_signal == 0) {
     first_ms = ms;
     first_signal = number;
-  } else if (ms - first_ms > 1000) {
+  } else if ((number == SIGINT || number == SIGTERM) && ms - first_ms > 1000) {
     std::signal(number, SIG_DFL);
     std::raise(number);
   }
@@ -29,13 +29,15 @@ StopSignals::StopSignals() {
   struct sigaction action{};
   action.sa_handler = on_stop_signal;
   action.sa_flags = SA_RESTART;
-  sigaction(SIGINT, &action, &interrupt_);
-  sigaction(SIGTERM, &action, &terminate_);
+  for (std::size_t i = 0; i < numbers.size(); ++i) {
+    sigaction(numbers[i], nullptr, &previous_[i]);
+    const bool under_nohup = numbers[i] == SIGHUP && previous_[i].sa_handler == SIG_IGN;
+    if (!under_nohup) sigaction(numbers[i], &action, nullptr);
+  }
 }
 
 StopSignals::~StopSignals() {
-  sigaction(SIGINT, &interrupt_, nullptr);
-  sigaction(SIGTERM, &terminate_, nullptr);
+  for (std::size_t i = 0; i < numbers.size(); ++i) sigaction(numbers[i], &previous_[i], nullptr);
 }
 
 int StopSignals::received() { return first_signal; }

@@ -2,12 +2,13 @@
 
 #include <pullback/core/scoped.h>
 
+#include <array>
 #include <csignal>
 
 namespace pb::cli {
 
-/// Turns Ctrl-C and SIGTERM into a request to stop, until the scope ends. A second signal ends the process as usual,
-/// unless it comes within a second: `timeout`, for one, sends each signal twice.
+/// Turns Ctrl-C, SIGTERM, a closed terminal and a closed pipe into a request to stop, until the scope ends. A later
+/// Ctrl-C or SIGTERM ends the process as usual, unless it comes within a second: `timeout`, for one, sends each twice.
 class StopSignals : Pinned {
  public:
   StopSignals();
@@ -17,7 +18,8 @@ class StopSignals : Pinned {
   static int received();
 
  private:
-  struct sigaction interrupt_{}, terminate_{};
+  static constexpr std::array numbers{SIGINT, SIGTERM, SIGHUP, SIGPIPE};
+  std::array<struct sigaction, numbers.size()> previous_{};
 };
 
 }  // namespace pb::cli

@@ -45,6 +45,8 @@ struct Train {
   Shared shared;
   bool recompute = false;
   Index max_tokens = 256;
+  Progress* progress = nullptr;  // while steps are being taken
+  std::exception_ptr output_error;
 
   std::vector<Option> options() {
     lm::RunSettings& s = settings;
@@ -82,31 +84,43 @@ struct Train {
     if (shared.deterministic) settings.deterministic = true;
     if (recompute) settings.recompute = true;
 
-    std::optional<Progress> progress;
     run_options.default_text = builtin_text();
-    run_options.on_step = [&](const lm::StepRecord& record) {
-      if (shared.json) print_line(to_json(record));
-      // On one terminal, the lines and the bar would overwrite each other.
-      if (!shared.json || isatty(STDOUT_FILENO) == 0) progress->update(record);
-    };
+    run_options.on_step = [this](const lm::StepRecord& record) { show(record); };
     lm::Run run(settings, run_options);
     describe(run);
     try {
-      const StopSignals signals;
-      progress.emplace(*run.settings().steps);
-      run.train([] { return StopSignals::received() != 0; });
-      progress.reset();
+      if (const int status = train(run); status != 0) return status;
+      conclude(run);
     } catch (OutOfMemory& error) {
       error.wrap("", "\n  try --recompute, a smaller --batch with a larger --accumulate, or a shorter --seq-len");
       throw;
     }
-    if (!run.trainer().finished()) {
-      note(text("stopped after step ", run.trainer().steps_taken(), "; to continue: pullback train --resume --out ",
-                shell_word(run.folder().path().string())));
-      return 128 + StopSignals::received();
-    }
-    conclude(run);
     return 0;
+  }
+
+  void show(const lm::StepRecord& record) {
+    try {
+      if (shared.json && !output_error) print_line(to_json(record));
+    } catch (const Error&) {
+      output_error = std::current_exception();  // it waits until the run has saved
+    }
+    // On one terminal, the lines and the bar would overwrite each other.
+    if (!shared.json || isatty(STDOUT_FILENO) == 0) progress->update(record);
+  }
+
+  /// The exit status if a signal stopped the run, else 0.
+  int train(lm::Run& run) {
+    const StopSignals signals;
+    {
+      Progress bar(*run.settings().steps);
+      const Scoped shown(progress, &bar);
+      run.train([&] { return StopSignals::received() != 0 || output_error; });
+    }
+    if (run.trainer().finished()) return 0;
+    note(text("stopped after step ", run.trainer().steps_taken(), "; to continue: pullback train --resume --out ",
+              shell_word(run.folder().path().string())));
+    if (StopSignals::received() == 0) std::rethrow_exception(output_error);
+    return 128 + StopSignals::received();
   }
 
   void conclude(lm::Run& run) const {

@@ -1,5 +1,6 @@
 #include <pullback/lm/evaluate.h>
 #include <pullback/lm/presets.h>
+#include <pullback/lm/run.h>
 #include <pullback/lm/text_files.h>
 #include <pullback/lm/trainer.h>
 
@@ -63,6 +64,24 @@ DEVICE_TEST_CASE("training repeats bit for bit, and resumes so") {
       CHECK(testing::identical(blank.decoder.parameters().at(name), weight));
     }
   }
+}
+
+TEST_CASE("a run on the default text resumes after that has changed") {
+  const testing::TempDir folder;
+  const std::string original = read_file("LICENSE"), changed = "A new first line\n" + original;
+  const RunSettings settings{.layers = "attention", .steps = 4, .batch = 2, .seq_len = 16, .device = Device::cpu};
+  const auto last_loss = [&](const RunOptions& options, Index steps) {
+    Run run(settings, options);
+    run.train([&] { return run.trainer().steps_taken() == steps; });
+    return run.trainer().log().back().loss;
+  };
+  const double expected = last_loss({.out = folder.path / "whole", .default_text = original}, 4);
+  last_loss({.out = folder.path / "run", .default_text = original}, 2);
+  const RunOptions resume{.out = folder.path / "run", .resume = true, .default_text = changed};
+  last_loss(resume, 3);
+  CHECK(last_loss(resume, 4) == expected);
+  write_file(folder.path / "run/pullback-text.txt", changed);
+  CHECK_ERROR(last_loss(resume, 4), "pullback-text.txt differs");
 }
 
 DEVICE_TEST_CASE("splitting a step into micro-batches changes no loss") {

@@ -4,6 +4,7 @@
 #include <fcntl.h>
 #include <pullback/io/file.h>
 #include <spawn.h>
+#include <sys/resource.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -38,7 +39,8 @@ struct Result {
 
 class Process : Pinned {
  public:
-  Process(const std::filesystem::path& folder, const Words& arguments) {
+  /// `out`, if given, is the descriptor that takes standard output.
+  Process(const std::filesystem::path& folder, const Words& arguments, int out = -1) {
     Words words = Words{std::filesystem::read_symlink("/proc/self/exe").replace_filename("pullback")} + arguments;
     std::vector<char*> argv;
     for (std::string& word : words) argv.push_back(word.data());
@@ -47,6 +49,7 @@ class Process : Pinned {
     posix_spawn_file_actions_init(&actions);
     posix_spawn_file_actions_addopen(&actions, 1, (streams_.path / "out").c_str(), O_WRONLY | O_CREAT, 0600);
     posix_spawn_file_actions_addopen(&actions, 2, (streams_.path / "errors").c_str(), O_WRONLY | O_CREAT, 0600);
+    if (out >= 0) posix_spawn_file_actions_adddup2(&actions, out, 1);
     posix_spawn_file_actions_addchdir_np(&actions, folder.c_str());
     const int error = posix_spawn(&id_, argv[0], &actions, nullptr, argv.data(), environ);
     posix_spawn_file_actions_destroy(&actions);
@@ -63,9 +66,16 @@ class Process : Pinned {
     }
   }
 
+  void send(int signal) const { kill(id_, signal); }
+
+  void limit_address_space(rlim_t bytes) const {
+    const rlimit limit{bytes, bytes};
+    require(prlimit(id_, RLIMIT_AS, &limit, nullptr) == 0, "cannot limit the program's memory");
+  }
+
   /// The status is -1 if a signal ended the process.
   Result finish(int signal = 0) {
-    if (signal != 0) kill(id_, signal);
+    if (signal != 0) send(signal);
     int status = 0;
     waitpid(std::exchange(id_, 0), &status, 0);
     return {WIFEXITED(status) ? WEXITSTATUS(status) : -1, read_file(streams_.path / "out"),

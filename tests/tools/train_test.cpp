@@ -2,6 +2,8 @@
 #include <pullback/io/safetensors.h>
 #include <pullback/lm/unicode.h>
 
+#include <set>
+
 #include "tools/process.h"
 
 using namespace pb;
@@ -39,16 +41,52 @@ struct Desk : testing::TempDir {
 const Words quick{"train", "--data",   "text.txt",  "--seq-len",    "16", "--batch",
                   "2",     "--layers", "attention", "--max-tokens", "8"};
 
-}  // namespace
+const Words endless = quick + Words{"--steps", "1000000", "--save-every", "0", "--out", "run", "--json"};
 
-DEVICE_TEST_CASE("tiny learns English in 200 steps") {
+#ifdef __SANITIZE_ADDRESS__
+constexpr bool reserves_terabytes = true;
+#else
+constexpr bool reserves_terabytes = false;
+#endif
+
+/// Sets what the programs that start in this scope do on SIGHUP.
+struct Hangups : Pinned {
+  explicit Hangups(sighandler_t action) : previous(std::signal(SIGHUP, action)) {}
+  ~Hangups() { std::signal(SIGHUP, previous); }
+  sighandler_t previous;
+};
+
+/// 200 kB of English from the licences that Debian and Ubuntu install; empty on other systems.
+std::string system_prose() {
+  constexpr std::size_t size = 200'000;
+  std::set<fs::path> files;
+  std::error_code absent;
+  for (const fs::directory_entry& entry : fs::directory_iterator("/usr/share/common-licenses", absent)) {
+    if (entry.is_regular_file() && !entry.is_symlink()) files.insert(entry.path());
+  }
+  std::string prose;
+  for (const fs::path& file : files) prose += read_file(file);
+  return prose.size() < size ? "" : prose.substr(0, size);
+}
+
+void learns_english(Device device) {
   const Desk desk;
-  write_file(desk.path / "text.txt", read_file("LICENSE") + read_file("docs/training.md"));
+  write_file(desk.path / "text.txt", system_prose());
   const Result result = desk.run({"train", "--data", "text.txt", "--steps", "200", "--device", text(device), "--json"});
   const std::vector<double> losses = losses_in(result.out);
   REQUIRE(losses.size() == 200);
   CHECK(losses[0] > 5);
   CHECK(*std::max_element(losses.end() - 10, losses.end()) < 2.6);
+}
+
+}  // namespace
+
+TEST_CASE("tiny learns 200 kB of English in 200 steps [cpu]" * doctest::skip(system_prose().empty())) {
+  learns_english(Device::cpu);
+}
+TEST_CASE("tiny learns 200 kB of English in 200 steps [cuda]" * doctest::test_suite("gpu") *
+          doctest::skip(!has_cuda() || system_prose().empty())) {
+  learns_english(Device::cuda);
 }
 
 DEVICE_TEST_CASE("eval and generate read what train wrote") {
@@ -103,7 +141,8 @@ DEVICE_TEST_CASE("a run that is stopped or killed resumes bit for bit") {
   const std::vector<double> expected = losses_in(desk.run(train + Words{"--out", "whole"}).out);
   const Safetensors whole(desk.path / "whole/checkpoint.safetensors");
 
-  for (const int signal : {SIGINT, SIGTERM, SIGKILL}) {
+  const Hangups usual(SIG_DFL);
+  for (const int signal : {SIGINT, SIGTERM, SIGHUP, SIGKILL}) {
     const std::string out = text("signal", signal);
     Process process(desk.path, train + Words{"--out", out, "--save-every", signal == SIGKILL ? "100" : "0"});
     process.wait_for_output(signal == SIGKILL ? "\"step\":105," : "\"step\":3,");
@@ -121,10 +160,52 @@ DEVICE_TEST_CASE("a run that is stopped or killed resumes bit for bit") {
   }
 }
 
+TEST_CASE("a run under nohup outlives its terminal") {
+  const Desk desk;
+  const Hangups ignored(SIG_IGN);
+  Process process(desk.path, endless);
+  process.wait_for_output("\"step\":1,");
+  process.send(SIGHUP);
+  CHECK(process.finish(SIGTERM).status == 128 + SIGTERM);  // the first signal that counts gives the status
+}
+
+DEVICE_TEST_CASE("a run whose output is closed or full saves before it ends") {
+  std::array<int, 2> ends{};
+  REQUIRE(pipe2(ends.data(), O_CLOEXEC) == 0);
+  close(ends[0]);
+  const int full = open("/dev/full", O_WRONLY | O_CLOEXEC);
+  REQUIRE(full >= 0);
+  for (const int out : {ends[1], full}) {
+    const Desk desk;
+    const Result stopped = Process(desk.path, endless + Words{"--device", text(device)}, out).finish();
+    close(out);
+    CHECK(stopped.status == (out == full ? 1 : 128 + SIGPIPE));
+    const Index saved = Safetensors(desk.path / "run/checkpoint.safetensors").shape("trainer.log")[0];
+    CHECK(saved == losses_in(read_file(desk.path / "run/log.jsonl")).size());
+    CHECK(stopped.errors.find(text("stopped after step ", saved, ';')) != std::string::npos);
+  }
+}
+
+TEST_CASE("a run that is out of memory says what to try, and leaves nothing behind" *
+          doctest::skip(reserves_terabytes)) {
+  const Desk desk;
+  write_file(desk.path / "text.txt", std::string(8'000'000, 'x'));
+  // The first activation takes 1 KiB for each token.
+  Process process(desk.path,
+                  {"train", "--data", "text.txt", "--seq-len", "1000", "--batch", "7000", "--dtype", "fp64"});
+  process.limit_address_space(rlim_t{6} << 30);
+  const Result result = process.finish();
+  CHECK(result.status == 1);
+  for (const char* words : {"out of memory on cpu: asked for 6.68 GiB", "a smaller --batch"}) {
+    CHECK_MESSAGE(result.errors.find(words) != std::string::npos, result.errors);
+  }
+  CHECK(fs::is_empty(desk.path / "runs"));
+}
+
 TEST_CASE("a folder takes one run at a time, which resumes only as it began") {
   const Desk desk;
   const Words resume{"train", "--resume", "--out", "run"};
-  Process running(desk.path, quick + Words{"--steps", "1000000", "--save-every", "0", "--out", "run", "--json"});
+  Process running(desk.path, endless);
   running.wait_for_output("\"step\":1,");
   desk.fails(resume, "another run");
   running.finish(SIGKILL);

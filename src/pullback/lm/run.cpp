@@ -61,6 +61,12 @@ RunSettings completed(RunSettings s, const RunFolder& folder, bool resume) {
   return s;
 }
 
+/// The default text may differ from one build to the next, so a run keeps the one that it began with.
+bool has_own_text(const RunFolder& folder, const RunOptions& options) {
+  std::error_code ignored;
+  return options.resume && fs::exists(folder.default_text(), ignored);
+}
+
 Model make_model(const RunSettings& s, std::shared_ptr<const Tokenizer> tokenizer) {
   DecoderConfig config = preset(*s.preset).model;
   config.vocabulary = std::max(config.vocabulary, round_up(tokenizer->size(), 8));  // rows of logits stay aligned
@@ -86,7 +92,7 @@ std::string to_json(const StepRecord& r) {
 Run::Run(RunSettings settings, const RunOptions& options)
     : folder_(options.out, options.resume),
       settings_(completed(std::move(settings), folder_, options.resume)),
-      data_(read_data(options.default_text)),
+      data_(read_data(options)),
       model_(make_model(settings_, data_.tokenizer)) {
   RunSettings& s = settings_;
   const Preset& p = preset(*s.preset);
@@ -117,10 +123,11 @@ Run::Run(RunSettings settings, const RunOptions& options)
     for (const StepRecord& record : trainer_->log()) lines += to_json(record) + '\n';
     write_file(folder_.log(), lines);
   }
+  if (!s.data && !has_own_text(folder_, options)) write_file(folder_.default_text(), options.default_text);
   s.save(folder_.settings());
 }
 
-Run::Data Run::read_data(std::string_view default_text) {
+Run::Data Run::read_data(const RunOptions& options) {
   RunSettings& s = settings_;
   Data data{.tokenizer = std::make_shared<ByteTokenizer>()};
   const auto read = [&](std::string& path) {
@@ -135,9 +142,11 @@ Run::Data Run::read_data(std::string_view default_text) {
     saved = hash;
   };
 
-  const std::string source = s.data.value_or("the built-in text");
+  const bool kept = has_own_text(folder_, options);
+  const std::string source = s.data.value_or(kept ? folder_.default_text().string() : "the built-in text");
   std::vector<Token> training =
-      s.data ? read(*s.data) : tokenize(std::array{std::string(default_text)}, *data.tokenizer);
+      s.data ? read(*s.data)
+             : tokenize(std::array{kept ? read_file(source) : std::string(options.default_text)}, *data.tokenizer);
   require_same(s.data_hash, training, text("--data: ", source));
   const Index total = std::ssize(training) - 1;
   require<InputError>(total >= *s.seq_len, source, ": the text is too short: it has ", total,

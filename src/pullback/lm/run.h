@@ -13,7 +13,7 @@ namespace pb::lm {
 struct RunOptions {
   std::filesystem::path out;  ///< If empty, a new folder under runs/.
   bool resume = false;
-  std::string_view default_text;  ///< The data if the settings name none.
+  std::string_view default_text;  ///< The data if the settings name none. A resumed run reads its own copy.
   Trainer::StepCallback on_step;
 };
 
@@ -46,7 +46,7 @@ class Run : Pinned {
     Index tokens = 0;
     std::vector<std::string> skipped;
   };
-  Data read_data(std::string_view default_text);
+  Data read_data(const RunOptions& options);
   void save();
   void write_curve(std::optional<double> val_loss = {}) const;
   void append_to_log(const std::string& line);

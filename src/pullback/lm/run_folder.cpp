@@ -65,6 +65,7 @@ RunFolder::~RunFolder() {
   if (made_ && find_result().empty()) {
     std::error_code ignored;
     fs::remove(settings(), ignored);
+    fs::remove(default_text(), ignored);
     fs::remove(path_, ignored);
   }
   close(descriptor_);

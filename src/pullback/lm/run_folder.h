@@ -23,6 +23,8 @@ class RunFolder : Pinned {
   std::filesystem::path checkpoint() const;
   std::filesystem::path log() const { return path_ / "log.jsonl"; }
   std::filesystem::path curve() const { return path_ / "loss.svg"; }
+  /// A copy of the default text, if the run trains on that.
+  std::filesystem::path default_text() const { return path_ / "pullback-text.txt"; }
 
  private:
   /// The first result that the folder holds; empty if there is none.
