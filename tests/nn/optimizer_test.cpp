@@ -1,7 +1,9 @@
+#include <pullback/autograd/tape.h>
 #include <pullback/nn/optimizer.h>
 #include <pullback/nn/schedule.h>
 #include <pullback/nn/state.h>
 #include <pullback/ops/random.h>
+#include <pullback/ops/unary.h>
 
 #include <cmath>
 
@@ -157,4 +159,19 @@ TEST_CASE("schedules warm up and decay") {
   schedule.decay = Decay::constant;
   CHECK(schedule(10) == 2);
   CHECK_ERROR(schedule(0), "from 1");
+}
+
+DEVICE_TEST_CASE("a step before backward is an error that names the reader and the writer") {
+  for (const DType dtype : {DType::fp32, DType::bf16}) {
+    const Tensor w = ones({3}, {dtype, device}).set_wants_grad(), slope = ones({3}, {DType::fp32, device});
+    const auto overwrites = [&](Optimizer&& optimizer, const char* name) {
+      const Location reader{{}, "model.cpp", 41}, writer{{}, "train.cpp", 88};
+      Tape tape;
+      const Tensor y = square(w, reader);
+      optimizer.step(gradients_of({{w, slope}}), writer);
+      CHECK_ERROR(tape.backward({{y, slope}}), text("square (model.cpp:41) saved x, but ", name, " (train.cpp:88)"));
+    };
+    overwrites(AdamW({{"w", w}}, {.lr = 0.1}), "adamw");
+    overwrites(Sgd({{"w", w}}, {.lr = 0.1}), "sgd");
+  }
 }
