@@ -41,6 +41,16 @@ struct Toy {
   }
 };
 
+/// A tape inlines a plain composition without marking its inputs, so there this one cuts the gradient.
+struct Hasty {
+  In<"N"> x;
+  Out<"N"> y{};
+  PB_OP("hasty", x, y);
+
+  void compose() { y = x.wants_grad() ? x * x : x.detached() * x.detached(); }
+  static void samples(Samples& s) { s.test("N=5"); }
+};
+
 Finding first_failure(const Report& report) {
   const auto found = std::ranges::find(report.findings, Status::fail, &Finding::status);
   REQUIRE((found != report.findings.end()));
@@ -64,6 +74,8 @@ void expect_caught(TensorOptions target, const std::string& spec, Pass pass, con
     for (const std::string& part : {words, text(Op::op_name, ':'), text('"', found.sample, "\", seed 7")}) {
       CHECK(message.find(part) != std::string::npos);
     }
+    CHECK(message.find("checker") == std::string::npos);
+    CHECK(message.find(".cpp") == std::string::npos);
     Registry registry;
     registry.add<Op>();
     failing = load_case(found.case_file, registry);
@@ -186,9 +198,23 @@ DEVICE_TEST_CASE("the checker catches faults that only some calls show") {
   wrong_if(Check::unused, "with z unused", [](Toy& op) { return !op.z.grad.defined(); });
   wrong_if(Check::repeat, "a second run differs",
            [](Toy& op) { return op.y.grad.is_sole_owner() && op.z.grad.defined() && op.z.grad.is_sole_owner(); });
+  wrong_if(Check::taped, "grad.x", [](Toy& op) { return op.x.state.value != 0; });
   s.caught(Pass::vjp, Check::empty, "grad.gain", [](Toy& op) {
     if (op.x.size(0) == 0) fill(op.gain.grad, NAN);
   });
+}
+
+DEVICE_TEST_CASE("the checker catches a composition that is wrong only on a tape") {
+  const Finding found = first_failure(check_op(op_def<Hasty>(), {.device = device}));
+  CHECK(found.check == Check::taped);
+  CHECK(found.tensor == "grad.x");
+}
+
+DEVICE_TEST_CASE("a refused call fails the op only if the op declared it") {
+  CHECK_THROWS_WITH_AS(check_sample(op_def<Toy>(), {.spec = "N=1 D=13"}, {.device = device}), "toy: D is unlucky",
+                       InputError);
+  const auto refusing = replace_kernel<Toy>(Device::cpu, Pass::forward, [](Toy& /*op*/) { fail("not today"); });
+  CHECK(first_failure(check_op(op_def<Toy>(), {.device = device})).detail == "toy: not today");
 }
 
 DEVICE_TEST_CASE("the checker catches a leak into a structural zero, and fp32 inputs rounded to bf16") {

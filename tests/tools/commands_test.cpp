@@ -1,5 +1,6 @@
 // ops, check, replay and bench, as a user runs them.
 #include <pullback/check/case.h>
+#include <pullback/core/settings.h>
 
 #include "tools/process.h"
 
@@ -18,6 +19,7 @@ struct Shell : TempDir {
     CHECK(ran.status == status);
     const std::string printed = status == 2 ? ran.errors : ran.out + ran.errors;
     for (const std::string& word : words) CHECK_MESSAGE(printed.find(word) != std::string::npos, word);
+    CHECK(ran.errors.find("called at") == std::string::npos);
     return ran.out;
   }
 
@@ -55,7 +57,40 @@ TEST_CASE("the program explains bad usage, with status 2") {
   shell.expect({"check", "rms_norm", "--device", "cpu", "--sample", "N=5"}, 2, {"the size D"});
   shell.expect({"check", "--sample", "N=5"}, 2, {"name of an op"});
   shell.expect({"bench", "nothing", "--device", "cpu"}, 2, {"no case \"nothing\"", "small_ops"});
+  shell.expect({"bench", "tanh", "--device", "cpu"}, 2, {"tanh declares no benchmark", "--sample"});
   shell.expect({"replay"}, 2, {"CASE"});
+}
+
+DEVICE_TEST_CASE("a call that the op refuses is bad usage, and is not saved") {
+  const Shell shell;
+  const std::string on = "--device=" + text(device);
+  for (const char* command : {"check", "bench"}) {
+    shell.expect({command, "add", "--sample", "a=3 b=4", on}, 2, {"add: ", "[3]", "[4]"});
+    shell.expect({command, "rms_norm", "--sample", "x=2x3 weight=4", on}, 2, {"weight must have shape"});
+  }
+  CHECK(fs::is_empty(shell.path));
+
+  const NamedTensors inputs{{"x", ones({3})}, {"index", tensor({0, 3})}};
+  save_case(shell.path / "stray", {.op = &builtin_ops().at("gather"), .inputs = inputs});
+  shell.expect({"replay", "stray", on}, 2, {"stray", "index holds 3"});
+}
+
+TEST_CASE("a bad PULLBACK_KERNELS is bad usage") {
+  const Shell shell;
+  const std::string before = text(kernel_limit());
+  setenv("PULLBACK_KERNELS", "foo", 1);
+  for (const Words& words : {Words{"check", "tanh"}, Words{"bench", "small_ops"}, Words{"train", "--steps", "1"}}) {
+    shell.expect(words, 2, {"PULLBACK_KERNELS", "foo"});
+  }
+  setenv("PULLBACK_KERNELS", before.c_str(), 1);
+  CHECK(fs::is_empty(shell.path));
+}
+
+DEVICE_TEST_CASE("a sample too large for the memory says so, with status 1") {
+  for (const char* command : {"check", "bench"}) {
+    Shell().expect({command, "rms_norm", "--sample", "N=100000000 D=1000000", "--device", text(device)}, 1,
+                   {"out of memory", "asked for", "GiB"});
+  }
 }
 
 TEST_CASE("the program says when there is no GPU" * doctest::skip(has_cuda())) {

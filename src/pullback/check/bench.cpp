@@ -1,3 +1,4 @@
+#include <pullback/autograd/dispatch.h>
 #include <pullback/autograd/tape.h>
 #include <pullback/check/bench.h>
 #include <pullback/check/draw.h>
@@ -29,6 +30,23 @@ double bytes_of(const NamedTensors& tensors) {
   return bytes;
 }
 
+template <class F>
+auto without_own_places(const F& f) {
+  try {
+    return f();
+  } catch (Error& error) {
+    detail::forget_checker(error);
+    throw;
+  }
+}
+
+/// A GPU kernel can throw on a sound call, so there only the shape rule counts as a refusal.
+void first_call(const AnyOp& op, Device device) {
+  if (device == Device::cpu) return detail::blame_input([&] { call(op, detail::in_checker); });
+  if (detail::is_inferable(op.def())) detail::blame_input([&] { infer(AnyOp(op), detail::in_checker); });
+  without_own_places([&] { call(op, detail::in_checker); });
+}
+
 class TimedOp {
  public:
   TimedOp(const OpDef& def, const Sample& sample, TensorOptions options, bool backward)
@@ -47,7 +65,7 @@ class TimedOp {
       }
     }
     const AnyOp trial = blank_;
-    call(trial);
+    first_call(trial, options.device);
     for (const auto& [name, output] : trial.tensors(Role::output)) {
       if (backward && case_.field(name).differentiable() && is_float(output.dtype())) {
         seeded_[name] = Tensor::placeholder(output.shape(), output.options());
@@ -64,7 +82,8 @@ class TimedOp {
   /// An op that works in place gets cotangents of its own to overwrite.
   void prepare() {
     for (const auto& [name, like] : seeded_) {
-      if (!cotangents_[name].defined()) cotangents_[name] = normal(like.shape(), like.options());
+      if (!cotangents_[name].defined())
+        cotangents_[name] = normal(like.shape(), like.options(), 0, 1, detail::in_checker);
     }
   }
 
@@ -72,9 +91,9 @@ class TimedOp {
     Tape tape;
     const AnyOp op = blank_;
     for (const std::string& name : activations_) {
-      op.set(name, call(Activation{.x = case_.inputs[name].detached(), .origin = origin_}).y);
+      op.set(name, call(Activation{.x = case_.inputs[name].detached(), .origin = origin_}, detail::in_checker).y);
     }
-    call(op);
+    call(op, detail::in_checker);
     std::vector<Seed> seeds;
     for (const auto& [name, output] : op.tensors(Role::output)) {
       if (!seeded_.contains(name)) continue;
@@ -126,7 +145,9 @@ std::vector<Benchmark> benchmarks_of(const OpDef& def, const Sample& sample) {
     if (backward ? !def.differentiable() : def.differentiable() && !sample.times_forward) continue;
     const auto make = [&def, sample, backward](TensorOptions options) {
       const auto op = std::make_shared<TimedOp>(def, sample, options, backward);
-      return Workload{.run = [op] { op->run(); }, .prepare = [op] { op->prepare(); }, .work = op->work};
+      return Workload{.run = [op] { without_own_places([&] { op->run(); }); },
+                      .prepare = [op] { without_own_places([&] { op->prepare(); }); },
+                      .work = op->work};
     };
     phases.push_back({sample.label, backward ? "fwd+bwd" : "fwd", make});
   }

@@ -13,7 +13,7 @@ using detail::Target;
 using detail::Trial;
 
 constexpr std::array variations{Check::transposed, Check::sliced, Check::misaligned, Check::broadcast,
-                                Check::frozen,     Check::unused, Check::repeat};
+                                Check::frozen,     Check::unused, Check::repeat,     Check::taped};
 
 /// Beyond this, a benchmark's fp64 reference would take minutes.
 constexpr double most_reference_flop = 5e10;
@@ -53,7 +53,9 @@ std::string why_not_on_gpu(const OpDef& def) {
 /// Decides which checks a sample gets, and where.
 class Checker {
  public:
-  Checker(const OpDef& def, const CheckOptions& options) : def_(def), options_(options) {
+  /// If the op refuses a sample that it `declared`, the op fails. Any other such sample is the caller's mistake.
+  Checker(const OpDef& def, const CheckOptions& options, bool declared)
+      : def_(def), options_(options), declared_(declared) {
     for (const Device device : {Device::cpu, Device::cuda}) {
       for (const DType dtype : {DType::fp64, DType::fp32, DType::bf16}) {
         const bool chosen = options.device.value_or(device) == device && options.dtype.value_or(dtype) == dtype;
@@ -118,7 +120,7 @@ class Checker {
   /// runs shows the route.
   template <class Body>
   void for_each_path(TensorOptions options, const Body& body) {
-    Target target{options, kernel_limit(), options_.deterministic};
+    Target target{options, limit_, options_.deterministic};
     while (true) {
       const std::size_t first = report.findings.size();
       body(target);
@@ -139,6 +141,7 @@ class Checker {
     // Inputs that bf16 can hold would hide an fp32 kernel that rounds them, so each precision has a reference.
     Trial wide(draw(sample, DType::fp32), sample, options_.seed, reference());
     Trial narrow(draw(sample, DType::bf16), sample, options_.seed, reference());
+    if (!declared_) wide.require_accepted();
     if (targets_.front().dtype == DType::fp64) {
       if (!run(wide, Check::reference, reference())) return;
       run(wide, Check::gradcheck, reference());
@@ -190,9 +193,10 @@ class Checker {
     const bool too_slow = is_bench && sample.forward_work.flop + sample.backward_work.flop > most_reference_flop;
     Trial trial(draw(sample, DType::bf16), sample, options_.seed,
                 too_slow ? Target{{DType::fp32, Device::cuda}} : reference());
+    if (!declared_) trial.require_accepted();
     if (is_bench) {
       const std::size_t first = report.findings.size();
-      run(trial, Check::parity, {targets_.back(), kernel_limit(), options_.deterministic});
+      run(trial, Check::parity, {targets_.back(), limit_, options_.deterministic});
       for (Finding& found : std::span(report.findings).subspan(first)) {
         if (too_slow) found.detail += text(found.detail.empty() ? "" : "; ", "against the general kernels in fp32");
       }
@@ -208,6 +212,8 @@ class Checker {
 
   const OpDef& def_;
   const CheckOptions& options_;
+  bool declared_;
+  KernelPath limit_ = kernel_limit();  // read first, so that a bad PULLBACK_KERNELS is not blamed on the op
   std::vector<TensorOptions> wanted_, targets_;
   std::set<std::string> forms_;  // one sample of each is enough for empty and wrong shapes
 };
@@ -215,7 +221,7 @@ class Checker {
 }  // namespace
 
 Report check_op(const OpDef& def, const CheckOptions& options) {
-  Checker checker(def, options);
+  Checker checker(def, options, true);
   const auto add_failure = [&](const std::string& spec, const std::string& detail) {
     checker.report.findings.push_back({.op = def.name,
                                        .sample = spec,
@@ -239,7 +245,7 @@ Report check_op(const OpDef& def, const CheckOptions& options) {
 }
 
 Report check_sample(const OpDef& def, const Sample& sample, const CheckOptions& options) {
-  Checker checker(def, options);
+  Checker checker(def, options, false);
   checker.check(sample);
   return std::move(checker.report);
 }

@@ -20,7 +20,8 @@ struct CheckOptions {
 /// Every check that applies, on each sample of the chosen kind.
 Report check_op(const OpDef& def, const CheckOptions& options = {});
 
-/// The same on one sample, which need not be among the op's own. A spec that does not fit the op is an `InputError`.
+/// The same on one sample, which need not be among the op's own. A spec that does not fit the op, or a call
+/// that its reference refuses, is an `InputError`.
 Report check_sample(const OpDef& def, const Sample& sample, const CheckOptions& options = {});
 
 }  // namespace pb

@@ -1,4 +1,5 @@
 #include <pullback/check/draw.h>
+#include <pullback/check/execute.h>
 #include <pullback/core/generator.h>
 #include <pullback/ops/random.h>
 
@@ -114,17 +115,19 @@ class Drawing : public Draw {
   }
 
   void normal(std::string_view input, double mean, double deviation) override {
-    each(input, [&](Slot& slot) { slot.values = pb::normal(slot.shape, working(slot), mean, deviation); });
+    each(input,
+         [&](Slot& slot) { slot.values = pb::normal(slot.shape, working(slot), mean, deviation, detail::in_checker); });
   }
 
   void uniform(std::string_view input, double low, double high) override {
-    each(input, [&](Slot& slot) { slot.values = pb::uniform(slot.shape, working(slot), low, high); });
+    each(input,
+         [&](Slot& slot) { slot.values = pb::uniform(slot.shape, working(slot), low, high, detail::in_checker); });
   }
 
   void integers(std::string_view input, Index low, Index high) override {
     each(input, [&](Slot& slot) {
       require(low < high || slot.shape.numel() == 0, "there is no whole number in [", low, ", ", high, ") for ", input);
-      slot.values = pb::uniform(slot.shape, {DType::fp64, Device::cpu});
+      slot.values = pb::uniform(slot.shape, {DType::fp64, Device::cpu}, 0, 1, detail::in_checker);
       const auto first = static_cast<double>(low), count = static_cast<double>(high - low);
       transform(slot, [&](Index /*i*/, double unit) { return first + std::floor(unit * count); });
     });
@@ -261,11 +264,13 @@ Case draw_case(const OpDef& def, const Sample& sample, TensorOptions options, st
     }
     return {.op = &def, .attrs = attrs_of(def, words), .inputs = drawing.finish()};
   } catch (OutOfMemory& error) {
+    detail::forget_checker(error);
     error.wrap(context);
     throw;
   } catch (const std::out_of_range&) {
     fail<InputError>(context, "a filler has fewer values than its input has elements");
-  } catch (const Error& error) {
+  } catch (Error& error) {
+    detail::forget_checker(error);
     fail<InputError>(context, error.what());
   }
 }
@@ -274,7 +279,7 @@ NamedTensors draw_cotangents(const NamedTensors& outputs, DType dtype, std::uint
   NamedTensors cotangents;
   for (const auto& [name, output] : outputs) {
     const Scoped<Generator> own_numbers(generator(), {.seed = seed ^ detail::fingerprint("cot." + name)});
-    cotangents[name] = normal(output.shape(), {std::max(dtype, output.dtype()), Device::cpu});
+    cotangents[name] = normal(output.shape(), {std::max(dtype, output.dtype()), Device::cpu}, 0, 1, detail::in_checker);
   }
   return cotangents;
 }

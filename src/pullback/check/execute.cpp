@@ -1,8 +1,10 @@
 #include <pullback/autograd/dispatch.h>
+#include <pullback/autograd/tape.h>
 #include <pullback/check/execute.h>
 #include <pullback/check/guard.h>
 #include <pullback/check/judge.h>
 #include <pullback/core/generator.h>
+#include <pullback/ops/copy.h>
 
 #include <cmath>
 
@@ -73,7 +75,7 @@ class Placed {
 void verify_inference(const AnyOp& blank, const AnyOp& op) {
   if (!is_inferable(op.def())) return;
   try {
-    infer(blank);
+    infer(blank, in_checker);
   } catch (const Error& error) {
     fail<Violation>("infer fails on a call that runs: ", error.what());
   }
@@ -105,26 +107,16 @@ class Execution {
     const bool backward = !case_.cotangents.empty() || setup_.make_cotangents;
     std::set<std::string> wanted;
     if (backward) wanted = setup_.wanted.value_or(differentiable_inputs(case_));
+    NamedTensors leaves;
     for (const auto& [name, source] : case_.inputs) {
       const TensorOptions options{case_.input_dtype(name, setup_.options.dtype), setup_.options.device};
       const Tensor input = place("in." + name, source, options);
-      op.set(name, wanted.contains(name) ? input.set_wants_grad() : input);
+      if (wanted.contains(name)) leaves[name] = input.set_wants_grad();
+      op.set(name, input);
       blank.set(name, Tensor::placeholder(input.shape(), options));
       if (case_.field(name).has(Flag::mutated)) results_["out." + name] = input;
     }
-
-    Saved saved = forward(op);
-    NamedTensors differentiable;
-    for (const auto& [name, output] : op.tensors(Role::output)) {
-      results_["out." + name] = output;
-      if (case_.field(name).differentiable() && is_float(output.dtype())) differentiable[name] = output;
-    }
-    verify_inference(blank, op);
-    if (!wanted.empty() && !differentiable.empty()) {
-      for (const auto& [name, gradient] : vjp(std::move(saved), cotangents_for(differentiable))) {
-        results_["grad." + name] = gradient;
-      }
-    }
+    setup_.taped ? run_taped(op, leaves) : run_directly(op, blank, !leaves.empty());
     synchronize(setup_.options.device);
   }
 
@@ -143,6 +135,45 @@ class Execution {
   }
 
  private:
+  void run_directly(const AnyOp& op, const AnyOp& blank, bool backward) {
+    Saved saved = forward(op, in_checker);
+    const NamedTensors differentiable = collect_outputs(op);
+    verify_inference(blank, op);
+    if (!backward || differentiable.empty()) return;
+    for (const auto& [name, gradient] : vjp(std::move(saved), cotangents_for(differentiable))) {
+      results_["grad." + name] = gradient;
+    }
+  }
+
+  void run_taped(const AnyOp& op, const NamedTensors& leaves) {
+    const Untaped hide_outer_tapes;
+    Tape tape;
+    for (const auto& [name, leaf] : leaves) {
+      if (is_overwritten(*case_.op, case_.field(name))) op.set(name, clone(leaf, in_checker));
+    }
+    call(op, in_checker);
+    const NamedTensors differentiable = collect_outputs(op);
+    if (leaves.empty() || differentiable.empty()) return;
+    std::vector<Seed> seeds;
+    for (const auto& [name, cotangent] : cotangents_for(differentiable)) {
+      if (tape.tracks(differentiable.at(name))) seeds.push_back({differentiable.at(name), cotangent});
+    }
+    const Gradients gradients = seeds.empty() ? Gradients() : tape.backward(std::move(seeds));
+    for (const auto& [name, leaf] : leaves) {
+      results_["grad." + name] = gradients.contains(leaf) ? gradients[leaf] : zeros(leaf.shape(), leaf.options());
+    }
+  }
+
+  /// Returns those that take cotangents.
+  NamedTensors collect_outputs(const AnyOp& op) {
+    NamedTensors differentiable;
+    for (const auto& [name, output] : op.tensors(Role::output)) {
+      results_["out." + name] = output;
+      if (case_.field(name).differentiable() && is_float(output.dtype())) differentiable[name] = output;
+    }
+    return differentiable;
+  }
+
   Tensor place(const std::string& name, const Tensor& source, TensorOptions options) {
     const Layout layout = setup_.only.empty() || setup_.only == name ? setup_.layout : Layout::dense;
     return placed_.try_emplace(name, source, options, layout).first->second.tensor();
@@ -165,6 +196,26 @@ class Execution {
 };
 
 }  // namespace
+
+void forget_checker(Error& error) {
+  std::string message = error.what();
+  for (const std::string& mention : {text("\n  called at ", in_checker), text(" (", in_checker, ')')}) {
+    for (std::size_t at = 0; (at = message.find(mention, at)) != std::string::npos;) message.erase(at, mention.size());
+  }
+  error = Error(std::move(message));
+}
+
+void blame_input(const std::function<void()>& f) {
+  try {
+    f();
+  } catch (const Violation&) {
+    return;  // the op's fault, which the checks go on to report
+  } catch (Error& error) {
+    forget_checker(error);
+    if (dynamic_cast<const OutOfMemory*>(&error) != nullptr) throw;
+    throw InputError(error.what());
+  }
+}
 
 bool is_overwritten(const OpDef& op, const FieldDef& input) {
   const auto reuses = [&](const FieldDef& output) { return output.has(Flag::reused) && input.name == output.link; };
@@ -193,7 +244,8 @@ NamedTensors execute(const Case& subject, const Setup& setup) {
   std::exception_ptr thrown;
   try {
     execution.run();
-  } catch (const Error&) {
+  } catch (Error& error) {
+    forget_checker(error);
     thrown = std::current_exception();
     discard_fault(setup.options.device);
   }

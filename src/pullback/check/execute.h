@@ -13,6 +13,15 @@ class Violation : public Error {
   using Error::Error;
 };
 
+/// The place that the checker gives for its own calls, so that `forget_checker` can find it.
+inline constexpr Location in_checker{{}, "checker", 0};
+
+/// Takes `in_checker` out of the message: it would tell the user nothing.
+void forget_checker(Error& error);
+
+/// Runs `f`, which makes a call that the user chose. An error that counts as a refusal becomes an `InputError`.
+void blame_input(const std::function<void()>& f);
+
 enum class Layout : std::uint8_t { dense, transposed, sliced, misaligned, as_given };
 
 struct Setup {
@@ -23,6 +32,8 @@ struct Setup {
   std::optional<std::set<std::string>> wanted;
   /// Lets the VJP take the cotangents' buffers.
   bool gives_cotangents = false;
+  /// Goes through `call` and a tape, as users do, in place of `forward` and `vjp`.
+  bool taped = false;
   /// If set, it makes the cotangents from the differentiable outputs, in place of the case's.
   std::function<NamedTensors(const NamedTensors& outputs)> make_cotangents;
 };

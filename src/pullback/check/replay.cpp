@@ -77,6 +77,15 @@ class Notes {
   const Metadata& notes_;
 };
 
+void require_fitting_cotangents(const Case& subject, const NamedTensors& outputs, const std::string& prefix) {
+  for (const auto& [name, cotangent] : subject.cotangents) {
+    const auto output = outputs.find(prefix + name);
+    require<InputError>(output != outputs.end(), "there is cot.", name, ", but this call has no such output");
+    require<InputError>(cotangent.shape() == output->second.shape(), "cot.", name, " must have shape ",
+                        output->second.shape(), ", got ", cotangent);
+  }
+}
+
 /// Mistakes in a file are the user's to correct, and not failures of the op.
 void require_fitting(const Case& subject, DType dtype) {
   const AnyOp op = subject.make_op(dtype);
@@ -84,18 +93,16 @@ void require_fitting(const Case& subject, DType dtype) {
     op.set(name, Tensor::placeholder(input.shape(), {subject.input_dtype(name, dtype)}));
   }
   if (!detail::is_inferable(*subject.op)) return;
-  try {
-    infer(op);
-  } catch (const Error& error) {
-    const std::string_view message = error.what();
-    fail<InputError>(message.substr(0, message.find("\n  called at")));
-  }
-  for (const auto& [name, output] : op.tensors(Role::output)) {
-    const auto cotangent = subject.cotangents.find(name);
-    if (cotangent == subject.cotangents.end()) continue;
-    require<InputError>(cotangent->second.shape() == output.shape(), "cot.", name, " must have shape ", output.shape(),
-                        ", got ", cotangent->second);
-  }
+  detail::blame_input([&] { infer(op, detail::in_checker); });
+  require_fitting_cotangents(subject, op.tensors(Role::output), "");
+}
+
+/// For the mistakes that only a run can show, such as an index out of range. The CPU's forward decides.
+void require_accepted(const Case& subject, DType dtype) {
+  detail::blame_input([&] {
+    const NamedTensors results = detail::execute({subject.op, subject.attrs, subject.inputs}, {{dtype, Device::cpu}});
+    require_fitting_cotangents(subject, results, "out.");
+  });
 }
 
 }  // namespace
@@ -114,6 +121,7 @@ Replay replay(const Case& subject, const ReplayOptions& options) {
     trial.run_as_given(target, replayed.results);
   } else {
     replayed.report = trial.run_as_given(target, replayed.results);
+    if (replayed.results.empty()) require_accepted(subject, target.options.dtype);
   }
   return replayed;
 }

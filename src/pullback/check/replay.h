@@ -20,7 +20,7 @@ struct Replay {
 };
 
 /// Runs the case forward and backward, and judges it by its expected results, or by the check that it failed.
-/// Inputs that do not fit the op are an `InputError`.
+/// Inputs that the op refuses are an `InputError`.
 Replay replay(const Case& subject, const ReplayOptions& options = {});
 
 namespace detail {

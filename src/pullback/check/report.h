@@ -23,13 +23,14 @@ enum class Check : std::uint8_t {
   frozen,      ///< Freezing inputs changes no other result.
   unused,      ///< A missing cotangent counts as zero.
   repeat,      ///< Deterministic mode repeats bit for bit.
+  taped,       ///< `call` on a tape agrees with the reference too.
   empty,       ///< A size of 0 gives the right result, or an error.
   shapes,      ///< A wrong shape is refused.
   refusal,     ///< A `refuses` sample throws as it says.
 };
 constexpr auto names_of(Check /*tag*/) {
   return std::array{"reference", "gradcheck", "parity", "transposed", "sliced", "misaligned", "broadcast",
-                    "frozen",    "unused",    "repeat", "empty",      "shapes", "refusal"};
+                    "frozen",    "unused",    "repeat", "taped",      "empty",  "shapes",     "refusal"};
 }
 
 /// One check of one tensor. The first three checks report every tensor, and the others only their worst.

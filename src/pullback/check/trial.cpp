@@ -85,6 +85,10 @@ Report Trial::run(Check check, const Target& target) {
   return conclude(check, target, [&] { return dispatch(check, target.options); });
 }
 
+void Trial::require_accepted() const {
+  blame_input([&] { run_reference({case_.op, case_.attrs, case_.inputs}); });
+}
+
 Report Trial::run_as_given(const Target& target, NamedTensors& results) {
   return conclude(Check::parity, target, [&] {
     results = execute(case_, {target.options});
@@ -104,7 +108,8 @@ Report Trial::conclude(Check check, const Target& target, const std::function<Fi
   take_path_used();
   try {
     findings = body();
-  } catch (const Error& error) {
+  } catch (Error& error) {
+    forget_checker(error);
     findings = {failure(error.what())};
   }
   const KernelPath path = take_path_used();
@@ -138,6 +143,7 @@ Trial::Findings Trial::dispatch(Check check, TensorOptions options) {
     case Check::frozen: return frozen(options);
     case Check::unused: return unused(options);
     case Check::repeat: return repeated(options);
+    case Check::taped: return against_reference(execute(case_, {.options = options, .taped = true}), options.dtype);
     default: return against_reference(execute(case_, {options}), options.dtype);
   }
 }
@@ -225,7 +231,7 @@ Trial::Findings Trial::gradcheck() {
     for (const auto& [name, input] : point) {
       op.set(name, is_overwritten(*case_.op, case_.field(name)) ? input.copy() : input);
     }
-    forward(op);
+    forward(op, in_checker);
     return op.tensors(Role::output);
   };
   const Scoped<Generator> as_in_execute(generator(), {});

@@ -21,6 +21,8 @@ class Trial : Pinned {
 
   /// No findings if the check does not apply to the case. Whatever the op throws becomes a finding.
   Report run(Check check, const Target& target);
+  /// For a case that the user chose: it is an `InputError` if the reference's forward refuses it.
+  void require_accepted() const;
   /// One run that computes no reference and draws no cotangents. Results that the case does not expect are skipped.
   Report run_as_given(const Target& target, NamedTensors& results);
 

@@ -64,8 +64,12 @@ struct Bench {
       for (const auto& [benchmark, op] : entries) {
         if (name == benchmark.name || (name == op && !op.empty())) chosen.push_back(benchmark);
       }
-      require<InputError>(chosen.size() > before, "there is no case \"", name, "\"; the cases are ",
-                          comma_separated(names_in(entries)));
+      if (chosen.size() > before) continue;
+      for (const OpDef* op : program.registry.ops()) {
+        require<InputError>(name != op->name, name, " declares no benchmark\n  time a call with `bench ", name,
+                            " --sample SPEC`; `ops ", name, "` prints specs to start from");
+      }
+      fail<InputError>("there is no case \"", name, "\"; the cases are ", comma_separated(names_in(entries)));
     }
     if (!names.empty()) return chosen;
     for (const auto& [benchmark, op] : entries) {

@@ -1,5 +1,6 @@
 #include <pullback/cli/builtin.h>
 #include <pullback/cli/print.h>
+#include <pullback/core/settings.h>
 
 #include <CLI/App.hpp>
 #include <CLI/Config.hpp>
@@ -49,6 +50,7 @@ int parse_and_run(const Program& program, int argc, const char* const* argv) {
   } catch (const CLI::ParseError& error) {
     fail<InputError>(error.what(), "\n  see ", program.name, chosen == names.end() ? "" : ' ' + first, " --help");
   }
+  kernel_limit();  // refuses a bad PULLBACK_KERNELS before any work
   if (chosen != names.end()) return commands[static_cast<std::size_t>(chosen - names.begin())].run(program);
   std::cerr << parser.help();
   return bad_input;
