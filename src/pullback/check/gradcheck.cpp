@@ -47,7 +47,7 @@ NamedTensors differentiate(const CheckedFunction& f, const CheckedInputs& inputs
   const NamedTensors outputs = by_position(f(inputs.tensors));
   NamedTensors results, real;
   for (const auto& [name, output] : outputs) {
-    results["out." + name] = output.copy();
+    results["out." + name] = output.detached().copy();
     if (is_float(output.dtype())) real[name] = output;
   }
   if (cotangents.empty()) cotangents = draw_cotangents(real, DType::fp32, seed);
