@@ -26,6 +26,7 @@ const Tensor before_main = ones({4, 3}) + 1;
 
 void check_kernels_are_linked() {
   Registry registry = builtin_ops();
+  registry.add<ops::Add>();  // it throws if this file has a table of its own for the op
   register_snake(registry);
   for (const OpDef* op : registry.ops()) {
     if (op == &op_def<Snake>()) continue;

@@ -84,7 +84,7 @@ KernelOverride::KernelOverride(const OpDef& def, Device device, Pass pass, Kerne
 
 const KernelOverride::Kernel* KernelOverride::find(const OpDef& def, Device device, Pass pass) {
   for (const KernelOverride* o = innermost_override; o != nullptr; o = o->scoped_.previous()) {
-    if (&o->def_ == &def && o->device_ == device && o->pass_ == pass) return &o->kernel_;
+    if (o->def_.is(def) && o->device_ == device && o->pass_ == pass) return &o->kernel_;
   }
   return nullptr;
 }

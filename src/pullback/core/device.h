@@ -116,7 +116,8 @@ class StreamScope : Pinned {
 inline Stream current_stream() { return backend(Device::cuda).stream(); }
 
 namespace detail {
-inline constinit thread_local int current_lane = 0;
+// One for all shared objects, even those that hide their symbols.
+[[gnu::visibility("default")]] inline constinit thread_local int current_lane = 0;
 Backend& cpu_backend();
 Backend& cuda_backend();
 }  // namespace detail

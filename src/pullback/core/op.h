@@ -150,6 +150,9 @@ OpDef describe() {
       "an op with a differentiable input needs vjp(), cpu_vjp() or compose()");
   OpDef def;
   def.name = Op::op_name;
+#ifdef __cpp_rtti
+  def.type = &typeid(Op);
+#endif
   def.samples = &Op::samples;
   def.clone = [](const void* op) -> void* { return op ? new Op(*static_cast<const Op*>(op)) : new Op{}; };
   def.destroy = [](void* op) { delete static_cast<Op*>(op); };

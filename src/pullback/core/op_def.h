@@ -5,6 +5,8 @@
 #include <pullback/core/field.h>
 #include <pullback/core/samples.h>
 
+#include <typeinfo>
+
 namespace pb {
 
 struct FieldDef : FieldSpec {
@@ -47,7 +49,10 @@ struct OpDef {
 
   void* (*clone)(const void* op) = nullptr;  ///< Of null: a default op.
   void (*destroy)(void* op) = nullptr;
+  const std::type_info* type = nullptr;  ///< Of the struct; null without RTTI.
 
+  /// Whether both describe one op. A shared object that hides its symbols has its own copy of each table.
+  bool is(const OpDef& other) const { return this == &other || (type && other.type && *type == *other.type); }
   /// Whether a gradient can flow from some output to some input.
   bool differentiable() const;
 };

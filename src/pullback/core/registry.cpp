@@ -3,7 +3,7 @@
 namespace pb {
 
 void Registry::add(const OpDef& def) {
-  require(ops_.try_emplace(def.name, &def).first->second == &def, "registry: two ops are called \"", def.name,
+  require(ops_.try_emplace(def.name, &def).first->second->is(def), "registry: two ops are called \"", def.name,
           "\"; rename one of them");
 }
 

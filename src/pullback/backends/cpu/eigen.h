@@ -4,6 +4,9 @@
 #include <pullback/backends/cpu/parallel.h>
 #include <pullback/core/tensor.h>
 
+// Eigen aligns and frees memory according to the instruction set. In a namespace of their own, our copies of its inline
+// functions cannot be exchanged by the linker for those of a host that is compiled with other flags.
+#define Eigen pb_eigen
 #include <Eigen/Core>
 
 namespace pb::cpu {
