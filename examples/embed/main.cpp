@@ -120,7 +120,7 @@ int main(int argc, char** argv) try {
     }
   }
   const double accuracy = train_and_test(device, seed, "shapes.safetensors");
-  std::cout << "accuracy on fresh images: " << 100 * accuracy << "% on " << to_string(device) << '\n';
+  std::cout << "accuracy on fresh images: " << 100 * accuracy << "% on " << device << '\n';
   return accuracy >= 0.95 ? 0 : 1;
 } catch (const pb::Error& error) {
   std::cerr << error.what() << '\n';

@@ -153,10 +153,14 @@ DEVICE_TEST_CASE("a tensor may be freed on another thread") {
 DEVICE_TEST_CASE("a step that runs out of memory leaks nothing, and a smaller one then works") {
   const Values expected = train(device, 1);
   const Index before = memory_stats(device).live;
-  // The first limit is met in the forward pass, and the second in backward.
-  for (const auto& [mib, pass] : {std::pair{40, "called at"}, {104, "backward: "}}) {
-    set_memory_limit(device, before + (Index{mib} << 20));
-    CHECK_ERROR(train(device, 1, 25000), "out of memory", "asked for", "tensors hold", pass);
+  reset_peak_memory(device);
+  train(device, 1, 8000);
+  const Index needed = memory_stats(device).peak - before;
+  // The peak is in backward.
+  for (const auto& [limit, pass] : {std::pair{needed / 3, "called at"}, {needed - 1, "backward: "}}) {
+    set_memory_limit(device, before + limit);
+    CHECK_ERROR(train(device, 1, 8000), "out of memory", "asked for", "tensors hold");
+    if (device == Device::cpu) CHECK_ERROR(train(device, 1, 8000), pass);  // the GPU's cache can meet the limit earlier
     CHECK(memory_stats(device).live == before);
     CHECK(train(device, 1) == expected);
   }

@@ -148,6 +148,7 @@ void Invocation::check_results() {
 
 Saved Invocation::save() const {
   Saved saved{AnyOp(op_), signature_.options(), NameScope::current(), where_, random_, declined_};
+  Tensor blank;  // fields of one shape share a placeholder
   for (const FieldRef& field : saved.op.fields()) {
     if (!field->defined()) continue;
     const FieldDef& def = *field.def;
@@ -158,7 +159,9 @@ Saved Invocation::save() const {
       if (def.role != Role::input || def.has(Flag::mutated)) field->state.version = field->storage().version();
       field->state.given = def.has(Flag::held);
     } else {
-      field->set(Tensor::placeholder(field->shape(), field->options()));
+      const bool alike = blank.defined() && blank.shape() == field->shape() && blank.options() == field->options();
+      if (!alike) blank = Tensor::placeholder(field->shape(), field->options());
+      field->set(blank);
     }
   }
   return saved;

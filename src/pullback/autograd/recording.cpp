@@ -139,6 +139,7 @@ void Recording::run(Invocation& call) {
 /// In the newest node, swaps saved views of cheap outputs for the means to make them again.
 void Recording::drop_cheap_tensors(const Invocation& call) {
   Node& node = nodes_.back();
+  // NOLINTNEXTLINE(bugprone-unchecked-optional-access): it is a call
   const std::vector<FieldRef> fields = node.saved->op.fields();
   for (std::size_t i = 0; i < fields.size(); ++i) {
     Field& field = *fields[i];

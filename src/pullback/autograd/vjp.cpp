@@ -100,6 +100,7 @@ Tensor as_cotangent(Tensor cotangent, const Tensor& output, std::string_view nam
 
 }  // namespace detail
 
+// NOLINTNEXTLINE(performance-unnecessary-value-param): its fields receive the gradients
 NamedTensors vjp(Saved saved, NamedTensors cotangents) {
   const std::vector<FieldRef> fields = saved.op.fields();
   for (const FieldRef& output : fields) {

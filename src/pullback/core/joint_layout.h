@@ -10,7 +10,15 @@ namespace pb {
 struct JointLayout {
   static constexpr std::size_t max_operands = 4;
 
-  explicit JointLayout(std::span<const Tensor* const> operands) : shape(operands[0]->shape()) {
+  explicit JointLayout(std::span<const Tensor* const> operands) {
+    const Index numel = operands[0]->numel();
+    if (std::ranges::all_of(operands,
+                            [&](const Tensor* t) { return t->defined() && t->is_dense() && t->numel() == numel; })) {
+      shape.push_back(numel);
+      for (Shape& steps : strides) steps.push_back(1);
+      return;
+    }
+    shape = operands[0]->shape();
     for (std::size_t k = 0; k < operands.size(); ++k) {
       const Tensor& operand = *operands[k];
       const int rank = operand.defined() ? operand.rank() : 0;

@@ -65,9 +65,13 @@ class Printer {
 std::ostream& operator<<(std::ostream& out, const Tensor& tensor) {
   out << to_string(tensor);
   if (!tensor.defined()) return out;
-  if (tensor.device() != Device::cpu) out << " on " << to_string(tensor.device());
+  if (tensor.device() != Device::cpu) out << " on " << tensor.device();
   if (tensor.is_placeholder() || tensor.numel() == 0) return out;
   return out << (tensor.rank() > 1 ? '\n' : ' ') << Printer(tensor).next(0);
 }
+
+std::ostream& operator<<(std::ostream& out, const Shape& shape) { return out << to_string(shape); }
+std::ostream& operator<<(std::ostream& out, DType dtype) { return out << to_string(dtype); }
+std::ostream& operator<<(std::ostream& out, Device device) { return out << to_string(device); }
 
 }  // namespace pb

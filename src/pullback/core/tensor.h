@@ -15,6 +15,7 @@ namespace pb {
 struct TensorOptions {
   DType dtype = DType::fp32;
   Device device = Device::cpu;
+  friend bool operator==(TensorOptions, TensorOptions) = default;
 };
 
 namespace detail {
@@ -165,6 +166,9 @@ std::string to_string(const Tensor& tensor);  ///< "bf16[8, 512]"
 
 /// Prints the dtype, the shape and the values, with only the ends of the long axes of a large tensor.
 std::ostream& operator<<(std::ostream& out, const Tensor& tensor);
+std::ostream& operator<<(std::ostream& out, const Shape& shape);
+std::ostream& operator<<(std::ostream& out, DType dtype);
+std::ostream& operator<<(std::ostream& out, Device device);
 
 using NamedTensors = std::map<std::string, Tensor, std::less<>>;
 
