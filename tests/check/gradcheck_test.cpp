@@ -136,7 +136,7 @@ TEST_CASE("gradcheck takes tensors one by one, as a list, or captured, and leave
 }
 
 TEST_CASE("gradcheck notices a gradient that never reaches the tape") {
-  const auto detached = [](const Tensor& x) { return x.copy(); };
+  const auto detached = [](const Tensor& x) { return x.detached().copy(); };
   CHECK(mentions(gradcheck(detached, {noise({3})}), "is 0, but finite differences"));
 }
 

@@ -153,16 +153,15 @@ DEVICE_TEST_CASE("a tensor may be freed on another thread") {
 DEVICE_TEST_CASE("a step that runs out of memory leaks nothing, and a smaller one then works") {
   const Values expected = train(device, 1);
   const Index before = memory_stats(device).live;
-  reset_peak_memory(device);
-  train(device, 1, 8000);
-  const Index needed = memory_stats(device).peak - before;
-  // The peak is in backward.
-  for (const auto& [limit, pass] : {std::pair{needed / 3, "called at"}, {needed - 1, "backward: "}}) {
-    set_memory_limit(device, before + limit);
-    CHECK_ERROR(train(device, 1, 8000), "out of memory", "asked for", "tensors hold");
-    if (device == Device::cpu) CHECK_ERROR(train(device, 1, 8000), pass);  // the GPU's cache can meet the limit earlier
-    CHECK(memory_stats(device).live == before);
-    CHECK(train(device, 1) == expected);
+  set_memory_limit(device, before + (Index{10} << 20));
+  CHECK_ERROR(train(device, 1, 8000), "out of memory", "asked for", "tensors hold", "called at");
+  CHECK(memory_stats(device).live == before);
+  {
+    const Tensor x = ones({1 << 20}, {.device = device}).set_wants_grad();  // two such tensors fit, and three do not
+    Tape tape;
+    CHECK_ERROR(tape.backward(sum(exp(x))), "backward: exp", "out of memory", "asked for 4.0 MiB");
   }
+  CHECK(memory_stats(device).live == before);
+  CHECK(train(device, 1) == expected);
   set_memory_limit(device, 0);
 }

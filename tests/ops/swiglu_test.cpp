@@ -22,7 +22,7 @@ DEVICE_TEST_CASE("swiglu reads the halves of one matrix without copying them") {
     const auto run = [](const Tensor& a, const Tensor& b) {
       Tape tape;
       const Tensor y = swiglu(a.set_wants_grad(), b.set_wants_grad());
-      const Gradients gradients = tape.backward({{y, y.copy()}});
+      const Gradients gradients = tape.backward({{y, y.detached().copy()}});
       return std::array{y, gradients[a], gradients[b]};
     };
     const auto got = run(gate, up), expected = run(gate.copy(), up.copy());
