@@ -11,10 +11,11 @@ using namespace pb;
 
 namespace {
 
-/// Made before anything of the library's, and so destroyed after all of it.
+/// Made before anything of the library's, and so destroyed after all of it. CUDA has shut down by then, so
+/// what is on the GPU can only be dropped.
 struct Survivor {
   Tensor x;
-  std::optional<Linear> layer;
+  std::optional<Linear> layer, on_default_device;
 
   ~Survivor() {
     if (layer && (*layer)(x).to_vector() == expected) std::puts("clean exit");
@@ -63,6 +64,8 @@ void use_pullback() {
   check_gradient(Device::cpu);
   if (PB_CUDA_KERNELS && has_cuda()) check_gradient(Device::cuda);
 
-  survivor.x = before_main.copy({.device = default_device()});
+  const Tensor x = before_main.copy({.device = default_device()});
+  survivor.on_default_device.emplace(3, 2, x.options())(x).to_vector();
+  survivor.x = before_main;
   survivor.expected = survivor.layer.emplace(3, 2, survivor.x.options())(survivor.x).to_vector();
 }

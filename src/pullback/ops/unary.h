@@ -104,10 +104,10 @@ using Gelu = Unary<unary::Gelu>;
 using GeluTanh = Unary<unary::GeluTanh>;
 
 /// For the backends, which instantiate their kernels for each function.
-#define PB_EACH_UNARY(X)                                                                                     \
-  X(Exp)                                                                                                     \
-  X(Expm1) X(Log) X(Log1p) X(Sqrt) X(Rsqrt) X(Square) X(Abs) X(Sin) X(Cos) X(Erf) X(Relu) X(Tanh) X(Sigmoid) \
-      X(Softplus) X(Silu) X(Gelu) X(GeluTanh)
+// clang-format off
+#define PB_EACH_UNARY(X) X(Exp) X(Expm1) X(Log) X(Log1p) X(Sqrt) X(Rsqrt) X(Square) X(Abs) X(Sin) X(Cos) X(Erf) \
+  X(Relu) X(Tanh) X(Sigmoid) X(Softplus) X(Silu) X(Gelu) X(GeluTanh)
+// clang-format on
 
 }  // namespace ops
 
