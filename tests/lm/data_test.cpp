@@ -63,7 +63,9 @@ TEST_CASE("the byte tokenizer keeps special tokens apart from text") {
   CHECK(tokenizer.encode(spelt).size() == spelt.size());
   CHECK(tokenizer.decode(tokenizer.encode(spelt)) == spelt);
   CHECK(tokenizer.decode(std::vector{255, tokenizer.end_of_text()}) == spelt);
-  CHECK_ERROR(tokenizer.decode(std::vector{259}), "259");
+  CHECK(tokenizer.encode("<|im_start|><<|im_end|>", TextKind::chat) == std::vector{257, 60, 258});
+  CHECK(tokenizer.decode(std::vector{259}).empty());
+  CHECK_ERROR(tokenizer.decode(std::vector{-1}), "-1");
 }
 
 TEST_CASE("a stream's examples predict each token once") {
