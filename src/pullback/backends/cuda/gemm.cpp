@@ -160,7 +160,7 @@ bool try_multiply(Stream stream, const Tensor& c, const Tensor& a, const Tensor&
   auto space = static_cast<std::size_t>(scratch.bytes());
   std::align(best_alignment, plan->workspaceSize, workspace, space);
 
-  const float alpha = 1, beta = options.accumulate ? 1 : 0;
+  const float alpha = static_cast<float>(options.scale), beta = options.accumulate ? 1 : 0;
   check_blas(cublasLtMatmul(handle(), &d.matmul, &alpha, b.address(), &d.b, a.address(), &d.a, &beta, c.address(), &d.c,
                             c.address(), &d.c, &plan->algo, workspace, plan->workspaceSize, stream));
   return true;
@@ -187,7 +187,8 @@ void gemm(Stream stream, const Buffer& c, const Tensor& a, const Tensor& b, cons
     if (try_multiply(stream, part(all_c), part(all_a), part(all_b), options)) continue;
     // The bias epilogue does not exist for every alignment, but the plain product does.
     start_from_bias(part(all_c), options);
-    require(try_multiply(stream, part(all_c), part(all_a).copy(), part(all_b).copy(), {.accumulate = true}),
+    require(try_multiply(stream, part(all_c), part(all_a).copy(), part(all_b).copy(),
+                         {.accumulate = true, .scale = options.scale}),
             "cuBLASLt has no kernel for the product of ", a, " and ", b);
   }
 }
