@@ -1,0 +1,47 @@
+// The linear layer of a pretrained model: dense or quantised, with or without an adapter.
+#pragma once
+
+#include <pullback/nn/module.h>
+#include <pullback/ops/nf4.h>
+
+namespace pb {
+
+/// y = x W^T + bias, and after `add_lora` also + scale (dropout(x) A^T) B^T. W is [outputs, inputs].
+/// The constructors keep the tensors that they are given, and copy nothing.
+class Projection : public Module {
+ public:
+  /// The parameters `weight` and, if it is defined, `bias`.
+  explicit Projection(Tensor weight, Tensor bias = {});
+  /// The buffers `weight` (the packed bytes) and `weight.absmax`. `dtype` is that of x, the bias and the adapter.
+  Projection(Nf4Tensor weight, DType dtype, Tensor bias = {});
+
+  /// Freezes W and the bias, and adds the parameters `lora_A.weight` [rank, inputs], drawn in fp32 and uniform in
+  /// +-inputs^-1/2, and `lora_B.weight` [outputs, rank], zero. Dropout applies only while the module `is_training`.
+  /// Copies of the handle that were made earlier do not get the adapter.
+  void add_lora(Index rank, double scale, double dropout = 0);
+
+  Tensor operator()(const Tensor& x) const;
+
+  Index inputs() const { return shape()[1]; }
+  Index outputs() const { return shape()[0]; }
+  bool is_quantized() const { return !weight_.defined(); }
+  /// Undefined if there is none.
+  const Tensor& bias() const { return bias_; }
+  /// Its matrices are undefined before `add_lora`.
+  const Lora& lora() const { return lora_; }
+
+  /// W, and W + scale B A, as new tensors with no history. They are fp32, or fp64 in an fp64 layer.
+  Tensor decoded_weight() const;
+  Tensor merged_weight() const;
+
+ private:
+  const Shape& shape() const { return is_quantized() ? quantized_.shape : weight_.shape(); }
+  void adopt_bias(Tensor bias);
+
+  Tensor weight_, bias_;
+  Nf4Tensor quantized_;
+  Lora lora_;
+  TensorOptions options_;
+};
+
+}  // namespace pb
