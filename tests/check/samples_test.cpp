@@ -29,6 +29,7 @@ DEVICE_TEST_CASE("every reference case passes in each dtype") {
   const KernelPath highest = kernel_limit();
   int cases = 0;
   for (const auto& entry : std::filesystem::directory_iterator("tests/cases")) {
+    if (entry.is_directory()) continue;
     const Case subject = load_case(entry.path(), registry);
     const bool tight = entry.path().filename().string().starts_with("qlora_");
     ++cases;
