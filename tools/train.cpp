@@ -57,6 +57,7 @@ struct Train {
             text("Each layer's token mixer, such as attention,attention; from: ", comma_separated(lm::mixer_names()))),
         option("--data", s.data, "A text file or a folder (default: pullback's own sources and docs)"),
         option("--val", s.val, "A file or a folder to validate on, or the fraction of the data to hold out"),
+        option("--tokenizer", s.tokenizer, "A folder with a tokenizer.json (default: a token for each byte)"),
         option("--out", run_options.out, "The folder for the results (default: a new one under runs/)"),
         option("--resume", run_options.resume, "Continue the run in --out, with its settings"),
         option("--steps", s.steps, "Updates to make (default: the preset's)"),

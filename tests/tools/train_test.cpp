@@ -253,3 +253,32 @@ TEST_CASE("a run that diverges says so, and keeps its last good checkpoint") {
              "diverged", 1);
   desk.run({"eval", "--model", "run", "--data", "text.txt", "--device", "cpu", "--dtype", "fp64"});
 }
+
+TEST_CASE("a run carries the tokenizer that it was given") {
+  const Desk desk;
+  const fs::path folder = desk.path / "words";
+  fs::create_directory(folder);
+  for (const char* name : {"tokenizer.json", "tokenizer_config.json"}) {
+    fs::copy(fs::path("tests/cases/tiny-qwen2") / name, folder);
+  }
+  desk.fails(quick + Words{"--tokenizer", "nowhere"}, "nowhere/tokenizer.json");
+  const Words start = quick + Words{"--tokenizer", "words", "--steps", "2", "--out", "run", "--json"};
+  const std::vector<double> losses = losses_in(desk.run(start).out);
+  CHECK(Safetensors(desk.path / "run/checkpoint.safetensors").load("model.embed_tokens.weight").shape()[0] == 320);
+
+  fs::remove(desk.path / "run/checkpoint.safetensors");  // as if the run had been killed before it saved
+  const Words resume{"train", "--resume", "--out", "run", "--max-tokens", "0", "--json"};
+  CHECK(losses_in(desk.run(resume).out).at(0) == doctest::Approx(losses.at(0)));
+
+  fs::rename(folder, desk.path / "moved");
+  desk.run(resume);
+  desk.run({"generate", "--model", "run", "--prompt", "café", "--max-tokens", "2"});
+  write_file(desk.path / "word.txt", "café");
+  const Result scored = desk.run({"eval", "--model", "run", "--data", "word.txt", "--json"});
+  CHECK(json_lines(scored.out).at(0).at("ids") == json{312, 299, 260, 312});
+
+  desk.run(resume + Words{"--tokenizer", "moved"});
+  fs::rename(desk.path / "moved", folder);
+  write_file(folder / "tokenizer_config.json", R"({"eos_token": "<|endoftext|>"})");
+  desk.fails(resume + Words{"--tokenizer", "words"}, "differs from the tokenizer");
+}

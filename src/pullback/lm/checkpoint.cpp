@@ -50,12 +50,23 @@ const std::string& Checkpoint::metadata(const char* key) const {
   return found->second;
 }
 
+std::shared_ptr<const Tokenizer> Checkpoint::tokenizer() const {
+  const std::string& definition = metadata("tokenizer");
+  try {
+    return parse_tokenizer(definition);
+  } catch (InputError& error) {
+    error.wrap(path().string() + ": ");
+    throw;
+  }
+}
+
 Model Checkpoint::load_model(TensorOptions options) const {
-  const std::string &config = metadata("config"), &tokenizer = metadata("tokenizer");
+  const std::string& config = metadata("config");
+  const std::shared_ptr<const Tokenizer> stored = tokenizer();
   Model model = [&]() -> Model {
     try {
       const Scoped unused_draws(generator(), Generator{});
-      Model made{{nlohmann::json::parse(config).get<DecoderConfig>(), options}, parse_tokenizer(tokenizer)};
+      Model made{{nlohmann::json::parse(config).get<DecoderConfig>(), options}, stored};
       require<InputError>(made.tokenizer->size() <= made.decoder.config().vocabulary, "the tokenizer has ",
                           made.tokenizer->size(), " tokens, but the model only ", made.decoder.config().vocabulary);
       return made;

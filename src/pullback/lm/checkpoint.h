@@ -20,6 +20,7 @@ class Checkpoint {
 
   const std::filesystem::path& path() const { return file_.path(); }
   Model load_model(TensorOptions options) const;
+  std::shared_ptr<const Tokenizer> tokenizer() const;
 
   /// One tensor of the trainer's state, on the CPU.
   Tensor trainer_tensor(std::string_view name) const;

@@ -67,6 +67,22 @@ bool has_own_text(const RunFolder& folder, const RunOptions& options) {
   return options.resume && fs::exists(folder.default_text(), ignored);
 }
 
+/// A resumed run takes its checkpoint's tokenizer, so the folder that it came from need not exist any more.
+std::shared_ptr<const Tokenizer> choose_tokenizer(RunSettings& s, const RunFolder& folder, bool resume) {
+  std::shared_ptr<const Tokenizer> kept;
+  if (std::error_code ignored; resume && fs::exists(folder.checkpoint(), ignored)) {
+    kept = Checkpoint(folder.path()).tokenizer();
+    if (s.tokenizer == RunSettings::load(folder.settings()).tokenizer) return kept;
+  }
+  if (!s.tokenizer) return std::make_shared<ByteTokenizer>();
+  require<InputError>(!s.tokenizer->empty(), "--tokenizer must name a folder");
+  std::shared_ptr<const Tokenizer> given = load_tokenizer(*s.tokenizer);
+  require<InputError>(!kept || kept->definition() == given->definition(), "--tokenizer: ", *s.tokenizer,
+                      " differs from the tokenizer that the run began with");
+  s.tokenizer = fs::absolute(*s.tokenizer).string();
+  return given;
+}
+
 Model make_model(const RunSettings& s, std::shared_ptr<const Tokenizer> tokenizer) {
   DecoderConfig config = preset(*s.preset).model;
   config.vocabulary = std::max(config.vocabulary, round_up(tokenizer->size(), 8));  // rows of logits stay aligned
@@ -129,7 +145,7 @@ Run::Run(RunSettings settings, const RunOptions& options)
 
 Run::Data Run::read_data(const RunOptions& options) {
   RunSettings& s = settings_;
-  Data data{.tokenizer = std::make_shared<ByteTokenizer>()};
+  Data data{.tokenizer = choose_tokenizer(s, folder_, options.resume)};
   const auto read = [&](std::string& path) {
     const Corpus corpus = read_corpus(path);
     data.skipped.insert(data.skipped.end(), corpus.skipped.begin(), corpus.skipped.end());

@@ -28,6 +28,7 @@ void for_each_setting(const F& f) {
   f("dtype", &S::dtype, true);
   f("data", &S::data, false);
   f("val", &S::val, false);
+  f("tokenizer", &S::tokenizer, false);
   f("save-every", &S::save_every, false);
   f("device", &S::device, false);
   f("recompute", &S::recompute, false);

@@ -19,7 +19,7 @@ struct RunSettings {
   std::optional<std::uint64_t> data_hash, val_hash;  ///< The run sets these: the fingerprints of its tokens.
 
   // These may change. Files may move, since only their contents count.
-  std::optional<std::string> data, val;
+  std::optional<std::string> data, val, tokenizer;
   std::optional<Index> save_every;
   std::optional<Device> device;
   std::optional<bool> recompute, deterministic;

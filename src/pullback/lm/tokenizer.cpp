@@ -35,10 +35,4 @@ std::string ByteTokenizer::decode(std::span<const Token> tokens) const {
   return bytes;
 }
 
-std::shared_ptr<const Tokenizer> parse_tokenizer(std::string_view definition) {
-  auto bytes = std::make_shared<ByteTokenizer>();
-  require<InputError>(definition == bytes->definition(), "the tokenizer \"", definition.substr(0, 40), "\" is unknown");
-  return bytes;
-}
-
 }  // namespace pb::lm
