@@ -1,4 +1,4 @@
-file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+file(GLOB sources CONFIGURE_DEPENDS *.cpp jinja/*.cpp)
 pullback_add_library(pullback_lm lm ${sources})
 target_link_libraries(pullback_lm PUBLIC pullback::pullback
                       PRIVATE "$<BUILD_INTERFACE:pullback_deps::json;pullback_deps::fmt>")
@@ -6,3 +6,5 @@ include(${PROJECT_SOURCE_DIR}/cmake/TextLibraries.cmake)
 # These only parse and print a few lines, and JSON's templates are slow to optimise.
 set_source_files_properties(checkpoint.cpp run_settings.cpp loss_curve.cpp PROPERTIES COMPILE_OPTIONS -Og)
 set_source_files_properties(tokenizer_file.cpp PROPERTIES COMPILE_OPTIONS -O1) # it reads megabytes
+set_source_files_properties(chat.cpp chat_template.cpp jinja/filters.cpp jinja/json.cpp jinja/lexer.cpp jinja/parser.cpp
+                            records.cpp PROPERTIES COMPILE_OPTIONS -Og)

@@ -77,16 +77,6 @@ std::string clean_utf8(std::string_view bytes) {
   return text;
 }
 
-std::string read_text(const fs::path& path) {
-  const std::string bytes = read_file(path);
-  try {
-    return decode_text(bytes);
-  } catch (InputError& error) {
-    error.wrap(path.string() + ": ");
-    throw;
-  }
-}
-
 void list_files(const fs::path& folder, std::vector<fs::path>& files) {
   std::error_code error, ignored;
   for (fs::directory_iterator entry(folder, error), end; !error && entry != end; entry.increment(error)) {
@@ -106,6 +96,16 @@ std::string decode_text(std::string_view bytes) {
   for (const auto& [start, what] : signatures) require<InputError>(!bytes.starts_with(start), "it is ", what);
   const bool big_endian = bytes.starts_with("\xFE\xFF");
   return big_endian || bytes.starts_with("\xFF\xFE") ? clean_utf8(from_utf16(bytes, big_endian)) : clean_utf8(bytes);
+}
+
+std::string read_text(const fs::path& path) {
+  const std::string bytes = read_file(path);
+  try {
+    return decode_text(bytes);
+  } catch (InputError& error) {
+    error.wrap(path.string() + ": ");
+    throw;
+  }
 }
 
 Corpus read_corpus(const fs::path& path) {

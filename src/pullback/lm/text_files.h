@@ -10,6 +10,8 @@ namespace pb::lm {
 /// `bytes` as UTF-8 with "\n" line ends. A byte-order mark is dropped, UTF-16 is converted, and a character that the
 /// start or the end of the file cuts in two is dropped. Anything else is an `InputError` that says what it is.
 std::string decode_text(std::string_view bytes);
+/// The same for a file, whose path the errors name.
+std::string read_text(const std::filesystem::path& path);
 
 struct Corpus {
   std::vector<std::string> documents;  ///< One for each file.

@@ -1,0 +1,105 @@
+#include <pullback/io/file.h>
+#include <pullback/lm/chat_template.h>
+#include <pullback/lm/jinja/evaluator.h>
+#include <pullback/lm/jinja/json.h>
+#include <pullback/lm/text_files.h>
+
+namespace pb::lm {
+namespace {
+
+namespace fs = std::filesystem;
+using namespace jinja;
+
+constexpr const char* config_name = "tokenizer_config.json";
+
+template <class F>
+auto naming(const std::string& name, F work) {
+  try {
+    return work();
+  } catch (InputError& error) {
+    error.wrap(name + ": ");
+    throw;
+  }
+}
+
+/// A broken link counts, so that reading it says what is wrong.
+bool is_present(const fs::path& path) {
+  std::error_code ignored;
+  return fs::exists(fs::symlink_status(path, ignored));
+}
+
+Value read_config(const fs::path& folder) {
+  const fs::path path = folder / config_name;
+  if (!is_present(path)) return {};
+  const std::string json = read_text(path);
+  return naming(path.string(), [&] { return Value(parse_json(json).as_object()); });
+}
+
+/// The entry is a string, or a list of {name, template}.
+std::string default_template(const Value& entry) {
+  if (!entry.is(Kind::list)) return entry.as_string();
+  for (const Value& named : entry.as_list()) {
+    if (named["name"].str() == "default") return named["template"].as_string();
+  }
+  fail<InputError>("none of its templates is named \"default\"");
+}
+
+}  // namespace
+
+ChatTemplate::ChatTemplate(std::string source, std::string name) : source_(std::move(source)), name_(std::move(name)) {
+  root_ = std::make_shared<Node>(naming(name_, [&] { return parse(source_); }));
+}
+
+std::optional<ChatTemplate> ChatTemplate::from_folder(const fs::path& folder) {
+  if (const fs::path file = folder / "chat_template.jinja"; is_present(file)) return from_file(file, folder);
+  const Value entry = read_config(folder)["chat_template"];
+  if (entry.is_absent()) return std::nullopt;
+  const std::string name = (folder / config_name).string() + ": chat_template";
+  ChatTemplate found(naming(name, [&] { return default_template(entry); }), name);
+  found.read_special_tokens(folder);
+  return found;
+}
+
+ChatTemplate ChatTemplate::from_file(const fs::path& file, const fs::path& folder) {
+  ChatTemplate found(read_text(file), file.string());
+  if (!folder.empty()) found.read_special_tokens(folder);
+  return found;
+}
+
+ChatTemplate ChatTemplate::for_bytes() {
+  return ChatTemplate(R"({% for message in messages %}
+{% if message.tool_calls %}{{ raise_exception('it has no form for tool calls') }}{% endif %}
+<|im_start|>{{ message.role }}
+{{ message.content }}<|im_end|>
+{% endfor %}
+{% if add_generation_prompt %}
+<|im_start|>assistant
+{% endif %})",
+                      "the built-in chat template");
+}
+
+void ChatTemplate::read_special_tokens(const fs::path& folder) {
+  const Value config = read_config(folder);
+  special_tokens_.clear();
+  for (const char* name : {"bos_token", "eos_token", "pad_token", "unk_token"}) {
+    const Value entry = config[name], token = entry.is(Kind::object) ? entry["content"] : entry;
+    if (entry.is_absent()) continue;
+    require<InputError>(token.is(Kind::string), (folder / config_name).string(), ": ", name,
+                        " must be a string, null or {\"content\": a string}");
+    special_tokens_.emplace_back(name, token);
+  }
+}
+
+std::string ChatTemplate::render(const Chat& chat, bool add_generation_prompt) const {
+  Members variables = special_tokens_;
+  variables.emplace_back("tools", chat.tools_);
+  variables.emplace_back("documents", Value::none());
+  if (!chat.variables_.is_absent()) {
+    for (const auto& variable : chat.variables_.as_object()) variables.push_back(variable);
+  }
+  variables.emplace_back("messages", Value(chat.messages_));
+  variables.emplace_back("add_generation_prompt", Value::boolean(add_generation_prompt));
+  return naming(name_, [&] { return jinja::render(*root_, variables); });
+}
+
+}  // namespace pb::lm
