@@ -1,0 +1,199 @@
+#include <pullback/lm/jinja/json.h>
+#include <pullback/lm/jinja/strings.h>
+#include <pullback/lm/records.h>
+#include <pullback/lm/text_files.h>
+
+#include <algorithm>
+
+namespace pb::lm {
+
+using namespace jinja;
+
+/// Recognises the form of one object. Null fields count as absent, and keys may be in any case.
+class RecordParser {
+ public:
+  explicit RecordParser(Value object) : object_(std::move(object)) {
+    if (!object_.is(Kind::object)) {
+      fail<InputError>("expected an object such as {\"messages\": [...]}, got ", object_.description());
+    }
+  }
+
+  /// The richer forms come first, since published sets often carry a `prompt` or a `text` beside them.
+  Record parse() const {
+    for (const char* key : {"messages", "conversations"}) {
+      if (has(key)) return chat({field(key)});
+    }
+    if (has("instruction") && (has("output") || !has("text"))) {
+      const std::string input = has("input") ? string("input") : "";
+      Record record = chat({});
+      record.chat->add("user", string("instruction") + (input.empty() ? "" : "\n\n" + input));
+      record.chat->add("assistant", string("output"));
+      return record;
+    }
+    if (has("completion") || (has("prompt") && !has("text"))) {
+      if (field("prompt").is(Kind::list) && field("completion").is(Kind::list)) {
+        return chat({field("prompt"), field("completion")});
+      }
+      return {.prompt = string("prompt"), .completion = string("completion")};
+    }
+    if (has("text")) return {.completion = string("text")};
+
+    std::vector<std::string> keys;
+    for (const auto& [key, value] : object_.as_object()) {
+      if (keys.size() < 8) keys.push_back(excerpt(key) + (value.is_absent() ? " (null)" : ""));
+    }
+    fail<InputError>("expected \"messages\", \"conversations\", \"instruction\" and \"output\", \"prompt\" and ",
+                     "\"completion\", or \"text\"; got ", keys.empty() ? "no keys" : comma_separated(keys));
+  }
+
+ private:
+  Value field(std::string_view name) const {
+    if (Value exact = object_[name]; !exact.is_absent()) return exact;
+    for (const auto& [key, value] : object_.as_object()) {
+      if (ascii_lower(key) == name) return value;
+    }
+    return {};
+  }
+  bool has(std::string_view name) const { return !field(name).is_absent(); }
+
+  std::string string(std::string_view name) const {
+    const Value value = field(name);
+    require<InputError>(!value.is(Kind::undefined), "\"", name, "\" is missing");
+    if (!value.is(Kind::string)) fail<InputError>("\"", name, "\" must be a string, got ", value.description());
+    return value.as_string();
+  }
+
+  Record chat(const List& message_lists) const {
+    Chat chat;
+    for (const Value& messages : message_lists) chat.add_messages(messages);
+    require<InputError>(message_lists.empty() || chat.size() > 0, "the list of messages is empty");
+    if (field("system").truthy() && (chat.size() == 0 || chat.role(0) != "system")) {
+      chat.add("system", string("system"));
+      std::rotate(chat.messages_.begin(), chat.messages_.end() - 1, chat.messages_.end());
+    }
+    chat.set_context(field("tools"), field("chat_template_kwargs"));
+    return {.chat = std::move(chat)};
+  }
+
+  Value object_;
+};
+
+namespace {
+
+constexpr std::size_t faults_shown = 5;
+
+/// Cuts a file into the texts of its objects, and counts lines.
+class Splitter {
+ public:
+  explicit Splitter(std::string_view text) : rest_(text) {
+    skip_space();
+    // An object that opens on a line of its own was written with indentation.
+    indented_ = strip_right(rest_.substr(0, rest_.find('\n'))) == "{";
+    in_array_ = rest_.starts_with('[');
+    if (in_array_) take(1);
+  }
+
+  std::size_t line() const { return line_; }
+  /// Whether a fault leaves the start of the next object unknown.
+  bool spans_lines() const { return in_array_ || indented_; }
+
+  /// Moves to the next object, if there is one.
+  bool advance() {
+    skip_space();
+    if (!in_array_) return !rest_.empty();
+    if (std::exchange(started_, true) && !rest_.empty() && !rest_.starts_with(']')) {
+      require<InputError>(take(1) == ",", "expected a comma between the items of the JSON array");
+      skip_space();
+    }
+    require<InputError>(!rest_.empty(), "the file ends inside its JSON array");
+    if (!rest_.starts_with(']')) return true;
+    take(1);
+    skip_space();
+    require<InputError>(rest_.empty(), "there is more after the JSON array; write one object on each line");
+    return false;
+  }
+
+  std::string_view take_object() { return take(spans_lines() ? value_length() : rest_.find('\n')); }
+
+ private:
+  std::string_view take(std::size_t count) {
+    const std::string_view taken = rest_.substr(0, count);
+    rest_.remove_prefix(taken.size());
+    line_ += std::count(taken.begin(), taken.end(), '\n');
+    return taken;
+  }
+
+  /// Files that were joined end to end have byte-order marks inside.
+  void skip_space() {
+    do take(rest_.size() - strip_left(rest_).size());
+    while (rest_.starts_with("\xEF\xBB\xBF") && !take(3).empty());
+  }
+
+  std::size_t value_length() const {
+    std::ptrdiff_t depth = 0;
+    bool quoted = false;
+    for (std::size_t at = 0; at < rest_.size(); ++at) {
+      const char c = rest_[at];
+      if (c == '"') {
+        quoted = !quoted;
+      } else if (quoted) {
+        at += c == '\\' ? 1 : 0;
+      } else if (c == '{' || c == '[') {
+        ++depth;
+      } else if (c == '}' || c == ']' || (c == ',' && depth == 0)) {
+        if (--depth <= 0) return depth == 0 ? at + 1 : at;
+      }
+    }
+    return rest_.size();
+  }
+
+  std::string_view rest_;
+  std::size_t line_ = 1;
+  bool in_array_ = false, indented_ = false, started_ = false;
+};
+
+void refuse_other_formats(std::string_view text, const std::string& source) {
+  text = strip_left(text);
+  const std::string_view first_line = text.substr(0, text.find('\n'));
+  if (text.empty() || text[0] == '{' || text[0] == '[' || text.find("\n{") != text.npos) return;
+  const std::string name = ascii_lower(source);
+  const bool table = name.ends_with(".csv") || name.ends_with(".tsv") || first_line.find_first_of(",;\t") != text.npos;
+  fail<InputError>(source, ": it is not JSON Lines: it starts with ", excerpt(first_line),
+                   table ? "\n  if it is a CSV table, write each row as an object, as pandas does with "
+                           "`read_csv(IN).to_json(OUT, orient=\"records\", lines=True)`"
+                         : "\n  write one object on each line, such as {\"text\": \"...\"}");
+}
+
+}  // namespace
+
+bool Records::has_chats() const {
+  return std::ranges::any_of(items, [](const Record& record) { return record.chat.has_value(); });
+}
+
+Records read_records(const std::filesystem::path& path) { return parse_records(read_text(path), path.string()); }
+
+Records parse_records(std::string_view text, std::string source) {
+  refuse_other_formats(text, source);
+  Records records{std::move(source), {}};
+  Splitter splitter(text);
+  std::string faults;
+  for (std::size_t count = 0; count < faults_shown;) {
+    std::size_t line = 0;
+    try {
+      if (!splitter.advance()) break;
+      line = splitter.line();
+      records.items.push_back(RecordParser(parse_json(splitter.take_object())).parse());
+      records.items.back().line = line;
+    } catch (const InputError& error) {
+      faults += pb::text(count++ > 0 ? "\n" : "", records.source, ": line ", line > 0 ? line : splitter.line(),
+                         splitter.spans_lines() && line > 0 ? pb::text(", item ", records.items.size() + 1) : "", ": ",
+                         error.what());
+      if (splitter.spans_lines()) break;
+    }
+  }
+  require<InputError>(faults.empty(), faults);
+  require<InputError>(!records.items.empty(), records.source, ": the file holds no examples");
+  return records;
+}
+
+}  // namespace pb::lm
