@@ -93,6 +93,7 @@ TEST_CASE("NFC orders and composes, and applies only if the file asks") {
   CHECK(nfc("e\u0301\0\u212B\uFB01"s) == "\u00E9\0\u00C5\uFB01"s);
   CHECK(nfc("s\u0307\u0323") == "\u1E69");
   CHECK(nfc("\u1100\u1161\u11A8\uAC00\u11A7") == "\uAC01\uAC00\u11A7");
+  CHECK(nfc("q\u0301\u0300\u0323") == "q\u0323\u0301\u0300");
   CHECK(nfc("\u0958") == "\u0915\u093C");  // excluded from composition
   Files files;
   CHECK(pieces(*files.load(), "e\u0301") == Pieces{"\u00E9"});

@@ -4,6 +4,8 @@
 
 #include <algorithm>
 #include <array>
+#include <map>
+#include <span>
 #include <vector>
 
 namespace pb::lm {
@@ -21,7 +23,9 @@ int combining_class(Code code) { return utf8proc_get_property(code)->combining_c
 void flush(std::vector<Code>& codes, std::string& out) {
   for (auto mark = codes.begin(); mark != codes.end();) {
     const auto starter = std::ranges::find(mark, codes.end(), 0, combining_class);
-    if (starter - mark > 1) std::ranges::stable_sort(mark, starter, {}, combining_class);
+    std::multimap<int, Code> ordered;  // marks of one class keep their order
+    for (const Code code : std::span(mark, starter)) ordered.emplace(combining_class(code), code);
+    for (const auto& entry : ordered) *mark++ = entry.second;
     mark = starter == codes.end() ? starter : starter + 1;
   }
   if (codes.size() > 1) codes.resize(utf8proc_normalize_utf32(codes.data(), std::ssize(codes), composed));
