@@ -1,11 +1,12 @@
 #include <pullback/cli/print.h>
-#include <pullback/lm/checkpoint.h>
 #include <pullback/lm/evaluate.h>
+#include <pullback/lm/model_files.h>
 #include <pullback/lm/text_files.h>
 
 #include <cmath>
 
 #include "lm_commands.h"
+#include "model_options.h"
 
 namespace pb::cli {
 namespace {
@@ -17,18 +18,19 @@ void print_example(const lm::Example& example, const std::vector<double>& token_
 }
 
 struct Eval {
-  std::filesystem::path model_path, data;
+  lm::ModelSource source;
+  std::filesystem::path data;
   std::optional<Index> seq_len;
   Index batch = 16;
   Shared shared;
 
   std::vector<Option> options() {
-    return shared.after({
-        option("--model", model_path, "A folder that train wrote").required(),
-        option("--data", data, "A text file or a folder").required(),
-        option("--seq-len", seq_len, "Tokens predicted in each example (default: as in training)"),
-        option("--batch", batch, "Examples scored at once"),
-    });
+    return shared.after(model_options(
+        source, {
+                    option("--data", data, "A text file or a folder").required(),
+                    option("--seq-len", seq_len, "Tokens predicted in each example (default: as in training)"),
+                    option("--batch", batch, "Examples scored at once"),
+                }));
   }
 
   lm::Evaluation score(const lm::Model& model, const lm::Dataset& examples) const {
@@ -44,10 +46,10 @@ struct Eval {
     require<InputError>(seq_len.value_or(1) > 0, "--seq-len must be at least 1, got ", seq_len.value_or(1));
     require<InputError>(batch > 0, "--batch must be at least 1, got ", batch);
     const TensorOptions options = shared.apply();
-    const lm::Checkpoint checkpoint(model_path);
+    const lm::ModelFiles files(source);
     const lm::Corpus corpus = lm::read_corpus(data);
     report_skipped(corpus.skipped);
-    const lm::Model model = checkpoint.load_model(options);
+    const lm::Model model = files.load(options);
     const Index context = model.decoder.config().context;
     const lm::TextDataset examples(tokenize(corpus.documents, *model.tokenizer),
                                    seq_len.value_or(context > 0 ? context : 1024));

@@ -1,5 +1,4 @@
 #include <pullback/cli/print.h>
-#include <pullback/lm/checkpoint.h>
 #include <pullback/lm/generate.h>
 #include <pullback/lm/unicode.h>
 #include <unistd.h>
@@ -7,29 +6,30 @@
 #include <iostream>
 
 #include "lm_commands.h"
+#include "model_options.h"
 
 namespace pb::cli {
 namespace {
 
 struct Generate {
-  std::filesystem::path model_path;
+  lm::ModelSource source;
   std::string prompt;
   lm::SamplingOptions sampling;
   Shared shared;
 
   std::vector<Option> options() {
-    return shared.after({
-        option("--model", model_path, "A folder that train wrote").required(),
-        option("--prompt", prompt, "The text to continue (default: start a document)"),
-        option("--max-tokens", sampling.max_tokens, "Stop after this many tokens"),
-        option("--temperature", sampling.temperature, "0 always takes the likeliest token"),
-        option("--top-p", sampling.top_p, "Draw among the likeliest tokens that reach this probability"),
-    });
+    return shared.after(model_options(
+        source, {
+                    option("--prompt", prompt, "The text to continue (default: start a document)"),
+                    option("--max-tokens", sampling.max_tokens, "Stop after this many tokens"),
+                    option("--temperature", sampling.temperature, "0 always takes the likeliest token"),
+                    option("--top-p", sampling.top_p, "Draw among the likeliest tokens that reach this probability"),
+                }));
   }
 
   int run(const Program& /*program*/) {
     const TensorOptions options = shared.apply();
-    const lm::Model model = lm::Checkpoint(model_path).load_model(options);
+    const lm::Model model = load_model(source, options);
     const std::vector<lm::Token> ids = model.tokenizer->encode(prompt);
     sampling.seed = shared.seed;
     if (shared.json) {

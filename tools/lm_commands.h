@@ -8,6 +8,7 @@ namespace pb::cli {
 Command train_command();
 Command eval_command();
 Command generate_command();
+Command merge_command();
 
 /// Whole training steps.
 std::vector<Benchmark> model_benchmarks();

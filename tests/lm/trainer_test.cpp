@@ -128,7 +128,7 @@ DEVICE_TEST_CASE("a checkpoint gives back its model, and a wrong one is refused"
   const Evaluation fused = evaluate(model.decoder, *data, 2);
   CHECK(fused.tokens == 1100);
   std::size_t count = 0;
-  const Evaluation each = evaluate(Checkpoint(folder.path).load_model(options).decoder, *data, 2,
+  const Evaluation each = evaluate(load_model({folder.path}, options).decoder, *data, 2,
                                    [&](const Example&, const std::vector<double>& losses) { count += losses.size(); });
   CHECK(count == 1100);
   CHECK(each.loss == doctest::Approx(fused.loss).epsilon(1e-5));
@@ -138,7 +138,7 @@ DEVICE_TEST_CASE("a checkpoint gives back its model, and a wrong one is refused"
     Metadata changed = metadata;
     changed[key] = value;
     save_safetensors(file, model.decoder.parameters(), changed);
-    Checkpoint(file).load_model(options);
+    load_model({file}, options);
   };
   CHECK_ERROR(load_with("pullback_checkpoint", "2"), checkpoint_name, "format 2");
   CHECK_ERROR(load_with("config", "{}"), checkpoint_name, "config");

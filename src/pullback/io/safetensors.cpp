@@ -1,4 +1,5 @@
 #include <pullback/io/safetensors.h>
+#include <pullback/io/safetensors_stream.h>
 
 #include <bit>
 #include <cmath>
@@ -217,6 +218,11 @@ Tensor Safetensors::load(std::string_view name, Device device) const {
 }
 
 void save_safetensors(const std::filesystem::path& path, const NamedTensors& tensors, const Metadata& metadata) {
+  stream_safetensors(path, tensors, [&](const std::string& name) { return tensors.at(name); }, metadata);
+}
+
+void stream_safetensors(const std::filesystem::path& path, const NamedTensors& tensors,
+                        const std::function<Tensor(const std::string& name)>& produce, const Metadata& metadata) {
   // Wider elements go first, so that every tensor is aligned for readers that map the file.
   std::multimap<Index, const NamedTensors::value_type*, std::greater<>> ordered;
   for (const auto& named : tensors) {
@@ -250,7 +256,10 @@ void save_safetensors(const std::filesystem::path& path, const NamedTensors& ten
   file.write({reinterpret_cast<const char*>(&size), size_bytes});
   file.write(encoded);
   for (const auto& [width, named] : ordered) {
-    const Tensor& tensor = named->second;
+    const auto& [name, promised] = *named;
+    const Tensor tensor = produce(name);
+    require(tensor.defined() && tensor.shape() == promised.shape() && tensor.dtype() == promised.dtype(), path.native(),
+            ": tensor \"", name, "\" must be ", promised, ", got ", tensor);
     const Tensor host = tensor.device() == Device::cpu ? tensor.detached().dense()
                                                        : tensor.detached().copy({tensor.dtype(), Device::cpu});
     file.write({static_cast<const char*>(host.address()), static_cast<std::size_t>(host.bytes())});

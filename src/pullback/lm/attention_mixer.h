@@ -7,12 +7,13 @@ namespace pb::lm {
 
 class AttentionMixer : public Mixer {
  public:
-  AttentionMixer(const DecoderConfig& config, TensorOptions options);
+  explicit AttentionMixer(const Site& site);
   Tensor operator()(const Tensor& x, const MixerContext& context) const override;
 
  private:
   Index head_size_, window_;
-  Child<Linear> q_proj_, k_proj_, v_proj_, o_proj_;
+  Child<Projection> q_proj_, k_proj_, v_proj_, o_proj_;
+  Child<RmsNorm> q_norm_, k_norm_;  // both or neither
 };
 
 }  // namespace pb::lm

@@ -1,4 +1,3 @@
-#include <pullback/core/generator.h>
 #include <pullback/lm/checkpoint.h>
 #include <pullback/nn/state.h>
 
@@ -6,6 +5,7 @@
 
 namespace pb::lm {
 
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RopeScaling, factor, low_turns, high_turns, original_context)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(DecoderConfig, vocabulary, width, ffn, heads, kv_heads, head_size, layers, context,
                                    tied, norm_eps, rope_theta)
 
@@ -13,7 +13,29 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr const char *version_key = "pullback_checkpoint", *version = "1", *trainer_prefix = "trainer.";
+constexpr const char *version_key = "pullback_checkpoint", *version = "1";
+
+/// These and `rope_scaling` are stored only where they are on.
+constexpr std::array switches{
+    std::pair{"qkv_bias", &DecoderConfig::qkv_bias}, std::pair{"output_bias", &DecoderConfig::output_bias},
+    std::pair{"mlp_bias", &DecoderConfig::mlp_bias}, std::pair{"qk_norm", &DecoderConfig::qk_norm}};
+
+std::string encode(const DecoderConfig& config) {
+  nlohmann::json stored = config;
+  for (const auto& [key, member] : switches) {
+    if (config.*member) stored[key] = true;
+  }
+  if (config.rope_scaling) stored["rope_scaling"] = *config.rope_scaling;
+  return stored.dump();
+}
+
+DecoderConfig decode(const nlohmann::json& stored) {
+  auto config = stored.get<DecoderConfig>();
+  for (const auto& [key, member] : switches) config.*member = stored.value(key, false);
+  if (stored.contains("rope_scaling")) config.rope_scaling = stored["rope_scaling"].get<RopeScaling>();
+  check(config);
+  return config;
+}
 
 NamedTensors all_tensors(const Decoder& decoder, const NamedTensors& trainer_state) {
   NamedTensors all = decoder.parameters();
@@ -34,7 +56,7 @@ fs::path find_file(const fs::path& path) {
 void save_checkpoint(const fs::path& file, const Model& model, const NamedTensors& trainer_state) {
   save_safetensors(file, all_tensors(model.decoder, trainer_state),
                    {{version_key, version},
-                    {"config", nlohmann::json(model.decoder.config()).dump()},
+                    {"config", encode(model.decoder.config())},
                     {"tokenizer", model.tokenizer->definition()}});
 }
 
@@ -50,6 +72,15 @@ const std::string& Checkpoint::metadata(const char* key) const {
   return found->second;
 }
 
+DecoderConfig Checkpoint::config() const {
+  const std::string& stored = metadata("config");
+  try {
+    return decode(nlohmann::json::parse(stored));
+  } catch (const std::exception& error) {
+    fail<InputError>(path().string(), ": the config in its metadata is damaged: ", error.what());
+  }
+}
+
 std::shared_ptr<const Tokenizer> Checkpoint::tokenizer() const {
   const std::string& definition = metadata("tokenizer");
   try {
@@ -58,28 +89,6 @@ std::shared_ptr<const Tokenizer> Checkpoint::tokenizer() const {
     error.wrap(path().string() + ": ");
     throw;
   }
-}
-
-Model Checkpoint::load_model(TensorOptions options) const {
-  const std::string& config = metadata("config");
-  const std::shared_ptr<const Tokenizer> stored = tokenizer();
-  Model model = [&]() -> Model {
-    try {
-      const Scoped unused_draws(generator(), Generator{});
-      Model made{{nlohmann::json::parse(config).get<DecoderConfig>(), options}, stored};
-      require<InputError>(made.tokenizer->size() <= made.decoder.config().vocabulary, "the tokenizer has ",
-                          made.tokenizer->size(), " tokens, but the model only ", made.decoder.config().vocabulary);
-      return made;
-    } catch (const nlohmann::json::exception& error) {
-      fail<InputError>(path().string(), ": the config in its metadata is damaged: ", error.what());
-    } catch (InputError& error) {
-      error.wrap(path().string() + ": ");
-      throw;
-    }
-  }();
-  load_state(model.decoder.parameters(), file_,
-             {.ignored = [](std::string_view name) { return name.starts_with(trainer_prefix); }});
-  return model;
 }
 
 Tensor Checkpoint::trainer_tensor(std::string_view name) const { return file_.load(text(trainer_prefix, name)); }

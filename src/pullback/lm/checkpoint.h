@@ -10,16 +10,21 @@ namespace pb::lm {
 /// The file's name in a model's folder.
 inline constexpr const char* checkpoint_name = "checkpoint.safetensors";
 
+/// What the names of a trainer's tensors start with.
+inline constexpr const char* trainer_prefix = "trainer.";
+
 void save_checkpoint(const std::filesystem::path& file, const Model& model, const NamedTensors& trainer_state = {});
 
-/// An open checkpoint. Whatever is wrong with it is an `InputError` that names the file.
+/// An open checkpoint. Whatever is wrong with it is an `InputError` that names the file. `load_model` makes a
+/// model of it.
 class Checkpoint {
  public:
   /// `path` is the file or its folder.
   explicit Checkpoint(const std::filesystem::path& path);
 
   const std::filesystem::path& path() const { return file_.path(); }
-  Model load_model(TensorOptions options) const;
+  const Safetensors& file() const { return file_; }
+  DecoderConfig config() const;
   std::shared_ptr<const Tokenizer> tokenizer() const;
 
   /// One tensor of the trainer's state, on the CPU.

@@ -2,53 +2,46 @@
 #include <pullback/lm/decoder.h>
 #include <pullback/ops/arithmetic.h>
 #include <pullback/ops/cross_entropy.h>
+#include <pullback/ops/gather.h>
 #include <pullback/ops/matmul.h>
+#include <pullback/ops/random.h>
 #include <pullback/ops/swiglu.h>
 
 namespace pb::lm {
 namespace {
 
-struct Mlp : Module {
-  Mlp(const DecoderConfig& config, TensorOptions options)
-      : gate_proj(child("gate_proj", input_projection(config, config.ffn, options))),
-        up_proj(child("up_proj", input_projection(config, config.ffn, options))),
-        down_proj(child("down_proj", output_projection(config, config.ffn, options))) {}
+/// In fp32, so that one seed gives one model in every dtype.
+struct DrawnWeights : WeightSource {
+  using WeightSource::WeightSource;
+
+  Tensor weight(const std::string& /*name*/, const Shape& shape, Initial initial) override {
+    if (initial.deviation == 0) return full(shape, initial.mean, options);
+    return normal(shape, {DType::fp32, options.device}, initial.mean, initial.deviation).copy(options);
+  }
+};
+
+struct Mlp : Block {
+  explicit Mlp(const Site& site)
+      : gate_proj(input_projection(site, "gate_proj", site.config.ffn, site.config.mlp_bias)),
+        up_proj(input_projection(site, "up_proj", site.config.ffn, site.config.mlp_bias)),
+        down_proj(output_projection(site, "down_proj", site.config.ffn, site.config.mlp_bias)) {}
 
   Tensor operator()(const Tensor& x) const {
     const Tensor gate = gate_proj(x), up = up_proj(x);
     return down_proj(swiglu(gate, up));
   }
 
-  Child<Linear> gate_proj, up_proj, down_proj;
+  Child<Projection> gate_proj, up_proj, down_proj;
 };
-
-void check(const DecoderConfig& c) {
-  constexpr Index largest = 1 << 24;  // so that no product of sizes overflows
-  for (const auto& [name, size] : {std::pair{"vocabulary", c.vocabulary},
-                                   {"width", c.width},
-                                   {"ffn", c.ffn},
-                                   {"heads", c.heads},
-                                   {"kv_heads", c.kv_heads},
-                                   {"head_size", c.head_size},
-                                   {"the number of layers", std::ssize(c.layers)}}) {
-    require<InputError>(size > 0 && size <= largest, "decoder: ", name, " must be from 1 to ", largest, ", got ", size);
-  }
-  require<InputError>(c.heads % c.kv_heads == 0, "decoder: heads (", c.heads, ") must be a multiple of kv_heads (",
-                      c.kv_heads, ")");
-  require<InputError>(c.head_size % 2 == 0, "decoder: head_size must be even, got ", c.head_size);
-  require<InputError>(c.context >= 0, "decoder: context must not be negative, got ", c.context);
-  require<InputError>(c.norm_eps > 0 && c.rope_theta > 0, "decoder: norm_eps and rope_theta must be positive, got ",
-                      c.norm_eps, " and ", c.rope_theta);
-}
 
 }  // namespace
 
-struct Decoder::Layer : Module {
-  Layer(std::string_view mixer, const DecoderConfig& config, TensorOptions options)
-      : mixer_norm(child("input_layernorm", RmsNorm(config.width, options, config.norm_eps))),
-        mlp_norm(child("post_attention_layernorm", RmsNorm(config.width, options, config.norm_eps))),
-        mixer(child("self_attn", make_mixer(mixer, config, options))),
-        mlp(child("mlp", Mlp(config, options))) {}
+struct Decoder::Layer : Block {
+  Layer(std::string_view mixer, const Site& site)
+      : mixer_norm(norm(site, "input_layernorm", site.config.width)),
+        mlp_norm(norm(site, "post_attention_layernorm", site.config.width)),
+        mixer(child("self_attn", make_mixer(mixer, site.within("self_attn")))),
+        mlp(child("mlp", Mlp(site.within("mlp")))) {}
 
   Tensor operator()(const Tensor& x, const MixerContext& context) const {
     const Tensor h = x + mixer(mixer_norm(x), context);
@@ -60,21 +53,32 @@ struct Decoder::Layer : Module {
   Child<Mlp> mlp;
 };
 
-Decoder::Decoder(DecoderConfig config, TensorOptions options)
-    : config_(std::move(config)), rope_(std::make_shared<RopeCache>(config_.rope_theta, options.device)) {
+Decoder::Decoder(DecoderConfig config, TensorOptions options) : Decoder(std::move(config), DrawnWeights(options)) {}
+
+Decoder::Decoder(DecoderConfig config, WeightSource&& source)
+    : config_(std::move(config)), rope_(std::make_shared<RopeCache>(config_, source.options.device)) {
   check(config_);
-  embed_tokens_ = child("model.embed_tokens", Embedding(config_.vocabulary, config_.width, options, initial_deviation));
+  const Site site{config_, source, projections_};
+  const auto table = [&](const std::string& name) {
+    return parameter(name, source.weight(name, {config_.vocabulary, config_.width}, {0, initial_deviation}));
+  };
+  embedding_ = table("model.embed_tokens.weight");
   for (const std::string& mixer : config_.layers) {
-    layers_.push_back(child(text("model.layers.", layers_.size()), Layer(mixer, config_, options)));
+    const std::string name = text("model.layers.", layers_.size());
+    layers_.push_back(child(name, Layer(mixer, site.within(name))));
   }
-  norm_ = child("model.norm", RmsNorm(config_.width, options, config_.norm_eps));
-  head_ = config_.tied ? embed_tokens_->weight
-                       : child("lm_head", input_projection(config_, config_.vocabulary, options))->weight;
+  norm_ = norm(site, "model.norm", config_.width);
+  head_ = config_.tied ? embedding_ : table("lm_head.weight");
 }
 
 Tensor Decoder::operator()(const Tensor& ids, const ForwardOptions& options) const {
   require(ids.rank() == 2, "decoder: ids must have shape [B, T], got ", ids);
   Cache* cache = options.cache;
+  const Packing& packing = options.packing;
+  if (packing.cu_seqlens.defined() || packing.positions.defined()) {
+    require(packing.cu_seqlens.defined() && packing.positions.defined() && ids.size(0) == 1 && !cache,
+            "decoder: packing needs both cu_seqlens and positions, one row of ids, and no cache");
+  }
   std::optional<Untaped> untaped;
   if (cache) {
     require(cache->length == 0 || (cache->rows == ids.size(0) && cache->layers.size() == layers_.size()),
@@ -84,9 +88,12 @@ Tensor Decoder::operator()(const Tensor& ids, const ForwardOptions& options) con
     untaped.emplace();
   }
 
-  Tensor h = embed_tokens_(ids);
+  Tensor h = [&] {
+    const NameScope scope("model.embed_tokens");
+    return embedding(embedding_, ids);
+  }();
   for (std::size_t i = 0; i < layers_.size(); ++i) {
-    const MixerContext context{cache ? cache->length : 0, rope_, cache ? &cache->layers[i] : nullptr};
+    const MixerContext context{cache ? cache->length : 0, rope_, cache ? &cache->layers[i] : nullptr, packing};
     h = options.recompute ? recompute([layer = layers_[i], h, context] { return layer(h, context); })
                           : layers_[i](h, context);
   }

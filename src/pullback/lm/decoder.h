@@ -19,18 +19,23 @@ struct ForwardOptions {
   bool recompute = false;
   /// The ids follow those in the cache, and join them. Such a call is not recorded on a tape.
   Cache* cache = nullptr;
+  /// For ids [1, T], and not with a cache.
+  Packing packing{};
 };
 
 ///   h = embed_tokens[ids]
 ///   each layer:  h += self_attn(input_layernorm(h));  h += mlp(post_attention_layernorm(h))
 ///   logits = norm(h) head^T
-class Decoder : public Module {
+class Decoder : public Block {
  public:
   /// Draws the weights from this thread's generator. Sizes that make no model are an `InputError`.
   Decoder(DecoderConfig config, TensorOptions options);
+  Decoder(DecoderConfig config, WeightSource&& source);
 
   const DecoderConfig& config() const { return config_; }
   TensorOptions options() const { return head_.options(); }
+  /// Those of the layers, which may be quantised and may take LoRA.
+  const Projections& projections() const { return projections_; }
 
   /// Integer ids [B, T] to the normalised last hidden states, [B, T, width].
   Tensor operator()(const Tensor& ids, const ForwardOptions& options = {}) const;
@@ -43,10 +48,10 @@ class Decoder : public Module {
   struct Layer;
 
   DecoderConfig config_;
-  Child<Embedding> embed_tokens_;
+  Projections projections_;
   std::vector<Child<Layer>> layers_;
   Child<RmsNorm> norm_;
-  Tensor head_;
+  Tensor embedding_, head_;
   std::shared_ptr<RopeCache> rope_;
 };
 

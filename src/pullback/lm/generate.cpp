@@ -42,16 +42,17 @@ std::vector<Token> generate(const Model& model, std::span<const Token> prompt, c
   check(options);
   const Untaped untaped;
   const Token end = model.tokenizer->end_of_text();
+  const Token start = model.tokenizer->start_of_text().value_or(end);
   std::vector<Token> drawn;
   Cache cache;
-  std::span<const Token> unseen = prompt.empty() ? std::span(&end, 1) : prompt;
+  std::span<const Token> unseen = prompt.empty() ? std::span(&start, 1) : prompt;
   while (std::ssize(drawn) < options.max_tokens) {
     const Index count = std::ssize(unseen);
     const Tensor hidden = model.decoder(tensor(unseen, {1, count}, model.decoder.options().device), {.cache = &cache});
     const Tensor logits = model.decoder.logits(hidden.narrowed(1, count - 1, 1));
     const double uniform = unit_interval(philox(options.seed, 0, drawn.size()).word[0]);
     const Token token = sample(logits.narrowed(-1, 0, model.tokenizer->size()).to_vector(), options, uniform);
-    if (token == end) break;
+    if (token == end || std::ranges::count(model.stop_tokens, token) > 0) break;
     unseen = std::span(&drawn.emplace_back(token), 1);
     if (on_token) on_token(token);
   }

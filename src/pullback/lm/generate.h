@@ -15,8 +15,8 @@ struct SamplingOptions {
 /// The token that `uniform`, in [0, 1), picks. Of equal logits, the lower token counts as the likelier.
 Token sample(std::span<const double> logits, const SamplingOptions& options, double uniform);
 
-/// Continues `prompt`, or starts a document if it is empty, until an end-of-text token, which is left out.
-/// `on_token` sees each token as it is drawn.
+/// Continues `prompt`, or starts a document if it is empty, until an end-of-text token or one of the model's
+/// `stop_tokens`, which is left out. `on_token` sees each token as it is drawn.
 std::vector<Token> generate(const Model& model, std::span<const Token> prompt, const SamplingOptions& options = {},
                             const std::function<void(Token)>& on_token = {});
 

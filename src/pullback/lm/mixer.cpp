@@ -1,13 +1,14 @@
 #include <pullback/lm/attention_mixer.h>
 
 #include <cmath>
+#include <numbers>
 
 namespace pb::lm {
 namespace {
 
 template <class M>
-std::shared_ptr<Mixer> make(const DecoderConfig& config, TensorOptions options) {
-  return std::make_shared<M>(config, options);
+std::shared_ptr<Mixer> make(const Site& site) {
+  return std::make_shared<M>(site);
 }
 
 constexpr std::array mixers{
@@ -23,9 +24,9 @@ std::vector<std::string> mixer_names() {
   return names;
 }
 
-std::shared_ptr<Mixer> make_mixer(std::string_view name, const DecoderConfig& config, TensorOptions options) {
+std::shared_ptr<Mixer> make_mixer(std::string_view name, const Site& site) {
   for (const auto& [known, factory] : mixers) {
-    if (name == known) return factory(config, options);
+    if (name == known) return factory(site);
   }
   fail<InputError>("there is no layer \"", name, "\"; the layers are ", comma_separated(mixer_names()));
 }
@@ -35,18 +36,23 @@ RopeTables RopeCache::rows(Index start, Index count, Index rotary_size) {
   RopeTables& tables = tables_[rotary_size];
   const Index length = tables.cos.defined() ? tables.cos.size(0) : 0;
   if (length == 0 || length < start + count) {
-    tables = rope_tables(std::max(start + count, 2 * length), rotary_size, device_, theta_);
+    tables = rope_tables(std::max(start + count, 2 * length), frequencies(rotary_size), device_);
   }
   return {tables.cos.narrowed(0, start, count), tables.sin.narrowed(0, start, count)};
 }
 
-Linear input_projection(const DecoderConfig& config, Index outputs, TensorOptions options) {
-  return {config.width, outputs, options, {.bias = false, .deviation = initial_deviation}};
-}
-
-Linear output_projection(const DecoderConfig& config, Index inputs, TensorOptions options) {
-  const double deviation = initial_deviation / std::sqrt(2 * static_cast<double>(config.layers.size()));
-  return {inputs, config.width, options, {.bias = false, .deviation = deviation}};
+std::vector<double> RopeCache::frequencies(Index rotary_size) const {
+  std::vector<double> all;
+  for (Index i = 0; i < rotary_size; i += 2) {
+    double frequency = std::pow(theta_, -static_cast<double>(i) / static_cast<double>(rotary_size));
+    if (const auto& s = scaling_) {
+      const double turns = static_cast<double>(s->original_context) * frequency / (2 * std::numbers::pi);
+      const double kept = std::clamp((turns - s->low_turns) / (s->high_turns - s->low_turns), 0.0, 1.0);
+      frequency *= kept + (1 - kept) / s->factor;
+    }
+    all.push_back(frequency);
+  }
+  return all;
 }
 
 }  // namespace pb::lm

@@ -1,8 +1,7 @@
 // Token mixers: the part of a decoder's layer through which positions see each other.
 #pragma once
 
-#include <pullback/lm/config.h>
-#include <pullback/nn/layers.h>
+#include <pullback/lm/block.h>
 #include <pullback/ops/rope.h>
 
 #include <mutex>
@@ -12,15 +11,26 @@ namespace pb::lm {
 /// Rotary tables that all layers share, grown on demand.
 class RopeCache {
  public:
-  RopeCache(double theta, Device device) : theta_(theta), device_(device) {}
+  RopeCache(const DecoderConfig& config, Device device)
+      : theta_(config.rope_theta), scaling_(config.rope_scaling), device_(device) {}
   /// The rows of positions `start` to `start + count` - 1.
   RopeTables rows(Index start, Index count, Index rotary_size);
 
  private:
+  std::vector<double> frequencies(Index rotary_size) const;
+
   double theta_;
+  std::optional<RopeScaling> scaling_;
   Device device_;
   std::mutex mutex_;
   std::map<Index, RopeTables> tables_;
+};
+
+/// Several sequences in one row, which do not see each other. Both tensors are undefined if a row is one sequence.
+struct Packing {
+  /// int32 [N + 1], from 0: sequence n has tokens cu_seqlens[n] to cu_seqlens[n + 1] - 1. The rest are padding.
+  Tensor cu_seqlens;
+  Tensor positions;  ///< int32 [1, T]: each token's place in its own sequence; 0 for padding.
 };
 
 /// Where a call's tokens stand in their sequences.
@@ -29,10 +39,11 @@ struct MixerContext {
   std::shared_ptr<RopeCache> rope;
   /// In generation, what this mixer kept of the `start` earlier tokens, to be brought up to date. Otherwise null.
   NamedTensors* state = nullptr;
+  Packing packing{};
 };
 
 /// Maps [B, T, width] to the same shape. Position t may depend only on positions up to t.
-class Mixer : public Module {
+class Mixer : public Block {
  public:
   virtual ~Mixer() = default;
   virtual Tensor operator()(const Tensor& x, const MixerContext& context) const = 0;
@@ -40,13 +51,6 @@ class Mixer : public Module {
 
 std::vector<std::string> mixer_names();
 /// An unknown name is an `InputError` that lists the known ones.
-std::shared_ptr<Mixer> make_mixer(std::string_view name, const DecoderConfig& config, TensorOptions options);
-
-/// The deviation of a decoder's initial weights.
-inline constexpr double initial_deviation = 0.02;
-/// A projection with no bias, from the residual stream or into it. Those into it start smaller, so that the
-/// stream's variance does not grow with the depth.
-Linear input_projection(const DecoderConfig& config, Index outputs, TensorOptions options);
-Linear output_projection(const DecoderConfig& config, Index inputs, TensorOptions options);
+std::shared_ptr<Mixer> make_mixer(std::string_view name, const Site& site);
 
 }  // namespace pb::lm

@@ -1,5 +1,6 @@
 #include <fcntl.h>
 #include <pullback/lm/checkpoint.h>
+#include <pullback/lm/folders.h>
 #include <pullback/lm/run_folder.h>
 #include <sys/file.h>
 #include <unistd.h>
@@ -12,19 +13,6 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr const char* settings_name = "pullback-run.json";
-
-bool is_there(const fs::path& path) {
-  std::error_code ignored;
-  return fs::exists(fs::symlink_status(path, ignored));
-}
-
-/// False if the folder was there already.
-bool make_folder(const fs::path& path) {
-  std::error_code error;
-  const bool made = fs::create_directories(path, error);
-  require<InputError>(!error, path.string(), ": cannot make the folder: ", error.message());
-  return made;
-}
 
 /// A process that is killed while it saves leaves its `FileWriter`'s file, which is as large as a checkpoint.
 void remove_temporaries(const fs::path& folder) {

@@ -1,0 +1,186 @@
+#include <pullback/core/generator.h>
+#include <pullback/lm/adapter.h>
+#include <pullback/lm/folders.h>
+
+#include <cmath>
+#include <set>
+
+namespace pb::lm {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr const char *config_name = "adapter_config.json", *weights_name = "adapter_model.safetensors",
+                     *record_name = "pullback-adapter.json";
+constexpr Index record_format = 1;
+constexpr std::string_view peft_prefix = "base_model.model.", a_suffix = ".lora_A.weight", b_suffix = ".lora_B.weight";
+
+bool matches(std::string_view projection, std::string_view target) {
+  return projection == target || projection.ends_with(text('.', target));
+}
+
+void refuse_variants(const JsonFields& fields) {
+  fields.expect(fields.string("peft_type", "") == "LORA", "peft_type", "only LORA is supported");
+  fields.expect(fields.string("task_type", "CAUSAL_LM") == "CAUSAL_LM", "task_type", "only CAUSAL_LM is supported");
+  fields.expect(fields.string("bias", "none") == "none", "bias", "only \"none\" is supported");
+  for (const char* key :
+       {"use_dora", "use_qalora", "lora_bias", "modules_to_save", "rank_pattern", "alpha_pattern", "layer_replication",
+        "trainable_token_indices", "target_parameters", "alora_invocation_tokens", "arrow_config"}) {
+    fields.expect(!fields.is_set(key), key, "only plain LoRA is supported");
+  }
+  const std::string start = fields.has_string("init_lora_weights") ? fields.string("init_lora_weights") : "";
+  for (const char* method : {"pissa", "olora", "corda", "loftq", "lora_ga"}) {
+    fields.expect(!start.starts_with(method), "init_lora_weights",
+                  "that changes the base's weights; have PEFT convert the adapter to plain LoRA");
+  }
+}
+
+LoraConfig read_config(const JsonFields& fields) {
+  LoraConfig config{fields.integer("r"), fields.number("lora_alpha"), fields.number("lora_dropout", 0),
+                    fields.flag("use_rslora"), fields.strings("target_modules")};
+  fields.expect(config.rank > 0 && config.rank <= 1 << 24, "r", "it must be from 1 to 2^24");
+  fields.expect(config.dropout >= 0 && config.dropout <= 1, "lora_dropout", "it must be from 0 to 1");
+  return config;
+}
+
+AdapterBase read_base(const JsonFields& fields, const fs::path& record_file) {
+  AdapterBase base{fields.string("base_model_name_or_path", "")};
+  if (!is_there(record_file)) return base;
+  const JsonFields record = JsonFields::read(record_file);
+  record.expect(record.integer("format") == record_format, "format",
+                text("this version of pullback reads format ", record_format));
+  base.quant = parse_enum<Quant>(record.string("quant"), record_file.string() + ": quant");
+  if (record.has("chat_template")) base.chat_template = record.string("chat_template");
+  return base;
+}
+
+}  // namespace
+
+double LoraConfig::scale() const {
+  return alpha / (rank_stabilized ? std::sqrt(static_cast<double>(rank)) : static_cast<double>(rank));
+}
+
+bool LoraConfig::adapts(std::string_view projection) const {
+  return std::ranges::any_of(targets, [&](const std::string& target) { return matches(projection, target); });
+}
+
+void add_lora(const Decoder& decoder, const LoraConfig& config) {
+  require<InputError>(config.rank > 0, "LoRA: the rank must be at least 1, got ", config.rank);
+  require<InputError>(std::isfinite(config.alpha), "LoRA: alpha must be finite, got ", config.alpha);
+  require<InputError>(config.dropout >= 0 && config.dropout <= 1, "LoRA: dropout must be from 0 to 1, got ",
+                      config.dropout);
+  require<InputError>(!config.targets.empty(), "LoRA: there are no targets");
+  std::set<std::string> known;
+  for (const auto& [name, projection] : decoder.projections()) {
+    require(!projection->lora().a.defined(), "LoRA: the model has an adapter already");
+    known.insert(name.substr(name.rfind('.') + 1));
+  }
+  for (const std::string& target : config.targets) {
+    require<InputError>(std::ranges::any_of(decoder.projections(), [&](auto& p) { return matches(p.first, target); }),
+                        "LoRA: there is no projection \"", target, "\"; the projections are ", comma_separated(known));
+  }
+  decoder.set_frozen();
+  for (const auto& [name, projection] : decoder.projections()) {
+    if (config.adapts(name)) projection->add_lora(config.rank, config.scale(), config.dropout);
+  }
+}
+
+void save_adapter(const fs::path& folder, const NamedTensors& tensors, const LoraConfig& config,
+                  const AdapterBase& base) {
+  NamedTensors matrices;
+  for (const auto& [name, tensor] : tensors) {
+    if (!name.ends_with(a_suffix) && !name.ends_with(b_suffix)) continue;
+    matrices[text(peft_prefix, name)] = tensor.detached().copy({DType::fp32, Device::cpu});
+  }
+  require(!matrices.empty(), "save_adapter: there are no LoRA matrices among the tensors");
+
+  JsonFields fields, record;
+  fields.set("peft_type", std::string("LORA"));
+  fields.set("task_type", std::string("CAUSAL_LM"));
+  fields.set("base_model_name_or_path", base.model);
+  fields.set("r", config.rank);
+  // Some readers insist on an integer.
+  const bool whole = std::abs(config.alpha) < 1e15 && config.alpha == std::trunc(config.alpha);
+  fields.set("lora_alpha", whole ? JsonFields::Value(static_cast<Index>(config.alpha)) : config.alpha);
+  fields.set("lora_dropout", config.dropout);
+  fields.set("use_rslora", config.rank_stabilized);
+  fields.set("bias", std::string("none"));
+  fields.set("target_modules", config.targets);
+  record.set("format", record_format);
+  record.set("quant", to_string(base.quant));
+  if (base.chat_template) record.set("chat_template", *base.chat_template);
+
+  make_folder(folder);
+  save_safetensors(folder / weights_name, matrices, {{"format", "pt"}});
+  write_file(folder / record_name, record.dump());
+  write_file(folder / config_name, fields.dump());  // last, since it makes the folder an adapter
+}
+
+Adapter::Adapter(const fs::path& name) : file_(open(find_folder(name))) {}
+
+Safetensors Adapter::open(const fs::path& folder) {
+  const JsonFields fields = JsonFields::read(folder / config_name);
+  refuse_variants(fields);
+  config_ = read_config(fields);
+  base_ = read_base(fields, folder / record_name);
+  require<InputError>(is_there(folder / weights_name) || !is_there(folder / "adapter_model.bin"), folder.native(),
+                      ": adapter_model.bin is a pickle; convert it to safetensors");
+  Safetensors file(folder / weights_name);
+  // Where PEFT chose the targets by a pattern or by layer, the tensors say which they were.
+  if (fields.has_string("target_modules") || config_.targets.empty() || fields.is_set("layers_to_transform") ||
+      fields.is_set("exclude_modules")) {
+    config_.targets.clear();
+    for (const std::string& name : file.names()) {
+      if (!name.starts_with(peft_prefix)) continue;
+      const std::string inner = name.substr(peft_prefix.size());
+      if (inner.ends_with(a_suffix)) config_.targets.push_back(inner.substr(0, inner.size() - a_suffix.size()));
+    }
+  }
+  return file;
+}
+
+void Adapter::check_fits(const ModelFolder& model) const {
+  NamedTensors wanted, stored;
+  for (const auto& [weight, shape] : model.projections()) {
+    const std::string name = weight.substr(0, weight.rfind('.'));
+    if (!config_.adapts(name)) continue;
+    wanted[text(peft_prefix, name, a_suffix)] = Tensor::placeholder({config_.rank, shape[1]}, {});
+    wanted[text(peft_prefix, name, b_suffix)] = Tensor::placeholder({shape[0], config_.rank}, {});
+  }
+  for (const std::string& name : file_.names()) {
+    stored[name] = Tensor::placeholder(file_.shape(name), {file_.dtype(name)});
+  }
+  try {
+    detail::match_state(wanted, stored, {}, file_.path().native());
+  } catch (InputError& error) {
+    if (!base_.model.empty()) error.wrap("", "\n  the adapter was made for " + base_.model);
+    throw;
+  }
+  for (const std::string& target : config_.targets) {
+    require<InputError>(
+        std::ranges::any_of(model.projections(), [&](auto& p) { return matches(p.first, target + ".weight"); }),
+        file_.path().parent_path().native(), ": the target \"", target, "\" is none of the model's projections");
+  }
+  require<InputError>(!wanted.empty(), file_.path().native(), ": the adapter has no matrices");
+}
+
+Lora Adapter::load(std::string_view projection) const {
+  if (!config_.adapts(projection)) return {};
+  const auto matrix = [&](std::string_view suffix) {
+    return file_.load(text(peft_prefix, projection, suffix)).copy({});
+  };
+  return {matrix(a_suffix), matrix(b_suffix), config_.scale(), config_.dropout};
+}
+
+void Adapter::apply(const Decoder& decoder) const {
+  const Scoped unused_draws(generator(), Generator{});
+  add_lora(decoder, config_);
+  for (const auto& [name, projection] : decoder.projections()) {
+    const Lora stored = load(name);
+    if (!stored.a.defined()) continue;
+    assign(projection->lora().a, stored.a);
+    assign(projection->lora().b, stored.b);
+  }
+}
+
+}  // namespace pb::lm

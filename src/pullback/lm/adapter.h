@@ -1,0 +1,59 @@
+// LoRA adapters, in PEFT's format.
+#pragma once
+
+#include <pullback/lm/model_folder.h>
+
+namespace pb::lm {
+
+struct LoraConfig {
+  Index rank = 16;
+  double alpha = 32, dropout = 0;
+  bool rank_stabilized = false;  ///< The scale is alpha / sqrt(rank), in place of alpha / rank.
+  /// A projection is adapted if its name is one of these, or ends with a dot and one of these.
+  std::vector<std::string> targets{"q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"};
+
+  double scale() const;
+  bool adapts(std::string_view projection) const;
+};
+
+/// What an adapter was trained on. PEFT's files have a place only for the first.
+struct AdapterBase {
+  std::string model;  ///< A folder or a hub name.
+  Quant quant = Quant::none;
+  std::optional<std::string> chat_template{};
+};
+
+/// Freezes the decoder, and gives its targets new matrices, which change no output yet. A target that names no
+/// projection is an `InputError`.
+void add_lora(const Decoder& decoder, const LoraConfig& config);
+
+/// Writes the LoRA matrices among `tensors`, which are named as a decoder's `parameters()`, in fp32. The folder gets
+/// PEFT's two files and pullback-adapter.json.
+void save_adapter(const std::filesystem::path& folder, const NamedTensors& tensors, const LoraConfig& config,
+                  const AdapterBase& base);
+
+/// An open adapter. What is wrong with it, or beyond plain LoRA, is an `InputError` that names the file.
+class Adapter {
+ public:
+  /// A folder, or a hub name that is in the Hugging Face cache.
+  explicit Adapter(const std::filesystem::path& name);
+
+  const LoraConfig& config() const { return config_; }
+  const AdapterBase& base() const { return base_; }
+
+  /// Throws unless each matrix belongs to a projection of the model and fits it, and no target lacks one.
+  void check_fits(const ModelFolder& model) const;
+  /// The matrices A and B of a projection, in fp32 on the CPU; undefined if it has none.
+  Lora load(std::string_view projection) const;
+  /// `add_lora` with the stored values, for a decoder that it fits.
+  void apply(const Decoder& decoder) const;
+
+ private:
+  Safetensors open(const std::filesystem::path& folder);
+
+  LoraConfig config_;
+  AdapterBase base_;
+  Safetensors file_;  // `open` fills the members above
+};
+
+}  // namespace pb::lm

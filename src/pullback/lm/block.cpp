@@ -1,0 +1,36 @@
+#include <pullback/lm/block.h>
+
+#include <cmath>
+
+namespace pb::lm {
+
+Projection WeightSource::projection(const std::string& name, const Shape& shape, Initial initial, const Tensor& bias) {
+  return Projection(weight(name, shape, initial), bias);
+}
+
+Child<Projection> Block::input_projection(const Site& site, const std::string& name, Index outputs, bool bias) {
+  return projection(site, name, {outputs, site.config.width}, initial_deviation, bias);
+}
+
+Child<Projection> Block::output_projection(const Site& site, const std::string& name, Index inputs, bool bias) {
+  const double deviation = initial_deviation / std::sqrt(2 * static_cast<double>(site.config.layers.size()));
+  return projection(site, name, {site.config.width, inputs}, deviation, bias);
+}
+
+Child<Projection> Block::projection(const Site& site, const std::string& name, const Shape& shape, double deviation,
+                                    bool bias) {
+  const std::string full = site.prefix + name;
+  const Tensor offsets = bias ? site.source.weight(full + ".bias", {shape[0]}, {}) : Tensor();
+  const auto made =
+      std::make_shared<Projection>(site.source.projection(full + ".weight", shape, {0, deviation}, offsets));
+  site.projections[full] = made;
+  return child(name, made);
+}
+
+Child<RmsNorm> Block::norm(const Site& site, const std::string& name, Index width) {
+  const RmsNorm made(width, site.source.options, site.config.norm_eps);
+  assign(made.weight, site.source.weight(text(site.prefix, name, ".weight"), {width}, {.mean = 1}));
+  return child(name, made);
+}
+
+}  // namespace pb::lm

@@ -1,0 +1,59 @@
+// What the parts of a decoder are built from. A part names the weights that it needs, and does not know whether they
+// are drawn or read from a file.
+#pragma once
+
+#include <pullback/lm/config.h>
+#include <pullback/nn/layers.h>
+#include <pullback/nn/projection.h>
+
+namespace pb::lm {
+
+/// The deviation of a decoder's initial weights.
+inline constexpr double initial_deviation = 0.02;
+
+/// The normal distribution that a new weight is drawn from.
+struct Initial {
+  double mean = 0, deviation = 0;
+};
+
+/// Gives a decoder its weights, by their full names.
+class WeightSource {
+ public:
+  explicit WeightSource(TensorOptions options) : options(options) {}
+  virtual ~WeightSource() = default;
+
+  virtual Tensor weight(const std::string& name, const Shape& shape, Initial initial) = 0;
+  /// `name` is the weight's, [outputs, inputs], and `bias` may be undefined. By default it is dense.
+  virtual Projection projection(const std::string& name, const Shape& shape, Initial initial, const Tensor& bias);
+
+  const TensorOptions options;
+};
+
+/// By their full names, such as "model.layers.0.mlp.up_proj".
+using Projections = std::map<std::string, std::shared_ptr<Projection>, std::less<>>;
+
+/// A place in a decoder that is being built.
+struct Site {
+  const DecoderConfig& config;
+  WeightSource& source;
+  Projections& projections;
+  std::string prefix{};
+
+  Site within(std::string_view name) const { return {config, source, projections, text(prefix, name, '.')}; }
+};
+
+/// A module of a decoder. Each of these functions declares a child.
+class Block : public Module {
+ protected:
+  /// From the residual stream, and into it. Those into it start smaller, so that the stream's variance does not grow
+  /// with the depth.
+  Child<Projection> input_projection(const Site& site, const std::string& name, Index outputs, bool bias = false);
+  Child<Projection> output_projection(const Site& site, const std::string& name, Index inputs, bool bias = false);
+  Child<RmsNorm> norm(const Site& site, const std::string& name, Index width);
+
+ private:
+  Child<Projection> projection(const Site& site, const std::string& name, const Shape& shape, double deviation,
+                               bool bias);
+};
+
+}  // namespace pb::lm

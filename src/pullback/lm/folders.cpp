@@ -1,0 +1,72 @@
+#include <pullback/io/file.h>
+#include <pullback/lm/folders.h>
+
+#include <algorithm>
+#include <cstdlib>
+
+namespace pb::lm {
+namespace {
+
+namespace fs = std::filesystem;
+
+/// What the hub allows in an owner's or a repository's name, all of which is safe in a shell's command.
+bool is_hub_word(std::string_view word) {
+  constexpr std::string_view allowed = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-.";
+  return !word.empty() && word[0] != '.' && word[0] != '-' && word.find_first_not_of(allowed) == std::string::npos;
+}
+
+/// In huggingface_hub's order of precedence.
+fs::path hub_cache() {
+  const auto variable = [](const char* name) -> std::string {
+    const char* value = std::getenv(name);
+    return value ? value : "";
+  };
+  const std::string home = variable("HOME");
+  for (const auto& [name, below] : {std::pair{"HF_HUB_CACHE", ""},
+                                    {"HUGGINGFACE_HUB_CACHE", ""},
+                                    {"HF_HOME", "/hub"},
+                                    {"XDG_CACHE_HOME", "/huggingface/hub"}}) {
+    const std::string value = variable(name);
+    if (!value.empty()) return (value.starts_with("~/") ? home + value.substr(1) : value) + below;
+  }
+  return home + "/.cache/huggingface/hub";
+}
+
+bool holds_weights(const fs::path& folder) {
+  std::error_code error;
+  for (fs::directory_iterator entry(folder, error), end; !error && entry != end; entry.increment(error)) {
+    if (entry->path().extension() == ".safetensors" || entry->path().extension() == ".bin") return true;
+  }
+  return false;
+}
+
+}  // namespace
+
+bool is_there(const fs::path& path) {
+  std::error_code ignored;
+  return fs::exists(fs::symlink_status(path, ignored));
+}
+
+bool make_folder(const fs::path& path) {
+  std::error_code error;
+  const bool made = fs::create_directories(path, error);
+  require<InputError>(!error, path.string(), ": cannot make the folder: ", error.message());
+  return made;
+}
+
+fs::path find_folder(const fs::path& name) {
+  if (is_there(name)) return name;
+  const std::string owner = name.parent_path().string(), repository = name.filename().string();
+  require<InputError>(is_hub_word(owner) && is_hub_word(repository), name.string(), ": there is no such folder");
+
+  const fs::path cache = hub_cache(), entry = cache / text("models--", owner, "--", repository);
+  std::string revision = is_there(entry / "refs/main") ? read_file(entry / "refs/main") : "";
+  revision.erase(revision.find_last_not_of(" \r\n") + 1);
+  fs::path snapshot = entry / "snapshots" / revision;
+  require<InputError>(is_hub_word(revision) && holds_weights(snapshot), name.string(),
+                      ": there is no such folder, and no such model in the Hugging Face cache (", cache.string(),
+                      ")\n  if it is on the hub, download it with: hf download ", name.string());
+  return snapshot;
+}
+
+}  // namespace pb::lm

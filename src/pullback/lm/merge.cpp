@@ -1,0 +1,80 @@
+#include <pullback/io/safetensors_stream.h>
+#include <pullback/lm/folders.h>
+#include <pullback/lm/merge.h>
+#include <pullback/lm/model_files.h>
+#include <pullback/ops/arithmetic.h>
+#include <pullback/ops/matmul.h>
+
+namespace pb::lm {
+namespace {
+
+namespace fs = std::filesystem;
+
+/// What other programs look for beside the weights.
+constexpr std::array companions{
+    "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json",      "vocab.json",
+    "merges.txt",     "tokenizer.model",       "chat_template.jinja",     "generation_config.json", "LICENSE"};
+
+Tensor merged(const ModelFiles& files, const std::string& name, DType dtype) {
+  const ModelFolder& base = files.base;
+  const bool adaptable = files.adapter && base.projections().contains(name);
+  const Lora lora = adaptable ? files.adapter->load(name.substr(0, name.rfind('.'))) : Lora{};
+  const DType working = lora.a.defined() ? DType::fp32 : dtype;
+  const Tensor weight = base.is_nf4(name, files.quant) ? nf4_dequantize(base.load_nf4(name, Device::cpu), working)
+                                                       : base.load(name, {working});
+  return lora.a.defined() ? (weight + lora.scale * matmul(lora.b, lora.a)).copy({dtype}) : weight;
+}
+
+/// Every file but the weights, by name.
+std::map<std::string, std::string> small_files(const ModelFiles& files, DType dtype) {
+  const fs::path& folder = files.base.path();
+  std::map<std::string, std::string> all;
+  for (const char* name : companions) {
+    if (is_there(folder / name)) all[name] = read_file(folder / name);
+  }
+  if (const auto chat = files.adapter ? files.adapter->base().chat_template : std::nullopt) {
+    all["chat_template.jinja"] = *chat;
+    if (const auto found = all.find("tokenizer_config.json"); found != all.end()) {  // where older readers look
+      JsonFields fields(found->second, folder / found->first);
+      fields.set("chat_template", *chat);
+      found->second = fields.dump();
+    }
+  }
+  if (files.base.checkpoint()) return all;
+  JsonFields config = JsonFields::read(folder / "config.json");
+  config.erase("quantization_config");
+  const std::string dtype_name = dtype == DType::bf16 ? "bfloat16" : "float32";
+  if (config.has("dtype")) config.set("dtype", dtype_name);
+  if (config.has("torch_dtype") || !config.has("dtype")) config.set("torch_dtype", dtype_name);
+  all["config.json"] = config.dump();
+  return all;
+}
+
+}  // namespace
+
+void merge(const ModelSource& source, const fs::path& out, DType dtype) {
+  require<InputError>(dtype == DType::bf16 || dtype == DType::fp32, "merge writes bf16 or fp32, not ", dtype);
+  const ModelFiles files(source);
+  const std::optional<Checkpoint>& checkpoint = files.base.checkpoint();
+  const std::map<std::string, std::string> others = small_files(files, dtype);
+  NamedTensors outline;
+  for (const auto& [name, shape] : files.base.tensors()) outline[name] = Tensor::placeholder(shape, {dtype});
+
+  std::error_code ignored;
+  const bool made = make_folder(out);
+  require<InputError>(fs::is_empty(out, ignored), out.native(), ": the folder is not empty; choose another --out");
+  try {
+    for (const auto& [name, bytes] : others) write_file(out / name, bytes);
+    // Last, so that a folder with weights is complete.
+    stream_safetensors(
+        out / (checkpoint ? checkpoint_name : "model.safetensors"), outline,
+        [&](const std::string& name) { return merged(files, name, dtype); },
+        checkpoint ? checkpoint->file().metadata() : Metadata{{"format", "pt"}});
+  } catch (...) {
+    for (const auto& [name, bytes] : others) fs::remove(out / name, ignored);
+    if (made) fs::remove(out, ignored);
+    throw;
+  }
+}
+
+}  // namespace pb::lm

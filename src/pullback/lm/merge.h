@@ -1,0 +1,13 @@
+// Folding an adapter into its base.
+#pragma once
+
+#include <pullback/lm/model.h>
+
+namespace pb::lm {
+
+/// Writes the model as a folder of the base's kind, with each adapted weight W replaced by W + scale B A, summed in
+/// fp32. Where the base is quantised, W is the decoded NF4, and the sum is not quantised again. `out` must be new or
+/// empty, and is left so on failure. One tensor at a time is in memory, on the CPU.
+void merge(const ModelSource& source, const std::filesystem::path& out, DType dtype = DType::bf16);
+
+}  // namespace pb::lm

@@ -1,0 +1,134 @@
+#include <pullback/lm/folders.h>
+#include <pullback/lm/model_folder.h>
+
+#include <set>
+
+namespace pb::lm {
+namespace {
+
+namespace fs = std::filesystem;
+
+std::vector<Token> read_stop_tokens(const fs::path& folder, const JsonFields& config, Index vocabulary) {
+  const JsonFields generation = JsonFields::read_if_there(folder / "generation_config.json");
+  std::vector<Token> tokens;
+  for (const Index id : (generation.has("eos_token_id") ? generation : config).integers("eos_token_id")) {
+    if (id >= 0 && id < vocabulary) tokens.push_back(static_cast<Token>(id));  // no other can be drawn
+  }
+  return tokens;
+}
+
+struct StoredWeights : WeightSource {
+  StoredWeights(const ModelFolder& folder, Quant quant, TensorOptions options)
+      : WeightSource(options), folder(folder), quant(quant) {}
+
+  Tensor weight(const std::string& name, const Shape& /*shape*/, Initial /*initial*/) override {
+    return folder.load(name, options);
+  }
+  Projection projection(const std::string& name, const Shape& shape, Initial initial, const Tensor& bias) override {
+    if (!folder.is_nf4(name, quant)) return WeightSource::projection(name, shape, initial, bias);
+    return {folder.load_nf4(name, options.device), options.dtype, bias};
+  }
+
+  const ModelFolder& folder;
+  Quant quant;
+};
+
+}  // namespace
+
+/// Checks and lists what a decoder asks for, and gives it stand-ins that take no memory.
+struct ModelFolder::Survey : WeightSource {
+  explicit Survey(ModelFolder& folder) : WeightSource({}), folder(folder) {}
+
+  Tensor weight(const std::string& name, const Shape& shape, Initial /*initial*/) override {
+    const Safetensors& file = folder.shards_.file_of(name);
+    if (!folder.stored_nf4_.contains(name)) {
+      require<InputError>(is_float(file.dtype(name)) && file.shape(name) == shape, file.path().native(), ": ", name,
+                          " must be a float tensor of shape ", shape, " for this configuration, got ", file.dtype(name),
+                          file.shape(name));
+    }
+    folder.tensors_[name] = shape;
+    return zeros({1}).expanded(shape);
+  }
+  Projection projection(const std::string& name, const Shape& shape, Initial initial, const Tensor& bias) override {
+    if (folder.is_quantized_ && StoredNf4::is_in(folder.shards_, name)) {
+      folder.stored_nf4_.emplace(name, StoredNf4(folder.shards_, name, shape));
+    }
+    folder.projections_[name] = shape;
+    return WeightSource::projection(name, shape, initial, bias);
+  }
+
+  ModelFolder& folder;
+};
+
+ModelFolder::ModelFolder(const fs::path& name) : path_(find_folder(name)), shards_(open()) {
+  const Decoder outline(config_, Survey(*this));
+  check_unused();
+  tokenizer_ = checkpoint_ ? checkpoint_->tokenizer() : load_tokenizer(path_);
+  require<InputError>(tokenizer_->size() <= config_.vocabulary, path_.native(), ": the tokenizer has ",
+                      tokenizer_->size(), " tokens, but the model only ", config_.vocabulary);
+}
+
+Shards ModelFolder::open() {
+  std::error_code ignored;
+  if (!fs::is_directory(path_, ignored) || is_there(path_ / checkpoint_name)) {
+    config_ = checkpoint_.emplace(path_).config();
+    return Shards(checkpoint_->file());
+  }
+  const bool is_adapter = is_there(path_ / "adapter_config.json");
+  require<InputError>(is_there(path_ / "config.json"), path_.native(), ": the folder holds no ", checkpoint_name,
+                      " and no config.json",
+                      is_adapter ? "\n  it is an adapter: give it as --adapter, and its base as --model" : "");
+  const JsonFields fields = JsonFields::read(path_ / "config.json");
+  config_ = from_transformers(fields);
+  is_quantized_ = declares_nf4(fields);
+  stop_tokens_ = read_stop_tokens(path_, fields, config_.vocabulary);
+  return Shards(path_);
+}
+
+void ModelFolder::check_unused() const {
+  std::set<std::string> parts;
+  for (const auto& [name, stored] : stored_nf4_) parts.insert(stored.parts().begin(), stored.parts().end());
+  for (const std::string& name : shards_.names()) {
+    if (tensors_.contains(name) || parts.contains(name) || name.ends_with("rotary_emb.inv_freq")) continue;
+    if (checkpoint_ && name.starts_with(trainer_prefix)) continue;
+    const std::string& file = shards_.file_of(name).path().native();
+    require<InputError>(name == "lm_head.weight", file, ": the tensor ", name, " has no place in this model");
+    const Tensor head = shards_.load(name), table = load("model.embed_tokens.weight", head.options());
+    require<InputError>(
+        head.shape() == table.shape() && std::memcmp(head.address(), table.address(), head.bytes()) == 0, file,
+        ": tie_word_embeddings is true, but lm_head.weight differs from the embedding");
+  }
+}
+
+bool ModelFolder::is_nf4(std::string_view name, Quant quant) const {
+  return is_quantized_ ? stored_nf4_.contains(name) : quant == Quant::nf4 && projections_.contains(name);
+}
+
+Nf4Tensor ModelFolder::load_nf4(const std::string& name, Device device) const {
+  if (const auto stored = stored_nf4_.find(name); stored != stored_nf4_.end()) {
+    return stored->second.load(shards_, device);
+  }
+  const Safetensors& file = shards_.file_of(name);
+  // From the stored values, so that every compute dtype gets the same bytes.
+  const Tensor weight = load(name, {file.dtype(name) == DType::bf16 ? DType::bf16 : DType::fp32, device});
+  try {
+    Nf4Tensor quantized = nf4_quantize(weight);
+    synchronize(device);  // a weight that is not finite is reported here
+    return quantized;
+  } catch (const OutOfMemory&) {
+    throw;
+  } catch (const Error& error) {
+    fail<InputError>(file.path().native(), ": cannot quantise ", name, ": ", error.what());
+  }
+}
+
+Tensor ModelFolder::load(std::string_view name, TensorOptions options) const {
+  const Safetensors& file = shards_.file_of(name);
+  return file.dtype(name) == options.dtype ? file.load(name, options.device) : file.load(name).copy(options);
+}
+
+Decoder ModelFolder::load_decoder(Quant quant, TensorOptions options) const {
+  return {config_, StoredWeights(*this, quant, options)};
+}
+
+}  // namespace pb::lm

@@ -1,0 +1,56 @@
+// A model on the disk.
+#pragma once
+
+#include <pullback/lm/bnb.h>
+#include <pullback/lm/checkpoint.h>
+
+namespace pb::lm {
+
+/// By full name.
+using Shapes = std::map<std::string, Shape, std::less<>>;
+
+/// Opening reads the configuration and the tokenizer, and checks that the tensors are exactly those that the decoder
+/// needs. Whatever is wrong is an `InputError` that names the file.
+class ModelFolder {
+ public:
+  /// See `ModelSource::model`.
+  explicit ModelFolder(const std::filesystem::path& name);
+
+  const std::filesystem::path& path() const { return path_; }
+  /// Present if `train` wrote the folder.
+  const std::optional<Checkpoint>& checkpoint() const { return checkpoint_; }
+  const DecoderConfig& config() const { return config_; }
+  const std::shared_ptr<const Tokenizer>& tokenizer() const { return tokenizer_; }
+  /// The EOS ids of generation_config.json, or else of config.json.
+  const std::vector<Token>& stop_tokens() const { return stop_tokens_; }
+  bool is_quantized() const { return is_quantized_; }
+
+  /// The decoder's tensors, and the weights of its projections among them.
+  const Shapes& tensors() const { return tensors_; }
+  const Shapes& projections() const { return projections_; }
+
+  /// Whether a tensor is NF4 under `quant`. In a quantised folder, that is how it is stored.
+  bool is_nf4(std::string_view name, Quant quant) const;
+  Nf4Tensor load_nf4(const std::string& name, Device device) const;
+  /// A tensor that is not stored as NF4.
+  Tensor load(std::string_view name, TensorOptions options) const;
+
+  Decoder load_decoder(Quant quant, TensorOptions options) const;
+
+ private:
+  struct Survey;
+  Shards open();
+  void check_unused() const;
+
+  std::filesystem::path path_;
+  std::optional<Checkpoint> checkpoint_;
+  DecoderConfig config_;
+  std::vector<Token> stop_tokens_;
+  bool is_quantized_ = false;
+  Shards shards_;  // `open` fills the members above
+  std::shared_ptr<const Tokenizer> tokenizer_;
+  Shapes tensors_, projections_;
+  std::map<std::string, StoredNf4, std::less<>> stored_nf4_;
+};
+
+}  // namespace pb::lm
