@@ -1,6 +1,7 @@
 #include <pullback/cli/print.h>
 #include <pullback/lm/evaluate.h>
 #include <pullback/lm/model_files.h>
+#include <pullback/lm/record_dataset.h>
 #include <pullback/lm/text_files.h>
 
 #include <cmath>
@@ -17,20 +18,46 @@ void print_example(const lm::Example& example, const std::vector<double>& token_
               {"token_losses", token_losses}});
 }
 
+/// By the file's name; where that does not tell, as for a pipe, by how the text starts.
+bool holds_records(const std::filesystem::path& path, std::string_view start) {
+  std::error_code ignored;
+  const std::filesystem::path extension = path.extension();
+  if (extension == ".txt" || is_directory(path, ignored)) return false;
+  return extension == ".jsonl" || extension == ".json" || extension == ".ndjson" || start.starts_with("{\"");
+}
+
 struct Eval {
   lm::ModelSource source;
   std::filesystem::path data;
+  std::optional<std::filesystem::path> template_file;
   std::optional<Index> seq_len;
   Index batch = 16;
   Shared shared;
 
   std::vector<Option> options() {
     return shared.after(model_options(
-        source, {
-                    option("--data", data, "A text file or a folder").required(),
-                    option("--seq-len", seq_len, "Tokens predicted in each example (default: as in training)"),
-                    option("--batch", batch, "Examples scored at once"),
-                }));
+        source,
+        {option("--data", data, "A JSONL file, a text file or a folder of text").required(),
+         option("--chat-template", template_file, "A Jinja file, in place of the model's template"),
+         option("--seq-len", seq_len, "Tokens predicted in each piece of a text (default: as in training, or 1024)"),
+         option("--batch", batch, "Examples scored at once")}));
+  }
+
+  std::unique_ptr<lm::Dataset> read_examples(const lm::ModelFiles& files) const {
+    const lm::Tokenizer& tokenizer = *files.base.tokenizer();
+    const lm::Corpus corpus = lm::read_corpus(data);
+    report_skipped(corpus.skipped);
+    if (!holds_records(data, corpus.documents[0])) {
+      const Index context = files.base.config().context;
+      return std::make_unique<lm::TextDataset>(tokenize(corpus.documents, tokenizer),
+                                               seq_len.value_or(context > 0 ? context : 1024));
+    }
+    const lm::Records records = lm::parse_records(corpus.documents[0], data.string());
+    auto examples = std::make_unique<lm::RecordDataset>(
+        records, tokenizer, records.has_chats() ? files.chat_template(template_file) : std::nullopt);
+    if (seq_len) note("--seq-len applies to plain text only: records are scored whole");
+    if (examples->dropped() > 0) note(text("examples left out, with nothing to score: ", examples->dropped()));
+    return examples;
   }
 
   lm::Evaluation score(const lm::Model& model, const lm::Dataset& examples) const {
@@ -47,14 +74,8 @@ struct Eval {
     require<InputError>(batch > 0, "--batch must be at least 1, got ", batch);
     const TensorOptions options = shared.apply();
     const lm::ModelFiles files(source);
-    const lm::Corpus corpus = lm::read_corpus(data);
-    report_skipped(corpus.skipped);
-    const lm::Model model = files.load(options);
-    const Index context = model.decoder.config().context;
-    const lm::TextDataset examples(tokenize(corpus.documents, *model.tokenizer),
-                                   seq_len.value_or(context > 0 ? context : 1024));
-
-    const auto [loss, tokens] = score(model, examples);
+    const std::unique_ptr<lm::Dataset> examples = read_examples(files);
+    const auto [loss, tokens] = score(files.load(options), *examples);
     require(std::isfinite(loss), "the model's loss is ", loss);
     if (shared.json) {
       print_json({{"loss", loss}, {"tokens", tokens}});
@@ -68,6 +89,6 @@ struct Eval {
 
 }  // namespace
 
-Command eval_command() { return command<Eval>("eval", "Measure a model's loss and perplexity on a text"); }
+Command eval_command() { return command<Eval>("eval", "Measure a model's loss and perplexity on a text or on chats"); }
 
 }  // namespace pb::cli

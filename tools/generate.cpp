@@ -1,5 +1,7 @@
 #include <pullback/cli/print.h>
 #include <pullback/lm/generate.h>
+#include <pullback/lm/model_files.h>
+#include <pullback/lm/prompt.h>
 #include <pullback/lm/unicode.h>
 #include <unistd.h>
 
@@ -13,25 +15,49 @@ namespace {
 
 struct Generate {
   lm::ModelSource source;
-  std::string prompt;
+  lm::ChatRequest request;
+  std::optional<std::filesystem::path> template_file;
+  bool raw = false;
   lm::SamplingOptions sampling;
   Shared shared;
 
   std::vector<Option> options() {
     return shared.after(model_options(
-        source, {
-                    option("--prompt", prompt, "The text to continue (default: start a document)"),
-                    option("--max-tokens", sampling.max_tokens, "Stop after this many tokens"),
-                    option("--temperature", sampling.temperature, "0 always takes the likeliest token"),
-                    option("--top-p", sampling.top_p, "Draw among the likeliest tokens that reach this probability"),
-                }));
+        source, {option("--prompt", request.prompt, "The user's message; with no chat template, the text to continue"),
+                 option("--system", request.system, "A system message"),
+                 option("--messages", request.messages, "A JSON file with the conversation so far"),
+                 option("--template-vars", request.variables, "Variables for the chat template, as a JSON object"),
+                 option("--chat-template", template_file, "A Jinja file, in place of the model's template"),
+                 option("--raw", raw, "Continue the prompt as it is, with no chat template"),
+                 option("--max-tokens", sampling.max_tokens, "Stop after this many tokens"),
+                 option("--temperature", sampling.temperature, "0 always takes the likeliest token"),
+                 option("--top-p", sampling.top_p, "Draw among the likeliest tokens that reach this probability")}));
+  }
+
+  /// None if the prompt is to be continued as it is.
+  std::optional<lm::ChatTemplate> choose_template(const lm::ModelFiles& files) const {
+    const bool asks_for_chat = request.system || request.messages || request.variables || template_file;
+    require<InputError>(!(raw && asks_for_chat),
+                        "--raw takes no --system, --messages, --template-vars or --chat-template");
+    if (!asks_for_chat) return raw ? std::nullopt : files.own_chat_template();
+    std::optional<lm::ChatTemplate> found = files.chat_template(template_file);
+    require<InputError>(found.has_value(), files.base.path().native(),
+                        ": the model has no chat template; give one with --chat-template");
+    return found;
   }
 
   int run(const Program& /*program*/) {
     const TensorOptions options = shared.apply();
-    const lm::Model model = load_model(source, options);
-    const std::vector<lm::Token> ids = model.tokenizer->encode(prompt);
     sampling.seed = shared.seed;
+    check(sampling);
+    const lm::ModelFiles files(source);
+    const std::optional<lm::ChatTemplate> chat = choose_template(files);
+    const std::string prompt = chat ? chat->render(make_chat(request), true) : request.prompt.value_or("");
+    const std::vector<lm::Token> ids =
+        files.base.tokenizer()->encode(prompt, chat ? lm::TextKind::chat : lm::TextKind::whole);
+    lm::Model model = files.load(options);
+    if (const auto end = chat ? end_of_turn(*chat, *model.tokenizer) : std::nullopt) model.stop_tokens.push_back(*end);
+
     if (shared.json) {
       const std::vector<lm::Token> drawn = generate(model, ids, sampling);
       print_json({{"prompt", lm::valid_utf8(prompt)},
@@ -40,18 +66,18 @@ struct Generate {
       return 0;
     }
     lm::Utf8Stream stream(isatty(STDOUT_FILENO) != 0);
-    std::string unprinted = stream.push(prompt);  // held back until the options have proved good
+    if (!chat) std::cout << stream.push(prompt) << std::flush;
     generate(model, ids, sampling, [&](lm::Token token) {
-      std::cout << std::exchange(unprinted, {}) << stream.push(model.tokenizer->decode({&token, 1})) << std::flush;
+      std::cout << stream.push(model.tokenizer->decode({&token, 1})) << std::flush;
       require(std::cout.good(), "cannot write to standard output");
     });
-    print_line(unprinted + stream.finish());
+    print_line(stream.finish());
     return 0;
   }
 };
 
 }  // namespace
 
-Command generate_command() { return command<Generate>("generate", "Continue a prompt"); }
+Command generate_command() { return command<Generate>("generate", "Answer a message, or continue a text"); }
 
 }  // namespace pb::cli

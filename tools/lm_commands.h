@@ -16,6 +16,9 @@ std::vector<Benchmark> model_benchmarks();
 /// The project's own sources and docs, as they were when the program was built.
 std::string_view builtin_text();
 
+/// A line for the user, on standard error.
+void note(const std::string& line);
+
 /// Tells the user, on standard error, of the files that a corpus left out.
 void report_skipped(const std::vector<std::string>& skipped);
 

@@ -15,8 +15,6 @@
 namespace pb::cli {
 namespace {
 
-void note(const std::string& line) { std::cerr << lm::valid_utf8(line, true) + '\n'; }
-
 /// As one word of a shell command.
 std::string shell_word(const std::string& word) {
   const auto plain = [](unsigned char c) {
@@ -150,6 +148,8 @@ struct Train {
 };
 
 }  // namespace
+
+void note(const std::string& line) { std::cerr << lm::valid_utf8(line, true) + '\n'; }
 
 void report_skipped(const std::vector<std::string>& skipped) {
   constexpr std::size_t most = 5;

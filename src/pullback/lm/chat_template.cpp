@@ -90,6 +90,12 @@ void ChatTemplate::read_special_tokens(const fs::path& folder) {
   }
 }
 
+void ChatTemplate::take_special_tokens(const Tokenizer& tokenizer) {
+  const auto spelling = [&](Token token) { return Value(tokenizer.decode({&token, 1})); };
+  special_tokens_ = {{"eos_token", spelling(tokenizer.end_of_text())}};
+  if (const auto start = tokenizer.start_of_text()) special_tokens_.emplace_back("bos_token", spelling(*start));
+}
+
 std::string ChatTemplate::render(const Chat& chat, bool add_generation_prompt) const {
   Members variables = special_tokens_;
   variables.emplace_back("tools", chat.tools_);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <pullback/lm/chat.h>
+#include <pullback/lm/tokenizer.h>
 
 #include <filesystem>
 #include <optional>
@@ -27,6 +28,8 @@ class ChatTemplate {
 
   /// Defines `bos_token`, `eos_token` and the like from the tokenizer_config.json in `folder`, if it has one.
   void read_special_tokens(const std::filesystem::path& folder);
+  /// `bos_token` and `eos_token` for a model with no such file.
+  void take_special_tokens(const Tokenizer& tokenizer);
 
   /// With `add_generation_prompt`, the text ends where the assistant's next message starts.
   std::string render(const Chat& chat, bool add_generation_prompt) const;

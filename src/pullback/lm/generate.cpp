@@ -6,16 +6,12 @@
 #include <numeric>
 
 namespace pb::lm {
-namespace {
-
 void check(const SamplingOptions& o) {
   require<InputError>(o.max_tokens >= 0, "max-tokens must not be negative, got ", o.max_tokens);
   require<InputError>(std::isfinite(o.temperature) && o.temperature >= 0, "temperature must be 0 or more, got ",
                       o.temperature);
   require<InputError>(o.top_p > 0 && o.top_p <= 1, "top-p must be above 0 and at most 1, got ", o.top_p);
 }
-
-}  // namespace
 
 Token sample(std::span<const double> logits, const SamplingOptions& options, double uniform) {
   check(options);
@@ -25,15 +21,21 @@ Token sample(std::span<const double> logits, const SamplingOptions& options, dou
           "sample: the model's logits are not finite");
   if (options.temperature == 0) return static_cast<Token>(best - logits.begin());
 
-  std::vector<Token> order(logits.size());
-  std::iota(order.begin(), order.end(), 0);
+  std::vector<double> weights(logits.size());
+  std::ranges::transform(logits, weights.begin(),
+                         [&](double logit) { return std::exp((logit - *best) / options.temperature); });
+  const double total = std::accumulate(weights.begin(), weights.end(), 0.0);
+  // Tokens below this weigh less, all together, than what top-p leaves out. Few remain to be sorted.
+  const double negligible = (1 - options.top_p) * total / static_cast<double>(weights.size());
+  std::vector<Token> order;
+  for (Token token = 0; token < std::ssize(weights); ++token) {
+    if (weights[token] >= negligible) order.push_back(token);
+  }
   std::ranges::sort(order, {}, [&](Token token) { return std::pair(-logits[token], token); });
   std::vector<double> cumulative(order.size());
-  double total = 0;
-  for (std::size_t i = 0; i < order.size(); ++i) {
-    cumulative[i] = total += std::exp((logits[order[i]] - *best) / options.temperature);
-  }
-  const auto last = std::ranges::lower_bound(cumulative, options.top_p * total);
+  double sum = 0;
+  for (std::size_t i = 0; i < order.size(); ++i) cumulative[i] = sum += weights[order[i]];
+  const auto last = std::ranges::lower_bound(cumulative, std::min(options.top_p * total, sum));
   return order[std::upper_bound(cumulative.begin(), last, uniform * *last) - cumulative.begin()];
 }
 

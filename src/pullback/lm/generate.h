@@ -12,6 +12,9 @@ struct SamplingOptions {
   std::uint64_t seed = 0;
 };
 
+/// Options that are out of range are an `InputError`.
+void check(const SamplingOptions& options);
+
 /// The token that `uniform`, in [0, 1), picks. Of equal logits, the lower token counts as the likelier.
 Token sample(std::span<const double> logits, const SamplingOptions& options, double uniform);
 

@@ -19,6 +19,26 @@ Model ModelFiles::load(TensorOptions options) const {
   }
 }
 
+std::optional<ChatTemplate> ModelFiles::own_chat_template(const std::optional<std::filesystem::path>& file) const {
+  const std::optional<std::string> recorded = adapter ? adapter->base().chat_template : std::nullopt;
+  std::optional<ChatTemplate> found;
+  if (file) {
+    found = ChatTemplate::from_file(*file, base.path());
+  } else if (recorded) {
+    found.emplace(*recorded, "the adapter's chat template").read_special_tokens(base.path());
+  } else {
+    found = ChatTemplate::from_folder(base.path());
+  }
+  if (found && base.checkpoint()) found->take_special_tokens(*base.tokenizer());
+  return found;
+}
+
+std::optional<ChatTemplate> ModelFiles::chat_template(const std::optional<std::filesystem::path>& file) const {
+  std::optional<ChatTemplate> own = own_chat_template(file);
+  if (!own && dynamic_cast<const ByteTokenizer*>(base.tokenizer().get())) return ChatTemplate::for_bytes();
+  return own;
+}
+
 Model load_model(const ModelSource& source, TensorOptions options) { return ModelFiles(source).load(options); }
 
 }  // namespace pb::lm

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <pullback/lm/adapter.h>
+#include <pullback/lm/chat_template.h>
 
 namespace pb::lm {
 
@@ -11,6 +12,11 @@ struct ModelFiles {
   explicit ModelFiles(const ModelSource& source);
 
   Model load(TensorOptions options) const;
+
+  /// The template in `file`, else the one that the adapter records, else the folder's.
+  std::optional<ChatTemplate> own_chat_template(const std::optional<std::filesystem::path>& file = {}) const;
+  /// The same, but a model of bytes that has none gets the built-in one.
+  std::optional<ChatTemplate> chat_template(const std::optional<std::filesystem::path>& file = {}) const;
 
   ModelFolder base;
   std::optional<Adapter> adapter;

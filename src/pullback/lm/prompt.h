@@ -1,0 +1,25 @@
+// From a user's question to a chat model's prompt.
+#pragma once
+
+#include <pullback/lm/chat_template.h>
+#include <pullback/lm/tokenizer.h>
+
+namespace pb::lm {
+
+/// The parts of a conversation, in their order.
+struct ChatRequest {
+  std::optional<std::string> system{};
+  /// A JSON file: a list of messages, or an object with `messages` and perhaps `tools`.
+  std::optional<std::filesystem::path> messages{};
+  std::optional<std::string> prompt{};     ///< A last message from the user.
+  std::optional<std::string> variables{};  ///< For the template, as a JSON object.
+};
+
+/// It is an `InputError` if the result would have two system messages, or nothing to answer.
+Chat make_chat(const ChatRequest& request);
+
+/// The marker, such as <|im_end|>, with which the template closes the assistant's turn, if it is one token. A base
+/// model that was tuned on chats learns to write it, though its folder does not list it as an EOS.
+std::optional<Token> end_of_turn(const ChatTemplate& chat_template, const Tokenizer& tokenizer);
+
+}  // namespace pb::lm

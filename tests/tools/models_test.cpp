@@ -1,0 +1,125 @@
+// eval, generate and merge on a Hugging Face folder, as a user runs them.
+#include <pullback/lm/adapter.h>
+#include <pullback/lm/prompt.h>
+
+#include "lm/small_model.h"
+#include "lm/tiny_qwen2.h"
+#include "tools/process.h"
+
+using namespace pb;
+using namespace pb::testing;
+using nlohmann::json;
+
+namespace {
+
+struct Desk : TempDir {
+  std::string run(const Words& arguments) const {
+    const Result result = Process(path, arguments).finish();
+    REQUIRE_MESSAGE(result.status == 0, comma_separated(arguments), ": ", result.errors);
+    return result.out;
+  }
+  void refuses(const Words& arguments, const std::string& words) const {
+    const Result result = Process(path, arguments).finish();
+    CHECK(result.status == 2);
+    CHECK_MESSAGE(result.errors.find(words) != std::string::npos, words, " is not in: ", result.errors);
+  }
+  json generate(const Words& arguments) const {
+    return json::parse(run(Words{"generate", "--max-tokens", "6", "--device", "cpu", "--json"} + arguments));
+  }
+  std::string prompt_of(const Words& arguments) const { return generate(arguments).at("prompt"); }
+};
+
+std::string turn(const char* role, const char* content) {
+  return text("<|im_start|>", role, '\n', content, "<|im_end|>\n");
+}
+
+constexpr const char* answer = "<|im_start|>assistant\n";
+
+}  // namespace
+
+DEVICE_TEST_CASE("eval gives transformers' masks and loss on chats, and so does the merged model") {
+  const Desk desk;
+  const json expected = read_json(tiny_qwen2() / "expected.json");
+  std::string lines;
+  std::vector<json> examples;
+  for (const json& chat : expected["chats"]) {
+    lines += json{{"messages", chat["messages"]}}.dump() + '\n';
+    examples.insert(examples.end(), chat["examples"].begin(), chat["examples"].end());
+  }
+  write_file(desk.path / "chats.jsonl", lines);
+  const Words tuned{"--model", tiny_qwen2(), "--adapter", tiny_qwen2() / "adapter", "--quant", "nf4"};
+  const Words eval{"eval", "--data", "chats.jsonl", "--json", "--dtype", "fp32", "--device", to_string(device)};
+  const double loss = expected["chat_step"]["loss"];
+  for (const char* batch : {"1", "16"}) {
+    const std::vector<json> got = json_lines(desk.run(eval + tuned + Words{"--batch", batch}));
+    REQUIRE(got.size() == examples.size() + 1);
+    for (std::size_t i = 0; i < examples.size(); ++i) {
+      for (const char* key : {"ids", "trained"}) CHECK(got[i].at(key).dump() == examples[i].at(key).dump());
+    }
+    CHECK(got.back().at("tokens") == expected["chat_step"]["trained_tokens"]);
+    CHECK(std::abs(got.back().at("loss").get<double>() - loss) < 1e-4);
+  }
+  desk.run(Words{"merge", "--out", "merged"} + tuned);
+  CHECK(std::abs(json_lines(desk.run(eval + Words{"--model", "merged"})).back().at("loss").get<double>() - loss) <
+        0.05);
+
+  write_file(desk.path / "chats.jsonl", lines + "{\"messages\": 3}\n");
+  desk.refuses(eval + tuned, "line 3");
+  desk.refuses({"merge", "--model", "merged", "--out", "other"}, "--adapter");
+  desk.refuses(eval + Words{"--model", "merged", "--quant", "int8"}, "none, nf4");
+}
+
+TEST_CASE("generate applies the chat template, and prints only the answer") {
+  const Desk desk;
+  const Words model{"--model", tiny_qwen2()}, ask = model + Words{"--prompt", "Hi"};
+  const json reply = desk.generate(ask);
+  CHECK(reply.at("prompt") == turn("system", "Be brief.") + turn("user", "Hi") + answer);
+  CHECK(desk.run(Words{"generate", "--max-tokens", "6", "--device", "cpu"} + ask) ==
+        reply.at("text").get<std::string>() + '\n');
+  CHECK(desk.generate(model + Words{"--raw", "--prompt", reply.at("prompt")}).dump() == reply.dump());
+
+  write_file(desk.path / "chat.json", R"([{"role": "user", "content": "1"}, {"role": "assistant", "content": "2"}])");
+  CHECK(desk.prompt_of(ask + Words{"--system", "S", "--messages", "chat.json"}) ==
+        turn("system", "S") + turn("user", "1") + turn("assistant", "2") + turn("user", "Hi") + answer);
+  write_file(desk.path / "chat.json",
+             R"({"messages": [{"role": "system", "content": "1"}], "tools": [{"name": "f"}]})");
+  write_file(desk.path / "own.jinja", "{{ tools[0].name }}{{ mood }}{{ messages[1].content }}{{ eos_token }}");
+  CHECK(desk.prompt_of(ask + Words{"--messages", "chat.json", "--chat-template", "own.jinja", "--template-vars",
+                                   R"({"mood": 7})"}) == "f7Hi<|im_end|>");
+
+  desk.refuses(Words{"generate", "--messages", "chat.json", "--system", "S"} + ask, "chat.json: it has a system");
+  desk.refuses(Words{"generate", "--raw", "--system", "S"} + ask, "--raw");
+  desk.refuses(Words{"generate"} + model, "nothing to answer");
+  const FolderCopy base;
+  base.patch("tokenizer_config.json", R"({"chat_template": null})");
+  CHECK(desk.prompt_of({"--model", base.path, "--prompt", "Hi"}) == "Hi");
+  desk.refuses({"generate", "--model", base.path, "--system", "S", "--prompt", "Hi"}, "--chat-template");
+}
+
+TEST_CASE("an adapter's template is used, and outlives a merge") {
+  const Desk desk;
+  const lm::Model bytes = small_byte_model({});
+  lm::save_checkpoint(desk.path / lm::checkpoint_name, bytes);
+  CHECK(desk.prompt_of({"--model", ".", "--prompt", "Hi"}) == "Hi");
+  CHECK(desk.prompt_of({"--model", ".", "--prompt", "Hi", "--system", "S"}) ==
+        turn("system", "S") + turn("user", "Hi") + answer);
+
+  for (const auto& [folder, expected] :
+       {std::pair{desk.path, "Q: Hi<|endoftext|>"}, {tiny_qwen2(), "Q: Hi<|im_end|>"}}) {
+    const TempDir work;
+    const lm::Model model = lm::load_model({folder}, {});
+    add_lora(model.decoder, {});
+    lm::save_adapter(work.path / "a", model.decoder.parameters(), {},
+                     {.chat_template = "Q: {{ messages[0].content + eos_token }}"});
+    const Words tuned{"--model", folder, "--adapter", work.path / "a"};
+    CHECK(desk.prompt_of(tuned + Words{"--prompt", "Hi"}) == expected);
+    desk.run(Words{"merge", "--out", work.path / "m"} + tuned);
+    CHECK(desk.prompt_of({"--model", work.path / "m", "--prompt", "Hi"}) == expected);
+  }
+}
+
+TEST_CASE("a template's end-of-turn marker is found, and plain text is not taken for one") {
+  const lm::ByteTokenizer bytes;
+  CHECK(end_of_turn(lm::ChatTemplate::for_bytes(), bytes) == lm::ByteTokenizer::turn_end);
+  CHECK_FALSE(end_of_turn(lm::ChatTemplate("{% for m in messages %}{{ m.content }}.{% endfor %}"), bytes));
+}
