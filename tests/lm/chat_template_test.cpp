@@ -125,6 +125,7 @@ TEST_CASE("a template's depth, steps and output are bounded") {
   CHECK_ERROR(looped("1", "[s.x, s.x]"), "32 MiB");
   CHECK_ERROR(looped("'a'", "s.x ~ s.x"), "32 MiB");
   CHECK_ERROR(looped("'a' * 1000000", "s.x|trim"), "steps");
+  CHECK_ERROR(looped("'a' * 10000", "s.x|join"), "steps");
   CHECK_ERROR(render("{{ 'a' * 9000000000000000000 }}"), "32 MiB");
   CHECK_ERROR(render("{{ range(9000000000000000000)|length }}"), "items");
   CHECK_ERROR(render("{% for i in range(99999) %}" + repeat("text ", 200) + "{% endfor %}"), "output");

@@ -118,7 +118,7 @@ class Evaluator {
   }
 
   Value evaluate(const Node& node) {
-    spend(1 + node.name.size() / bytes_per_step);
+    spend(1);
     const std::vector<Node>& parts = node.children;
     if (node.type == Type::logical) {
       const Value left = evaluate(parts[0]);
@@ -171,8 +171,9 @@ class Evaluator {
   }
 
   Value builtin(const Builtin& builtin, const Value& subject, const List& arguments) {
-    if (builtin.name != "length" || !subject.is_sequence()) visit(subject);
-    for (const Value& argument : arguments) visit(argument);
+    if (builtin.iterates && subject.is(Kind::string)) spend(subject.bytes());
+    if (builtin.name != "length" || !subject.is_sequence()) spend(visit(subject).bytes() / bytes_per_step);
+    for (const Value& argument : arguments) spend(argument.bytes() / bytes_per_step);
     return visit(builtin.call(subject, arguments));
   }
 

@@ -20,7 +20,7 @@ Value stripped(std::string_view string, const Value& argument, bool left, bool r
 
 /// The pieces between the first `limit` separators; between all of them, if that is absent or negative.
 List split(std::string_view string, const Value& separator, const Value& limit) {
-  require<InputError>(separator.truthy(), "split and replace are supported only with a text to look for");
+  require<InputError>(separator.truthy(), "split without a separator is not supported");
   const std::int64_t most = limit.is_absent() ? -1 : limit.as_integer();
   List pieces;
   for (std::size_t from = 0;;) {
@@ -41,7 +41,19 @@ Value join(const List& items, std::string_view separator) {
   return Value(std::move(joined));
 }
 
-Value replace(Self x, Arguments a) { return join(split(x.str(), Value(a[0].str()), a[2]), a[1].str()); }
+Value replace(Self x, Arguments a) {
+  const std::string string = x.str(), old = a[0].str(), fresh = a[1].str();
+  require<InputError>(!old.empty(), "replacing the empty string is not supported");
+  std::string replaced;
+  std::size_t from = 0;
+  for (std::int64_t count = 0, most = a[2].is_absent() ? -1 : a[2].as_integer(); count != most; ++count) {
+    const std::size_t to = find_text(string, old, from);
+    if (to == std::string::npos) break;
+    check_size(replaced.append(string, from, to - from).append(fresh).size());
+    from = to + old.size();
+  }
+  return Value(replaced.append(string, from));
+}
 
 Value length(Self x, Arguments /*none*/) {
   require<InputError>(!x.is(Kind::generator), "a generator has no length");
@@ -106,19 +118,25 @@ const Builtin& find_filter(std::string_view name) {
          if (!x.is(Kind::undefined) && (x.truthy() || !a[1].truthy())) return x;
          return a[0].is(Kind::undefined) ? Value(std::string()) : a[0];
        }},
-      {"first", {}, [](Self x, Arguments) { return item(Value(x.iterate()), Value::integer(0)); }},
+      {"first", {}, [](Self x, Arguments) { return item(Value(x.iterate()), Value::integer(0)); }, true},
       {"items",
        {},
        [](Self x, Arguments) { return pairs(x.is(Kind::undefined) ? Value(Members()) : x, Kind::generator); }},
-      {"join", {"d"}, [](Self x, Arguments a) { return join(x.iterate(), a[0].str()); }},
-      {"last", {}, [](Self x, Arguments) { return item(Value(x.iterate()), Value::integer(-1)); }},
+      {"join", {"d"}, [](Self x, Arguments a) { return join(x.iterate(), a[0].str()); }, true},
+      {"last", {}, [](Self x, Arguments) { return item(Value(x.iterate()), Value::integer(-1)); }, true},
       {"length", {}, length},
-      {"list", {}, [](Self x, Arguments) { return Value(x.iterate()); }},
-      {"reject", {"test", "value"}, [](Self x, Arguments a) { return select(x, {}, a[0], a[1], false); }},
-      {"rejectattr", {"key", "test", "value"}, [](Self x, Arguments a) { return select(x, a[0], a[1], a[2], false); }},
+      {"list", {}, [](Self x, Arguments) { return Value(x.iterate()); }, true},
+      {"reject", {"test", "value"}, [](Self x, Arguments a) { return select(x, {}, a[0], a[1], false); }, true},
+      {"rejectattr",
+       {"key", "test", "value"},
+       [](Self x, Arguments a) { return select(x, a[0], a[1], a[2], false); },
+       true},
       {"replace", {"old", "new", "count"}, replace},
-      {"select", {"test", "value"}, [](Self x, Arguments a) { return select(x, {}, a[0], a[1], true); }},
-      {"selectattr", {"key", "test", "value"}, [](Self x, Arguments a) { return select(x, a[0], a[1], a[2], true); }},
+      {"select", {"test", "value"}, [](Self x, Arguments a) { return select(x, {}, a[0], a[1], true); }, true},
+      {"selectattr",
+       {"key", "test", "value"},
+       [](Self x, Arguments a) { return select(x, a[0], a[1], a[2], true); },
+       true},
       {"string", {}, [](Self x, Arguments) { return Value(x.str()); }},
       {"tojson", {"ensure_ascii", "indent"}, to_json},
       {"trim", {"chars"}, [](Self x, Arguments a) { return stripped(x.str(), a[0], true, true); }},

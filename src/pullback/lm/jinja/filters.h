@@ -11,6 +11,7 @@ struct Builtin {
   std::vector<std::string_view> parameters;
   /// There is an argument for each parameter: undefined, if the template gave none.
   Value (*call)(const Value& self, const List& arguments);
+  bool iterates = false;  ///< Whether it takes a string apart into characters, which is slow.
 };
 
 /// Each throws for a name that it does not know.

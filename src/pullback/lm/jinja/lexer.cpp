@@ -9,7 +9,7 @@ namespace pb::lm::jinja {
 namespace {
 
 using Type = Lexeme::Type;
-constexpr std::size_t npos = std::string_view::npos;
+constexpr std::size_t npos = std::string_view::npos, max_name = 128;
 
 bool is_digit(char c) { return c >= '0' && c <= '9'; }
 bool is_letter(char c) { return (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z') || c == '_'; }
@@ -107,6 +107,7 @@ class Lexer {
     };
     if (is_letter(peek())) {
       while (is_letter(peek(end)) || is_digit(peek(end))) ++end;
+      require<InputError>(end <= max_name, "line ", line_, ": a name is longer than ", max_name, " letters");
       emit(Type::name, take(end));
     } else if (is_digit(peek())) {
       digits();
