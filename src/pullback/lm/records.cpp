@@ -21,18 +21,18 @@ class RecordParser {
   /// The richer forms come first, since published sets often carry a `prompt` or a `text` beside them.
   Record parse() const {
     for (const char* key : {"messages", "conversations"}) {
-      if (has(key)) return chat({field(key)});
+      if (has(key)) return {.chat = chat({field(key)})};
     }
     if (has("instruction") && (has("output") || !has("text"))) {
       const std::string input = has("input") ? string("input") : "";
-      Record record = chat({});
-      record.chat->add("user", string("instruction") + (input.empty() ? "" : "\n\n" + input));
-      record.chat->add("assistant", string("output"));
-      return record;
+      Chat exchange = chat({});
+      exchange.add("user", string("instruction") + (input.empty() ? "" : "\n\n" + input));
+      exchange.add("assistant", string("output"));
+      return {.chat = std::move(exchange)};
     }
     if (has("completion") || (has("prompt") && !has("text"))) {
       if (field("prompt").is(Kind::list) && field("completion").is(Kind::list)) {
-        return chat({field("prompt"), field("completion")});
+        return {.chat = chat({field("prompt"), field("completion")})};
       }
       return {.prompt = string("prompt"), .completion = string("completion")};
     }
@@ -63,7 +63,7 @@ class RecordParser {
     return value.as_string();
   }
 
-  Record chat(const List& message_lists) const {
+  Chat chat(const List& message_lists) const {
     Chat chat;
     for (const Value& messages : message_lists) chat.add_messages(messages);
     require<InputError>(message_lists.empty() || chat.size() > 0, "the list of messages is empty");
@@ -72,7 +72,7 @@ class RecordParser {
       std::rotate(chat.messages_.begin(), chat.messages_.end() - 1, chat.messages_.end());
     }
     chat.set_context(field("tools"), field("chat_template_kwargs"));
-    return {.chat = std::move(chat)};
+    return chat;
   }
 
   Value object_;

@@ -37,7 +37,7 @@ class Evaluator {
   }
 
   /// Pays for one pass over the top level of `value`.
-  const Value& visit(const Value& value) {
+  Value visit(Value value) {
     spend(value.is_sequence()      ? value.as_list().size()
           : value.is(Kind::object) ? value.as_object().size()
                                    : value.bytes() / bytes_per_step);
