@@ -19,8 +19,8 @@ struct Addresses final : Allocator {
     if (held + bytes > capacity) return nullptr;
     held += bytes;
     ++calls;
-    return reinterpret_cast<void*>(
-        std::exchange(next, next + static_cast<std::uintptr_t>(bytes)));  // NOLINT(performance-no-int-to-ptr)
+    // NOLINTNEXTLINE(performance-no-int-to-ptr)
+    return reinterpret_cast<void*>(std::exchange(next, next + static_cast<std::uintptr_t>(bytes)));
   }
   void release(void* /*data*/, Index bytes) noexcept override { held -= bytes; }
 };

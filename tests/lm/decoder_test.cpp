@@ -42,8 +42,11 @@ Tensor plain_logits(const DecoderConfig& c, const NamedTensors& weights, const T
   const TensorOptions options = weights.begin()->second.options();
   const Index b = ids.size(0), t = ids.size(1), half = c.head_size / 2;
   std::vector<double> angles, mask;
-  for (Index i = 0; i < t * half; ++i)
-    angles.push_back(Index(i / half) * std::pow(c.rope_theta, -1.0 * (i % half) / half));
+  for (Index i = 0; i < t * half; ++i) {
+    const Index position = i / half, pair = i % half;
+    angles.push_back(static_cast<double>(position) *
+                     std::pow(c.rope_theta, -static_cast<double>(pair) / static_cast<double>(half)));
+  }
   for (Index i = 0; i < t * t; ++i) mask.push_back(i % t > i / t ? -1e30 : 0);
   const Tensor angle = tensor(angles, {t, half}).copy(options), future = tensor(mask, {t, t}).copy(options);
 

@@ -167,8 +167,8 @@ DEVICE_TEST_CASE("a loaded model is right at lengths 1, 15 and 33") {
 }
 
 DEVICE_TEST_CASE("Llama and Qwen3 folders, in both spellings, give the losses of an independent forward pass") {
-  std::vector<Token> ids;
-  for (Token i = 0; i < 34; ++i) ids.push_back((7 + 37 * i * i) % 320);
+  std::vector<Token> ids(34);
+  for (Token i = 0; i < 34; ++i) ids[i] = (7 + 37 * i * i) % 320;
   for (const Family& family : families) {
     const FolderCopy folder;
     json config = json::parse(family.config);

@@ -75,6 +75,7 @@ TEST_CASE("every form of a record gives the same exchange") {
           R"({"instruction": "é?", "input": "", "output": "Yes.", "text": "unused"})",
           R"({"Instruction": "\u00e9?", "input": null, "Output": "Yes.", "messages": null})",
           R"({"prompt": [{"role": "user", "content": "é?"}], "completion": [{"role": "assistant", "content": "Yes."}]})",
+          // NOLINTNEXTLINE(bugprone-suspicious-missing-comma): one line, in two parts
           R"({"prompt": "unused", "tools": null, "messages": [{"role": "User", "content": [{"type": "text", "text": "é"},)"
           R"( {"type": "text", "text": "?"}]}, {"role": "assistant", "content": "Yes.", "tool_calls": null}]})",
       }) {

@@ -50,7 +50,7 @@ TEST_CASE("the Conv2d and Dropout modules pass on and check their settings") {
 }
 
 DEVICE_TEST_CASE("the mode reaches every child, through any copy of the handle") {
-  const Net net({.device = device}), copy = net;
+  const Net net({.device = device}), copy = net;  // NOLINT(performance-unnecessary-copy-initialization)
   const Tensor x = normal({16, 2, 3, 3}, {.device = device});
   CHECK(!identical(net(x), net(x)));
   copy.set_training(false);

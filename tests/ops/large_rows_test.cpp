@@ -27,7 +27,7 @@ Tensor for_reference(const Tensor& x) {
 }
 
 /// The op's first output, and its gradients. The cotangent is `cotangent` if that is defined, else the output itself.
-NamedTensors run(AnyOp op, const Tensor& cotangent = {}) {
+NamedTensors run(const AnyOp& op, const Tensor& cotangent = {}) {
   Saved kept = forward(op);
   const auto [name, result] = *op.tensors(Role::output).begin();
   NamedTensors results = vjp(std::move(kept), {{name, cotangent.defined() ? cotangent : result}});
