@@ -6,6 +6,7 @@
 namespace pb::cli {
 
 Command train_command();
+Command finetune_command();
 Command eval_command();
 Command generate_command();
 Command merge_command();

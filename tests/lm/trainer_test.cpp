@@ -1,6 +1,6 @@
 #include <pullback/lm/evaluate.h>
 #include <pullback/lm/presets.h>
-#include <pullback/lm/run.h>
+#include <pullback/lm/pretraining.h>
 #include <pullback/lm/text_files.h>
 #include <pullback/lm/trainer.h>
 
@@ -71,7 +71,7 @@ TEST_CASE("a run on the default text resumes after that has changed") {
   const std::string original = read_file("LICENSE"), changed = "A new first line\n" + original;
   const RunSettings settings{.layers = "attention", .steps = 4, .batch = 2, .seq_len = 16, .device = Device::cpu};
   const auto last_loss = [&](const RunOptions& options, Index steps) {
-    Run run(settings, options);
+    PretrainingRun run(settings, options);
     run.train([&] { return run.trainer().steps_taken() == steps; });
     return run.trainer().log().back().loss;
   };

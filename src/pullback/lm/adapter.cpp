@@ -123,6 +123,7 @@ Safetensors Adapter::open(const fs::path& folder) {
   refuse_variants(fields);
   config_ = read_config(fields);
   base_ = read_base(fields, folder / record_name);
+  has_record_ = is_there(folder / record_name);
   require<InputError>(is_there(folder / weights_name) || !is_there(folder / "adapter_model.bin"), folder.native(),
                       ": adapter_model.bin is a pickle; convert it to safetensors");
   Safetensors file(folder / weights_name);

@@ -40,6 +40,8 @@ class Adapter {
 
   const LoraConfig& config() const { return config_; }
   const AdapterBase& base() const { return base_; }
+  /// Whether `save_adapter` wrote it, so that `base()` tells the quantisation.
+  bool has_record() const { return has_record_; }
 
   /// Throws unless each matrix belongs to a projection of the model and fits it, and no target lacks one.
   void check_fits(const ModelFolder& model) const;
@@ -53,6 +55,7 @@ class Adapter {
 
   LoraConfig config_;
   AdapterBase base_;
+  bool has_record_ = false;
   Safetensors file_;  // `open` fills the members above
 };
 

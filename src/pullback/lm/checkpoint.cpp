@@ -39,6 +39,7 @@ DecoderConfig decode(const nlohmann::json& stored) {
 
 NamedTensors all_tensors(const Decoder& decoder, const NamedTensors& trainer_state) {
   NamedTensors all = decoder.parameters();
+  if (!trainer_state.empty()) std::erase_if(all, [](const auto& entry) { return !entry.second.wants_grad(); });
   for (const auto& [name, tensor] : trainer_state) all[trainer_prefix + name] = tensor;
   return all;
 }

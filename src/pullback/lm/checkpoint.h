@@ -13,6 +13,7 @@ inline constexpr const char* checkpoint_name = "checkpoint.safetensors";
 /// What the names of a trainer's tensors start with.
 inline constexpr const char* trainer_prefix = "trainer.";
 
+/// With a trainer's state, frozen parameters are left out.
 void save_checkpoint(const std::filesystem::path& file, const Model& model, const NamedTensors& trainer_state = {});
 
 /// An open checkpoint. Whatever is wrong with it is an `InputError` that names the file. `load_model` makes a

@@ -5,6 +5,14 @@
 #include <numeric>
 
 namespace pb::lm {
+namespace {
+
+void check(const Example& example) {
+  require(!example.ids.empty() && example.ids.size() == example.trained.size(), "batch: an example has ",
+          example.ids.size(), " ids and ", example.trained.size(), " marks; it needs as many of each, and at least 1");
+}
+
+}  // namespace
 
 std::vector<Token> tokenize(std::span<const std::string> documents, const Tokenizer& tokenizer) {
   std::vector<Token> stream{tokenizer.end_of_text()};
@@ -40,9 +48,7 @@ Example TextDataset::at(Index index) const {
 Batch make_batch(std::span<const Example> examples, Device device) {
   std::size_t length = 1;
   for (const Example& example : examples) {
-    require(!example.ids.empty() && example.ids.size() == example.trained.size(), "batch: an example has ",
-            example.ids.size(), " ids and ", example.trained.size(),
-            " marks; it needs as many of each, and at least 1");
+    check(example);
     length = std::max(length, example.ids.size() - 1);
   }
   std::vector<Token> ids(examples.size() * length, 0), targets(ids.size(), no_target);
@@ -58,6 +64,27 @@ Batch make_batch(std::span<const Example> examples, Device device) {
   }
   const Shape shape{std::ssize(examples), static_cast<Index>(length)};
   return {tensor(ids, shape, device), tensor(targets, shape, device), trained};
+}
+
+Batch make_packed_batch(std::span<const Example> examples, Device device) {
+  std::vector<Token> ids, targets, positions, offsets{0};
+  Index trained = 0;
+  for (const Example& example : examples) {
+    check(example);
+    for (std::size_t t = 0; t + 1 < example.ids.size(); ++t) {
+      ids.push_back(example.ids[t]);
+      targets.push_back(example.trained[t + 1] ? example.ids[t + 1] : no_target);
+      positions.push_back(static_cast<Token>(t));
+      trained += example.trained[t + 1] ? 1 : 0;
+    }
+    offsets.push_back(static_cast<Token>(ids.size()));
+  }
+  if (examples.size() == 1 || ids.empty()) return make_batch(examples, device);
+  const Shape shape{1, std::ssize(ids)};
+  return {tensor(ids, shape, device),
+          tensor(targets, shape, device),
+          trained,
+          {tensor(offsets, {std::ssize(offsets)}, device), tensor(positions, shape, device)}};
 }
 
 Shuffler::Shuffler(Index examples, Index per_step, std::uint64_t seed) : per_step_(per_step), seed_(seed) {

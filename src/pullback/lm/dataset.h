@@ -1,7 +1,7 @@
 // Examples, and the batches made of them.
 #pragma once
 
-#include <pullback/core/tensor.h>
+#include <pullback/lm/mixer.h>
 #include <pullback/lm/tokenizer.h>
 
 namespace pb::lm {
@@ -41,10 +41,13 @@ class TextDataset : public Dataset {
 struct Batch {
   Tensor ids, targets;  ///< int32 [examples, T]. Short rows are padded, with `no_target` as the target.
   Index trained = 0;    ///< The number of real targets.
+  Packing packing{};
 };
 
 /// It does not wait for the device.
 Batch make_batch(std::span<const Example> examples, Device device);
+/// The examples end to end in one row, with no padding. The loss is that of `make_batch`.
+Batch make_packed_batch(std::span<const Example> examples, Device device);
 
 /// Which examples each step takes. Every epoch has its own order, which depends only on the seed, and ends with a
 /// short step if the examples do not divide evenly. So a step's number is all there is to a position in the data.

@@ -35,7 +35,7 @@ Evaluation evaluate(const Decoder& model, const Dataset& data, Index batch, cons
   for (Index next = 0; next < data.size();) {
     std::vector<Example> examples;
     while (std::ssize(examples) < batch && next < data.size()) examples.push_back(data.at(next++));
-    const auto [ids, targets, trained] = make_batch(examples, model.options().device);
+    const auto [ids, targets, trained, packing] = make_batch(examples, model.options().device);
     tokens += trained;
     if (!on_example) {
       sum += model.loss(ids, targets).item() * static_cast<double>(trained);

@@ -26,13 +26,14 @@ Tensor merged(const ModelFiles& files, const std::string& name, DType dtype) {
 }
 
 /// Every file but the weights, by name.
-std::map<std::string, std::string> small_files(const ModelFiles& files, DType dtype) {
-  const fs::path& folder = files.base.path();
+std::map<std::string, std::string> small_files(const ModelFolder& base, const std::optional<std::string>& chat,
+                                               DType dtype) {
+  const fs::path& folder = base.path();
   std::map<std::string, std::string> all;
   for (const char* name : companions) {
     if (is_there(folder / name)) all[name] = read_file(folder / name);
   }
-  if (const auto chat = files.adapter ? files.adapter->base().chat_template : std::nullopt) {
+  if (chat) {
     all["chat_template.jinja"] = *chat;
     if (const auto found = all.find("tokenizer_config.json"); found != all.end()) {  // where older readers look
       JsonFields fields(found->second, folder / found->first);
@@ -40,7 +41,7 @@ std::map<std::string, std::string> small_files(const ModelFiles& files, DType dt
       found->second = fields.dump();
     }
   }
-  if (files.base.checkpoint()) return all;
+  if (base.checkpoint()) return all;
   JsonFields config = JsonFields::read(folder / "config.json");
   config.erase("quantization_config");
   const std::string dtype_name = dtype == DType::bf16 ? "bfloat16" : "float32";
@@ -50,26 +51,39 @@ std::map<std::string, std::string> small_files(const ModelFiles& files, DType dt
   return all;
 }
 
+void write_model(const fs::path& out, const ModelFolder& base, const std::map<std::string, std::string>& others,
+                 DType dtype, const std::function<Tensor(const std::string&)>& weight) {
+  const std::optional<Checkpoint>& checkpoint = base.checkpoint();
+  NamedTensors outline;
+  for (const auto& [name, shape] : base.tensors()) outline[name] = Tensor::placeholder(shape, {dtype});
+  for (const auto& [name, bytes] : others) write_file(out / name, bytes);
+  // Last, so that a folder with weights is complete.
+  stream_safetensors(out / (checkpoint ? checkpoint_name : "model.safetensors"), outline, weight,
+                     checkpoint ? checkpoint->file().metadata() : Metadata{{"format", "pt"}});
+}
+
 }  // namespace
+
+void save_model(const fs::path& out, const Decoder& decoder, const ModelFolder& base,
+                const std::optional<std::string>& chat_template) {
+  const DType dtype = decoder.options().dtype == DType::bf16 ? DType::bf16 : DType::fp32;
+  const NamedTensors weights = decoder.parameters();
+  make_folder(out);
+  write_model(out, base, small_files(base, chat_template, dtype), dtype,
+              [&](const std::string& name) { return weights.at(name).detached().copy({dtype}); });
+}
 
 void merge(const ModelSource& source, const fs::path& out, DType dtype) {
   require<InputError>(dtype == DType::bf16 || dtype == DType::fp32, "merge writes bf16 or fp32, not ", dtype);
   const ModelFiles files(source);
-  const std::optional<Checkpoint>& checkpoint = files.base.checkpoint();
-  const std::map<std::string, std::string> others = small_files(files, dtype);
-  NamedTensors outline;
-  for (const auto& [name, shape] : files.base.tensors()) outline[name] = Tensor::placeholder(shape, {dtype});
+  const std::map<std::string, std::string> others =
+      small_files(files.base, files.adapter ? files.adapter->base().chat_template : std::nullopt, dtype);
 
   std::error_code ignored;
   const bool made = make_folder(out);
   require<InputError>(fs::is_empty(out, ignored), out.native(), ": the folder is not empty; choose another --out");
   try {
-    for (const auto& [name, bytes] : others) write_file(out / name, bytes);
-    // Last, so that a folder with weights is complete.
-    stream_safetensors(
-        out / (checkpoint ? checkpoint_name : "model.safetensors"), outline,
-        [&](const std::string& name) { return merged(files, name, dtype); },
-        checkpoint ? checkpoint->file().metadata() : Metadata{{"format", "pt"}});
+    write_model(out, files.base, others, dtype, [&](const std::string& name) { return merged(files, name, dtype); });
   } catch (...) {
     for (const auto& [name, bytes] : others) fs::remove(out / name, ignored);
     if (made) fs::remove(out, ignored);

@@ -10,4 +10,11 @@ namespace pb::lm {
 /// empty, and is left so on failure. One tensor at a time is in memory, on the CPU.
 void merge(const ModelSource& source, const std::filesystem::path& out, DType dtype = DType::bf16);
 
+class ModelFolder;
+
+/// Writes a dense decoder that was loaded from `base` as a folder of the same kind, over any that is there. The
+/// weights are bf16 if the decoder's are, and else fp32. A `chat_template` takes the place of the base's.
+void save_model(const std::filesystem::path& out, const Decoder& decoder, const ModelFolder& base,
+                const std::optional<std::string>& chat_template = {});
+
 }  // namespace pb::lm

@@ -1,4 +1,4 @@
-// A whole training run: settings and text in, a folder of results out.
+// What every training run does: it keeps a folder, logs, saves and resumes.
 #pragma once
 
 #include <pullback/lm/evaluate.h>
@@ -20,42 +20,50 @@ struct RunOptions {
 /// A line of a run's log: a JSON object, in which a number that is not finite is null.
 std::string to_json(const StepRecord& record);
 
+/// See `PretrainingRun` and `FinetuningRun`.
 class Run : Pinned {
  public:
-  /// Locks the folder, reads the data and makes the model, or takes up the saved run. It also sets deterministic mode.
-  Run(RunSettings settings, const RunOptions& options);
+  virtual ~Run() = default;
 
   /// With the defaults filled in.
   const RunSettings& settings() const { return settings_; }
   const RunFolder& folder() const { return folder_; }
-  const Model& model() const { return model_; }
+  const Model& model() const { return *model_; }
   const Trainer& trainer() const { return *trainer_; }
-  Index training_tokens() const { return data_.tokens; }
-  /// "path: why", for each file that was left out of the data.
-  const std::vector<std::string>& skipped_files() const { return data_.skipped; }
 
   /// Trains to the last step, or until `stop` returns true, and saves.
   void train(const std::function<bool()>& stop = {});
-  /// Scores the held-out text, if there is any, and adds the result to the log and the curve.
+  /// Scores the held-out data, if there is any, and adds the result to the log and the curve.
   std::optional<Evaluation> validate();
 
- private:
-  struct Data {
-    std::shared_ptr<const Tokenizer> tokenizer;
-    std::shared_ptr<const Dataset> training, validation;
-    Index tokens = 0;
-    std::vector<std::string> skipped;
+ protected:
+  struct Plan {
+    Model model;
+    std::shared_ptr<const Dataset> training, validation;  ///< The second may be null.
+    std::string title;                                    ///< Of the loss curve.
+    Index most_warmup = 0;                                ///< The default warm-up is a tenth of the run, up to this.
+    double beta2 = TrainOptions().beta2;
   };
-  Data read_data(const RunOptions& options);
+
+  /// Locks the folder, takes up the saved settings, and fills in the defaults that all runs share.
+  Run(RunSettings settings, const RunOptions& options, RunKind kind);
+  /// Once the other settings are filled in, makes the trainer or resumes it. It also sets deterministic mode.
+  void start(Plan plan, const RunOptions& options);
+  /// Writes the run's product, if the checkpoint is not that already.
+  virtual void write_result() {}
+
+  RunFolder folder_;
+  RunSettings settings_;
+  std::unique_ptr<Trainer> trainer_;
+
+ private:
   void save();
   void write_curve(std::optional<double> val_loss = {}) const;
   void append_to_log(const std::string& line);
 
-  RunFolder folder_;
-  RunSettings settings_;
-  Data data_;
-  Model model_;
-  std::unique_ptr<Trainer> trainer_;
+  std::unique_ptr<Model> model_;
+  std::shared_ptr<const Dataset> validation_;
+  std::string title_;
   Index saved_step_ = 0;
   std::ofstream log_;
 };

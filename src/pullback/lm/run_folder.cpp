@@ -27,7 +27,7 @@ void remove_temporaries(const fs::path& folder) {
 
 bool is_run_folder(const fs::path& path) { return is_there(path / settings_name); }
 
-RunFolder::RunFolder(fs::path path, bool resume) : path_(std::move(path)) {
+RunFolder::RunFolder(fs::path path, bool resume, RunKind kind) : path_(std::move(path)), kind_(kind) {
   if (resume) {
     require<InputError>(!path_.empty(), "--resume needs --out, the folder of the run");
     require<InputError>(is_run_folder(path_), path_.string(), ": there is no run to resume: ", settings_name,
@@ -60,7 +60,10 @@ RunFolder::~RunFolder() {
 }
 
 fs::path RunFolder::settings() const { return path_ / settings_name; }
-fs::path RunFolder::checkpoint() const { return path_ / checkpoint_name; }
+fs::path RunFolder::checkpoint() const {
+  // Some readers of a model's folder take every .safetensors file in it for weights.
+  return path_ / (kind_ == RunKind::pretraining ? checkpoint_name : "pullback-run.checkpoint");
+}
 
 fs::path RunFolder::find_result() const {
   for (const fs::path& file : {checkpoint(), log(), curve()}) {

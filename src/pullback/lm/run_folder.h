@@ -7,6 +7,8 @@
 
 namespace pb::lm {
 
+enum class RunKind : unsigned char { pretraining, finetuning };
+
 bool is_run_folder(const std::filesystem::path& path);
 
 /// Holds the folder locked against other runs. The lock ends with the object or the process, however that ends.
@@ -14,12 +16,13 @@ class RunFolder : Pinned {
  public:
   /// A new run refuses a folder that holds results; with an empty `path` it takes the next free name under runs/.
   /// A resumed one needs a folder that holds a run.
-  RunFolder(std::filesystem::path path, bool resume);
+  RunFolder(std::filesystem::path path, bool resume, RunKind kind = RunKind::pretraining);
   /// A folder that this object made is removed if it never got a result.
   ~RunFolder();
 
   const std::filesystem::path& path() const { return path_; }
   std::filesystem::path settings() const;
+  /// What the run resumes from. In pretraining, it is the model as well.
   std::filesystem::path checkpoint() const;
   std::filesystem::path log() const { return path_ / "log.jsonl"; }
   std::filesystem::path curve() const { return path_ / "loss.svg"; }
@@ -32,6 +35,7 @@ class RunFolder : Pinned {
   void lock();
 
   std::filesystem::path path_;
+  RunKind kind_;
   bool made_ = false;
   int descriptor_ = -1;
 };

@@ -1,10 +1,14 @@
 #include <pullback/io/file.h>
 #include <pullback/lm/run_settings.h>
 
+#include <charconv>
 #include <cmath>
 #include <nlohmann/json.hpp>
 
 namespace pb::lm {
+
+using pb::to_string;  // so that `text` finds it for a `Quant`
+
 namespace {
 
 using Json = nlohmann::ordered_json;
@@ -26,6 +30,16 @@ void for_each_setting(const F& f) {
   f("clip", &S::clip, true);
   f("seed", &S::seed, true);
   f("dtype", &S::dtype, true);
+  f("full", &S::full, true);
+  f("quant", &S::quant, true);
+  f("lora-rank", &S::lora_rank, true);
+  f("lora-alpha", &S::lora_alpha, true);
+  f("lora-dropout", &S::lora_dropout, true);
+  f("lora-targets", &S::lora_targets, true);
+  f("model", &S::model, false);
+  f("adapter", &S::adapter, false);
+  f("chat-template", &S::chat_template, false);
+  f("pack", &S::pack, false);
   f("data", &S::data, false);
   f("val", &S::val, false);
   f("tokenizer", &S::tokenizer, false);
@@ -35,6 +49,7 @@ void for_each_setting(const F& f) {
   f("deterministic", &S::deterministic, false);
   f("data-hash", &S::data_hash, false);
   f("val-hash", &S::val_hash, false);
+  f("model-hash", &S::model_hash, false);
 }
 
 template <class T>
@@ -45,6 +60,15 @@ void require_at_least(const char* name, const std::optional<T>& value, std::type
 }
 
 }  // namespace
+
+std::optional<double> RunSettings::val_fraction() const {
+  if (!val) return std::nullopt;
+  double share = 0;
+  const auto [end, error] = std::from_chars(val->data(), val->data() + val->size(), share);
+  if (error != std::errc() || end != val->data() + val->size()) return std::nullopt;
+  require<InputError>(share >= 0 && share < 1, "--val must be a file, or a fraction from 0 up to 1; got ", share);
+  return share;
+}
 
 void RunSettings::inherit(const RunSettings& saved) {
   std::string differences;
@@ -69,6 +93,11 @@ void RunSettings::check() const {
   require_at_least("--save-every", save_every, 0);
   require_at_least("--weight-decay", weight_decay, 0);
   require_at_least("--clip", clip, 0);
+  require_at_least("--lora-rank", lora_rank, 1);
+  require_at_least("--lora-alpha", lora_alpha, 0);
+  require_at_least("--lora-dropout", lora_dropout, 0);
+  require<InputError>(lora_alpha != 0.0, "--lora-alpha must be above 0");
+  require<InputError>(lora_dropout.value_or(0) < 1, "--lora-dropout must be below 1, got ", lora_dropout.value_or(0));
   require_at_least("--epochs", epochs, 0);
   require<InputError>(epochs != 0.0, "--epochs must be above 0");
   require<InputError>(!lr || (std::isfinite(*lr) && *lr >= 0), "--lr must be finite and at least 0, got ",

@@ -1,7 +1,7 @@
-// The settings of a training run, named as the options of `pullback train` are.
+// The settings of a training run, named as the options of `pullback train` and `pullback finetune` are.
 #pragma once
 
-#include <pullback/core/device.h>
+#include <pullback/lm/model.h>
 
 #include <filesystem>
 #include <optional>
@@ -16,13 +16,22 @@ struct RunSettings {
   std::optional<double> epochs, lr, weight_decay, clip;
   std::optional<std::uint64_t> seed;
   std::optional<DType> dtype;
-  std::optional<std::uint64_t> data_hash, val_hash;  ///< The run sets these: the fingerprints of its tokens.
+  std::optional<bool> full;
+  std::optional<Quant> quant;
+  std::optional<Index> lora_rank;
+  std::optional<double> lora_alpha, lora_dropout;
+  std::optional<std::string> lora_targets;
+  /// The run sets these: the fingerprints of its tokens, and of the model that it began from.
+  std::optional<std::uint64_t> data_hash, val_hash, model_hash;
 
   // These may change. Files may move, since only their contents count.
-  std::optional<std::string> data, val, tokenizer;
+  std::optional<std::string> data, val, tokenizer, model, adapter, chat_template;
   std::optional<Index> save_every;
   std::optional<Device> device;
-  std::optional<bool> recompute, deterministic;
+  std::optional<bool> recompute, deterministic, pack;
+
+  /// `val`, if it is a number. One outside [0, 1) is an `InputError`.
+  std::optional<double> val_fraction() const;
 
   /// Takes what is empty from `saved`. A setting that must be kept and differs is an `InputError` that names it.
   void inherit(const RunSettings& saved);
@@ -32,5 +41,10 @@ struct RunSettings {
   void save(const std::filesystem::path& file) const;
   static RunSettings load(const std::filesystem::path& file);
 };
+
+template <class T>
+void set_default(std::optional<T>& setting, std::type_identity_t<T> value) {
+  if (!setting) setting = std::move(value);
+}
 
 }  // namespace pb::lm

@@ -36,7 +36,7 @@ Trainer::Trainer(Model model, std::shared_ptr<const Dataset> data, const TrainOp
       on_step_(std::move(on_step)),
       shuffler_(data_->size(), rows_per_step(options), options.seed),
       optimizer_(select(model_.decoder.parameters(), true),
-                 {.beta2 = 0.95, .weight_decay = options.weight_decay, .clip_norm = options.clip_norm}),
+                 {.beta2 = options.beta2, .weight_decay = options.weight_decay, .clip_norm = options.clip_norm}),
       generator_{options.seed, first_draw} {
   optimizer_.add_group(select(model_.decoder.parameters(), false), {.weight_decay = 0});
 }
@@ -49,7 +49,7 @@ std::vector<Batch> Trainer::batches(Index step) {
     while (std::ssize(examples) < options_.batch && next < std::ssize(chosen)) {
       examples.push_back(data_->at(chosen[next++]));
     }
-    made.push_back(make_batch(examples, model_.decoder.options().device));
+    made.push_back((options_.pack ? make_packed_batch : make_batch)(examples, model_.decoder.options().device));
   }
   return made;
 }
@@ -65,7 +65,8 @@ void Trainer::step() {
   Accumulator total(next.tokens);
   for (const Batch& part : parts) {
     Tape tape;
-    total.add(tape, model_.decoder.loss(part.ids, part.targets, {.recompute = options_.recompute}), part.trained);
+    const ForwardOptions forward{.recompute = options_.recompute, .packing = part.packing};
+    total.add(tape, model_.decoder.loss(part.ids, part.targets, forward), part.trained);
   }
   optimizer_.set_lr(next.lr);
   const Tensor norm = optimizer_.step(total.gradients());
@@ -94,6 +95,21 @@ void Trainer::record(Pending done) {
   const auto skipped = [](const StepRecord& past) { return !std::isfinite(past.grad_norm); };
   require(std::ssize(log_) < most_skipped || !std::all_of(log_.end() - most_skipped, log_.end(), skipped),
           "training diverged: the gradient has not been finite since step ", record.step - most_skipped + 1);
+}
+
+NamedTensors Trainer::weights() {
+  const NamedTensors state = optimizer_.state();
+  NamedTensors all;
+  for (const auto& [name, parameter] : model_.decoder.parameters()) {
+    const auto master = state.find("master." + name);
+    if (parameter.wants_grad()) all[name] = master == state.end() ? parameter : master->second;
+  }
+  return all;
+}
+
+void Trainer::set_weights(const NamedTensors& values) {
+  copy_state(weights(), values);
+  copy_state(model_.decoder.parameters(), values, {.allow_missing = true});
 }
 
 NamedTensors Trainer::state(const Tensor& log, const Tensor& generator) {

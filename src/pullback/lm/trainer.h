@@ -19,6 +19,8 @@ struct TrainOptions {
   double clip_norm = 1;       ///< 0 for no limit.
   bool recompute = false;
   std::uint64_t seed = 0;  ///< Of the order of the examples, and of any dropout.
+  bool pack = false;       ///< See `make_packed_batch`.
+  double beta2 = 0.95;
 };
 
 struct StepRecord {
@@ -48,6 +50,11 @@ class Trainer : Pinned {
   void step();
   void flush();
   const std::vector<StepRecord>& log() const { return log_; }
+
+  /// The parameters that train, as precisely as they are known: a bf16 one is given by its fp32 master.
+  NamedTensors weights();
+  /// Overwrites all of those, masters included.
+  void set_weights(const NamedTensors& values);
 
   /// Saves all that the next step depends on, and the log. If the weights have diverged, it throws and keeps the file.
   void save(const std::filesystem::path& file);

@@ -1,0 +1,120 @@
+#include <pullback/lm/presets.h>
+#include <pullback/lm/pretraining.h>
+#include <pullback/lm/text_files.h>
+
+// NOLINTBEGIN(bugprone-unchecked-optional-access): the constructors fill the settings before anything reads them.
+namespace pb::lm {
+namespace {
+
+namespace fs = std::filesystem;
+
+/// With no --val, this share of the tokens is held out, up to a number of rows that is quick to score.
+constexpr double default_val_share = 0.05;
+constexpr Index default_val_rows = 1024;
+
+/// The default text may differ from one build to the next, so a run keeps the one that it began with.
+bool has_own_text(const RunFolder& folder, const RunOptions& options) {
+  std::error_code ignored;
+  return options.resume && fs::exists(folder.default_text(), ignored);
+}
+
+/// A resumed run takes its checkpoint's tokenizer, so the folder that it came from need not exist any more.
+std::shared_ptr<const Tokenizer> choose_tokenizer(RunSettings& s, const RunFolder& folder, bool resume) {
+  std::shared_ptr<const Tokenizer> kept;
+  if (std::error_code ignored; resume && fs::exists(folder.checkpoint(), ignored)) {
+    kept = Checkpoint(folder.path()).tokenizer();
+    if (s.tokenizer == RunSettings::load(folder.settings()).tokenizer) return kept;
+  }
+  if (!s.tokenizer) return std::make_shared<ByteTokenizer>();
+  require<InputError>(!s.tokenizer->empty(), "--tokenizer must name a folder");
+  std::shared_ptr<const Tokenizer> given = load_tokenizer(*s.tokenizer);
+  require<InputError>(!kept || kept->definition() == given->definition(), "--tokenizer: ", *s.tokenizer,
+                      " differs from the tokenizer that the run began with");
+  s.tokenizer = fs::absolute(*s.tokenizer).string();
+  return given;
+}
+
+Model make_model(const RunSettings& s, std::shared_ptr<const Tokenizer> tokenizer) {
+  DecoderConfig config = preset(*s.preset).model;
+  config.vocabulary = std::max(config.vocabulary, round_up(tokenizer->size(), 8));  // rows of logits stay aligned
+  config.context = *s.seq_len;
+  config.layers = {""};
+  for (const char c : *s.layers) {
+    if (c == ',') config.layers.emplace_back();
+    if (c != ',' && c != ' ') config.layers.back() += c;
+  }
+  const Scoped seeded(generator(), Generator{*s.seed});
+  return {{config, {*s.dtype, *s.device}}, std::move(tokenizer)};
+}
+
+}  // namespace
+
+PretrainingRun::PretrainingRun(RunSettings settings, const RunOptions& options)
+    : Run(std::move(settings), options, RunKind::pretraining) {
+  RunSettings& s = settings_;
+  set_default(s.preset, "tiny");
+  const Preset& p = preset(*s.preset);
+  std::string layers = comma_separated(p.model.layers);
+  std::erase(layers, ' ');
+  set_default(s.layers, layers);
+  set_default(s.batch, p.batch);
+  set_default(s.seq_len, p.model.context);
+  set_default(s.lr, p.lr);
+  set_default(s.weight_decay, TrainOptions().weight_decay);
+  set_default(s.save_every, p.save_every);
+  if (!s.epochs) set_default(s.steps, p.steps);
+
+  data_ = read_data(options);
+  const fs::path data = s.data.value_or("the built-in text");
+  const fs::path name = data.has_filename() ? data.filename() : data.parent_path().filename();
+  start({make_model(s, data_.tokenizer), data_.training, data_.validation, text(*s.preset, " on ", name.string()),
+         p.warmup},
+        options);
+  if (!s.data && !has_own_text(folder_, options)) write_file(folder_.default_text(), options.default_text);
+  s.save(folder_.settings());
+}
+
+PretrainingRun::Data PretrainingRun::read_data(const RunOptions& options) {
+  RunSettings& s = settings_;
+  Data data{.tokenizer = choose_tokenizer(s, folder_, options.resume)};
+  const auto read = [&](std::string& path) {
+    const Corpus corpus = read_corpus(path);
+    data.skipped.insert(data.skipped.end(), corpus.skipped.begin(), corpus.skipped.end());
+    path = fs::absolute(path).string();  // for resuming from another folder
+    return tokenize(corpus.documents, *data.tokenizer);
+  };
+  const auto require_same = [](std::optional<std::uint64_t>& saved, std::span<const Token> tokens, const auto& what) {
+    const std::uint64_t hash = fingerprint(tokens);
+    require<InputError>(saved.value_or(hash) == hash, what, " differs from the text that the run began with");
+    saved = hash;
+  };
+
+  const bool kept = has_own_text(folder_, options);
+  const std::string source = s.data.value_or(kept ? folder_.default_text().string() : "the built-in text");
+  std::vector<Token> training =
+      s.data ? read(*s.data)
+             : tokenize(std::array{kept ? read_file(source) : std::string(options.default_text)}, *data.tokenizer);
+  require_same(s.data_hash, training, text("--data: ", source));
+  const Index total = std::ssize(training) - 1;
+  require<InputError>(total >= *s.seq_len, source, ": the text is too short: it has ", total,
+                      " tokens, and one row takes ", *s.seq_len, "\n  give more text, or a smaller --seq-len");
+
+  std::vector<Token> validation;
+  if (const std::optional<double> share = s.val ? s.val_fraction() : default_val_share) {
+    auto held = static_cast<Index>(*share * static_cast<double>(total));
+    if (!s.val) held = std::min(held, default_val_rows * *s.seq_len);
+    validation.assign(training.end() - held - 1, training.end());
+    training.resize(training.size() - held);
+  } else {
+    validation = read(*s.val);
+  }
+  require_same(s.val_hash, validation, "--val: the held-out text");
+
+  data.tokens = std::ssize(training) - 1;
+  data.training = std::make_shared<TextDataset>(std::move(training), *s.seq_len);
+  data.validation = std::make_shared<TextDataset>(std::move(validation), *s.seq_len);
+  return data;
+}
+
+}  // namespace pb::lm
+// NOLINTEND(bugprone-unchecked-optional-access)

@@ -1,0 +1,157 @@
+// finetune, as a user runs it.
+#include "lm/tiny_qwen2.h"
+#include "tools/process.h"
+
+using namespace pb;
+using namespace pb::testing;
+using nlohmann::json;
+
+namespace {
+
+/// A folder with the chats of expected.json.
+struct Desk : TempDir {
+  explicit Desk(Device device = Device::cpu) : on{"--device", to_string(device), "--deterministic", "--json"} {
+    for (const json& chat : expected["chats"]) chats += json{{"messages", chat["messages"]}}.dump() + '\n';
+    write_file(path / "chats.jsonl", chats);
+  }
+
+  Result run(const Words& arguments) const {
+    Result result = Process(path, arguments + on).finish();
+    REQUIRE_MESSAGE(result.status == 0, comma_separated(arguments), ": ", result.errors);
+    return result;
+  }
+  void refuses(const Words& arguments, const std::string& words) const {
+    const Result result = Process(path, arguments).finish();
+    CHECK(result.status == 2);
+    CHECK_MESSAGE(result.errors.find(words) != std::string::npos, words, " is not in: ", result.errors);
+  }
+  double eval(const Words& model) const {
+    return json_lines(run(Words{"eval", "--data", "chats.jsonl", "--dtype", "fp32"} + model).out).back().at("loss");
+  }
+
+  const json expected = read_json(tiny_qwen2() / "expected.json");
+  std::string chats;
+  Words on;
+};
+
+Words finetune(const std::string& model = tiny_qwen2()) {
+  return {"finetune", "--model", model, "--data", "chats.jsonl"};
+}
+
+double first_loss(const Result& result) { return json_lines(result.out).at(0).at("loss"); }
+
+}  // namespace
+
+DEVICE_TEST_CASE("finetune's step has PEFT's loss and gradient norm, however it is batched") {
+  const Desk desk(device);
+  const json& step = desk.expected["chat_step"];
+  const Words start = finetune() + Words{"--adapter", tiny_qwen2() / "adapter", "--steps", "1", "--dtype", "fp32"};
+  for (const Words& way : {Words{"--batch", "2"}, Words{"--no-packing"}, Words{"--batch", "1", "--accumulate", "2"},
+                           Words{"--batch", "5", "--accumulate", "3", "--recompute"}}) {
+    CAPTURE(comma_separated(way));
+    const Result result = desk.run(start + way);
+    const json got = json_lines(result.out).at(0);
+    CHECK(got.at("tokens") == step["trained_tokens"]);
+    for (const char* key : {"loss", "grad_norm"})
+      CHECK(std::abs(got.at(key).get<double>() - step[key].get<double>()) < 1e-4);
+    CHECK(result.errors.find("pullback probe") != std::string::npos);  // the weights are random
+  }
+}
+
+DEVICE_TEST_CASE("finetune lowers the loss that eval reports, and continues where it ended") {
+  const Desk desk(device);
+  const Words base{"--model", tiny_qwen2()};
+  for (const std::string quant : {"nf4", "none"}) {
+    const Words asked = quant == "none" ? Words{"--quant", "none"} : Words{};
+    const double before = desk.eval(base + Words{"--quant", quant});
+    const Result tuned =
+        desk.run(finetune() + asked + Words{"--out", quant, "--steps", "8", "--lr", "3e-3", "--dtype", "fp32"});
+    CHECK(std::abs(first_loss(tuned) - before) < 1e-4);
+    const double after = desk.eval(base + Words{"--adapter", quant});
+    CHECK(after < before - 1);
+    CHECK(std::abs(first_loss(desk.run(finetune() + Words{"--adapter", quant, "--steps", "1", "--dtype", "fp32"})) -
+                   after) < 1e-4);
+  }
+}
+
+DEVICE_TEST_CASE("finetune keeps an adapter's fp32 values in bf16") {
+  const Desk desk(device);
+  desk.run(finetune() + Words{"--adapter", tiny_qwen2() / "adapter", "--out", "a", "--steps", "1", "--lr", "1e-4",
+                              "--dtype", "bf16"});
+  desk.run(finetune() + Words{"--adapter", "a", "--out", "b", "--steps", "1", "--lr", "0", "--dtype", "bf16"});
+  const NamedTensors kept = read_tensors(desk.path / "b/adapter_model.safetensors");
+  for (const auto& [name, matrix] : read_tensors(desk.path / "a/adapter_model.safetensors")) {
+    CHECK(identical(matrix, kept.at(name)));
+    CHECK_FALSE(identical(matrix, matrix.copy({DType::bf16}).copy({})));
+  }
+}
+
+DEVICE_TEST_CASE("finetune resumes bit for bit") {
+  const Desk desk(device);
+  write_file(desk.path / "chats.jsonl", desk.chats + R"({"text": "The tape."})" + '\n' + R"({"text": "A loss."})");
+  const Words start =
+      finetune() + Words{"--steps", "40",   "--batch",        "2",   "--val",          "0.25",
+                         "--dtype", "bf16", "--lora-dropout", "0.1", "--lora-targets", "q_proj,down_proj"};
+  const std::vector<json> whole = json_lines(desk.run(start + Words{"--out", "whole"}).out);
+
+  // With nobody to read its output, a run saves and stops at once.
+  std::array<int, 2> ends{};
+  REQUIRE(pipe2(ends.data(), O_CLOEXEC) == 0);
+  close(ends[0]);
+  const Result stopped = Process(desk.path, start + desk.on + Words{"--out", "parts"}, ends[1]).finish();
+  close(ends[1]);
+  REQUIRE_MESSAGE(stopped.errors.find("pullback finetune --resume --out parts") != std::string::npos, stopped.errors);
+  for (const std::string& name : Safetensors(desk.path / "parts/pullback-run.checkpoint").names()) {
+    CHECK((name.starts_with("trainer.") || name.find(".lora_") != std::string::npos));
+  }
+
+  const Words resume{"--resume", "--out", "parts"};
+  desk.refuses(Words{"train"} + resume, "one of pullback finetune");
+  desk.refuses(Words{"finetune", "--lora-rank", "3"} + resume, "--lora-rank was 16");
+  desk.refuses(Words{"finetune", "--model", tiny_qwen2() / "bnb-4bit"} + resume, "the weights differ");
+  write_file(desk.path / "other.jsonl", desk.chats);
+  desk.refuses(Words{"finetune", "--data", "other.jsonl"} + resume, "the examples differ");
+  const std::vector<json> rest = json_lines(desk.run(Words{"finetune", "--recompute"} + resume).out);
+  CHECK(rest.size() < whole.size());
+  CHECK(rest.back().at("val_loss") == whole.back().at("val_loss"));
+  CHECK(read_file(desk.path / "parts/adapter_model.safetensors") ==
+        read_file(desk.path / "whole/adapter_model.safetensors"));
+}
+
+DEVICE_TEST_CASE("finetune --full writes a model of its base's kind") {
+  const Desk desk(device);
+  desk.run({"train", "--out", "bytes", "--steps", "1", "--layers", "attention", "--batch", "1", "--seq-len", "32",
+            "--val", "0", "--max-tokens", "0"});
+  for (const std::string& base : {tiny_qwen2().string(), std::string("bytes")}) {
+    const std::string out = base == "bytes" ? "a" : "b";
+    const double before = desk.eval({"--model", base});
+    const Result tuned = desk.run(finetune(base) + Words{"--full", "--out", out, "--steps", "5", "--lr", "2e-3",
+                                                         "--dtype", "fp32", "--val", "chats.jsonl"});
+    const double after = desk.eval({"--model", out});
+    CHECK(std::abs(first_loss(tuned) - before) < 1e-4);
+    CHECK(std::abs(json_lines(tuned.out).back().at("val_loss").get<double>() - after) < 1e-4);
+    CHECK(after < before - 0.5);
+    const json said = json::parse(desk.run({"generate", "--model", out, "--prompt", "Hi", "--max-tokens", "2"}).out);
+    CHECK(said.at("prompt").get<std::string>().ends_with("<|im_start|>assistant\n"));
+  }
+}
+
+TEST_CASE("finetune shows masks and counts, and refuses bad input with nothing written") {
+  const Desk desk;
+  CHECK(desk.run(finetune() + Words{"--show-masks"}).out.find("[[The gradient of the loss.<|im_end|>]]") !=
+        std::string::npos);
+  const Result cut = desk.run(finetune() + Words{"--show-masks", "--seq-len", "63"});
+  CHECK(cut.errors.find("1 truncated") != std::string::npos);
+
+  const Words start = finetune() + Words{"--out", "out"};
+  write_file(desk.path / "bad.jsonl", desk.chats + "{\n");
+  desk.refuses({"finetune", "--model", "absent", "--data", "bad.jsonl", "--out", "out"}, "line 3");
+  desk.refuses({"finetune", "--data", "chats.jsonl", "--out", "out"}, "--model is required");
+  desk.refuses(start + Words{"--lora-targets", "q_proj,head"}, "no projection \"head\"");
+  desk.refuses(start + Words{"--adapter", tiny_qwen2() / "adapter", "--lora-rank", "8"}, "it has 4");
+  desk.refuses(start + Words{"--full", "--quant", "nf4"}, "--full cannot train quantised");
+  desk.refuses(start + Words{"--val", "0.9"}, "leaves none");
+  CHECK_FALSE(std::filesystem::exists(desk.path / "out"));
+  const FolderCopy model;
+  desk.refuses(finetune(model.path) + Words{"--full", "--out", model.path}, "choose another --out");
+}

@@ -1,0 +1,114 @@
+#include <pullback/cli/print.h>
+#include <pullback/lm/finetuning.h>
+
+#include <cmath>
+
+#include "lm_commands.h"
+#include "run_command.h"
+
+// NOLINTBEGIN(bugprone-unchecked-optional-access): a run fills in its settings.
+namespace pb::cli {
+namespace {
+
+void describe_examples(const char* use, const lm::RecordDataset& examples, Index seq_len) {
+  note(text(examples.size(), " examples to ", use, "; ", examples.truncated(), " truncated at --seq-len ", seq_len,
+            ", ", examples.dropped(), " dropped with nothing to train"));
+}
+
+void describe(const lm::FinetuningRun& run) {
+  const lm::RunSettings& s = run.settings();
+  const lm::FinetuningInputs& inputs = run.inputs();
+  Index trained = 0;
+  for (const auto& [name, weight] : run.model().decoder.parameters())
+    trained += weight.wants_grad() ? weight.numel() : 0;
+  note(text(*s.model, inputs.files.quant == lm::Quant::nf4 ? " in NF4" : "", ": training ", trained, " parameters in ",
+            *s.dtype, " on ", backend(*s.device).info().name));
+  if (const auto& lora = inputs.lora) {
+    note(text("LoRA of rank ", lora->rank, ", alpha ", lora->alpha, ", dropout ", lora->dropout, " on ",
+              comma_separated(lora->targets), s.adapter ? "; continuing " + *s.adapter : ""));
+  }
+  describe_examples("train on", *inputs.training, *s.seq_len);
+  if (inputs.validation) describe_examples("validate on", *inputs.validation, *s.seq_len);
+  note(text(*s.steps, " steps", s.epochs ? text(" (", *s.epochs, " epochs)") : "", " of up to ", *s.batch, " x ",
+            *s.accumulate, *s.pack ? " packed" : " padded", " examples; peak rate ", *s.lr, ", warm-up ", *s.warmup,
+            ", weight decay ", *s.weight_decay, ", clip ", *s.clip, ", seed ", *s.seed));
+}
+
+struct Finetune : RunCommand {
+  bool full = false, no_packing = false, show_masks = false;
+
+  std::vector<Option> options() {
+    lm::RunSettings& s = settings_;
+    return with_run_options({
+        option("--model", s.model, "A Hugging Face folder or hub name, or a folder that train wrote"),
+        option("--data", s.data, "A JSONL file of chats, completions or texts"),
+        option("--val", s.val, "A file to validate on, or the fraction of the records to hold out (default: none)"),
+        option("--chat-template", s.chat_template, "A Jinja file, in place of the model's template"),
+        option("--show-masks", show_masks, "Print the examples, with [[ ]] round what is trained, and exit"),
+        option("--quant", s.quant, "nf4 or none (default: as --adapter records, else nf4)"),
+        option("--full", full, "Train all the weights, and write a model instead of an adapter"),
+        option("--adapter", s.adapter, "An adapter to continue, with its rank, scale and targets"),
+        option("--lora-rank", s.lora_rank, "Of the adapter's matrices (default: 16)"),
+        option("--lora-alpha", s.lora_alpha, "The adapter's scale times its rank (default: twice the rank)"),
+        option("--lora-dropout", s.lora_dropout, "Of the adapter's inputs (default: 0)"),
+        option("--lora-targets", s.lora_targets, "Projections to adapt, such as q_proj,v_proj (default: all seven)"),
+        option("--epochs", s.epochs, "Passes over the data (default: 3)"),
+        option("--steps", s.steps, "Updates to make, in place of --epochs"),
+        option("--batch", s.batch, "Examples in a micro-batch (default: 8)"),
+        option("--seq-len", s.seq_len, "Tokens that the model reads of an example, at most (default: 2048)"),
+        option("--no-packing", no_packing, "Pad a micro-batch's examples, instead of joining them in one row"),
+        option("--lr", s.lr, "The peak learning rate (default: 2e-4; 2e-5 for --full on a Hugging Face model)"),
+        option("--warmup", s.warmup, "Steps to reach it (default: a tenth of the run, at most 100)"),
+        option("--weight-decay", s.weight_decay, "Of the matrices (default: 0)"),
+        option("--save-every", s.save_every, "Steps between checkpoints; 0 for the end only (default: 200)"),
+    });
+  }
+
+  void print_masks() {
+    const auto inputs = lm::FinetuningInputs::read(settings_);
+    const lm::RecordDataset& examples = *inputs.training;
+    for (Index i = 0; i < examples.size(); ++i) {
+      const auto line = static_cast<Index>(examples.line(i));
+      const std::string shown = show_mask(examples.at(i), *inputs.files.base.tokenizer());
+      shared_.json ? print_json({{"line", line}, {"text", shown}}) : print_line(text("line ", line, ":\n", shown));
+    }
+    describe_examples("train on", examples, *settings_.seq_len);
+  }
+
+  int run(const Program& /*program*/) {
+    prepare();
+    if (full) settings_.full = true;
+    if (no_packing) settings_.pack = false;
+    if (show_masks) {
+      print_masks();
+      return 0;
+    }
+
+    double guessing = 0;  // the loss of a model that knows nothing
+    run_options_.on_step = [&guessing, show = run_options_.on_step](const lm::StepRecord& record) {
+      if (record.step == 1 && record.loss > guessing) {
+        note(text("warning: the first loss, ", std::round(record.loss * 100) / 100, ", is above ln(vocabulary) = ",
+                  std::round(guessing * 100) / 100, ": the model does worse than guessing",
+                  "\n  look at the data with --show-masks, and check the model with pullback probe"));
+      }
+      show(record);
+    };
+    lm::FinetuningRun run(settings_, run_options_);
+    guessing = std::log(static_cast<double>(run.model().decoder.config().vocabulary));
+    describe(run);
+    if (const int status = carry_out(run, "finetune"); status != 0) return status;
+    say(text(run.folder().path().string(), run.inputs().lora
+                                               ? " holds the adapter; give it to eval, generate or merge as --adapter"
+                                               : " holds the model; give it to eval or generate as --model"));
+    return 0;
+  }
+};
+
+}  // namespace
+
+Command finetune_command() {
+  return command<Finetune>("finetune", "Fine-tune a model with QLoRA, LoRA or all its weights");
+}
+
+}  // namespace pb::cli
+// NOLINTEND(bugprone-unchecked-optional-access)

@@ -1,0 +1,118 @@
+#include "run_command.h"
+
+#include <pullback/cli/print.h>
+#include <pullback/lm/unicode.h>
+#include <unistd.h>
+
+#include <cmath>
+#include <iostream>
+
+#include "lm_commands.h"
+#include "progress.h"
+#include "stop_signals.h"
+
+// NOLINTBEGIN(bugprone-unchecked-optional-access): a run fills in its settings.
+namespace pb::cli {
+namespace {
+
+/// As one word of a shell command.
+std::string shell_word(const std::string& word) {
+  const auto plain = [](unsigned char c) {
+    return std::isalnum(c) != 0 || c == '/' || c == '.' || c == '_' || c == '-';
+  };
+  if (std::ranges::all_of(word, plain)) return word;
+  std::string out = "'";
+  for (const char c : word) out += c == '\'' ? "'\\''" : std::string(1, c);
+  return out + '\'';
+}
+
+}  // namespace
+
+std::vector<Option> RunCommand::with_run_options(std::vector<Option> own) {
+  lm::RunSettings& s = settings_;
+  own.insert(own.end(),
+             {
+                 option("--out", run_options_.out, "The folder for the results (default: a new one under runs/)"),
+                 option("--resume", run_options_.resume, "Continue the run in --out, with its settings"),
+                 option("--accumulate", s.accumulate, "Micro-batches in a step (default: 1)"),
+                 option("--clip", s.clip, "The largest gradient norm; 0 for no limit (default: 1)"),
+                 option("--recompute", recompute_, "Save memory by running each layer again in backward"),
+             });
+  std::vector<Option> all = shared_.after(std::move(own));
+  // A resumed run has to tell a seed of 0 from none.
+  *std::ranges::find(all, "--seed", &Option::name) = option("--seed", s.seed, "Of weights and batches (default: 0)");
+  return all;
+}
+
+void RunCommand::prepare() {
+  settings_.device = shared_.device;
+  settings_.dtype = shared_.dtype;
+  if (shared_.deterministic) settings_.deterministic = true;
+  if (recompute_) settings_.recompute = true;
+  run_options_.on_step = [this](const lm::StepRecord& record) { show(record); };
+}
+
+int RunCommand::carry_out(lm::Run& run, std::string_view command) {
+  const Index taken = run.trainer().steps_taken();
+  note(text(taken > 0 ? text("resuming after step ", taken, " in ") : "writing to ", run.folder().path().string()));
+  try {
+    if (const int status = train(run, command); status != 0) return status;
+    summarize(run);
+  } catch (OutOfMemory& error) {
+    error.wrap("", "\n  try --recompute, a smaller --batch with a larger --accumulate, or a shorter --seq-len");
+    throw;
+  }
+  return 0;
+}
+
+void RunCommand::show(const lm::StepRecord& record) {
+  try {
+    if (shared_.json && !output_error_) print_line(to_json(record));
+  } catch (const Error&) {
+    output_error_ = std::current_exception();  // it waits until the run has saved
+  }
+  // On one terminal, the lines and the bar would overwrite each other.
+  if (!shared_.json || isatty(STDOUT_FILENO) == 0) progress_->update(record);
+}
+
+int RunCommand::train(lm::Run& run, std::string_view command) {
+  const StopSignals signals;
+  {
+    Progress bar(*run.settings().steps);
+    const Scoped shown(progress_, &bar);
+    run.train([&] { return StopSignals::received() != 0 || output_error_; });
+  }
+  if (run.trainer().finished()) return 0;
+  note(text("stopped after step ", run.trainer().steps_taken(), "; to continue: pullback ", command, " --resume --out ",
+            shell_word(run.folder().path().string())));
+  if (StopSignals::received() == 0) std::rethrow_exception(output_error_);
+  return 128 + StopSignals::received();
+}
+
+void RunCommand::summarize(lm::Run& run) const {
+  const std::string out = run.folder().path().string();
+  const std::optional<lm::Evaluation> validation = run.validate();
+  if (shared_.json) {
+    JsonObject summary{{"out", out}, {"steps", run.trainer().steps_taken()}};
+    if (validation) summary.insert(summary.end(), {{"val_loss", validation->loss}, {"val_tokens", validation->tokens}});
+    print_json(summary);
+  }
+  if (validation) {
+    say(text("validation loss ", std::round(validation->loss * 1e4) / 1e4, " over ", validation->tokens, " tokens"));
+  }
+}
+
+void RunCommand::say(const std::string& line) const {
+  shared_.json ? note(line) : print_line(lm::valid_utf8(line, true));
+}
+
+void note(const std::string& line) { std::cerr << lm::valid_utf8(line, true) + '\n'; }
+
+void report_skipped(const std::vector<std::string>& skipped) {
+  constexpr std::size_t most = 5;
+  for (std::size_t i = 0; i < std::min(most, skipped.size()); ++i) note("skipping " + skipped[i]);
+  if (skipped.size() > most) note(text("skipping ", skipped.size() - most, " more files"));
+}
+
+}  // namespace pb::cli
+// NOLINTEND(bugprone-unchecked-optional-access)

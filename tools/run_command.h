@@ -1,0 +1,36 @@
+// What train and finetune share: options, progress, signals and the summary.
+#pragma once
+
+#include <pullback/cli/command.h>
+#include <pullback/lm/run.h>
+
+namespace pb::cli {
+
+class Progress;
+
+class RunCommand {
+ protected:
+  /// `own`, then the options that mean the same in every run.
+  std::vector<Option> with_run_options(std::vector<Option> own);
+  /// Completes `settings_` and `run_options_` from the command line, before a run is made of them.
+  void prepare();
+  /// Trains, validates and prints the summary. Returns the exit status if a signal stopped the run, else 0.
+  int carry_out(lm::Run& run, std::string_view command);
+  /// A line of the results, which goes to standard error under --json.
+  void say(const std::string& line) const;
+
+  lm::RunSettings settings_;
+  lm::RunOptions run_options_;
+  Shared shared_;
+
+ private:
+  void show(const lm::StepRecord& record);
+  int train(lm::Run& run, std::string_view command);
+  void summarize(lm::Run& run) const;
+
+  bool recompute_ = false;
+  Progress* progress_ = nullptr;  // while steps are being taken
+  std::exception_ptr output_error_;
+};
+
+}  // namespace pb::cli
