@@ -18,14 +18,6 @@ void print_example(const lm::Example& example, const std::vector<double>& token_
               {"token_losses", token_losses}});
 }
 
-/// By the file's name; where that does not tell, as for a pipe, by how the text starts.
-bool holds_records(const std::filesystem::path& path, std::string_view start) {
-  std::error_code ignored;
-  const std::filesystem::path extension = path.extension();
-  if (extension == ".txt" || is_directory(path, ignored)) return false;
-  return extension == ".jsonl" || extension == ".json" || extension == ".ndjson" || start.starts_with("{\"");
-}
-
 struct Eval {
   lm::ModelSource source;
   std::filesystem::path data;
@@ -88,6 +80,13 @@ struct Eval {
 };
 
 }  // namespace
+
+bool holds_records(const std::filesystem::path& path, std::string_view start) {
+  std::error_code ignored;
+  const std::filesystem::path extension = path.extension();
+  if (extension == ".txt" || is_directory(path, ignored)) return false;
+  return extension == ".jsonl" || extension == ".json" || extension == ".ndjson" || start.starts_with("{\"");
+}
 
 Command eval_command() { return command<Eval>("eval", "Measure a model's loss and perplexity on a text or on chats"); }
 

@@ -10,12 +10,16 @@ Command finetune_command();
 Command eval_command();
 Command generate_command();
 Command merge_command();
+Command probe_command();
 
 /// Whole training steps.
 std::vector<Benchmark> model_benchmarks();
 
 /// The project's own sources and docs, as they were when the program was built.
 std::string_view builtin_text();
+
+/// Whether a file is JSON records: by its name or, where that does not tell, as for a pipe, by how the text starts.
+bool holds_records(const std::filesystem::path& path, std::string_view start);
 
 /// A line for the user, on standard error.
 void note(const std::string& line);

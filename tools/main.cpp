@@ -9,7 +9,8 @@ int main(int argc, char** argv) {
   const Program program{
       .summary = "A small tensor and autograd runtime with checked gradients",
       .registry = pb::builtin_ops(),
-      .commands = {train_command(), finetune_command(), eval_command(), generate_command(), merge_command()},
+      .commands = {train_command(), finetune_command(), eval_command(), generate_command(), merge_command(),
+                   probe_command()},
       .benchmarks = benchmarks,
   };
   return run(program, argc, argv);

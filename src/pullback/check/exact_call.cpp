@@ -1,0 +1,154 @@
+#include <pullback/autograd/dispatch.h>
+#include <pullback/check/draw.h>
+#include <pullback/check/exact_call.h>
+#include <pullback/check/probes.h>
+
+#include <cmath>
+#include <future>
+#include <random>
+
+namespace pb::detail {
+namespace {
+
+template <class F>
+auto on_fresh_thread(F f) {
+  return std::async(std::launch::async, std::move(f)).get();
+}
+
+/// `tamper` may change what the forward saved, before the VJP reads it.
+NamedTensors run(const ExactCall& call, const std::function<void(OpRef)>& tamper = {}) {
+  const Case& subject = call.subject;
+  generator() = call.random;
+  const AnyOp op = subject.make_op(DType::fp64);
+  if (std::ranges::any_of(op.def().attrs, [](const AttrDef& attr) { return attr.name == "device"; })) {
+    op.set_attr("device", "cpu");
+  }
+  NamedTensors results;
+  for (const auto& [name, input] : subject.inputs) {
+    const Tensor wide = input.copy({subject.input_dtype(name, DType::fp64), Device::cpu});
+    op.set(name, call.wanted.contains(name) ? wide.set_wants_grad() : wide);
+    if (subject.field(name).has(Flag::mutated)) results["out." + name] = wide;
+  }
+  Saved saved = forward(op);
+  if (call.wanted.empty()) {
+    for (const auto& [name, output] : op.tensors(Role::output)) results["out." + name] = output.detached();
+    return results;
+  }
+  if (tamper) tamper(saved.op);
+  results.clear();
+  for (const auto& [name, gradient] : vjp(std::move(saved), subject.cotangents)) results["grad." + name] = gradient;
+  return results;
+}
+
+/// A VJP that reads a saved output reads it rounded, which spoils any cancellation against it, as in attention over
+/// one dominant key. The size of those terms is how far the gradient moves for a relative change in the output.
+Tensor terms_of_saved_outputs(const ExactCall& call, const std::string& name) {
+  constexpr int draws = 4;
+  constexpr double step = 0x1p-7;
+  std::mt19937_64 random;  // NOLINT(bugprone-random-generator-seed): a verdict must repeat
+  bool any = false;
+  const auto shake = [&](OpRef op) {
+    for (const FieldRef& field : op.fields()) {
+      if (field.def->role != Role::output || !field->defined() || field->is_placeholder()) continue;
+      if (!is_float(field->dtype())) continue;
+      std::vector<double> values = field->to_vector();
+      for (double& value : values) value *= (random() & 1U) != 0 ? 1 + step : 1 - step;
+      field->set(tensor(values, field->shape()).copy(field->options()));
+      field->state.version = field->storage().version();
+      any = true;
+    }
+  };
+  const Tensor& exact = call.subject.expected.at(name);
+  const std::vector<double> centre = exact.to_vector();
+  std::vector<double> sums(centre.size());
+  for (int draw = 0; draw < draws; ++draw) {
+    const std::vector<double> moved = run(call, shake).at(name).to_vector();
+    if (!any) return {};
+    for (std::size_t i = 0; i < sums.size(); ++i) sums[i] += std::pow((moved[i] - centre[i]) / step, 2);
+  }
+  for (double& sum : sums) sum = std::isfinite(sum) ? std::sqrt(sum / draws) : 0;
+  return tensor(sums, exact.shape());
+}
+
+double root_mean_square(const Tensor& tensor) {
+  double squares = 0;
+  for (const double value : tensor.to_vector()) squares += value * value;
+  return std::sqrt(squares / static_cast<double>(std::max<Index>(tensor.numel(), 1)));
+}
+
+/// The default, unless all the op's samples allow another.
+double tolerance_of(const Samples& samples, DType dtype) {
+  std::optional<double> least;
+  for (const Sample& sample : samples.all) {
+    if (sample.kind != Sample::Kind::test) continue;
+    const double own = sample.tolerances.contains(dtype) ? sample.tolerances.at(dtype) : default_tolerance(dtype);
+    least = std::min(own, least.value_or(own));
+  }
+  return least.value_or(default_tolerance(dtype));
+}
+
+Probes probes_of(const ExactCall& call) {
+  const auto with_cotangents = [&call](const NamedTensors& cotangents) {
+    ExactCall other = call;
+    other.subject.cotangents = cotangents;
+    return run(other);
+  };
+  const auto with_nan_inputs = [&call] {
+    ExactCall other = call;
+    for (auto& [name, input] : other.subject.inputs) {
+      if (is_float(input.dtype())) input = full(input.shape(), NAN, input.options());
+    }
+    return run(other);
+  };
+  return {call.subject.cotangents, with_cotangents, with_nan_inputs};
+}
+
+/// Notes in `sample` any cancellation that it allowed for.
+Finding judge_numbers(const ExactCall& call, const std::string& name, const Tensor& got, Criteria criteria,
+                      Sample& sample) {
+  const Tensor& expected = call.subject.expected.at(name);
+  Finding found = pb::judge(got, expected, criteria);
+  if (found.status == Status::pass || call.wanted.empty()) return found;
+  const Tensor terms = terms_of_saved_outputs(call, name);
+  if (!terms.defined()) return found;
+  criteria.term_size = root_mean_square(terms);
+  criteria.terms = [&] { return Tensor(terms); };
+  sample.cancels(name, criteria.term_size);
+  return pb::judge(got, expected, criteria);
+}
+
+ExactCall::Verdict judge_all(const ExactCall& call, const NamedTensors& got, DType dtype) {
+  const Samples samples = samples_of(*call.subject.op);
+  Probes probes = probes_of(call);
+  ExactCall::Verdict verdict;
+  for (const auto& [name, expected] : call.subject.expected) {
+    Finding found;
+    const auto result = got.find(name);
+    if (result == got.end()) {
+      found = {.status = Status::fail, .error = HUGE_VAL, .detail = "the op did not compute it"};
+    } else if (!samples.comparison || result->second.shape() != expected.shape()) {
+      const DType narrowest = is_float(result->second.dtype()) ? std::max(dtype, result->second.dtype()) : dtype;
+      Criteria criteria{.tolerance = tolerance_of(samples, narrowest)};
+      verdict.sample.tolerance(narrowest, criteria.tolerance);
+      probes.attach(criteria, name);
+      found = judge_numbers(call, name, result->second, criteria, verdict.sample);
+    } else if (const auto problem = samples.comparison(name, result->second, expected, call.subject.inputs)) {
+      found = {.status = Status::fail, .error = HUGE_VAL, .detail = *problem};
+    }
+    found.tensor = name;
+    verdict.findings.push_back(std::move(found));
+  }
+  return verdict;
+}
+
+}  // namespace
+
+NamedTensors ExactCall::results() const {
+  return on_fresh_thread([this] { return run(*this); });
+}
+
+ExactCall::Verdict ExactCall::judge(const NamedTensors& got, DType dtype) const {
+  return on_fresh_thread([&] { return judge_all(*this, got, dtype); });
+}
+
+}  // namespace pb::detail

@@ -1,0 +1,238 @@
+// The probe on real models: sound runs are clean, and each planted fault is named where it is.
+#include <pullback/autograd/dispatch.h>
+#include <pullback/autograd/tape.h>
+#include <pullback/check/probe_run.h>
+#include <pullback/check/replay.h>
+#include <pullback/lm/adapter.h>
+#include <pullback/lm/model.h>
+#include <pullback/ops/arithmetic.h>
+#include <pullback/ops/attention.h>
+#include <pullback/ops/matmul.h>
+#include <pullback/ops/norm.h>
+#include <pullback/ops/random.h>
+#include <pullback/ops/rope.h>
+#include <pullback/ops/swiglu.h>
+
+#include <cmath>
+
+#include "testing.h"
+
+using namespace pb;
+using namespace pb::testing;
+
+namespace {
+
+lm::Decoder tiny_qlora(TensorOptions options) {
+  const std::filesystem::path folder = "tests/cases/tiny-qwen2";
+  return lm::load_model({folder, folder / "adapter", lm::Quant::nf4}, options).decoder;
+}
+
+ProbeReport probe_loss(const lm::Decoder& decoder, Index length, const ProbeOptions& options = {},
+                       bool recompute = false) {
+  seed(1);
+  const auto draw = [&] { return randint({1, length}, 0, decoder.config().vocabulary, decoder.options().device); };
+  const Tensor ids = draw(), targets = draw();
+  return probe_run([&] { return decoder.loss(ids, targets, {.recompute = recompute}); }, options);
+}
+
+/// The first row of this op in this module. There must be one.
+const ProbeRow& row_of(const ProbeReport& report, const std::string& module, const std::string& op, Pass pass) {
+  const auto found = std::ranges::find_if(
+      report.rows, [&](const ProbeRow& row) { return row.module == module && row.op == op && row.pass == pass; });
+  REQUIRE_MESSAGE(found != report.rows.end(), "no ", op, " in ", module);
+  return *found;
+}
+
+/// Plants `fault`, which gets the op and a function that runs its true kernel.
+template <class Op, class Fault>
+void check_named(Device device, Pass pass, const std::string& module, Fault fault) {
+  const OpDef& def = op_def<Op>();
+  const OpDef::Kernels& kernels = pass == Pass::forward ? def.forward : def.vjp;
+  const OpDef::Kernel sound = device == Device::cpu ? kernels.cpu : kernels.cuda;
+  for (const DType dtype : {DType::fp32, DType::bf16}) {
+    CAPTURE(dtype);
+    const TempDir folder;
+    const lm::Decoder decoder = tiny_qlora({dtype, device});
+    Case saved;
+    {
+      const auto planted = replace_kernel<Op>(device, pass, [&](Op& op) { fault(op, [&] { sound(&op); }); });
+      const ProbeReport report = probe_loss(decoder, 15, {.failures = folder.path});
+      REQUIRE(!report.passed());
+      CHECK_MESSAGE(report.failure().starts_with(text("FAIL ", def.name, " (", pass, ") in ", module, '\n')),
+                    report.failure());
+      for (const ProbeRow& row : report.rows) {
+        if (row.status == Status::fail) CHECK_MESSAGE(row.op == def.name, row.module, ": ", row.detail);
+      }
+      saved = load_case(report.case_file, builtin_ops());
+      CHECK(replay(saved).report.count(Status::fail) > 0);
+    }
+    const Report mended = replay(saved).report;
+    CHECK_MESSAGE(mended.passed(), mended.failures());
+  }
+}
+
+/// Projections in NF4, with biases and norms' weights that matter.
+struct QuantisedWeights : lm::WeightSource {
+  using WeightSource::WeightSource;
+
+  Tensor weight(const std::string& /*name*/, const Shape& shape, lm::Initial initial) override {
+    return normal(shape, options, initial.mean, initial.deviation > 0 ? initial.deviation : 0.3);
+  }
+  Projection projection(const std::string& name, const Shape& shape, lm::Initial initial, const Tensor& bias) override {
+    return {nf4_quantize(weight(name, shape, initial)), options.dtype, bias};
+  }
+};
+
+/// One layer on 15 tokens, in memory that has just held 16.
+void check_13_points(lm::DecoderConfig config, Device device) {
+  config.layers = {"attention"};
+  config.rope_theta = 1e6;
+  config.qkv_bias = true;
+  const TensorOptions options{DType::bf16, device};
+  seed(2);
+  const lm::Decoder decoder(config, QuantisedWeights(options));
+  for (const auto& [name, projection] : decoder.projections()) {
+    projection->add_lora(8, 2);
+    assign(projection->lora().b, normal(projection->lora().b.shape(), options, 0, 0.02));
+  }
+  const Tensor longer = randint({1, 16}, 0, config.vocabulary, device);
+  Tape tape;
+  tape.backward(decoder.loss(longer, longer));
+
+  const std::string layer = "model.layers.0";
+  const ProbeReport report = probe_loss(decoder, 15, {.scopes = {layer}});
+  CHECK_MESSAGE(report.passed(), report.failure());
+  std::vector<std::string> points;
+  for (const ProbeRow& row : report.rows) {
+    if (row.pass == Pass::vjp || row.op == "reshape") continue;
+    if (row.module.ends_with("q_proj") || row.module.ends_with("k_proj")) continue;
+    points.push_back(row.module.substr(layer.size()) + ' ' + row.op);
+    CHECK_MESSAGE(row.accumulated < 2e-2, points.back());
+  }
+  CHECK(comma_separated(points) ==
+        ".input_layernorm rms_norm, .self_attn rope, .self_attn rope, .self_attn.v_proj nf4_linear, "
+        ".self_attn attention, .self_attn.o_proj nf4_linear,  add, .post_attention_layernorm rms_norm, "
+        ".mlp.gate_proj nf4_linear, .mlp.up_proj nf4_linear, .mlp swiglu, .mlp.down_proj nf4_linear,  add");
+  CHECK(row_of(report, layer + ".input_layernorm", "rms_norm", Pass::vjp).accumulated < 5e-2);
+}
+
+}  // namespace
+
+DEVICE_TEST_CASE("the probe finds nothing in a sound run") {
+  for (const DType dtype : {DType::fp32, DType::bf16}) {
+    const lm::Decoder decoder = tiny_qlora({dtype, device});
+    for (const Index length : {1, 15, 33}) {
+      CAPTURE(dtype);
+      CAPTURE(length);
+      const ProbeReport report = probe_loss(decoder, length, {}, length == 15);
+      CHECK_MESSAGE(report.passed(), report.failure());
+      const ProbeRow& last = row_of(report, "model.layers.0.self_attn.v_proj", "nf4_linear", Pass::vjp);
+      CHECK(last.accumulated > last.error);
+      CHECK(last.accumulated < (dtype == DType::fp32 ? 1e-4 : 0.2));
+    }
+  }
+}
+
+DEVICE_TEST_CASE("the probe names RoPE on neighbouring pairs") {
+  check_named<ops::Rope>(device, Pass::forward, "model.layers.0.self_attn", [](ops::Rope& op, auto sound) {
+    const Scoped style(op.style, RopeStyle::interleaved);
+    sound();
+  });
+}
+
+DEVICE_TEST_CASE("the probe names dropped biases") {
+  const auto fault = [](ops::Nf4Linear& op, auto sound) {
+    const Scoped<Tensor> bias(op.bias, {});
+    sound();
+  };
+  check_named<ops::Nf4Linear>(device, Pass::forward, "model.layers.0.self_attn.q_proj", fault);
+}
+
+DEVICE_TEST_CASE("the probe names a reduction that loses lanes") {
+  check_named<ops::RmsNorm>(device, Pass::forward, "model.layers.0.input_layernorm", [](ops::RmsNorm& op, auto) {
+    std::vector<double> values = op.x.to_vector();
+    const std::vector<double> weight = op.weight.to_vector();
+    const std::size_t width = weight.size();
+    for (std::size_t row = 0; row < values.size(); row += width) {
+      double squares = 0;
+      for (std::size_t i = 0; i < width; ++i) squares += i % 32 < 28 ? values[row + i] * values[row + i] : 0;
+      const double scale = 1 / std::sqrt(squares / static_cast<double>(width) + op.eps);
+      for (std::size_t i = 0; i < width; ++i) values[row + i] *= scale * weight[i];
+    }
+    assign(op.y, tensor(values, op.y.shape()));
+  });
+}
+
+DEVICE_TEST_CASE("the probe names attention with no causal mask") {
+  check_named<ops::Attention>(device, Pass::forward, "model.layers.0.self_attn", [](ops::Attention& op, auto sound) {
+    const Scoped causal(op.causal, false);
+    sound();
+  });
+}
+
+DEVICE_TEST_CASE("the probe names a wrong VJP") {
+  check_named<ops::Swiglu>(device, Pass::vjp, "model.layers.1.mlp", [](ops::Swiglu& op, auto sound) {
+    sound();
+    std::swap(op.gate.grad, op.up.grad);
+  });
+  // The allowance for cancellation must not hide a gradient that is a tenth too small.
+  check_named<ops::Attention>(device, Pass::vjp, "model.layers.1.self_attn", [](ops::Attention& op, auto sound) {
+    sound();
+    op.q.grad = Tensor(op.q.grad) * 0.9;
+  });
+}
+
+TEST_CASE("the probe carries an error forward without blaming later ops, and shows NaN") {
+  seed(3);
+  const Tensor x = normal({4, 32}).set_wants_grad(), w = normal({32, 32});
+  const auto f = [&] { return linear(swiglu(x, x), w); };
+  {
+    const auto planted = replace_kernel<ops::Swiglu>(Device::cpu, Pass::forward, [](ops::Swiglu& op) {
+      op.cpu();
+      assign(op.y, op.y.detached() * 1.5);
+    });
+    const ProbeReport report = probe_run(f);
+    const ProbeRow& later = row_of(report, "", "linear", Pass::forward);
+    CHECK(later.status == Status::pass);
+    CHECK(later.accumulated == doctest::Approx(0.5).epsilon(1e-4));
+  }
+  const auto planted =
+      replace_kernel<ops::Swiglu>(Device::cpu, Pass::forward, [](ops::Swiglu& op) { fill(op.y, NAN); });
+  const ProbeReport report = probe_run(f);
+  CHECK(report.failure().starts_with("FAIL swiglu (forward)\n"));
+  CHECK(report.rows[0].has_nan);
+  CHECK(row_of(report, "", "linear", Pass::forward).detail.ends_with("in.x already held NaN"));
+}
+
+TEST_CASE("the probe's accumulated error is that against a whole run in fp64") {
+  const auto gradient = [](const lm::Decoder& decoder) {
+    seed(1);
+    const Tensor ids = randint({1, 15}, 0, 320), targets = randint({1, 15}, 0, 320);
+    const Tensor weight = decoder.parameters().at("model.layers.0.input_layernorm.weight").set_wants_grad();
+    Tape tape;
+    return tape.backward(decoder.loss(ids, targets)).take(weight);
+  };
+  const lm::Decoder narrow = tiny_qlora({DType::bf16}), wide = tiny_qlora({DType::fp64});
+  wide.copy_from(narrow);
+  const double error = relative_error(gradient(narrow), gradient(wide));
+  CHECK(probe_loss(narrow, 15).rows.back().accumulated / error == doctest::Approx(1).epsilon(1e-3));
+}
+
+TEST_CASE("the probe keeps to its scopes, and refuses to check nothing") {
+  const lm::Decoder decoder = tiny_qlora({});
+  const ProbeReport report = probe_loss(decoder, 5, {.scopes = {"model.layers.1.mlp"}});
+  for (const ProbeRow& row : report.rows) CHECK(row.module.starts_with("model.layers.1.mlp"));
+  CHECK(report.rows.back().pass == Pass::vjp);
+  CHECK_ERROR(probe_loss(decoder, 5, {.scopes = {"model.lay"}}), "no op ran in the scope \"model.lay\"");
+  CHECK_ERROR(probe_run([] { return ones({2}); }), "ran no op");
+}
+
+TEST_CASE("the probe shows 13 points of a small layer") {
+  check_13_points({.vocabulary = 64, .width = 128, .ffn = 192, .heads = 2, .kv_heads = 1, .head_size = 64},
+                  Device::cpu);
+}
+
+GPU_TEST_CASE("the probe shows 13 points of a Qwen2-1.5B layer") {
+  check_13_points({.vocabulary = 512, .width = 1536, .ffn = 8960, .heads = 12, .kv_heads = 2, .head_size = 128},
+                  Device::cuda);
+}

@@ -1,0 +1,44 @@
+// probe, as a user runs it.
+#include "lm/tiny_qwen2.h"
+#include "tools/process.h"
+
+using namespace pb;
+using namespace pb::testing;
+
+DEVICE_TEST_CASE("the probe command checks both passes, of a frozen base too") {
+  const TempDir desk;
+  write_file(desk.path / "chats.jsonl",
+             R"({"messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]})");
+  const Words model{"--model", tiny_qwen2()};
+  const std::vector<std::pair<Words, int>> runs{
+      {{"--preset", "tiny", "--layers", "1"}, 33},
+      {model + Words{"--quant", "nf4", "--ids", "5,17,2"}, 3},
+      {model + Words{"--adapter", tiny_qwen2() / "adapter", "--data", "chats.jsonl", "--tokens", "9"}, 9}};
+  for (const auto& [arguments, tokens] : runs) {
+    const Result result = Process(desk.path, Words{"probe", "--json", "--device", text(device)} + arguments).finish();
+    REQUIRE_MESSAGE(result.status == 0, result.errors, result.out);
+    const auto lines = json_lines(result.out);
+    CHECK(lines.back().at("tokens") == tokens);
+    CHECK(lines.front().at("pass") == "forward");
+    CHECK(lines[lines.size() - 2].at("pass") == "vjp");
+  }
+}
+
+TEST_CASE("the probe command exits with 1 on a finding, and with 2 on bad usage") {
+  const FolderCopy broken;
+  broken.edit("model.safetensors", [](NamedTensors& all) { fill(all.at("model.layers.1.mlp.up_proj.weight"), NAN); });
+  const auto run = [&](const Words& more) {
+    return Process(broken.path, Words{"probe", "--model", ".", "--device", "cpu"} + more).finish();
+  };
+  const Result found = run({"--prompt", "Hello"});
+  CHECK(found.status == 1);
+  CHECK(found.out.find("FAIL linear (forward) in model.layers.1.mlp.up_proj") != std::string::npos);
+  CHECK(found.out.find("in.weight already held NaN") != std::string::npos);
+  CHECK(!std::filesystem::is_empty(broken.path / "runs/failures"));
+
+  for (const Words& bad : {Words{"--layers", "2"}, Words{"--ids", "320"}, Words{"--preset", "tiny"}}) {
+    const Result refused = run(bad);
+    CHECK(refused.status == 2);
+    CHECK_MESSAGE(refused.errors.find(bad[0]) != std::string::npos, refused.errors);
+  }
+}

@@ -1,0 +1,174 @@
+#include <pullback/check/probe_run.h>
+#include <pullback/cli/print.h>
+#include <pullback/lm/model_files.h>
+#include <pullback/lm/presets.h>
+#include <pullback/lm/record_dataset.h>
+#include <pullback/lm/text_files.h>
+#include <pullback/ops/random.h>
+
+#include <charconv>
+#include <sstream>
+
+#include "lm_commands.h"
+
+namespace pb::cli {
+namespace {
+
+using lm::Token;
+
+/// A list such as "3,0,7", of numbers below `limit`.
+std::vector<Token> numbers(std::string list, std::string_view name, Index limit) {
+  std::ranges::replace(list, ',', ' ');
+  std::istringstream words(list);
+  std::vector<Token> all;
+  for (std::string word; words >> word;) {
+    Token value = 0;
+    const auto [end, status] = std::from_chars(word.data(), word.data() + word.size(), value);
+    require<InputError>(status == std::errc() && end == word.data() + word.size() && value >= 0 && value < limit, name,
+                        " takes numbers from 0 to ", limit - 1, " with commas between them, got \"", word, '"');
+    all.push_back(value);
+  }
+  require<InputError>(!all.empty(), name, " needs at least one number");
+  return all;
+}
+
+/// The norms' weights stay trainable in a frozen base, so that backward passes through every layer.
+void choose_gradients(const lm::Decoder& decoder, bool frozen_base, const std::vector<std::string>& scopes) {
+  for (const auto& entry : decoder.parameters()) {
+    const std::string& name = entry.first;
+    const auto holds = [&](const std::string& scope) { return name.starts_with(scope + '.'); };
+    const bool trained = !frozen_base || name.ends_with("norm.weight") || name.find(".lora_") != std::string::npos;
+    entry.second.set_wants_grad(trained && (scopes.empty() || std::ranges::any_of(scopes, holds)));
+  }
+}
+
+void print_as_json(const ProbeRow& row) {
+  print_json({{"module", row.module},
+              {"op", row.op},
+              {"pass", text(row.pass)},
+              {"tensor", row.tensor},
+              {"error", row.error},
+              {"tolerance", row.tolerance},
+              {"accumulated", row.accumulated},
+              {"nan", row.has_nan},
+              {"status", text(row.status)},
+              {"detail", row.detail}});
+}
+
+void print_as_text(const ProbeRow& row, bool first) {
+  static const Table table{{"module", 41},    {"op", 21},        {"pass", 8},         {"tensor", 12},
+                           {"own error", 10}, {"tolerance", 10}, {"accumulated", 12}, {"status", 8}};
+  if (first) table.print_header();
+  table.print({row.module, row.op, text(row.pass), row.tensor, scientific(row.error), scientific(row.tolerance),
+               scientific(row.accumulated), text(row.status, row.has_nan ? " NaN" : "")});
+}
+
+struct Probe {
+  std::optional<std::filesystem::path> model, adapter, data;
+  std::optional<lm::Quant> quant;
+  std::optional<std::string> preset, prompt, ids, layers;
+  std::optional<Index> tokens;
+  std::filesystem::path failures = "runs/failures";
+  Shared shared;
+
+  std::vector<Option> options() {
+    return shared.after(
+        {option("--model", model, "A Hugging Face folder or hub name, or a folder that train wrote"),
+         option("--adapter", adapter, "A LoRA adapter's folder"),
+         option("--quant", quant, "nf4 or none (default: as the adapter records, else none)"),
+         option("--preset", preset, "In place of --model: one of train's presets, with new weights"),
+         option("--prompt", prompt, "The text to run, with no chat template"),
+         option("--ids", ids, "The tokens to run, such as 5,17,2"),
+         option("--data", data, "Run the start of this JSONL file's first example, or of this text"),
+         option("--tokens", tokens, "How many tokens to draw, or the most to take from --data (default: 33)"),
+         option("--layers", layers, "Replay only these layers, such as 0,27"),
+         option("--failures", failures, "Where the first wrong call is saved")});
+  }
+
+  void check_usage() const {
+    require<InputError>(model.has_value() != preset.has_value(), "give either --model or --preset");
+    require<InputError>(model || (!adapter && !quant), "--adapter and --quant need --model");
+    require<InputError>(int{prompt.has_value()} + int{ids.has_value()} + int{data.has_value()} <= 1,
+                        "give only one of --prompt, --ids and --data");
+    require<InputError>(!tokens || (!prompt && !ids), "--tokens does not apply to --prompt or --ids");
+    require<InputError>(tokens.value_or(1) > 0, "--tokens must be at least 1, got ", tokens.value_or(1));
+  }
+
+  static std::vector<Token> first_example(const std::filesystem::path& path, const lm::Tokenizer& tokenizer,
+                                          const std::optional<lm::ModelFiles>& files) {
+    const lm::Corpus corpus = lm::read_corpus(path);
+    if (!holds_records(path, corpus.documents[0])) return tokenizer.encode(corpus.documents[0]);
+    const lm::Records records = lm::parse_records(corpus.documents[0], path.string());
+    std::optional<lm::ChatTemplate> chat_template;
+    if (records.has_chats()) chat_template = files ? files->chat_template() : lm::ChatTemplate::for_bytes();
+    return lm::RecordDataset(records, tokenizer, chat_template).at(0).ids;
+  }
+
+  std::vector<Token> read_input(const lm::Tokenizer& tokenizer, Index vocabulary,
+                                const std::optional<lm::ModelFiles>& files) const {
+    if (ids) return numbers(*ids, "--ids", vocabulary);
+    if (prompt) return tokenizer.encode(*prompt);
+    const Index count = tokens.value_or(33);
+    if (!data) return randint({count}, 0, std::min(vocabulary, tokenizer.size())).to_vector<Token>();
+    std::vector<Token> all = first_example(*data, tokenizer, files);
+    all.resize(std::min(all.size(), static_cast<std::size_t>(count)));
+    return all;
+  }
+
+  void print_summary(const ProbeReport& report, Index length) const {
+    if (!shared.json) {
+      print_line(report.passed() ? text("PASS all ", report.rows.size(), " results, on ", length, " tokens")
+                                 : printable(report.failure()));
+      return;
+    }
+    JsonObject summary{{"passed", report.passed()}, {"results", std::ssize(report.rows)}, {"tokens", length}};
+    if (const auto& row = report.first_failure) {
+      summary.emplace_back("first_module", row->module);
+      summary.emplace_back("first_op", row->op);
+      summary.emplace_back("first_pass", text(row->pass));
+      if (!report.case_file.empty()) summary.emplace_back("case", report.case_file.string());
+    }
+    print_json(summary);
+  }
+
+  int run(const Program& /*program*/) const {
+    check_usage();
+    const TensorOptions options = shared.apply();
+    std::optional<lm::ModelFiles> files;
+    if (model) files.emplace(lm::ModelSource{*model, adapter, quant});
+    const lm::ByteTokenizer bytes;
+    const lm::Tokenizer& tokenizer = files ? *files->base.tokenizer() : bytes;
+    lm::DecoderConfig config = files ? files->base.config() : lm::preset(preset.value_or("")).model;
+    if (!files) config.vocabulary = std::max(config.vocabulary, bytes.size());
+
+    ProbeOptions probing{.failures = failures, .seed = shared.seed};
+    if (layers) {
+      for (const Token layer : numbers(*layers, "--layers", std::ssize(config.layers))) {
+        probing.scopes.push_back(text("model.layers.", layer));
+      }
+    }
+    probing.on_row = [&, first = true](const ProbeRow& row) mutable {
+      shared.json ? print_as_json(row) : print_as_text(row, std::exchange(first, false));
+    };
+
+    const std::vector<Token> input = read_input(tokenizer, config.vocabulary, files);
+    require<InputError>(!input.empty(), "the input has no tokens");
+    std::vector<Token> targets(input.begin() + 1, input.end());
+    targets.push_back(tokenizer.end_of_text());
+
+    const lm::Decoder decoder = files ? files->load(options).decoder : lm::Decoder(config, options);
+    choose_gradients(decoder, files && (adapter || files->quant != lm::Quant::none), probing.scopes);
+    const Shape shape{1, std::ssize(input)};
+    const ProbeReport report = probe_run(
+        [&] { return decoder.loss(tensor(input, shape, options.device), tensor(targets, shape, options.device)); },
+        probing);
+    print_summary(report, shape[1]);
+    return report.passed() ? 0 : 1;
+  }
+};
+
+}  // namespace
+
+Command probe_command() { return command<Probe>("probe", "Find the first op at which a model leaves its fp64 replay"); }
+
+}  // namespace pb::cli
