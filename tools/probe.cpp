@@ -1,5 +1,7 @@
+#include <pullback/check/activations.h>
 #include <pullback/check/probe_run.h>
 #include <pullback/cli/print.h>
+#include <pullback/io/safetensors.h>
 #include <pullback/lm/model_files.h>
 #include <pullback/lm/presets.h>
 #include <pullback/lm/record_dataset.h>
@@ -63,8 +65,55 @@ void print_as_text(const ProbeRow& row, bool first) {
                scientific(row.accumulated), text(row.status, row.has_nan ? " NaN" : "")});
 }
 
+Tensor ids_of(const Safetensors& dump, Index vocabulary) {
+  const Tensor ids = dump.load("ids");
+  const auto is_token = [&](Index id) { return id >= 0 && id < vocabulary; };
+  require<InputError>(ids.rank() == 2 && ids.numel() > 0 && !is_float(ids.dtype()) &&
+                          std::ranges::all_of(ids.to_vector<Index>(), is_token),
+                      dump.path().string(), ": ids must be integers [B, T] from 0 to ", vocabulary - 1, ", got ", ids);
+  return ids;
+}
+
+int compare_with_dump(const std::filesystem::path& model, const std::filesystem::path& path, const Shared& shared) {
+  constexpr double tolerance = 1e-3;  // of two whole runs in fp32
+  const TensorOptions options = shared.apply(DType::fp32);
+  const lm::ModelFiles files({model});
+  const Safetensors dump(path);
+  const Tensor ids = ids_of(dump, files.base.config().vocabulary).copy({DType::int32, options.device});
+  NamedTensors expected;
+  for (const std::string& name : dump.names()) {
+    if (name != "ids") expected[name] = dump.load(name);
+  }
+  require<InputError>(!expected.empty(), path.string(), ": it holds no activations");
+  const lm::Decoder decoder = files.load(options).decoder;
+  const Report report = compare_activations([&] { decoder.logits(decoder(ids)); }, expected, tolerance);
+
+  const Table table{{"module", 42}, {"error", 10}, {"tolerance", 10}, {"status", 6}};
+  if (!shared.json) table.print_header();
+  for (const Finding& found : report.findings) {
+    if (shared.json) {
+      print_json({{"module", found.tensor},
+                  {"error", found.error},
+                  {"tolerance", tolerance},
+                  {"status", text(found.status)},
+                  {"detail", found.detail}});
+    } else {
+      table.print({printable(found.tensor), scientific(found.error), scientific(tolerance), text(found.status)});
+    }
+  }
+  const auto first = std::ranges::find(report.findings, Status::fail, &Finding::status);
+  JsonObject summary{{"passed", report.passed()}, {"results", std::ssize(report.findings)}, {"tokens", ids.numel()}};
+  std::string verdict = text("PASS all ", report.findings.size(), " results, on ", ids.numel(), " tokens");
+  if (first != report.findings.end()) {
+    summary.emplace_back("first_module", first->tensor);
+    verdict = printable(text("FAIL ", first->tensor, "\n  ", first->detail));
+  }
+  print_line(shared.json ? to_json(summary) : verdict);
+  return report.passed() ? 0 : 1;
+}
+
 struct Probe {
-  std::optional<std::filesystem::path> model, adapter, data;
+  std::optional<std::filesystem::path> model, adapter, data, against;
   std::optional<lm::Quant> quant;
   std::optional<std::string> preset, prompt, ids, layers;
   std::optional<Index> tokens;
@@ -82,6 +131,7 @@ struct Probe {
          option("--data", data, "Run the start of this JSONL file's first example, or of this text"),
          option("--tokens", tokens, "How many tokens to draw, or the most to take from --data (default: 33)"),
          option("--layers", layers, "Replay only these layers, such as 0,27"),
+         option("--against", against, "In place of the replay: compare with a file from tools/dump_activations.py"),
          option("--failures", failures, "Where the first wrong call is saved")});
   }
 
@@ -91,6 +141,9 @@ struct Probe {
     require<InputError>(int{prompt.has_value()} + int{ids.has_value()} + int{data.has_value()} <= 1,
                         "give only one of --prompt, --ids and --data");
     require<InputError>(!tokens || (!prompt && !ids), "--tokens does not apply to --prompt or --ids");
+    require<InputError>(!against || (model && !adapter && !quant && !prompt && !ids && !data && !tokens && !layers),
+                        "--against takes only --model: the dump holds the input, and is of the plain model");
+    require<InputError>(!against || shared.dtype != DType::bf16, "--against needs fp32 or fp64, since errors add up");
     require<InputError>(tokens.value_or(1) > 0, "--tokens must be at least 1, got ", tokens.value_or(1));
   }
 
@@ -133,6 +186,7 @@ struct Probe {
 
   int run(const Program& /*program*/) const {
     check_usage();
+    if (model && against) return compare_with_dump(*model, *against, shared);
     const TensorOptions options = shared.apply();
     std::optional<lm::ModelFiles> files;
     if (model) files.emplace(lm::ModelSource{*model, adapter, quant});

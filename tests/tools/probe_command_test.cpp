@@ -42,3 +42,21 @@ TEST_CASE("the probe command exits with 1 on a finding, and with 2 on bad usage"
     CHECK_MESSAGE(refused.errors.find(bad[0]) != std::string::npos, refused.errors);
   }
 }
+
+// tools/dump_activations.py wrote the file, for the prompt "Hello, world".
+DEVICE_TEST_CASE("probe --against agrees with transformers, and names the first module that is wired otherwise") {
+  const FolderCopy model;
+  const auto run = [&] {
+    return Process(model.path, {"probe", "--model", ".", "--json", "--device", text(device), "--against",
+                                tiny_qwen2() / "dump/activations.safetensors"})
+        .finish();
+  };
+  const Result sound = run();
+  REQUIRE_MESSAGE(sound.status == 0, sound.errors, sound.out);
+  CHECK(json_lines(sound.out).back().at("results") == 27);
+
+  model.patch("config.json", R"({"rope_theta": 100})");
+  const Result other = run();
+  CHECK(other.status == 1);
+  CHECK(json_lines(other.out).back().at("first_module") == "model.layers.0.self_attn.o_proj");
+}
