@@ -44,25 +44,48 @@ void choose_gradients(const lm::Decoder& decoder, bool frozen_base, const std::v
   }
 }
 
+/// Reads from the folder what a projection of `decoder` was quantised from.
+std::function<Tensor(const Tensor&)> unquantised_weights(const lm::Decoder& decoder, const lm::ModelFolder& folder) {
+  std::map<std::uint64_t, std::string> names;
+  for (const auto& [name, tensor] : decoder.state()) names[tensor.storage().serial()] = name;
+  return [names, &folder](const Tensor& packed) {
+    return folder.load(names.at(packed.storage().serial()), {DType::fp64, Device::cpu});
+  };
+}
+
 void print_as_json(const ProbeRow& row) {
-  print_json({{"module", row.module},
-              {"op", row.op},
-              {"pass", text(row.pass)},
-              {"tensor", row.tensor},
-              {"error", row.error},
-              {"tolerance", row.tolerance},
-              {"accumulated", row.accumulated},
-              {"nan", row.has_nan},
-              {"status", text(row.status)},
-              {"detail", row.detail}});
+  JsonObject object{{"module", row.module},
+                    {"op", row.op},
+                    {"pass", text(row.pass)},
+                    {"tensor", row.tensor},
+                    {"error", row.error},
+                    {"tolerance", row.tolerance},
+                    {"accumulated", row.accumulated},
+                    {"nan", row.has_nan},
+                    {"status", text(row.status)},
+                    {"detail", row.detail}};
+  if (row.unquantised) object.emplace_back("unquantised", *row.unquantised);
+  print_json(object);
 }
 
 void print_as_text(const ProbeRow& row, bool first) {
-  static const Table table{{"module", 41},    {"op", 21},        {"pass", 8},         {"tensor", 12},
-                           {"own error", 10}, {"tolerance", 10}, {"accumulated", 12}, {"status", 8}};
+  std::vector<Table::Column> columns{{"module", 41},    {"op", 21},        {"pass", 8},         {"tensor", 12},
+                                     {"own error", 10}, {"tolerance", 10}, {"accumulated", 12}, {"status", 8}};
+  std::vector<std::string> cells{row.module,
+                                 row.op,
+                                 text(row.pass),
+                                 row.tensor,
+                                 scientific(row.error),
+                                 scientific(row.tolerance),
+                                 scientific(row.accumulated),
+                                 text(row.status, row.has_nan ? " NaN" : "")};
+  if (row.unquantised) {
+    columns.insert(columns.end() - 1, {"unquantised", 12});
+    cells.insert(cells.end() - 1, scientific(*row.unquantised));
+  }
+  const Table table(std::move(columns));
   if (first) table.print_header();
-  table.print({row.module, row.op, text(row.pass), row.tensor, scientific(row.error), scientific(row.tolerance),
-               scientific(row.accumulated), text(row.status, row.has_nan ? " NaN" : "")});
+  table.print(cells);
 }
 
 Tensor ids_of(const Safetensors& dump, Index vocabulary) {
@@ -118,6 +141,7 @@ struct Probe {
   std::optional<std::string> preset, prompt, ids, layers;
   std::optional<Index> tokens;
   std::filesystem::path failures = "runs/failures";
+  bool no_fusions = false, unquantised = false;
   Shared shared;
 
   std::vector<Option> options() {
@@ -131,6 +155,8 @@ struct Probe {
          option("--data", data, "Run the start of this JSONL file's first example, or of this text"),
          option("--tokens", tokens, "How many tokens to draw, or the most to take from --data (default: 33)"),
          option("--layers", layers, "Replay only these layers, such as 0,27"),
+         option("--no-fusions", no_fusions, "Run fused ops as their parts, each with its own rows"),
+         option("--unquantised", unquantised, "With NF4: add a column against the weights before quantisation"),
          option("--against", against, "In place of the replay: compare with a file from tools/dump_activations.py"),
          option("--failures", failures, "Where the first wrong call is saved")});
   }
@@ -141,7 +167,8 @@ struct Probe {
     require<InputError>(int{prompt.has_value()} + int{ids.has_value()} + int{data.has_value()} <= 1,
                         "give only one of --prompt, --ids and --data");
     require<InputError>(!tokens || (!prompt && !ids), "--tokens does not apply to --prompt or --ids");
-    require<InputError>(!against || (model && !adapter && !quant && !prompt && !ids && !data && !tokens && !layers),
+    require<InputError>(!against || (model && !adapter && !quant && !prompt && !ids && !data && !tokens && !layers &&
+                                     !no_fusions && !unquantised),
                         "--against takes only --model: the dump holds the input, and is of the plain model");
     require<InputError>(!against || shared.dtype != DType::bf16, "--against needs fp32 or fp64, since errors add up");
     require<InputError>(tokens.value_or(1) > 0, "--tokens must be at least 1, got ", tokens.value_or(1));
@@ -190,12 +217,15 @@ struct Probe {
     const TensorOptions options = shared.apply();
     std::optional<lm::ModelFiles> files;
     if (model) files.emplace(lm::ModelSource{*model, adapter, quant});
+    require<InputError>(!unquantised || (files && files->quant == lm::Quant::nf4), "--unquantised needs --quant nf4");
+    require<InputError>(!unquantised || !files->base.is_quantized(),
+                        "--unquantised needs the original weights, but this folder holds them only in NF4");
     const lm::ByteTokenizer bytes;
     const lm::Tokenizer& tokenizer = files ? *files->base.tokenizer() : bytes;
     lm::DecoderConfig config = files ? files->base.config() : lm::preset(preset.value_or("")).model;
     if (!files) config.vocabulary = std::max(config.vocabulary, bytes.size());
 
-    ProbeOptions probing{.failures = failures, .seed = shared.seed};
+    ProbeOptions probing{.failures = failures, .seed = shared.seed, .fusions = !no_fusions};
     if (layers) {
       for (const Token layer : numbers(*layers, "--layers", std::ssize(config.layers))) {
         probing.scopes.push_back(text("model.layers.", layer));
@@ -212,6 +242,7 @@ struct Probe {
 
     const lm::Decoder decoder = files ? files->load(options).decoder : lm::Decoder(config, options);
     choose_gradients(decoder, files && (adapter || files->quant != lm::Quant::none), probing.scopes);
+    if (files && unquantised) probing.unquantised = unquantised_weights(decoder, files->base);
     const Shape shape{1, std::ssize(input)};
     const ProbeReport report = probe_run(
         [&] { return decoder.loss(tensor(input, shape, options.device), tensor(targets, shape, options.device)); },

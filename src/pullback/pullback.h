@@ -3,5 +3,6 @@
 
 #include <pullback/autograd/stop_gradient.h>
 #include <pullback/autograd/tape.h>
+#include <pullback/autograd/unfused.h>
 #include <pullback/core/registry.h>
 #include <pullback/ops.h>

@@ -1,12 +1,14 @@
 // The probe on real models: sound runs are clean, and each planted fault is named where it is.
 #include <pullback/autograd/dispatch.h>
 #include <pullback/autograd/tape.h>
+#include <pullback/autograd/unfused.h>
 #include <pullback/check/probe_run.h>
 #include <pullback/check/replay.h>
 #include <pullback/lm/adapter.h>
 #include <pullback/lm/model.h>
 #include <pullback/ops/arithmetic.h>
 #include <pullback/ops/attention.h>
+#include <pullback/ops/cross_entropy.h>
 #include <pullback/ops/matmul.h>
 #include <pullback/ops/norm.h>
 #include <pullback/ops/random.h>
@@ -33,6 +35,15 @@ ProbeReport probe_loss(const lm::Decoder& decoder, Index length, const ProbeOpti
   const auto draw = [&] { return randint({1, length}, 0, decoder.config().vocabulary, decoder.options().device); };
   const Tensor ids = draw(), targets = draw();
   return probe_run([&] { return decoder.loss(ids, targets, {.recompute = recompute}); }, options);
+}
+
+/// Of the loss that `probe_loss` takes over 15 tokens. The first norm's weight is left wanting one.
+Tensor first_norm_gradient(const lm::Decoder& decoder) {
+  seed(1);
+  const Tensor ids = randint({1, 15}, 0, 320), targets = randint({1, 15}, 0, 320);
+  const Tensor weight = decoder.parameters().at("model.layers.0.input_layernorm.weight").set_wants_grad();
+  Tape tape;
+  return tape.backward(decoder.loss(ids, targets)).take(weight);
 }
 
 /// The first row of this op in this module. There must be one.
@@ -175,11 +186,97 @@ DEVICE_TEST_CASE("the probe names a wrong VJP") {
     sound();
     std::swap(op.gate.grad, op.up.grad);
   });
-  // The allowance for cancellation must not hide a gradient that is a tenth too small.
   check_named<ops::Attention>(device, Pass::vjp, "model.layers.1.self_attn", [](ops::Attention& op, auto sound) {
     sound();
     op.q.grad = Tensor(op.q.grad) * 0.9;
   });
+}
+
+DEVICE_TEST_CASE("a gradient that cancels is allowed its rounding, and no more") {
+  // An offset in v changes neither the gradient of q nor that of k, but is in all the terms that they sum.
+  const auto probe = [&](DType dtype, double offset, const std::function<void(ops::Attention&)>& fault) {
+    seed(4);
+    const Shape shape{1, 33, 2, 64};
+    const Tensor q = normal(shape, {dtype, device}).set_wants_grad(),
+                 k = normal(shape, {dtype, device}).set_wants_grad();
+    const Tensor v = normal(shape, {dtype, device}, offset);
+    const OpDef::Kernels& kernels = op_def<ops::Attention>().vjp;
+    const auto planted = replace_kernel<ops::Attention>(device, Pass::vjp, [&](ops::Attention& op) {
+      (device == Device::cpu ? kernels.cpu : kernels.cuda)(&op);
+      fault(op);
+    });
+    return probe_run([&] { return attention(q, k, v, {.causal = true}); });
+  };
+  for (const auto& [dtype, offset, factor] : {std::tuple{DType::fp32, 1000.0, 0.99}, {DType::bf16, 30.0, 0.7}}) {
+    CAPTURE(dtype);
+    const ProbeReport sound = probe(dtype, offset, [](ops::Attention&) {});
+    CHECK_MESSAGE(sound.passed(), sound.failure());
+    const auto shrink = [factor = factor](ops::Attention& op) { op.q.grad = Tensor(op.q.grad) * factor; };
+    CHECK(probe(dtype, offset, shrink).failure().starts_with("FAIL attention (vjp)\n  grad.q"));
+    const auto lose_last_key = [](ops::Attention& op) { fill(op.k.grad.narrowed(1, 32, 1), 0); };
+    CHECK(probe(dtype, offset, lose_last_key).failure().starts_with("FAIL attention (vjp)\n  grad.k"));
+  }
+}
+
+DEVICE_TEST_CASE("with fusions off, the probe shows the parts and runs no fused kernel") {
+  const lm::Decoder decoder = tiny_qlora({DType::bf16, device});
+  const OpDef::Kernels& kernels = op_def<ops::Nf4Linear>().forward;
+  const auto planted = replace_kernel<ops::Nf4Linear>(device, Pass::forward, [&](ops::Nf4Linear& op) {
+    (device == Device::cpu ? kernels.cpu : kernels.cuda)(&op);
+    fill(op.y, 0);
+  });
+  const ProbeReport report = probe_loss(decoder, 15, {.fusions = false}, true);
+  CHECK_MESSAGE(report.passed(), report.failure());
+  const auto forward_ops = [&](const std::string& module) {
+    std::vector<std::string> names;
+    for (const ProbeRow& row : report.rows) {
+      if (row.module == module && row.pass == Pass::forward) names.push_back(row.op);
+    }
+    return comma_separated(names);
+  };
+  CHECK(forward_ops("model.layers.0.mlp.up_proj").starts_with("nf4_dequantize, linear, linear, "));
+  CHECK(forward_ops("lm_head").ends_with("matmul, reshape, cross_entropy"));
+  CHECK(row_of(report, "model.layers.0.mlp.up_proj", "linear", Pass::vjp).error > 0);
+  CHECK(!probe_loss(decoder, 15).passed());
+}
+
+DEVICE_TEST_CASE("fused ops and their parts give the same loss and gradients") {
+  seed(5);
+  const TensorOptions options{DType::fp32, device};
+  const auto leaf = [&](const Shape& shape) { return normal(shape, options, 0, 0.3).set_wants_grad(); };
+  const Tensor x = leaf({2, 3, 16}), bias = leaf({24}), a = leaf({4, 16}), b = leaf({24, 4}), head = leaf({7, 24});
+  const Nf4Tensor weight = nf4_quantize(normal({24, 16}, options));
+  const Tensor targets = tensor(std::vector<int>{0, 6, 2, 3, 2, 1}, {2, 3}, device);
+  const auto results = [&](bool as_parts) {
+    const Unfused unfused(as_parts);
+    seed(6);
+    Tape tape;
+    const Tensor loss = linear_cross_entropy(nf4_linear(x, weight, bias, {a, b, 1.5, 0.25}), head, targets, 2);
+    const Gradients gradients = tape.backward(loss);
+    return std::vector{loss, gradients[x], gradients[bias], gradients[a], gradients[b], gradients[head]};
+  };
+  const std::vector<Tensor> fused = results(false), parts = results(true);
+  for (std::size_t i = 0; i < fused.size(); ++i) CHECK(relative_error(parts[i], fused[i]) < 1e-5);
+}
+
+TEST_CASE("the probe's unquantised error is that against a whole run of the plain model in fp64") {
+  const std::filesystem::path folder = "tests/cases/tiny-qwen2";
+  const lm::Decoder quantised = tiny_qlora({});
+  const lm::Decoder plain = lm::load_model({folder, folder / "adapter", lm::Quant::none}, {DType::fp64}).decoder;
+  const double error = relative_error(first_norm_gradient(quantised), first_norm_gradient(plain));
+  REQUIRE(error > 0.01);
+  const auto original = [&](const Tensor& packed) {
+    for (const auto& [name, tensor] : quantised.state()) {
+      if (tensor.address() == packed.address()) return plain.state().at(name);
+    }
+    return Tensor();
+  };
+  for (const bool fusions : {true, false}) {
+    const ProbeReport report = probe_loss(quantised, 15, {.fusions = fusions, .unquantised = original});
+    CHECK_MESSAGE(report.passed(), report.failure());
+    CHECK(report.rows.back().accumulated < 1e-4);
+    CHECK(report.rows.back().unquantised.value_or(0) / error == doctest::Approx(1).epsilon(1e-3));
+  }
 }
 
 TEST_CASE("the probe carries an error forward without blaming later ops, and shows NaN") {
@@ -205,16 +302,9 @@ TEST_CASE("the probe carries an error forward without blaming later ops, and sho
 }
 
 TEST_CASE("the probe's accumulated error is that against a whole run in fp64") {
-  const auto gradient = [](const lm::Decoder& decoder) {
-    seed(1);
-    const Tensor ids = randint({1, 15}, 0, 320), targets = randint({1, 15}, 0, 320);
-    const Tensor weight = decoder.parameters().at("model.layers.0.input_layernorm.weight").set_wants_grad();
-    Tape tape;
-    return tape.backward(decoder.loss(ids, targets)).take(weight);
-  };
   const lm::Decoder narrow = tiny_qlora({DType::bf16}), wide = tiny_qlora({DType::fp64});
   wide.copy_from(narrow);
-  const double error = relative_error(gradient(narrow), gradient(wide));
+  const double error = relative_error(first_norm_gradient(narrow), first_norm_gradient(wide));
   CHECK(probe_loss(narrow, 15).rows.back().accumulated / error == doctest::Approx(1).epsilon(1e-3));
 }
 
@@ -227,12 +317,7 @@ TEST_CASE("the probe keeps to its scopes, and refuses to check nothing") {
   CHECK_ERROR(probe_run([] { return ones({2}); }), "ran no op");
 }
 
-TEST_CASE("the probe shows 13 points of a small layer") {
-  check_13_points({.vocabulary = 64, .width = 128, .ffn = 192, .heads = 2, .kv_heads = 1, .head_size = 64},
-                  Device::cpu);
-}
-
-GPU_TEST_CASE("the probe shows 13 points of a Qwen2-1.5B layer") {
+DEVICE_TEST_CASE("the probe shows 13 points of a Qwen2-1.5B layer") {
   check_13_points({.vocabulary = 512, .width = 1536, .ffn = 8960, .heads = 12, .kv_heads = 2, .head_size = 128},
-                  Device::cuda);
+                  device);
 }

@@ -31,7 +31,7 @@ void check_kernels_are_linked() {
   register_snake(registry);
   for (const OpDef* op : registry.ops()) {
     if (op == &op_def<Snake>()) continue;
-    const bool anywhere = op->forward.portable != nullptr || op->compose != nullptr;
+    const bool anywhere = op->forward.portable != nullptr || (op->compose != nullptr && op->forward.cpu == nullptr);
     require(anywhere || op->forward.cpu != nullptr, op->name, " lost its CPU kernel");
     require(anywhere || op->forward.cuda != nullptr || !PB_WITH_CUDA, op->name, " lost its CUDA kernel");
     std::puts(op->name);

@@ -24,6 +24,25 @@ DEVICE_TEST_CASE("the probe command checks both passes, of a frozen base too") {
   }
 }
 
+DEVICE_TEST_CASE("the probe command can turn fusions off, and compare with the unquantised weights") {
+  const TempDir desk;
+  const Words command{"probe", "--device", text(device), "--unquantised", "--model"};
+  const Words quantised = command + Words{tiny_qwen2(), "--quant", "nf4", "--layers", "1", "--no-fusions"};
+  const Result result = Process(desk.path, quantised + Words{"--json"}).finish();
+  REQUIRE_MESSAGE(result.status == 0, result.errors, result.out);
+  const auto decoding = json_lines(result.out).at(1);
+  CHECK(decoding.at("op") == "nf4_dequantize");
+  CHECK(decoding.at("unquantised") > 0.05);
+  CHECK(decoding.at("unquantised") < 0.15);
+  CHECK(Process(desk.path, quantised).finish().out.find("accumulated unquantised status") != std::string::npos);
+
+  for (const auto& folder : {tiny_qwen2(), tiny_qwen2() / "bnb-4bit"}) {
+    const Result refused = Process(desk.path, command + Words{folder}).finish();
+    CHECK(refused.status == 2);
+    CHECK_MESSAGE(refused.errors.find("--unquantised needs") != std::string::npos, refused.errors);
+  }
+}
+
 TEST_CASE("the probe command exits with 1 on a finding, and with 2 on bad usage") {
   const FolderCopy broken;
   broken.edit("model.safetensors", [](NamedTensors& all) { fill(all.at("model.layers.1.mlp.up_proj.weight"), NAN); });

@@ -1,7 +1,17 @@
 #include <pullback/autograd/call.h>
 #include <pullback/autograd/recording.h>
+#include <pullback/autograd/unfused.h>
 
 namespace pb {
+namespace {
+
+constinit thread_local bool unfused = false;
+
+}  // namespace
+
+Unfused::Unfused(bool on) : scoped_(unfused, on) {}
+
+bool Unfused::active() { return unfused; }
 
 void call(OpRef op, Location where) {
   detail::with_op_context(op, where, [&] {

@@ -1,5 +1,6 @@
 #include <pullback/autograd/invocation.h>
 #include <pullback/autograd/tape.h>
+#include <pullback/autograd/unfused.h>
 
 namespace pb {
 namespace detail {
@@ -42,11 +43,13 @@ Invocation::Invocation(OpRef op, Location where)
 
 // A `held` value must be replaceable from outside, so its op stays one node.
 bool Invocation::is_plain_composition() const {
-  return forward_.kind == Kind::composed && vjp_.kind == Kind::composed &&
+  const bool has_no_kernel = forward_.kind == Kind::composed && vjp_.kind == Kind::composed;
+  return (has_no_kernel || (op_.def().compose != nullptr && Unfused::active())) &&
          std::ranges::none_of(op_.def().fields, [](const FieldDef& def) { return def.has(Flag::held); });
 }
 
 void Invocation::run_inline() {
+  forward_ = vjp_ = {Kind::composed, op_.def().compose};
   const auto detach_constants = [&](Role role) {
     for (const FieldRef& field : fields_) {
       if (field.def->role == role && !field.def->differentiable() && field->defined()) field->set(field->detached());

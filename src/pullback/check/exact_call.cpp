@@ -2,6 +2,8 @@
 #include <pullback/check/draw.h>
 #include <pullback/check/exact_call.h>
 #include <pullback/check/probes.h>
+#include <pullback/ops/arithmetic.h>
+#include <pullback/ops/nf4.h>
 
 #include <cmath>
 #include <future>
@@ -15,8 +17,19 @@ auto on_fresh_thread(F f) {
   return std::async(std::launch::async, std::move(f)).get();
 }
 
-/// `tamper` may change what the forward saved, before the VJP reads it.
-NamedTensors run(const ExactCall& call, const std::function<void(OpRef)>& tamper = {}) {
+/// Decoding one of the inputs in `names` gives what `call.unquantised` has for it.
+KernelOverride undo_quantisation(const ExactCall& call, const std::map<const void*, std::string>& names) {
+  return replace_kernel<ops::Nf4Dequantize>(Device::cpu, Pass::forward, [&](ops::Nf4Dequantize& op) {
+    const auto name = names.find(op.packed.address());
+    const Tensor weight = call.unquantised && name != names.end() ? call.unquantised(name->second) : Tensor();
+    if (!weight.defined()) return op.cpu();
+    require<InputError>(weight.shape() == op.shape, "the unquantised weight must have shape ", op.shape, ", got ",
+                        weight);
+    assign(op.weight, weight.detached().copy(op.weight.options()));
+  });
+}
+
+NamedTensors run(const ExactCall& call) {
   const Case& subject = call.subject;
   generator() = call.random;
   const AnyOp op = subject.make_op(DType::fp64);
@@ -24,8 +37,11 @@ NamedTensors run(const ExactCall& call, const std::function<void(OpRef)>& tamper
     op.set_attr("device", "cpu");
   }
   NamedTensors results;
+  std::map<const void*, std::string> names;
+  const KernelOverride decoder = undo_quantisation(call, names);
   for (const auto& [name, input] : subject.inputs) {
     const Tensor wide = input.copy({subject.input_dtype(name, DType::fp64), Device::cpu});
+    names[wide.address()] = name;
     op.set(name, call.wanted.contains(name) ? wide.set_wants_grad() : wide);
     if (subject.field(name).has(Flag::mutated)) results["out." + name] = wide;
   }
@@ -34,40 +50,49 @@ NamedTensors run(const ExactCall& call, const std::function<void(OpRef)>& tamper
     for (const auto& [name, output] : op.tensors(Role::output)) results["out." + name] = output.detached();
     return results;
   }
-  if (tamper) tamper(saved.op);
+  for (const FieldRef& field : saved.op.fields()) {
+    const auto real = call.saved_outputs.find(field.name());
+    if (real == call.saved_outputs.end() || !field->defined() || field->is_placeholder()) continue;
+    field->set(real->second.copy(field->options()));
+    field->state.version = field->storage().version();
+  }
   results.clear();
   for (const auto& [name, gradient] : vjp(std::move(saved), subject.cotangents)) results["grad." + name] = gradient;
   return results;
 }
 
-/// A VJP that reads a saved output reads it rounded, which spoils any cancellation against it, as in attention over
-/// one dominant key. The size of those terms is how far the gradient moves for a relative change in the output.
-Tensor terms_of_saved_outputs(const ExactCall& call, const std::string& name) {
+/// How far each element of a gradient moves for a relative change in each element of the saved outputs.
+Tensor sensitivity(const ExactCall& call, const std::string& name) {
   constexpr int draws = 4;
   constexpr double step = 0x1p-7;
   std::mt19937_64 random;  // NOLINT(bugprone-random-generator-seed): a verdict must repeat
-  bool any = false;
-  const auto shake = [&](OpRef op) {
-    for (const FieldRef& field : op.fields()) {
-      if (field.def->role != Role::output || !field->defined() || field->is_placeholder()) continue;
-      if (!is_float(field->dtype())) continue;
-      std::vector<double> values = field->to_vector();
-      for (double& value : values) value *= (random() & 1U) != 0 ? 1 + step : 1 - step;
-      field->set(tensor(values, field->shape()).copy(field->options()));
-      field->state.version = field->storage().version();
-      any = true;
-    }
-  };
   const Tensor& exact = call.subject.expected.at(name);
   const std::vector<double> centre = exact.to_vector();
   std::vector<double> sums(centre.size());
   for (int draw = 0; draw < draws; ++draw) {
-    const std::vector<double> moved = run(call, shake).at(name).to_vector();
-    if (!any) return {};
+    ExactCall shaken = call;
+    for (auto& [output_name, output] : shaken.saved_outputs) {
+      std::vector<double> values = output.to_vector();
+      for (double& value : values) value *= (random() & 1U) != 0 ? 1 + step : 1 - step;
+      output = tensor(values, output.shape());
+    }
+    const std::vector<double> moved = run(shaken).at(name).to_vector();
     for (std::size_t i = 0; i < sums.size(); ++i) sums[i] += std::pow((moved[i] - centre[i]) / step, 2);
   }
   for (double& sum : sums) sum = std::isfinite(sum) ? std::sqrt(sum / draws) : 0;
   return tensor(sums, exact.shape());
+}
+
+/// The relative noise of the op's arithmetic on these inputs: twice what its forward showed, or that of a long sum.
+double noise_of(const ExactCall& call, DType dtype) {
+  ExactCall forward_only = call;
+  forward_only.wanted.clear();
+  const NamedTensors exact = run(forward_only);
+  double noise = dtype == DType::fp64 ? 0x1p-48 : 0x1p-19;  // 32 roundings: two sums of 256 terms
+  for (const auto& [name, output] : call.saved_outputs) {
+    noise = std::max(noise, 2 * pb::judge(output, exact.at("out." + name), {.tolerance = HUGE_VAL}).error);
+  }
+  return noise;
 }
 
 double root_mean_square(const Tensor& tensor) {
@@ -103,18 +128,18 @@ Probes probes_of(const ExactCall& call) {
   return {call.subject.cotangents, with_cotangents, with_nan_inputs};
 }
 
-/// Notes in `sample` any cancellation that it allowed for.
-Finding judge_numbers(const ExactCall& call, const std::string& name, const Tensor& got, Criteria criteria,
+/// A gradient may cancel against a saved output, as those of attention's queries and keys do, and leave only the
+/// rounding of the terms. It is allowed that much, never the whole tolerance of them, and `sample` takes note.
+Finding judge_numbers(const ExactCall& call, const std::string& name, const Tensor& got, DType dtype, Criteria criteria,
                       Sample& sample) {
   const Tensor& expected = call.subject.expected.at(name);
   Finding found = pb::judge(got, expected, criteria);
-  if (found.status == Status::pass || call.wanted.empty()) return found;
-  const Tensor terms = terms_of_saved_outputs(call, name);
-  if (!terms.defined()) return found;
-  criteria.term_size = root_mean_square(terms);
+  if (found.status == Status::pass || call.saved_outputs.empty()) return found;
+  const Tensor terms = sensitivity(call, name) * std::min(noise_of(call, dtype) / criteria.tolerance, 1.0);
   criteria.terms = [&] { return Tensor(terms); };
-  sample.cancels(name, criteria.term_size);
-  return pb::judge(got, expected, criteria);
+  found = pb::judge(got, expected, criteria);
+  if (found.status == Status::pass) sample.cancels(name, root_mean_square(terms));
+  return found;
 }
 
 ExactCall::Verdict judge_all(const ExactCall& call, const NamedTensors& got, DType dtype) {
@@ -131,7 +156,7 @@ ExactCall::Verdict judge_all(const ExactCall& call, const NamedTensors& got, DTy
       Criteria criteria{.tolerance = tolerance_of(samples, narrowest)};
       verdict.sample.tolerance(narrowest, criteria.tolerance);
       probes.attach(criteria, name);
-      found = judge_numbers(call, name, result->second, criteria, verdict.sample);
+      found = judge_numbers(call, name, result->second, narrowest, criteria, verdict.sample);
     } else if (const auto problem = samples.comparison(name, result->second, expected, call.subject.inputs)) {
       found = {.status = Status::fail, .error = HUGE_VAL, .detail = *problem};
     }

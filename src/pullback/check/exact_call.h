@@ -14,6 +14,9 @@ struct ExactCall {
   Case subject;                  ///< Its tensors are on the CPU.
   std::set<std::string> wanted;  ///< The inputs with gradients, for a VJP.
   Generator random;              ///< As it was before the call.
+  NamedTensors saved_outputs{};  ///< What a VJP reads in place of the outputs of its forward in fp64.
+  /// If set, it takes an input's name. A tensor that it returns stands for that input wherever it is decoded from NF4.
+  std::function<Tensor(const std::string& input)> unquantised{};
 
   /// Every "grad.NAME" if any is wanted, and else every "out.NAME".
   NamedTensors results() const;

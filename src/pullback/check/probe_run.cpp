@@ -1,4 +1,5 @@
 #include <pullback/autograd/recording.h>
+#include <pullback/autograd/unfused.h>
 #include <pullback/check/draw.h>
 #include <pullback/check/exact_call.h>
 #include <pullback/check/execute.h>
@@ -44,16 +45,26 @@ class Shadows {
   std::map<std::string, Entry> entries_;
 };
 
+/// A whole run in fp64, beside the real one.
+struct ExactRun {
+  Shadows shadows;
+  std::map<std::int32_t, Tensor> cotangents;  ///< So far, by the tape's number for an output.
+};
+
+/// An entry for each `ExactRun`: that with the decoded weights, then any with the unquantised ones.
+using EachRun = std::vector<NamedTensors>;
+
 /// A forward call, kept for its VJP. Weights stay where they are until they are needed.
 struct Record {
   ExactCall call;
-  NamedTensors shadows;  ///< Of those inputs that have one.
+  EachRun shadows;  ///< Of those inputs that have one.
   DType dtype = DType::fp64;
 };
 
 class Prober : public Observer {
  public:
-  Prober(const Tape& tape, const ProbeOptions& options) : tape_(tape), options_(options) {}
+  Prober(const Tape& tape, const ProbeOptions& options)
+      : tape_(tape), options_(options), runs_(options.unquantised ? 2 : 1) {}
 
   void before(const OpEvent& event) override {
     file_record();
@@ -78,7 +89,7 @@ class Prober : public Observer {
     const Frame frame = std::move(frames_.back());
     frames_.pop_back();
     if (frame.in_kernel) return;
-    const NamedTensors exact = frame.record ? replay(event, frame) : NamedTensors();
+    const EachRun exact = frame.record ? replay(event, frame) : EachRun(runs_.size());
     if (event.pass == Pass::vjp) {
       pass_gradients_on(event.op, exact);
     } else if (frame.record) {
@@ -89,7 +100,7 @@ class Prober : public Observer {
   void begin_backward(const Seed& seed) {
     file_record();
     in_backward_ = true;
-    add_cotangent(seed.output.self().value, seed.cotangent);
+    for (ExactRun& run : runs_) add_cotangent(run, seed.output.self().value, seed.cotangent);
   }
 
   ProbeReport finish() {
@@ -108,7 +119,7 @@ class Prober : public Observer {
     bool in_kernel = false;
     std::shared_ptr<Record> record{};
     ExactCall call{};  // on the host, as it really was
-    NamedTensors exact_cotangents{};
+    EachRun exact_cotangents{};
   };
 
   bool selects(std::string_view name) {
@@ -123,16 +134,18 @@ class Prober : public Observer {
 
   void begin_forward(const OpEvent& event, Frame& frame) const {
     frame.call = {{&event.op.def(), event.op.attrs()}, {}, generator()};
-    frame.record = std::make_shared<Record>(Record{frame.call, {}});
+    frame.record = std::make_shared<Record>(Record{frame.call, EachRun(runs_.size())});
     Record& record = *frame.record;
     for (const FieldRef& field : event.op.fields()) {
       if (field.def->role != Role::input && !field.def->has(Flag::held)) continue;
       if (!field->defined() || field->is_placeholder()) continue;
       const std::string name = field.name();
-      const Tensor copy = frame.call.subject.inputs[name] = host_copy(*field), shadow = shadows_.find(*field);
-      const bool may_change = shadow.defined() || detail::is_overwritten(event.op.def(), *field.def);
+      const Tensor copy = frame.call.subject.inputs[name] = host_copy(*field);
+      for (std::size_t i = 0; i < runs_.size(); ++i) {
+        if (const Tensor shadow = runs_[i].shadows.find(*field); shadow.defined()) record.shadows[i][name] = shadow;
+      }
+      const bool may_change = record.shadows[0].contains(name) || detail::is_overwritten(event.op.def(), *field.def);
       record.call.subject.inputs[name] = may_change ? copy : field->detached();
-      if (shadow.defined()) record.shadows[name] = shadow;
       if (is_float(copy.dtype()) && !field.def->has(Flag::fixed_dtype)) {
         record.dtype = std::max(record.dtype, copy.dtype());
       }
@@ -140,22 +153,29 @@ class Prober : public Observer {
   }
 
   void begin_vjp(const OpEvent& event, Frame& frame) {
-    NamedTensors cotangents;
+    NamedTensors cotangents, saved_outputs;
     std::set<std::string> wanted;
+    frame.exact_cotangents.resize(runs_.size());
     for (const FieldRef& field : event.op.fields()) {
       if (field.def->role == Role::input && field->wants_grad()) wanted.insert(field.name());
       if (field.def->role != Role::output) continue;
       if (auto found = records_.extract(field->state.value)) frame.record = std::move(found.mapped());
+      if (field->defined() && !field->is_placeholder() && is_float(field->dtype())) {
+        saved_outputs[field.name()] = host_copy(*field);
+      }
       if (!field->grad.defined()) continue;
       const Tensor real = cotangents[field.name()] = host_copy(field->grad);
-      const auto exact = cotangents_.extract(field->state.value);
-      frame.exact_cotangents[field.name()] = exact ? exact.mapped() : real;
+      for (std::size_t i = 0; i < runs_.size(); ++i) {
+        const auto exact = runs_[i].cotangents.extract(field->state.value);
+        frame.exact_cotangents[i][field.name()] = exact ? exact.mapped() : real;
+      }
     }
     require(frame.record != nullptr, "probe: this VJP belongs to no call of the function");
     frame.call = frame.record->call;
     for (auto& [name, input] : frame.call.subject.inputs) input = host_copy(input);
     frame.call.subject.cotangents = std::move(cotangents);
     frame.call.wanted = std::move(wanted);
+    frame.call.saved_outputs = std::move(saved_outputs);
   }
 
   static NamedTensors results_of(const OpEvent& event) {
@@ -170,8 +190,21 @@ class Prober : public Observer {
     return results;
   }
 
-  /// Adds the op's rows to the report, and returns its results in the fp64 run.
-  NamedTensors replay(const OpEvent& event, const Frame& frame) {
+  /// The op's results in `runs_[run]`.
+  NamedTensors results_in(std::size_t run, const Frame& frame) const {
+    const Record& record = *frame.record;
+    ExactCall whole = frame.call;
+    whole.saved_outputs.clear();
+    for (const auto& [name, shadow] : record.shadows[run]) whole.subject.inputs[name] = shadow;
+    if (frame.pass == Pass::vjp) whole.subject.cotangents = frame.exact_cotangents[run];
+    if (run > 0) {
+      whole.unquantised = [&](const auto& name) { return options_.unquantised(record.call.subject.inputs.at(name)); };
+    }
+    return whole.results();
+  }
+
+  /// Adds the op's rows to the report, and returns its results in the fp64 runs.
+  EachRun replay(const OpEvent& event, const Frame& frame) {
     const Record& record = *frame.record;
     NamedTensors got = results_of(event);
     TensorOptions options{record.dtype, Device::cpu};
@@ -180,19 +213,23 @@ class Prober : public Observer {
       result = host_copy(result);
     }
 
-    ExactCall own = frame.call, whole = frame.call;
+    ExactCall own = frame.call;
     own.subject.expected = own.results();
-    for (const auto& [name, shadow] : record.shadows) whole.subject.inputs[name] = shadow;
-    whole.subject.cotangents = frame.exact_cotangents;
-    NamedTensors exact = event.pass == Pass::forward && record.shadows.empty() ? own.subject.expected : whole.results();
+    const bool same_inputs = event.pass == Pass::forward && record.shadows[0].empty();
+    EachRun exact{same_inputs ? own.subject.expected : results_in(0, frame)};
+    if (options_.unquantised) exact.push_back(results_in(1, frame));
 
     const ExactCall::Verdict verdict = own.judge(got, record.dtype);
     for (const Finding& found : verdict.findings) {
       ProbeRow row{std::string(event.scope), event.op.def().name, event.pass, found.tensor, found.status, found.error,
                    found.tolerance};
       row.detail = found.detail;
-      if (got.contains(row.tensor) && exact.contains(row.tensor)) {
-        row.accumulated = judge(got.at(row.tensor), exact.at(row.tensor), {.tolerance = HUGE_VAL}).error;
+      if (got.contains(row.tensor) && exact[0].contains(row.tensor)) {
+        const auto error_against = [&](const NamedTensors& results) {
+          return judge(got.at(row.tensor), results.at(row.tensor), {.tolerance = HUGE_VAL}).error;
+        };
+        row.accumulated = error_against(exact[0]);
+        if (options_.unquantised) row.unquantised = error_against(exact[1]);
         row.has_nan = has_nan(got.at(row.tensor));
       }
       if (row.has_nan) row.detail += nan_source(own.subject);
@@ -227,11 +264,11 @@ class Prober : public Observer {
     report_.first_failure = row;
   }
 
-  void keep_outputs(OpRef op, const NamedTensors& exact, std::shared_ptr<Record> record) {
+  void keep_outputs(OpRef op, const EachRun& exact, std::shared_ptr<Record> record) {
     for (const FieldRef& field : op.fields()) {
-      const auto found = exact.find("out." + field.name());
-      if (found == exact.end() || !field->defined() || !is_float(field->dtype())) continue;
-      shadows_.set(*field, found->second);
+      const std::string name = "out." + field.name();
+      if (!exact[0].contains(name) || !field->defined() || !is_float(field->dtype())) continue;
+      for (std::size_t i = 0; i < runs_.size(); ++i) runs_[i].shadows.set(*field, exact[i].at(name));
       if (field.def->role == Role::output) unfiled_outputs_.push_back(*field);
     }
     unfiled_ = std::move(record);
@@ -246,21 +283,23 @@ class Prober : public Observer {
   }
 
   /// An op that was not replayed passes on its real gradients.
-  void pass_gradients_on(OpRef op, const NamedTensors& exact) {
+  void pass_gradients_on(OpRef op, const EachRun& exact) {
     for (const FieldRef& input : op.fields()) {
       if (input.def->role != Role::input || !input->wants_grad()) continue;
-      const auto found = exact.find("grad." + input.name());
-      add_cotangent(input->state.value, found != exact.end() ? found->second : input->grad);
+      for (std::size_t i = 0; i < runs_.size(); ++i) {
+        const auto found = exact[i].find("grad." + input.name());
+        add_cotangent(runs_[i], input->state.value, found != exact[i].end() ? found->second : input->grad);
+      }
     }
   }
 
-  void add_cotangent(std::int32_t value, const Tensor& term) {
+  void add_cotangent(ExactRun& run, std::int32_t value, const Tensor& term) const {
     if (!records_.contains(value)) return;
     std::vector<double> sum = term.to_vector();
-    if (const auto earlier = cotangents_.extract(value)) {
+    if (const auto earlier = run.cotangents.extract(value)) {
       std::ranges::transform(sum, earlier.mapped().to_vector(), sum.begin(), std::plus());
     }
-    cotangents_[value] = tensor(sum, term.shape());
+    run.cotangents[value] = tensor(sum, term.shape());
   }
 
   const Tape& tape_;
@@ -270,10 +309,8 @@ class Prober : public Observer {
   bool in_backward_ = false;
   std::vector<Frame> frames_;
 
-  Shadows shadows_;
-  // By the tape's number for an output: its call, and its cotangent so far in the fp64 run.
-  std::map<std::int32_t, std::shared_ptr<Record>> records_;
-  std::map<std::int32_t, Tensor> cotangents_;
+  std::vector<ExactRun> runs_;
+  std::map<std::int32_t, std::shared_ptr<Record>> records_;  // by the tape's number for an output
   std::shared_ptr<Record> unfiled_;
   std::vector<Tensor> unfiled_outputs_;
 };
@@ -295,6 +332,7 @@ std::string ProbeReport::failure() const {
 
 ProbeReport probe_run(const std::function<Tensor()>& f, const ProbeOptions& options) {
   const Untaped hide_outer_tapes;
+  const Unfused unfused(!options.fusions || Unfused::active());
   Tape tape;
   Prober prober(tape, options);
   const Tensor result = [&] {

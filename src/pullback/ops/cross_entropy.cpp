@@ -1,4 +1,6 @@
 #include <pullback/ops/cross_entropy.h>
+#include <pullback/ops/matmul.h>
+#include <pullback/ops/view.h>
 
 #include <cmath>
 
@@ -39,6 +41,12 @@ void CrossEntropy::samples(Samples& s) {
 }
 
 void LinearCrossEntropy::shapes(Dims& d) const { require(d["V"] > 0, "weight has no classes: it is ", weight); }
+
+void LinearCrossEntropy::compose() {
+  const Index rows = targets.numel();
+  const Tensor logits = call(Matmul{.a = reshape(x, {rows, x.cols()}), .b = transpose(weight), .widen = true}).y;
+  loss = cross_entropy(logits, reshape(targets, {rows}), ignore_index);
+}
 
 void LinearCrossEntropy::samples(Samples& s) {
   s.fill([](Draw& d) {

@@ -42,6 +42,7 @@ struct LinearCrossEntropy {
   void cpu_vjp();
   void cuda(Stream stream);
   void cuda_vjp(Stream stream);
+  void compose();
   static void samples(Samples& s);
 };
 

@@ -1,5 +1,8 @@
 #include <pullback/core/generator.h>
+#include <pullback/ops/arithmetic.h>
 #include <pullback/ops/lora.h>
+#include <pullback/ops/matmul.h>
+#include <pullback/ops/random.h>
 
 #include <cmath>
 
@@ -21,6 +24,13 @@ Tensor detail::dropout_key(const Lora& lora) {
 namespace ops {
 
 void LoraLinear::shapes(Dims& /*d*/) const { detail::check_lora({lora_a, lora_b, lora_scale, lora_dropout}, key); }
+
+void LoraLinear::compose() {
+  y = linear(x, weight, bias);
+  if (!lora_a.defined()) return;
+  const Tensor kept = lora_dropout > 0 ? Tensor(call(Dropout{.x = x, .key = key, .p = lora_dropout}).y) : Tensor(x);
+  y = y + linear(linear(kept, lora_a) * lora_scale, lora_b);
+}
 
 void LoraLinear::samples(Samples& s) {
   s.test("M=2x5 K=16 N=24 R=8 +bias +lora_a +lora_b lora_scale=0.3");

@@ -36,6 +36,7 @@ struct LoraLinear {
   void cpu_vjp();
   void cuda(Stream stream);
   void cuda_vjp(Stream stream);
+  void compose();
   static void samples(Samples& s);
 };
 

@@ -101,6 +101,8 @@ void Nf4Linear::shapes(Dims& d) const {
   detail::check_lora({lora_a, lora_b, lora_scale, lora_dropout}, key);
 }
 
+void Nf4Linear::compose() { y = call(LoraLinear{x, decoded(), bias, lora_a, lora_b, key, lora_scale, lora_dropout}).y; }
+
 void Nf4Linear::samples(Samples& s) {
   s.fill(draw_packed);
   s.test(weight_sizes(24, 16) + "M=2x5 R=8 +bias +lora_a +lora_b lora_scale=0.3");

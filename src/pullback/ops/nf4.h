@@ -82,6 +82,7 @@ struct Nf4Linear {
   void cpu_vjp();
   void cuda(Stream stream);
   void cuda_vjp(Stream stream);
+  void compose();
   static void samples(Samples& s);
 };
 

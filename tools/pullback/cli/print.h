@@ -25,6 +25,7 @@ class Table {
     std::size_t width;
   };
   Table(std::initializer_list<Column> columns) : columns_(columns) {}
+  explicit Table(std::vector<Column> columns) : columns_(std::move(columns)) {}
 
   void print_header() const;
   void print(const std::vector<std::string>& cells) const;
