@@ -218,7 +218,7 @@ struct Probe {
     std::optional<lm::ModelFiles> files;
     if (model) files.emplace(lm::ModelSource{*model, adapter, quant});
     require<InputError>(!unquantised || (files && files->quant == lm::Quant::nf4), "--unquantised needs --quant nf4");
-    require<InputError>(!unquantised || !files->base.is_quantized(),
+    require<InputError>(!unquantised || (files && !files->base.is_quantized()),
                         "--unquantised needs the original weights, but this folder holds them only in NF4");
     const lm::ByteTokenizer bytes;
     const lm::Tokenizer& tokenizer = files ? *files->base.tokenizer() : bytes;
