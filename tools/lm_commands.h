@@ -12,9 +12,6 @@ Command generate_command();
 Command merge_command();
 Command probe_command();
 
-/// Whole training steps.
-std::vector<Benchmark> model_benchmarks();
-
 /// The project's own sources and docs, as they were when the program was built.
 std::string_view builtin_text();
 

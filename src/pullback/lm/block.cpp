@@ -1,4 +1,5 @@
 #include <pullback/lm/block.h>
+#include <pullback/ops/random.h>
 
 #include <cmath>
 
@@ -6,6 +7,11 @@ namespace pb::lm {
 
 Projection WeightSource::projection(const std::string& name, const Shape& shape, Initial initial, const Tensor& bias) {
   return Projection(weight(name, shape, initial), bias);
+}
+
+Tensor DrawnWeights::weight(const std::string& /*name*/, const Shape& shape, Initial initial) {
+  if (initial.deviation == 0) return full(shape, initial.mean, options);
+  return normal(shape, {DType::fp32, options.device}, initial.mean, initial.deviation).copy(options);
 }
 
 Child<Projection> Block::input_projection(const Site& site, const std::string& name, Index outputs, bool bias) {

@@ -29,6 +29,13 @@ class WeightSource {
   const TensorOptions options;
 };
 
+/// Draws from this thread's generator: in fp32, so that one seed gives one model in every dtype.
+struct DrawnWeights : WeightSource {
+  using WeightSource::WeightSource;
+
+  Tensor weight(const std::string& name, const Shape& shape, Initial initial) override;
+};
+
 /// By their full names, such as "model.layers.0.mlp.up_proj".
 using Projections = std::map<std::string, std::shared_ptr<Projection>, std::less<>>;
 

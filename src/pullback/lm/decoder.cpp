@@ -4,21 +4,10 @@
 #include <pullback/ops/cross_entropy.h>
 #include <pullback/ops/gather.h>
 #include <pullback/ops/matmul.h>
-#include <pullback/ops/random.h>
 #include <pullback/ops/swiglu.h>
 
 namespace pb::lm {
 namespace {
-
-/// In fp32, so that one seed gives one model in every dtype.
-struct DrawnWeights : WeightSource {
-  using WeightSource::WeightSource;
-
-  Tensor weight(const std::string& /*name*/, const Shape& shape, Initial initial) override {
-    if (initial.deviation == 0) return full(shape, initial.mean, options);
-    return normal(shape, {DType::fp32, options.device}, initial.mean, initial.deviation).copy(options);
-  }
-};
 
 struct Mlp : Block {
   explicit Mlp(const Site& site)

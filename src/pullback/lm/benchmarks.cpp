@@ -1,0 +1,111 @@
+#include <pullback/lm/adapter.h>
+#include <pullback/lm/benchmarks.h>
+#include <pullback/lm/presets.h>
+#include <pullback/lm/trainer.h>
+#include <pullback/ops/random.h>
+
+namespace pb::lm {
+namespace {
+
+struct DrawnNf4Weights : DrawnWeights {
+  using DrawnWeights::DrawnWeights;
+
+  Projection projection(const std::string& /*name*/, const Shape& shape, Initial initial, const Tensor& bias) override {
+    const Tensor dense = normal(shape, {DType::fp32, options.device}, initial.mean, initial.deviation);
+    return {nf4_quantize(dense), options.dtype, bias};
+  }
+};
+
+/// For each token: 6 FLOP for a weight that trains and 4 for a frozen one, and 7 products of causal attention over
+/// half the row on average.
+double flop_per_token(const Decoder& decoder, Index length) {
+  const DecoderConfig& c = decoder.config();
+  const bool adapted = decoder.projections().begin()->second->lora().a.defined();
+  Index weights = c.vocabulary * c.width, adapters = 0;
+  for (const auto& [name, projection] : decoder.projections()) {
+    weights += projection->inputs() * projection->outputs();
+    if (adapted) adapters += projection->lora().a.numel() + projection->lora().b.numel();
+  }
+  const Index attention = 7 * std::ranges::count(c.layers, "attention") * c.heads * c.head_size * length;
+  return static_cast<double>((adapted ? 4 : 6) * weights + 6 * adapters + attention);
+}
+
+Workload steps(const Decoder& decoder, Index length, const TrainOptions& options) {
+  constexpr Index steps_per_epoch = 64;
+  const Index tokens = options.batch * length;
+  std::vector<Token> stream(steps_per_epoch * tokens + 1);
+  for (std::size_t i = 0; i < stream.size(); ++i) {
+    stream[i] = static_cast<Token>(philox(generator().seed, 0, i).word[0] % decoder.config().vocabulary);
+  }
+  const auto really_trains = [](const StepRecord& record) {
+    require(record.grad_norm > 0 && std::isfinite(record.grad_norm), "the norm of the gradient is ", record.grad_norm,
+            " at step ", record.step, ", so the time would mean nothing");
+  };
+  const auto trainer =
+      std::make_shared<Trainer>(Model{decoder, std::make_shared<ByteTokenizer>()},
+                                std::make_shared<TextDataset>(std::move(stream), length), options, really_trains);
+  return {.run = [trainer] { trainer->step(); },
+          .work = {.flop = static_cast<double>(tokens) * flop_per_token(decoder, length)}};
+}
+
+Benchmark pretraining(std::string name, std::string_view preset_name) {
+  const auto make = [&chosen = preset(preset_name)](TensorOptions options) {
+    return steps({chosen.model, options}, chosen.model.context,
+                 {.schedule = {chosen.lr, chosen.warmup, chosen.steps}, .batch = chosen.batch});
+  };
+  return {.name = std::move(name), .phase = "step", .make = make, .device = Device::cuda};
+}
+
+Benchmark finetuning(std::string name, const DecoderConfig& config, Quant quant, Index batch, Index length,
+                     Device device) {
+  const auto make = [=](TensorOptions options) {
+    return steps(random_adapted_decoder(config, quant, options), length,
+                 {.schedule = {2e-4, 0, 1000}, .batch = batch, .weight_decay = 0, .pack = true, .beta2 = 0.999});
+  };
+  return {.name = std::move(name), .phase = "step", .make = make, .device = device};
+}
+
+}  // namespace
+
+DecoderConfig qwen2_1_5b() {
+  return {.vocabulary = 151936,
+          .width = 1536,
+          .ffn = 8960,
+          .heads = 12,
+          .kv_heads = 2,
+          .head_size = 128,
+          .layers = std::vector<std::string>(28, "attention"),
+          .rope_theta = 1e6,
+          .qkv_bias = true};
+}
+
+DecoderConfig smollm2_135m() {
+  return {.vocabulary = 49152,
+          .width = 576,
+          .ffn = 1536,
+          .heads = 9,
+          .kv_heads = 3,
+          .head_size = 64,
+          .layers = std::vector<std::string>(30, "attention"),
+          .norm_eps = 1e-5,
+          .rope_theta = 1e5};
+}
+
+Decoder random_adapted_decoder(const DecoderConfig& config, Quant quant, TensorOptions options) {
+  Decoder decoder = quant == Quant::nf4 ? Decoder(config, DrawnNf4Weights(options)) : Decoder(config, options);
+  add_lora(decoder, {});
+  for (const auto& [name, projection] : decoder.projections()) {
+    const Tensor& b = projection->lora().b;
+    assign(b.detached(), normal(b.shape(), {DType::fp32, options.device}, 0, 1e-3));
+  }
+  return decoder;
+}
+
+std::vector<Benchmark> step_benchmarks() {
+  return {pretraining("llama_124m", "llama-124m"),
+          finetuning("qlora_long", qwen2_1_5b(), Quant::nf4, 4, 2048, Device::cuda),
+          finetuning("qlora_short", qwen2_1_5b(), Quant::nf4, 1, 512, Device::cuda),
+          finetuning("lora_cpu", smollm2_135m(), Quant::none, 1, 256, Device::cpu)};
+}
+
+}  // namespace pb::lm

@@ -1,0 +1,20 @@
+// Benchmarks of whole training steps.
+#pragma once
+
+#include <pullback/check/timing.h>
+#include <pullback/lm/model.h>
+
+namespace pb::lm {
+
+/// The sizes of published models.
+DecoderConfig qwen2_1_5b();
+DecoderConfig smollm2_135m();
+
+/// A random, frozen decoder with `finetune`'s default adapter, as it might be after some training: B is not zero, so
+/// every matrix of the adapter has a gradient.
+Decoder random_adapted_decoder(const DecoderConfig& config, Quant quant, TensorOptions options);
+
+/// The steps that `train` and `finetune` run, batching and logging included, on random tokens.
+std::vector<Benchmark> step_benchmarks();
+
+}  // namespace pb::lm

@@ -1,0 +1,72 @@
+#include <pullback/autograd/tape.h>
+#include <pullback/core/generator.h>
+#include <pullback/lm/benchmarks.h>
+#include <pullback/lm/dataset.h>
+#include <pullback/nn/accumulator.h>
+
+#include "nondeterministic.h"
+#include "testing.h"
+
+using namespace pb;
+
+namespace {
+
+std::vector<lm::Example> random_examples(Index count, Index length, Index vocabulary) {
+  std::vector<lm::Token> stream(count * length + 1);
+  for (std::size_t i = 0; i < stream.size(); ++i)
+    stream[i] = static_cast<lm::Token>(philox(3, 0, i).word[0] % vocabulary);
+  const lm::TextDataset data(stream, length);
+  std::vector<lm::Example> examples(count);
+  for (Index i = 0; i < count; ++i) examples[i] = data.at(i);
+  return examples;
+}
+
+/// The loss, under the name "loss", and the gradient of each parameter that trains.
+NamedTensors gradients(const lm::Decoder& decoder, std::span<const lm::Example> examples, std::size_t per_batch) {
+  Accumulator total(std::ssize(examples) * (std::ssize(examples[0].ids) - 1));
+  for (std::size_t first = 0; first < examples.size(); first += per_batch) {
+    const lm::Batch batch = lm::make_packed_batch(examples.subspan(first, per_batch), decoder.options().device);
+    Tape tape;
+    total.add(tape, decoder.loss(batch.ids, batch.targets, {.packing = batch.packing}), batch.trained);
+  }
+  NamedTensors all{{"loss", total.loss()}};
+  for (const auto& [name, parameter] : decoder.parameters()) {
+    if (parameter.wants_grad()) all[name] = total.gradients()[parameter];
+  }
+  return all;
+}
+
+/// A step over packed examples, against a more precise copy of the model that takes them one at a time.
+void check_step(const lm::DecoderConfig& config, Index batch, Index length, TensorOptions tested, TensorOptions precise,
+                double tolerance) {
+  const std::vector<lm::Example> examples = random_examples(batch, length, config.vocabulary);
+  const lm::Decoder decoder = lm::random_adapted_decoder(config, lm::Quant::nf4, tested);
+  const lm::Decoder reference = lm::random_adapted_decoder(config, lm::Quant::nf4, precise);
+  reference.copy_from(decoder);
+  const NamedTensors got = gradients(decoder, examples, examples.size());
+  const NamedTensors expected = gradients(reference, examples, 1);
+  CHECK_EQ(got.size(), 14 * config.layers.size() + 1);
+  double worst = 0;
+  for (const auto& [name, gradient] : got) {
+    INFO(name);
+    CHECK(std::ranges::any_of(gradient.to_vector(), [](double value) { return value != 0; }));
+    worst = std::max(worst, testing::relative_error(gradient, expected.at(name)));
+  }
+  MESSAGE("the worst gradient is off by ", worst);
+  CHECK_LE(worst, tolerance);
+}
+
+}  // namespace
+
+TEST_CASE("every matrix of a benchmark's adapter gets a gradient") {
+  lm::DecoderConfig config = lm::qwen2_1_5b();
+  config.vocabulary = config.ffn = config.width = 32;
+  config.head_size = 4;
+  config.layers.resize(2);
+  check_step(config, 2, 9, {DType::fp32}, {DType::fp64}, 1e-4);
+}
+
+LARGE_TEST_CASE("the step of qlora_long has the gradients of fp32") {
+  const testing::Nondeterministic as_timed;
+  check_step(lm::qwen2_1_5b(), 4, 2048, {DType::bf16, Device::cuda}, {DType::fp32, Device::cuda}, 5e-2);
+}
