@@ -1,5 +1,6 @@
 #include <pullback/cli/print.h>
 #include <pullback/lm/evaluate.h>
+#include <pullback/lm/jinja/strings.h>
 #include <pullback/lm/model_files.h>
 #include <pullback/lm/record_dataset.h>
 #include <pullback/lm/text_files.h>
@@ -83,9 +84,17 @@ struct Eval {
 
 bool holds_records(const std::filesystem::path& path, std::string_view start) {
   std::error_code ignored;
-  const std::filesystem::path extension = path.extension();
+  const std::string extension = lm::jinja::ascii_lower(path.extension().native());
   if (extension == ".txt" || is_directory(path, ignored)) return false;
-  return extension == ".jsonl" || extension == ".json" || extension == ".ndjson" || start.starts_with("{\"");
+  if (extension == ".jsonl" || extension == ".json" || extension == ".ndjson") return true;
+  const auto take = [&](char mark) {
+    start = lm::jinja::strip_left(start);
+    const bool found = start.starts_with(mark);
+    if (found) start.remove_prefix(1);
+    return found;
+  };
+  take('[');
+  return take('{') && take('"');
 }
 
 Command eval_command() { return command<Eval>("eval", "Measure a model's loss and perplexity on a text or on chats"); }

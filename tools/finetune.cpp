@@ -2,6 +2,7 @@
 #include <pullback/lm/finetuning.h>
 
 #include <cmath>
+#include <set>
 
 #include "lm_commands.h"
 #include "run_command.h"
@@ -13,6 +14,19 @@ namespace {
 void describe_examples(const char* use, const lm::RecordDataset& examples, Index seq_len) {
   note(text(examples.size(), " examples to ", use, "; ", examples.truncated(), " truncated at --seq-len ", seq_len,
             ", ", examples.dropped(), " dropped with nothing to train"));
+}
+
+bool trains_eos(const lm::RecordDataset& examples, const lm::ModelFolder& base) {
+  std::set<lm::Token> stops(base.stop_tokens().begin(), base.stop_tokens().end());
+  stops.insert(base.tokenizer()->end_of_text());
+  if (dynamic_cast<const lm::ByteTokenizer*>(base.tokenizer().get())) stops.insert(lm::ByteTokenizer::turn_end);
+  for (Index i = 0; i < examples.size(); ++i) {
+    const lm::Example example = examples.at(i);
+    for (std::size_t t = 0; t < example.ids.size(); ++t) {
+      if (example.trained[t] && stops.contains(example.ids[t])) return true;
+    }
+  }
+  return false;
 }
 
 void describe(const lm::FinetuningRun& run) {
@@ -32,6 +46,11 @@ void describe(const lm::FinetuningRun& run) {
   note(text(*s.steps, " steps", s.epochs ? text(" (", *s.epochs, " epochs)") : "", " of up to ", *s.batch, " x ",
             *s.accumulate, *s.pack ? " packed" : " padded", " examples; peak rate ", *s.lr, ", warm-up ", *s.warmup,
             ", weight decay ", *s.weight_decay, ", clip ", *s.clip, ", seed ", *s.seed));
+  if (!trains_eos(*inputs.training, inputs.files.base)) {
+    note(
+        "warning: no example trains one of the model's EOS tokens, so it may not learn to stop"
+        "\n  look at the data with --show-masks; the template or --seq-len may be the cause");
+  }
 }
 
 struct Finetune : RunCommand {

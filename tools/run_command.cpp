@@ -26,6 +26,10 @@ std::string shell_word(const std::string& word) {
   return out + '\'';
 }
 
+std::string describe(const lm::Validation& validation) {
+  return text("validation loss ", std::round(validation.loss * 1e4) / 1e4, " over ", validation.tokens, " tokens");
+}
+
 }  // namespace
 
 std::vector<Option> RunCommand::with_run_options(std::vector<Option> own) {
@@ -35,6 +39,8 @@ std::vector<Option> RunCommand::with_run_options(std::vector<Option> own) {
                  option("--out", run_options_.out, "The folder for the results (default: a new one under runs/)"),
                  option("--resume", run_options_.resume, "Continue the run in --out, with its settings"),
                  option("--accumulate", s.accumulate, "Micro-batches in a step (default: 1)"),
+                 option("--val-every", s.val_every,
+                        "Steps between validations; 0 for the end only (default: 0 in train, an epoch in finetune)"),
                  option("--clip", s.clip, "The largest gradient norm; 0 for no limit (default: 1)"),
                  option("--recompute", recompute_, "Save memory by running each layer again in backward"),
              });
@@ -50,9 +56,13 @@ void RunCommand::prepare() {
   if (shared_.deterministic) settings_.deterministic = true;
   if (recompute_) settings_.recompute = true;
   run_options_.on_step = [this](const lm::StepRecord& record) { show(record); };
+  run_options_.on_validation = [this](const lm::Validation& validation) { show(validation); };
 }
 
 int RunCommand::carry_out(lm::Run& run, std::string_view command) {
+  if (const lm::RunSettings& s = run.settings(); !s.model && s.data && holds_records(*s.data, "")) {
+    note("warning: train reads " + *s.data + " as plain text, its JSON syntax included; finetune reads records");
+  }
   const Index taken = run.trainer().steps_taken();
   note(text(taken > 0 ? text("resuming after step ", taken, " in ") : "writing to ", run.folder().path().string()));
   try {
@@ -65,12 +75,22 @@ int RunCommand::carry_out(lm::Run& run, std::string_view command) {
   return 0;
 }
 
-void RunCommand::show(const lm::StepRecord& record) {
+void RunCommand::print_while_training(const std::string& json) {
   try {
-    if (shared_.json && !output_error_) print_line(to_json(record));
+    if (shared_.json && !output_error_) print_line(json);
   } catch (const Error&) {
     output_error_ = std::current_exception();  // it waits until the run has saved
   }
+}
+
+void RunCommand::show(const lm::Validation& validation) {
+  print_while_training(to_json(validation));
+  if (isatty(STDERR_FILENO) != 0) std::cerr << "\r\033[K";  // in place of the bar, which the next step draws below
+  note(text(describe(validation), ", after step ", validation.step));
+}
+
+void RunCommand::show(const lm::StepRecord& record) {
+  print_while_training(to_json(record));
   // On one terminal, the lines and the bar would overwrite each other.
   if (!shared_.json || isatty(STDOUT_FILENO) == 0) progress_->update(record);
 }
@@ -91,15 +111,13 @@ int RunCommand::train(lm::Run& run, std::string_view command) {
 
 void RunCommand::summarize(lm::Run& run) const {
   const std::string out = run.folder().path().string();
-  const std::optional<lm::Evaluation> validation = run.validate();
+  const std::optional<lm::Validation> validation = run.validate();
   if (shared_.json) {
     JsonObject summary{{"out", out}, {"steps", run.trainer().steps_taken()}};
     if (validation) summary.insert(summary.end(), {{"val_loss", validation->loss}, {"val_tokens", validation->tokens}});
     print_json(summary);
   }
-  if (validation) {
-    say(text("validation loss ", std::round(validation->loss * 1e4) / 1e4, " over ", validation->tokens, " tokens"));
-  }
+  if (validation) say(describe(*validation));
 }
 
 void RunCommand::say(const std::string& line) const {

@@ -25,6 +25,8 @@ class RunCommand {
 
  private:
   void show(const lm::StepRecord& record);
+  void show(const lm::Validation& validation);
+  void print_while_training(const std::string& json);
   int train(lm::Run& run, std::string_view command);
   void summarize(lm::Run& run) const;
 

@@ -143,6 +143,10 @@ TEST_CASE("a chat template is found in a model's folder") {
   CHECK_EQ(found(), "none");
   configure(R"({"chat_template": "{{ bos_token }}|{{ eos_token }}", "bos_token": null, "eos_token": "E"})");
   CHECK_EQ(found(), "|E");
+  write_file(dir.path / "special_tokens_map.json", R"({"bos_token": "b", "eos_token": {"content": "e"}})");
+  CHECK_EQ(found(), "|E");
+  configure(R"({"chat_template": "{{ bos_token }}|{{ eos_token }}"})");
+  CHECK_EQ(found(), "b|e");
   configure(R"({"chat_template": [{"name": "rag", "template": "r"}]})");
   CHECK_ERROR(found(), "tokenizer_config.json", "default");
   configure(R"({"chat_template": [{"name": "rag", "template": "r"}, {"name": "default", "template": "{{ bos_token }}"}],

@@ -4,6 +4,7 @@
 #include <pullback/lm/text_files.h>
 #include <pullback/lm/unicode.h>
 
+#include <cmath>
 #include <set>
 
 #include "testing.h"
@@ -97,8 +98,11 @@ TEST_CASE("each epoch takes every example once, in an order that the seed sets")
 TEST_CASE("a loss curve keeps its title as text, and stays small") {
   std::vector<StepRecord> log;
   for (Index step = 1; step <= 50'000; ++step) log.push_back({step, 2});
-  const std::string svg = loss_curve("<b>&\x01\xFF", log, 2.5);
+  const std::string svg = loss_curve("<b>&\x01\xFF", log, {{10, 3, 1}, {20, NAN, 1}, {50'000, 2.5, 1}});
   CHECK(svg.find("&#60;b&#62;&#38;��<") != std::string::npos);
+  CHECK(svg.find("<circle") != svg.rfind("<circle"));
+  CHECK(svg.find("validation 2.5") != std::string::npos);
+  CHECK(svg.find("nan") == std::string::npos);
   CHECK(svg.size() < 20'000);
   CHECK(loss_curve("", {}).find("nan") == std::string::npos);
 }

@@ -109,13 +109,60 @@ DEVICE_TEST_CASE("finetune resumes bit for bit") {
   desk.refuses(Words{"train"} + resume, "one of pullback finetune");
   desk.refuses(Words{"finetune", "--lora-rank", "3"} + resume, "--lora-rank was 16");
   desk.refuses(Words{"finetune", "--model", tiny_qwen2() / "bnb-4bit"} + resume, "the weights differ");
+  desk.refuses(Words{"finetune", "--adapter", "whole"} + resume, "the weights differ");
+  const FolderCopy moved, retuned, stretched;
+  retuned.edit("model.safetensors", [](NamedTensors& tensors) {
+    std::swap(tensors.at("model.layers.0.mlp.up_proj.weight"), tensors.at("model.layers.0.mlp.gate_proj.weight"));
+  });
+  stretched.patch("config.json", R"({"rope_theta": 100})");
+  desk.refuses(Words{"finetune", "--model", retuned.path} + resume, "the weights differ");
+  desk.refuses(Words{"finetune", "--model", stretched.path} + resume, "config.json");
   write_file(desk.path / "other.jsonl", desk.chats);
   desk.refuses(Words{"finetune", "--data", "other.jsonl"} + resume, "the examples differ");
-  const std::vector<json> rest = json_lines(desk.run(Words{"finetune", "--recompute"} + resume).out);
+  const std::vector<json> rest =
+      json_lines(desk.run(Words{"finetune", "--recompute", "--model", moved.path} + resume).out);
   CHECK(rest.size() < whole.size());
   CHECK(rest.back().at("val_loss") == whole.back().at("val_loss"));
   CHECK(read_file(desk.path / "parts/adapter_model.safetensors") ==
         read_file(desk.path / "whole/adapter_model.safetensors"));
+}
+
+DEVICE_TEST_CASE("finetune validates after each epoch, which changes no step, and a resumed run keeps the results") {
+  const Desk desk(device);
+  const Words start =
+      finetune() + Words{"--batch", "1", "--val", "chats.jsonl", "--lora-dropout", "0.5", "--lr", "3e-3"};
+  const auto scores = [](const std::string& lines) {
+    std::map<int, double> found;
+    for (const json& line : json_lines(lines)) {
+      if (line.contains("after_step")) found[line.at("after_step")] = line.at("val_loss");
+    }
+    return found;
+  };
+  const std::map<int, double> printed = scores(desk.run(start + Words{"--out", "often"}).out);
+  REQUIRE(printed.size() == 2);
+  CHECK(printed.at(4) < printed.at(2));
+  CHECK(scores(desk.run(start + Words{"--out", "once", "--val-every", "0"}).out).empty());
+  CHECK(read_file(desk.path / "often/adapter_model.safetensors") ==
+        read_file(desk.path / "once/adapter_model.safetensors"));
+
+  const std::string log = read_file(desk.path / "often/log.jsonl");
+  CHECK(scores(log).size() == 3);
+  write_file(desk.path / "often/log.jsonl", log + "{\"after_step\":");
+  desk.run({"finetune", "--resume", "--out", "often"});
+  CHECK(read_file(desk.path / "often/log.jsonl") == log);
+}
+
+TEST_CASE("a run warns of data that teaches no stop, and of records read as text") {
+  const Desk desk;
+  const auto warns = [&](const Words& arguments, const char* words) {
+    return desk.run(arguments + Words{"--steps", "1"}).errors.find(words) != std::string::npos;
+  };
+  write_file(desk.path / "endless.jinja", "{% for m in messages %}{{ m.content }}\n{% endfor %}");
+  CHECK(warns(finetune() + Words{"--chat-template", "endless.jinja"}, "learn to stop"));
+  CHECK_FALSE(warns(finetune(), "learn to stop"));
+  CHECK(
+      warns({"train", "--data", "chats.jsonl", "--seq-len", "8", "--max-tokens", "0", "--out", "bytes"}, "plain text"));
+  CHECK_FALSE(warns(finetune("bytes"), "learn to stop"));
 }
 
 DEVICE_TEST_CASE("finetune --full writes a model of its base's kind") {
@@ -154,4 +201,7 @@ TEST_CASE("finetune shows masks and counts, and refuses bad input with nothing w
   CHECK_FALSE(std::filesystem::exists(desk.path / "out"));
   const FolderCopy model;
   desk.refuses(finetune(model.path) + Words{"--full", "--out", model.path}, "choose another --out");
+  write_file(desk.path / "tokenizer.json", "mine");
+  desk.refuses(finetune() + Words{"--full", "--out", "."}, "already holds a tokenizer.json");
+  CHECK(read_file(desk.path / "tokenizer.json") == "mine");
 }

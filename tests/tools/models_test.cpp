@@ -69,6 +69,32 @@ DEVICE_TEST_CASE("eval gives transformers' masks and loss on chats, and so does 
   desk.refuses(eval + Words{"--model", "merged", "--quant", "int8"}, "none, nf4");
 }
 
+TEST_CASE("eval tells records from text by their start, and opens a text with one token") {
+  const Desk desk;
+  const FolderCopy model;
+  model.patch("tokenizer_config.json", R"({"bos_token": "<|endoftext|>"})");
+  model.patch("tokenizer.json",
+              R"({"post_processor": {"type": "TemplateProcessing", "special_tokens": {"s": {"ids": [310]}},
+                                   "single": [{"SpecialToken": {"id": "s"}}, {"Sequence": {"id": "A"}}]}})");
+  for (const auto& [name, contents] : {std::pair{"text", "a"},
+                                       {"spaced", "\n{ \"text\": \"a\" }"},
+                                       {"array", "[\n  {\n    \"text\": \"a\"\n  }\n]"}}) {
+    write_file(desk.path / name, contents);
+    const std::string out = desk.run({"eval", "--model", model.path, "--data", name, "--device", "cpu", "--json"});
+    CHECK(json_lines(out).at(0).at("ids").dump() == "[310,64,312]");
+  }
+}
+
+TEST_CASE("a published model is sampled over all its rows, and its config.json may be UTF-16") {
+  const FolderCopy model;
+  std::string wide = "\xFF\xFE";
+  for (const char c : read_file(model.path / "config.json")) wide += {c, '\0'};
+  write_file(model.path / "config.json", wide);
+  const json reply = json::parse(Desk().run({"generate", "--model", model.path, "--prompt", "Hi", "--temperature",
+                                             "100", "--top-p", "1", "--device", "cpu", "--json"}));
+  CHECK(std::ranges::max(reply.at("ids").get<std::vector<int>>()) > 312);
+}
+
 TEST_CASE("generate applies the chat template, and prints only the answer") {
   const Desk desk;
   const Words model{"--model", tiny_qwen2()}, ask = model + Words{"--prompt", "Hi"};
@@ -86,6 +112,11 @@ TEST_CASE("generate applies the chat template, and prints only the answer") {
   write_file(desk.path / "own.jinja", "{{ tools[0].name }}{{ mood }}{{ messages[1].content }}{{ eos_token }}");
   CHECK(desk.prompt_of(ask + Words{"--messages", "chat.json", "--chat-template", "own.jinja", "--template-vars",
                                    R"({"mood": 7})"}) == "f7Hi<|im_end|>");
+  write_file(desk.path / "record.json", R"({"system": "S", "chat_template_kwargs": {"mood": 1, "pace": 2},
+                                           "messages": [{"role": "user", "content": "3"}]})");
+  write_file(desk.path / "own.jinja", "{{ messages[0].content }}{{ mood }}{{ pace }}");
+  CHECK(desk.prompt_of(model + Words{"--messages", "record.json", "--chat-template", "own.jinja", "--template-vars",
+                                     R"({"mood": 7})"}) == "S72");
 
   desk.refuses(Words{"generate", "--messages", "chat.json", "--system", "S"} + ask, "chat.json: it has a system");
   desk.refuses(Words{"generate", "--raw", "--system", "S"} + ask, "--raw");

@@ -1,5 +1,6 @@
 #include <pullback/io/file.h>
 #include <pullback/lm/chat_template.h>
+#include <pullback/lm/folders.h>
 #include <pullback/lm/jinja/evaluator.h>
 #include <pullback/lm/jinja/json.h>
 #include <pullback/lm/text_files.h>
@@ -10,7 +11,7 @@ namespace {
 namespace fs = std::filesystem;
 using namespace jinja;
 
-constexpr const char* config_name = "tokenizer_config.json";
+constexpr const char *config_name = "tokenizer_config.json", *older_name = "special_tokens_map.json";
 
 template <class F>
 auto naming(const std::string& name, F work) {
@@ -22,15 +23,8 @@ auto naming(const std::string& name, F work) {
   }
 }
 
-/// A broken link counts, so that reading it says what is wrong.
-bool is_present(const fs::path& path) {
-  std::error_code ignored;
-  return fs::exists(fs::symlink_status(path, ignored));
-}
-
-Value read_config(const fs::path& folder) {
-  const fs::path path = folder / config_name;
-  if (!is_present(path)) return {};
+Value read_if_there(const fs::path& path) {
+  if (!is_there(path)) return {};
   const std::string json = read_text(path);
   return naming(path.string(), [&] { return Value(parse_json(json).as_object()); });
 }
@@ -51,8 +45,8 @@ ChatTemplate::ChatTemplate(std::string source, std::string name) : source_(std::
 }
 
 std::optional<ChatTemplate> ChatTemplate::from_folder(const fs::path& folder) {
-  if (const fs::path file = folder / "chat_template.jinja"; is_present(file)) return from_file(file, folder);
-  const Value entry = read_config(folder)["chat_template"];
+  if (const fs::path file = folder / "chat_template.jinja"; is_there(file)) return from_file(file, folder);
+  const Value entry = read_if_there(folder / config_name)["chat_template"];
   if (entry.is_absent()) return std::nullopt;
   const std::string name = (folder / config_name).string() + ": chat_template";
   ChatTemplate found(naming(name, [&] { return default_template(entry); }), name);
@@ -79,12 +73,13 @@ ChatTemplate ChatTemplate::for_bytes() {
 }
 
 void ChatTemplate::read_special_tokens(const fs::path& folder) {
-  const Value config = read_config(folder);
+  const Value config = read_if_there(folder / config_name), older = read_if_there(folder / older_name);
   special_tokens_.clear();
   for (const char* name : {"bos_token", "eos_token", "pad_token", "unk_token"}) {
-    const Value entry = config[name], token = entry.is(Kind::object) ? entry["content"] : entry;
+    const bool is_older = config[name].is(Kind::undefined);
+    const Value entry = (is_older ? older : config)[name], token = entry.is(Kind::object) ? entry["content"] : entry;
     if (entry.is_absent()) continue;
-    require<InputError>(token.is(Kind::string), (folder / config_name).string(), ": ", name,
+    require<InputError>(token.is(Kind::string), (folder / (is_older ? older_name : config_name)).string(), ": ", name,
                         " must be a string, null or {\"content\": a string}");
     special_tokens_.emplace_back(name, token);
   }

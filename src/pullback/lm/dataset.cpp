@@ -15,7 +15,9 @@ void check(const Example& example) {
 }  // namespace
 
 std::vector<Token> tokenize(std::span<const std::string> documents, const Tokenizer& tokenizer) {
-  std::vector<Token> stream{tokenizer.end_of_text()};
+  const std::vector<Token> frame = tokenizer.encode("");
+  std::vector<Token> stream;
+  if (frame.empty() || frame.front() != tokenizer.start_of_text()) stream.push_back(tokenizer.end_of_text());
   for (const std::string& document : documents) {
     std::vector<Token> tokens = tokenizer.encode(document);
     tokens.push_back(tokenizer.end_of_text());

@@ -19,7 +19,7 @@ class Dataset {
   virtual Example at(Index index) const = 0;
 };
 
-/// The documents in one stream, with an end-of-text token before the first and after each.
+/// The documents in one stream, with an end-of-text token after each, and before the first unless it gets a BOS.
 std::vector<Token> tokenize(std::span<const std::string> documents, const Tokenizer& tokenizer);
 
 /// A hash that tells one stream from another.

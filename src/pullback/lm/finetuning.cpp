@@ -2,8 +2,8 @@
 #include <pullback/lm/folders.h>
 #include <pullback/lm/merge.h>
 
-#include <bit>
 #include <cmath>
+#include <cstring>
 #include <set>
 
 // NOLINTBEGIN(bugprone-unchecked-optional-access): the settings are filled before anything reads them.
@@ -68,15 +68,53 @@ Records hold_out(Records& records, double share, std::uint64_t seed) {
   return held;
 }
 
-/// Of the last norm and one projection, which is enough to tell one set of weights from another.
-std::uint64_t fingerprint_of(const ModelFolder& base) {
-  std::vector<Token> words;
-  for (const std::string& name : {std::string("model.norm.weight"), base.projections().rbegin()->first}) {
-    const Tensor values =
-        base.is_nf4(name, Quant::none) ? base.load_nf4(name, Device::cpu).absmax : base.load(name, {});
-    for (const double value : values.to_vector()) words.push_back(std::bit_cast<Token>(static_cast<float>(value)));
+/// Continues `hash`. It takes eight bytes at a time, since a model has billions.
+std::uint64_t hash_bytes(std::string_view bytes, std::uint64_t hash) {
+  const auto add = [&](const char* start, std::size_t count) {
+    std::uint64_t word = 0;
+    std::memcpy(&word, start, count);
+    hash = (hash ^ word) * 0x9E3779B97F4A7C15;
+    hash ^= hash >> 32;
+  };
+  for (; bytes.size() > 8; bytes.remove_prefix(8)) add(bytes.data(), 8);
+  if (!bytes.empty()) add(bytes.data(), bytes.size());
+  return hash;
+}
+
+/// Of the configuration and all the weights that a run starts from.
+std::uint64_t fingerprint_of(const ModelFiles& files) {
+  std::uint64_t hash = 0;
+  const auto add = [&](const fs::path& file) { hash = hash_bytes(MappedFile(file).bytes(), hash); };
+  if (const std::optional<Checkpoint>& checkpoint = files.base.checkpoint()) {
+    add(checkpoint->path());
+  } else {
+    add(files.base.path() / "config.json");
+    const Shards shards(files.base.path());
+    std::set<fs::path> weights;
+    for (const std::string& name : shards.names()) weights.insert(shards.file_of(name).path());
+    std::ranges::for_each(weights, add);
   }
-  return fingerprint(words);
+  if (!files.adapter) return hash;
+  for (const auto& [weight, shape] : files.base.projections()) {
+    const Lora lora = files.adapter->load(weight.substr(0, weight.rfind('.')));
+    if (!lora.a.defined()) continue;
+    for (const Tensor& matrix : {lora.a, lora.b}) {
+      hash = hash_bytes({static_cast<const char*>(matrix.address()), static_cast<std::size_t>(matrix.bytes())}, hash);
+    }
+  }
+  return hash;
+}
+
+/// A model takes its base's tokenizer, licence and the like along, under the same names.
+void require_room_for_model(const RunFolder& folder, const fs::path& base) {
+  const fs::path& out = folder.path();
+  std::error_code error;
+  for (fs::directory_iterator entry(out, error), end; !error && entry != end; entry.increment(error)) {
+    const fs::path name = entry->path().filename();
+    const bool is_models = name == "chat_template.jinja" || name == "model.safetensors" || is_there(base / name);
+    require<InputError>(!is_models || entry->path() == folder.settings(), out.string(), ": the folder already holds a ",
+                        name.string(), ", as the model does; choose another --out");
+  }
 }
 
 NamedTensors matrices_of(const Adapter& adapter, const Decoder& decoder) {
@@ -146,6 +184,7 @@ FinetuningRun::FinetuningRun(RunSettings settings, const RunOptions& options)
   set_default(s.weight_decay, 0);
   set_default(s.save_every, default_save_every);
   set_default(s.pack, true);
+  set_default(s.val_every, ceil_div(inputs_.training->size(), *s.batch * *s.accumulate));
   start({load(), inputs_.training, inputs_.validation, "fine-tuning on " + fs::path(*s.data).filename().string(),
          most_warmup, beta2},
         options);
@@ -158,16 +197,18 @@ FinetuningRun::FinetuningRun(RunSettings settings, const RunOptions& options)
 }
 
 FinetuningInputs FinetuningRun::read_inputs(bool resume) {
-  for (const char* name : {"adapter_config.json", "config.json", checkpoint_name}) {
+  for (const char* name : {"adapter_config.json", "adapter_model.safetensors", "config.json", checkpoint_name}) {
     require<InputError>(resume || !is_there(folder_.path() / name), folder_.path().string(),
                         ": the folder already holds a model's or an adapter's ", name, "; choose another --out");
   }
   FinetuningInputs inputs = FinetuningInputs::read(settings_);
+  if (!resume && !inputs.lora) require_room_for_model(folder_, inputs.files.base.path());
   const auto require_same = [](std::optional<std::uint64_t>& saved, std::uint64_t hash, const char* difference) {
     require<InputError>(saved.value_or(hash) == hash, difference, " that the run began with");
     saved = hash;
   };
-  require_same(settings_.model_hash, fingerprint_of(inputs.files.base), "--model: the weights differ from those");
+  require_same(settings_.model_hash, fingerprint_of(inputs.files),
+               "--model or --adapter: config.json or the weights differ from those");
   require_same(settings_.data_hash, inputs.training->fingerprint(), "--data: the examples differ from those");
   require_same(settings_.val_hash, inputs.validation ? inputs.validation->fingerprint() : 0,
                "--val: the held-out examples differ from those");

@@ -6,6 +6,18 @@
 #include <numeric>
 
 namespace pb::lm {
+namespace {
+
+/// `train` pads a vocabulary, perhaps widely, with rows that spell nothing. A published model is sampled over all its
+/// rows, as transformers does.
+Index rows_to_sample(const Model& model) {
+  const DecoderConfig& config = model.decoder.config();
+  const bool is_ours = config.context > 0 || dynamic_cast<const ByteTokenizer*>(model.tokenizer.get()) != nullptr;
+  return is_ours ? model.tokenizer->size() : config.vocabulary;
+}
+
+}  // namespace
+
 void check(const SamplingOptions& o) {
   require<InputError>(o.max_tokens >= 0, "max-tokens must not be negative, got ", o.max_tokens);
   require<InputError>(std::isfinite(o.temperature) && o.temperature >= 0, "temperature must be 0 or more, got ",
@@ -45,6 +57,7 @@ std::vector<Token> generate(const Model& model, std::span<const Token> prompt, c
   const Untaped untaped;
   const Token end = model.tokenizer->end_of_text();
   const Token start = model.tokenizer->start_of_text().value_or(end);
+  const Index rows = rows_to_sample(model);
   std::vector<Token> drawn;
   Cache cache;
   std::span<const Token> unseen = prompt.empty() ? std::span(&start, 1) : prompt;
@@ -53,7 +66,7 @@ std::vector<Token> generate(const Model& model, std::span<const Token> prompt, c
     const Tensor hidden = model.decoder(tensor(unseen, {1, count}, model.decoder.options().device), {.cache = &cache});
     const Tensor logits = model.decoder.logits(hidden.narrowed(1, count - 1, 1));
     const double uniform = unit_interval(philox(options.seed, 0, drawn.size()).word[0]);
-    const Token token = sample(logits.narrowed(-1, 0, model.tokenizer->size()).to_vector(), options, uniform);
+    const Token token = sample(logits.narrowed(-1, 0, rows).to_vector(), options, uniform);
     if (token == end || std::ranges::count(model.stop_tokens, token) > 0) break;
     unseen = std::span(&drawn.emplace_back(token), 1);
     if (on_token) on_token(token);

@@ -1,6 +1,6 @@
-#include <pullback/io/file.h>
 #include <pullback/lm/folders.h>
 #include <pullback/lm/json_fields.h>
+#include <pullback/lm/text_files.h>
 
 #include <nlohmann/json.hpp>
 
@@ -55,7 +55,7 @@ JsonFields::JsonFields(std::string_view source, const std::string& origin) : pla
   require<InputError>(tree_->root.is_object(), place_, "expected a JSON object, got ", tree_->root.type_name());
 }
 
-JsonFields JsonFields::read(const std::filesystem::path& file) { return {read_file(file), file.string()}; }
+JsonFields JsonFields::read(const std::filesystem::path& file) { return {read_text(file), file.string()}; }
 
 JsonFields JsonFields::read_if_there(const std::filesystem::path& file) {
   return is_there(file) ? read(file) : JsonFields("{}", file.string());

@@ -46,9 +46,10 @@ std::string label(double x, double y, const char* anchor, std::string_view words
 
 }  // namespace
 
-std::string loss_curve(std::string_view title, std::span<const StepRecord> log, std::optional<double> val_loss) {
-  if (val_loss && !std::isfinite(*val_loss)) val_loss.reset();
-  double highest = val_loss.value_or(0);
+std::string loss_curve(std::string_view title, std::span<const StepRecord> log, std::vector<Validation> marks) {
+  std::erase_if(marks, [](const Validation& mark) { return !std::isfinite(mark.loss); });
+  double highest = 0;
+  for (const Validation& mark : marks) highest = std::max(highest, mark.loss);
   for (const StepRecord& record : log) highest = std::max(highest, record.loss);
   const double last = log.empty() ? 0 : static_cast<double>(log.back().step);
   const Axis steps(last, 1), losses(highest, 1e-3);
@@ -82,13 +83,15 @@ std::string loss_curve(std::string_view title, std::span<const StepRecord> log, 
   }
   svg += fmt::format("<polyline points='{}' fill='none' stroke='#1f64b4' stroke-width='1.5'/>\n", points);
   if (!log.empty()) {
-    svg += label(right - (val_loss ? 130 : 0), top - 10, "end", fmt::format("training {:.4g}", log.back().loss),
+    svg += label(right - (marks.empty() ? 0 : 130), top - 10, "end", fmt::format("training {:.4g}", log.back().loss),
                  "#1f64b4");
   }
-  if (val_loss) {
-    svg += fmt::format("<circle cx='{:.1f}' cy='{:.1f}' r='4' fill='#c8500a'/>\n", x(last), y(*val_loss));
-    svg += label(right, top - 10, "end", fmt::format("validation {:.4g}", *val_loss), "#c8500a");
+  for (const Validation& mark : marks) {
+    svg += fmt::format("<circle cx='{:.1f}' cy='{:.1f}' r='4' fill='#c8500a'/>\n", x(static_cast<double>(mark.step)),
+                       y(mark.loss));
   }
+  if (!marks.empty())
+    svg += label(right, top - 10, "end", fmt::format("validation {:.4g}", marks.back().loss), "#c8500a");
   return svg + "</svg>\n";
 }
 

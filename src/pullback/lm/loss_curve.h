@@ -5,8 +5,14 @@
 
 namespace pb::lm {
 
-/// An SVG plot of the loss against the step, with the validation loss marked at the last step. `title` may be any
-/// bytes.
-std::string loss_curve(std::string_view title, std::span<const StepRecord> log, std::optional<double> val_loss = {});
+/// The score on the held-out data, once `step` updates were made.
+struct Validation {
+  Index step = 0;
+  double loss = 0;
+  Index tokens = 0;
+};
+
+/// An SVG plot of the loss against the step, with a mark for each validation. `title` may be any bytes.
+std::string loss_curve(std::string_view title, std::span<const StepRecord> log, std::vector<Validation> marks = {});
 
 }  // namespace pb::lm

@@ -19,6 +19,7 @@ Value message(const char* role, const std::string& content) {
 Chat make_chat(const ChatRequest& request) {
   List messages;
   std::string tools;
+  Members variables;
   if (request.messages) {
     const std::string json = read_text(*request.messages);
     try {
@@ -29,6 +30,10 @@ Chat make_chat(const ChatRequest& request) {
       require<InputError>(!request.system || alone.size() == 0 || alone.role(0) != "system",
                           "it has a system message already; leave out --system");
       messages = list.as_list();
+      if (all["system"].truthy() && !request.system && (alone.size() == 0 || alone.role(0) != "system")) {
+        messages.insert(messages.begin(), message("system", all["system"].as_string()));
+      }
+      if (const Value given = all["chat_template_kwargs"]; !given.is_absent()) variables = given.as_object();
     } catch (InputError& error) {
       error.wrap(request.messages->string() + ": ");
       throw;
@@ -38,7 +43,13 @@ Chat make_chat(const ChatRequest& request) {
   require<InputError>(!messages.empty(),
                       "there is nothing to answer: give --prompt or --messages, or --raw for plain text");
   if (request.system) messages.insert(messages.begin(), message("system", *request.system));
-  return Chat(dump_json(Value(std::move(messages))), tools, request.variables.value_or(""));
+  if (request.variables && !request.variables->empty()) {
+    const Chat checked("", "", *request.variables);
+    if (const Value given = parse_json(*request.variables); !given.is_absent()) {
+      variables.insert(variables.end(), given.as_object().begin(), given.as_object().end());
+    }
+  }
+  return Chat(dump_json(Value(std::move(messages))), tools, dump_json(Value(std::move(variables))));
 }
 
 std::optional<Token> end_of_turn(const ChatTemplate& chat_template, const Tokenizer& tokenizer) {

@@ -9,7 +9,8 @@ namespace pb::lm {
 /// The parts of a conversation, in their order.
 struct ChatRequest {
   std::optional<std::string> system{};
-  /// A JSON file: a list of messages, or an object with `messages` and perhaps `tools`.
+  /// A JSON file: a list of messages, or an object with `messages` and perhaps `system`, `tools` and
+  /// `chat_template_kwargs`, which yield to the other members.
   std::optional<std::filesystem::path> messages{};
   std::optional<std::string> prompt{};     ///< A last message from the user.
   std::optional<std::string> variables{};  ///< For the template, as a JSON object.

@@ -94,7 +94,7 @@ RecordDataset::RecordDataset(const Records& records, const Tokenizer& tokenizer,
       } else if (chat_template) {
         examples = chat_examples(*record.chat, *chat_template, tokenizer);
       } else {
-        fail<InputError>("it is a chat, but the model has no chat template; supply one");
+        fail<InputError>("it is a chat, but the model has no chat template; give one with --chat-template");
       }
       dropped_ += examples.empty() ? 1 : 0;
       for (Example& example : examples) add(std::move(example), record.line, max_tokens);

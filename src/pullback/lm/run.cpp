@@ -1,5 +1,6 @@
 #include <pullback/core/settings.h>
-#include <pullback/lm/loss_curve.h>
+#include <pullback/lm/evaluate.h>
+#include <pullback/lm/json_fields.h>
 #include <pullback/lm/run.h>
 
 #include <cerrno>
@@ -13,7 +14,24 @@ namespace fs = std::filesystem;
 
 std::string json_number(double value) { return std::isfinite(value) ? to_string(value) : "null"; }
 
+/// The validations in a log, by step. A crash may have cut its last line short.
+std::map<Index, Validation> read_validations(const fs::path& log) {
+  std::map<Index, Validation> found;
+  std::ifstream lines(log);
+  for (std::string line; std::getline(lines, line);) {
+    if (!line.starts_with("{\"after_step\":") || !line.ends_with('}')) continue;
+    const JsonFields fields(line, log.string());
+    const Index step = fields.integer("after_step");
+    found[step] = {step, fields.number("val_loss", NAN), fields.integer("val_tokens")};
+  }
+  return found;
+}
+
 }  // namespace
+
+std::string to_json(const Validation& v) {
+  return text("{\"after_step\":", v.step, ",\"val_loss\":", json_number(v.loss), ",\"val_tokens\":", v.tokens, '}');
+}
 
 std::string to_json(const StepRecord& r) {
   return text("{\"step\":", r.step, ",\"loss\":", json_number(r.loss), ",\"grad_norm\":", json_number(r.grad_norm),
@@ -51,6 +69,7 @@ Run::Run(RunSettings settings, const RunOptions& options, RunKind kind)
 void Run::start(Plan plan, const RunOptions& options) {
   model_ = std::make_unique<Model>(std::move(plan.model));
   validation_ = std::move(plan.validation);
+  on_validation_ = options.on_validation;
   title_ = std::move(plan.title);
   RunSettings& s = settings_;
   const auto steps_per_epoch = static_cast<double>(ceil_div(plan.training->size(), *s.batch * *s.accumulate));
@@ -78,19 +97,32 @@ void Run::start(Plan plan, const RunOptions& options) {
     if (std::error_code ignored; fs::exists(folder_.checkpoint(), ignored))
       trainer_->resume(Checkpoint(folder_.checkpoint()));
     saved_step_ = trainer_->steps_taken();
-    std::string lines;
-    for (const StepRecord& record : trainer_->log()) lines += to_json(record) + '\n';
-    write_file(folder_.log(), lines);
+    restore_log();
   }
 }
 
+void Run::restore_log() {
+  const std::map<Index, Validation> earlier = read_validations(folder_.log());
+  std::string lines;
+  for (const StepRecord& record : trainer_->log()) {
+    lines += to_json(record) + '\n';
+    if (const auto found = earlier.find(record.step); found != earlier.end() && record.step < *settings_.steps) {
+      lines += to_json(validations_.emplace_back(found->second)) + '\n';
+    }
+  }
+  write_file(folder_.log(), lines);
+}
+
 void Run::train(const std::function<bool()>& stop) {
-  const Index every = *settings_.save_every;
+  const auto is_due = [&](Index every) { return every > 0 && trainer_->steps_taken() % every == 0; };
   model_->decoder.set_training();
   try {
     while (!trainer_->finished() && !(stop && stop())) {
       trainer_->step();
-      if (every > 0 && trainer_->steps_taken() % every == 0) save();
+      if (is_due(settings_.val_every.value_or(0)) && !trainer_->finished()) {
+        if (const auto result = validate(); result && on_validation_) on_validation_(*result);
+      }
+      if (is_due(*settings_.save_every)) save();
     }
     model_->decoder.set_training(false);
     save();
@@ -108,18 +140,21 @@ void Run::save() {
   write_curve();
 }
 
-std::optional<Evaluation> Run::validate() {
+std::optional<Validation> Run::validate() {
   if (!validation_ || validation_->size() == 0) return std::nullopt;
-  model_->decoder.set_training(false);
-  const Evaluation result = evaluate(model_->decoder, *validation_, *settings_.batch);
-  append_to_log(text("{\"val_loss\":", json_number(result.loss), ",\"val_tokens\":", result.tokens, '}'));
-  write_curve(result.loss);
-  return result;
+  trainer_->flush();
+  Decoder& decoder = model_->decoder;
+  const bool was_training = decoder.is_training();
+  decoder.set_training(false);
+  const auto [loss, tokens] = evaluate(decoder, *validation_, *settings_.batch);
+  decoder.set_training(was_training);
+  validations_.push_back({trainer_->steps_taken(), loss, tokens});
+  append_to_log(to_json(validations_.back()));
+  write_curve();
+  return validations_.back();
 }
 
-void Run::write_curve(std::optional<double> val_loss) const {
-  write_file(folder_.curve(), loss_curve(title_, trainer_->log(), val_loss));
-}
+void Run::write_curve() const { write_file(folder_.curve(), loss_curve(title_, trainer_->log(), validations_)); }
 
 void Run::append_to_log(const std::string& line) {
   if (!log_.is_open()) log_.open(folder_.log(), std::ios::app);

@@ -1,7 +1,7 @@
 // What every training run does: it keeps a folder, logs, saves and resumes.
 #pragma once
 
-#include <pullback/lm/evaluate.h>
+#include <pullback/lm/loss_curve.h>
 #include <pullback/lm/run_folder.h>
 #include <pullback/lm/run_settings.h>
 #include <pullback/lm/trainer.h>
@@ -15,10 +15,12 @@ struct RunOptions {
   bool resume = false;
   std::string_view default_text;  ///< The data if the settings name none. A resumed run reads its own copy.
   Trainer::StepCallback on_step;
+  std::function<void(const Validation&)> on_validation;  ///< Sees those that `Run::train` makes.
 };
 
 /// A line of a run's log: a JSON object, in which a number that is not finite is null.
 std::string to_json(const StepRecord& record);
+std::string to_json(const Validation& validation);
 
 /// See `PretrainingRun` and `FinetuningRun`.
 class Run : Pinned {
@@ -31,10 +33,10 @@ class Run : Pinned {
   const Model& model() const { return *model_; }
   const Trainer& trainer() const { return *trainer_; }
 
-  /// Trains to the last step, or until `stop` returns true, and saves.
+  /// Trains to the last step, or until `stop` returns true, and saves. It validates on the way, but not at the end.
   void train(const std::function<bool()>& stop = {});
   /// Scores the held-out data, if there is any, and adds the result to the log and the curve.
-  std::optional<Evaluation> validate();
+  std::optional<Validation> validate();
 
  protected:
   struct Plan {
@@ -58,11 +60,14 @@ class Run : Pinned {
 
  private:
   void save();
-  void write_curve(std::optional<double> val_loss = {}) const;
+  void restore_log();
+  void write_curve() const;
   void append_to_log(const std::string& line);
 
   std::unique_ptr<Model> model_;
   std::shared_ptr<const Dataset> validation_;
+  std::vector<Validation> validations_;
+  std::function<void(const Validation&)> on_validation_;
   std::string title_;
   Index saved_step_ = 0;
   std::ofstream log_;

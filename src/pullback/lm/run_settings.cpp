@@ -44,6 +44,7 @@ void for_each_setting(const F& f) {
   f("val", &S::val, false);
   f("tokenizer", &S::tokenizer, false);
   f("save-every", &S::save_every, false);
+  f("val-every", &S::val_every, false);
   f("device", &S::device, false);
   f("recompute", &S::recompute, false);
   f("deterministic", &S::deterministic, false);
@@ -91,6 +92,7 @@ void RunSettings::check() const {
   require_at_least("--seq-len", seq_len, 1);
   require_at_least("--warmup", warmup, 0);
   require_at_least("--save-every", save_every, 0);
+  require_at_least("--val-every", val_every, 0);
   require_at_least("--weight-decay", weight_decay, 0);
   require_at_least("--clip", clip, 0);
   require_at_least("--lora-rank", lora_rank, 1);

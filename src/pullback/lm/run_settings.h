@@ -26,7 +26,7 @@ struct RunSettings {
 
   // These may change. Files may move, since only their contents count.
   std::optional<std::string> data, val, tokenizer, model, adapter, chat_template;
-  std::optional<Index> save_every;
+  std::optional<Index> save_every, val_every;
   std::optional<Device> device;
   std::optional<bool> recompute, deterministic, pack;
 

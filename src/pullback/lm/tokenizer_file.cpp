@@ -1,6 +1,7 @@
 // Reads tokenizer.json. A definition is that file on one line, with "bos_token" and "eos_token" added.
 #include <pullback/io/file.h>
 #include <pullback/lm/bpe_tokenizer.h>
+#include <pullback/lm/folders.h>
 #include <pullback/lm/nfc.h>
 #include <pullback/lm/text_files.h>
 #include <pullback/lm/unicode.h>
@@ -277,10 +278,7 @@ class Reader {
   bool byte_level_ = false;
 };
 
-Json read_if_there(const fs::path& file) {
-  std::error_code ignored;
-  return fs::exists(fs::symlink_status(file, ignored)) ? read_object(file) : Json::object();
-}
+Json read_if_there(const fs::path& file) { return is_there(file) ? read_object(file) : Json::object(); }
 
 /// The name or the id of `key`, "bos_token" or "eos_token"; null if there is none. Older folders, such as GPT-2's,
 /// leave it out of tokenizer_config.json.
@@ -315,7 +313,8 @@ std::shared_ptr<const Tokenizer> load_tokenizer(const fs::path& folder) {
   const Json config = read_if_there(config_path);
   for (const char* key : {"bos_token", "eos_token"}) file[key] = special_token(folder, config, key);
   within(config_path.string(), [&] {
-    require<InputError>(!file["eos_token"].is_null(), "no eos_token is named");
+    require<InputError>(!file["eos_token"].is_null(),
+                        R"(no eos_token is named; add one, as in {"eos_token": "<|endoftext|>"})");
     refuse_if_set(config, {"add_prefix_space", "split_special_tokens"});
     within("added_tokens_decoder", [&] { add_configured_tokens(config, file["added_tokens"]); });
   });
