@@ -221,9 +221,9 @@ class Comparison:
         self.judge(what, worst("grad_norm", norms), STEP_BOUND)
 
     def compare_qlora(self) -> None:
-        """Trains and merges. The default batch would give so few records too few steps."""
+        """Trains and merges."""
         adapter, merged = self.scratch / "qlora", self.scratch / "merged"
-        steps = self.finetune(adapter, TRAINING, "--batch", 2)
+        steps = self.finetune(adapter, TRAINING)
         first, last = steps[0]["loss"], steps[-1]["loss"]
         print(f"      QLoRA: {len(steps)} steps, loss from {first:.3f} to {last:.3f}")
         unchanged = 0

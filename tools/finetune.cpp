@@ -73,7 +73,7 @@ struct Finetune : RunCommand {
         option("--lora-targets", s.lora_targets, "Projections to adapt, such as q_proj,v_proj (default: all seven)"),
         option("--epochs", s.epochs, "Passes over the data (default: 3)"),
         option("--steps", s.steps, "Updates to make, in place of --epochs"),
-        option("--batch", s.batch, "Examples in a micro-batch (default: 8)"),
+        option("--batch", s.batch, "Examples in a micro-batch (default: 8, or fewer for a small file)"),
         option("--seq-len", s.seq_len, "Tokens that the model reads of an example, at most (default: 2048)"),
         option("--no-packing", no_packing, "Pad a micro-batch's examples, instead of joining them in one row"),
         option("--lr", s.lr, "The peak learning rate (default: 2e-4; 2e-5 for --full on a Hugging Face model)"),

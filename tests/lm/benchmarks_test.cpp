@@ -3,6 +3,8 @@
 #include <pullback/lm/benchmarks.h>
 #include <pullback/lm/dataset.h>
 #include <pullback/nn/accumulator.h>
+#include <pullback/ops/arithmetic.h>
+#include <pullback/ops/reduce.h>
 
 #include "nondeterministic.h"
 #include "testing.h"
@@ -36,9 +38,13 @@ NamedTensors gradients(const lm::Decoder& decoder, std::span<const lm::Example> 
   return all;
 }
 
+struct Errors {
+  double worst_tensor = 0, whole = 0;
+};
+
 /// A step over packed examples, against a more precise copy of the model that takes them one at a time.
-void check_step(const lm::DecoderConfig& config, Index batch, Index length, TensorOptions tested, TensorOptions precise,
-                double tolerance) {
+Errors errors_of_step(const lm::DecoderConfig& config, Index batch, Index length, TensorOptions tested,
+                      TensorOptions precise) {
   const std::vector<lm::Example> examples = random_examples(batch, length, config.vocabulary);
   const lm::Decoder decoder = lm::random_adapted_decoder(config, lm::Quant::nf4, tested);
   const lm::Decoder reference = lm::random_adapted_decoder(config, lm::Quant::nf4, precise);
@@ -46,14 +52,20 @@ void check_step(const lm::DecoderConfig& config, Index batch, Index length, Tens
   const NamedTensors got = gradients(decoder, examples, examples.size());
   const NamedTensors expected = gradients(reference, examples, 1);
   CHECK_EQ(got.size(), 14 * config.layers.size() + 1);
-  double worst = 0;
+  double worst = 0, wrong = 0, all = 0;
   for (const auto& [name, gradient] : got) {
+    const double error = testing::relative_error(gradient, expected.at(name));
+    const double squares = sum(expected.at(name) * expected.at(name)).item();
     INFO(name);
-    CHECK(std::ranges::any_of(gradient.to_vector(), [](double value) { return value != 0; }));
-    worst = std::max(worst, testing::relative_error(gradient, expected.at(name)));
+    CHECK_GT(squares, 0);
+    worst = std::max(worst, error);
+    if (name == "loss") continue;
+    wrong += error * error * squares;
+    all += squares;
   }
-  MESSAGE("the worst gradient is off by ", worst);
-  CHECK_LE(worst, tolerance);
+  MESSAGE(config.layers.size(), " layers: the worst tensor is off by ", worst, ", the whole by ",
+          std::sqrt(wrong / all));
+  return {worst, std::sqrt(wrong / all)};
 }
 
 }  // namespace
@@ -63,10 +75,15 @@ TEST_CASE("every matrix of a benchmark's adapter gets a gradient") {
   config.vocabulary = config.ffn = config.width = 32;
   config.head_size = 4;
   config.layers.resize(2);
-  check_step(config, 2, 9, {DType::fp32}, {DType::fp64}, 1e-4);
+  CHECK_LE(errors_of_step(config, 2, 9, {DType::fp32}, {DType::fp64}).worst_tensor, 1e-4);
 }
 
 LARGE_TEST_CASE("the step of qlora_long has the gradients of fp32") {
   const testing::Nondeterministic as_timed;
-  check_step(lm::qwen2_1_5b(), 4, 2048, {DType::bf16, Device::cuda}, {DType::fp32, Device::cuda}, 5e-2);
+  const TensorOptions bf16{DType::bf16, Device::cuda}, fp32{DType::fp32, Device::cuda};
+  lm::DecoderConfig config = lm::qwen2_1_5b();
+  // Roundings add up from layer to layer, so each tensor is judged in one layer, and the gradient as a whole in all.
+  CHECK_LE(errors_of_step(config, 4, 2048, bf16, fp32).whole, 5e-2);
+  config.layers.resize(1);
+  CHECK_LE(errors_of_step(config, 4, 2048, bf16, fp32).worst_tensor, 2e-2);
 }

@@ -205,3 +205,29 @@ TEST_CASE("finetune shows masks and counts, and refuses bad input with nothing w
   desk.refuses(finetune() + Words{"--full", "--out", "."}, "already holds a tokenizer.json");
   CHECK(read_file(desk.path / "tokenizer.json") == "mine");
 }
+
+TEST_CASE("a small file gets enough steps from the defaults") {
+  const Desk desk;
+  std::string lines;
+  for (int i = 0; i < 48; ++i) lines += json{{"text", text("line ", i)}}.dump() + '\n';
+  write_file(desk.path / "chats.jsonl", lines);
+  const auto steps = [&](const Words& more) {
+    return std::ranges::count_if(json_lines(desk.run(finetune() + more).out),
+                                 [](const json& line) { return line.contains("grad_norm"); });
+  };
+  CHECK_EQ(steps({"--out", "own"}), 72);
+  CHECK_EQ(steps({"--out", "given", "--epochs", "1"}), 6);
+}
+
+TEST_CASE("a whole model stops where the template that it was tuned with ends a turn") {
+  const Desk desk;
+  std::filesystem::copy(tiny_qwen2(), desk.path / "base");
+  const int end = read_json(tiny_qwen2() / "generation_config.json").at("eos_token_id"), other = end - 1;
+  std::filesystem::remove(desk.path / "base" / "generation_config.json");
+  write_file(desk.path / "base" / "generation_config.json", json{{"eos_token_id", other}, {"top_k", 7}}.dump());
+  desk.run(finetune("base") + Words{"--out", "adapter", "--steps", "1"});
+  REQUIRE(Process(desk.path, {"merge", "--model", "base", "--adapter", "adapter", "--out", "merged"}).finish().status ==
+          0);
+  CHECK_EQ(read_json(desk.path / "merged" / "generation_config.json"),
+           json{{"eos_token_id", {other, end}}, {"top_k", 7}});
+}

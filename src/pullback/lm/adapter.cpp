@@ -54,7 +54,23 @@ AdapterBase read_base(const JsonFields& fields, const fs::path& record_file) {
   return base;
 }
 
+void check_targets(const LoraConfig& config, const std::vector<std::string>& projections) {
+  require<InputError>(!config.targets.empty(), "LoRA: there are no targets");
+  std::set<std::string> known;
+  for (const std::string& name : projections) known.insert(name.substr(name.rfind('.') + 1));
+  for (const std::string& target : config.targets) {
+    require<InputError>(std::ranges::any_of(projections, [&](const auto& name) { return matches(name, target); }),
+                        "LoRA: there is no projection \"", target, "\"; the projections are ", comma_separated(known));
+  }
+}
+
 }  // namespace
+
+void check_targets(const LoraConfig& config, const ModelFolder& model) {
+  std::vector<std::string> names;
+  for (const auto& [weight, shape] : model.projections()) names.push_back(weight.substr(0, weight.rfind('.')));
+  check_targets(config, names);
+}
 
 double LoraConfig::scale() const {
   return alpha / (rank_stabilized ? std::sqrt(static_cast<double>(rank)) : static_cast<double>(rank));
@@ -69,16 +85,12 @@ void add_lora(const Decoder& decoder, const LoraConfig& config) {
   require<InputError>(std::isfinite(config.alpha), "LoRA: alpha must be finite, got ", config.alpha);
   require<InputError>(config.dropout >= 0 && config.dropout <= 1, "LoRA: dropout must be from 0 to 1, got ",
                       config.dropout);
-  require<InputError>(!config.targets.empty(), "LoRA: there are no targets");
-  std::set<std::string> known;
+  std::vector<std::string> names;
   for (const auto& [name, projection] : decoder.projections()) {
     require(!projection->lora().a.defined(), "LoRA: the model has an adapter already");
-    known.insert(name.substr(name.rfind('.') + 1));
+    names.push_back(name);
   }
-  for (const std::string& target : config.targets) {
-    require<InputError>(std::ranges::any_of(decoder.projections(), [&](auto& p) { return matches(p.first, target); }),
-                        "LoRA: there is no projection \"", target, "\"; the projections are ", comma_separated(known));
-  }
+  check_targets(config, names);
   decoder.set_frozen();
   for (const auto& [name, projection] : decoder.projections()) {
     if (config.adapts(name)) projection->add_lora(config.rank, config.scale(), config.dropout);

@@ -23,6 +23,9 @@ struct AdapterBase {
   std::optional<std::string> chat_template{};
 };
 
+/// A target that names no projection of the model is an `InputError`. No weight is read.
+void check_targets(const LoraConfig& config, const ModelFolder& model);
+
 /// Freezes the decoder, and gives its targets new matrices, which change no output yet. A target that names no
 /// projection is an `InputError`.
 void add_lora(const Decoder& decoder, const LoraConfig& config);

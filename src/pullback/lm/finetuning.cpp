@@ -20,6 +20,11 @@ double default_lr(const FinetuningInputs& inputs) {
   return inputs.lora || inputs.files.base.checkpoint() ? 2e-4 : 2e-5;
 }
 
+/// An adapter learns little in fewer than about 64 steps, so a small file gets a small batch.
+Index batch_for(Index examples) {
+  return std::clamp<Index>(static_cast<Index>(default_epochs) * examples / 64, 1, default_batch);
+}
+
 std::set<std::string> split_names(std::string_view list) {
   std::set<std::string> names;
   for (std::size_t start = 0; start < list.size();) {
@@ -51,6 +56,7 @@ LoraConfig choose_lora(RunSettings& s, const ModelFiles& files) {
   config.rank = *s.lora_rank;
   config.alpha = *s.lora_alpha;
   config.targets.assign(targets.begin(), targets.end());
+  check_targets(config, files.base);
   return config;
 }
 
@@ -178,8 +184,9 @@ FinetuningInputs FinetuningInputs::read(RunSettings& s) {
 FinetuningRun::FinetuningRun(RunSettings settings, const RunOptions& options)
     : Run(std::move(settings), options, RunKind::finetuning), inputs_(read_inputs(options.resume)) {
   RunSettings& s = settings_;
+  const bool sizes_itself = !s.steps && !s.epochs;
   if (!s.steps) set_default(s.epochs, default_epochs);
-  set_default(s.batch, default_batch);
+  set_default(s.batch, sizes_itself ? batch_for(inputs_.training->size() / *s.accumulate) : default_batch);
   set_default(s.lr, default_lr(inputs_));
   set_default(s.weight_decay, 0);
   set_default(s.save_every, default_save_every);

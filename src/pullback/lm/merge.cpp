@@ -2,6 +2,7 @@
 #include <pullback/lm/folders.h>
 #include <pullback/lm/merge.h>
 #include <pullback/lm/model_files.h>
+#include <pullback/lm/prompt.h>
 #include <pullback/ops/arithmetic.h>
 #include <pullback/ops/matmul.h>
 
@@ -25,6 +26,19 @@ Tensor merged(const ModelFiles& files, const std::string& name, DType dtype) {
   return lora.a.defined() ? (weight + lora.scale * matmul(lora.b, lora.a)).copy({dtype}) : weight;
 }
 
+/// A new one, if the base's would not stop other programs where this template ends a turn.
+std::optional<std::string> generation_config(const ModelFolder& base, const std::string& chat) {
+  ChatTemplate chat_template(chat, "the chat template");
+  chat_template.read_special_tokens(base.path());
+  const std::optional<Token> end = end_of_turn(chat_template, *base.tokenizer());
+  std::vector<Index> stops(base.stop_tokens().begin(), base.stop_tokens().end());
+  if (!end || std::ranges::count(stops, *end) > 0) return std::nullopt;
+  stops.push_back(*end);
+  JsonFields fields = JsonFields::read_if_there(base.path() / "generation_config.json");
+  fields.set("eos_token_id", stops);
+  return fields.dump();
+}
+
 /// Every file but the weights, by name.
 std::map<std::string, std::string> small_files(const ModelFolder& base, const std::optional<std::string>& chat,
                                                DType dtype) {
@@ -42,6 +56,9 @@ std::map<std::string, std::string> small_files(const ModelFolder& base, const st
     }
   }
   if (base.checkpoint()) return all;
+  if (const std::optional<std::string> config = chat ? generation_config(base, *chat) : std::nullopt) {
+    all["generation_config.json"] = *config;
+  }
   JsonFields config = JsonFields::read(folder / "config.json");
   config.erase("quantization_config");
   const std::string dtype_name = dtype == DType::bf16 ? "bfloat16" : "float32";
