@@ -5,6 +5,7 @@
 #include <pullback/check/execute.h>
 #include <pullback/core/generator.h>
 #include <pullback/ops/arithmetic.h>
+#include <pullback/ops/mla.h>
 #include <pullback/ops/random.h>
 #include <pullback/ops/reduce.h>
 #include <pullback/ops/unary.h>
@@ -137,6 +138,44 @@ Workload op_overhead(TensorOptions options) {
   return made;
 }
 
+/// `mla_q_rope_` and `mla_kv_assemble`, as a layer of 80 query heads and 16 key heads calls them.
+template <bool Backward>
+Workload mla_glue(TensorOptions options) {
+  constexpr Index batch = 8, tokens = 4096, q_heads = 80, kv_heads = 16, d_nope = 128, rotary = 64, d_v = 128;
+  const auto draw = [=](const Shape& shape) { return normal(shape, options, 0, 0.5); };
+  const Tensor q = draw({batch, tokens, q_heads, d_nope + rotary}), k_pe = draw({batch, tokens, rotary});
+  const Tensor kv_latent = draw({batch, tokens, kv_heads, d_nope + d_v});
+  const Tensor origin = empty({0}, {DType::fp32, options.device}).set_wants_grad();
+  const RopeTables tables = rope_tables(tokens, rotary, options.device);
+  const auto seeds = std::make_shared<std::vector<Seed>>();
+
+  Workload made{.run = [=] {
+    Tape tape;
+    const auto activation = [&](const Tensor& x) -> Tensor {
+      return call(Activation{.x = x.detached(), .origin = origin}).y;
+    };
+    const Tensor q_out = mla_q_rope_(activation(q), d_nope, tables);
+    const auto [k, v] = mla_kv_assemble(activation(kv_latent), activation(k_pe), d_nope, tables);
+    if (!Backward) return;
+    seeds->at(0).output = q_out;
+    seeds->at(1).output = k;
+    seeds->at(2).output = v;
+    tape.backward(std::exchange(*seeds, {}));
+  }};
+  if (Backward) {
+    made.prepare = [=] {
+      *seeds = {{{}, draw(q.shape())},
+                {{}, draw({batch, tokens, kv_heads, d_nope + rotary})},
+                {{}, draw({batch, tokens, kv_heads, d_v})}};
+    };
+  }
+  // Of a token, the channels that each pass must read or write. Only backward moves v.
+  const Index pass = 2 * q_heads * rotary + kv_heads * (2 * d_nope + rotary) + rotary;
+  const Index channels = Backward ? 2 * pass + 2 * kv_heads * d_v : pass;
+  made.work.bytes = static_cast<double>(batch * tokens * channels * size_of(options.dtype));
+  return made;
+}
+
 }  // namespace
 
 std::vector<Benchmark> benchmarks_of(const OpDef& def, const Sample& sample) {
@@ -165,7 +204,9 @@ std::vector<Benchmark> benchmarks_of(const OpDef& def) {
 std::vector<Benchmark> runtime_benchmarks() {
   return {{"small_ops", "fwd+bwd", small_ops, {}, DType::fp32, true},
           {"op_overhead", "fwd", op_overhead<false>, Device::cpu, DType::fp32, true},
-          {"op_overhead", "fwd+bwd", op_overhead<true>, Device::cpu, DType::fp32, true}};
+          {"op_overhead", "fwd+bwd", op_overhead<true>, Device::cpu, DType::fp32, true},
+          {"mla_glue", "fwd", mla_glue<false>},
+          {"mla_glue", "fwd+bwd", mla_glue<true>}};
 }
 
 }  // namespace pb

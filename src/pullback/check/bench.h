@@ -13,7 +13,7 @@ std::vector<Benchmark> benchmarks_of(const OpDef& def, const Sample& sample);
 /// Those of all the op's `bench` samples.
 std::vector<Benchmark> benchmarks_of(const OpDef& def);
 
-/// What the runtime itself costs: `small_ops` and `op_overhead`.
+/// The cases of more than one op: `small_ops` and `op_overhead`, which time the runtime itself, and `mla_glue`.
 std::vector<Benchmark> runtime_benchmarks();
 
 }  // namespace pb

@@ -16,7 +16,7 @@ namespace ops {
 /// transpose, which is not the inverse if the tables carry a gain.
 template <bool InPlace>
 struct Rotary {
-  std::conditional_t<InPlace, In<"B T H D", strided, own_grad>, In<"B T H D", strided>> x;
+  In<"B T H D", strided, own_grad> x;
   In<"P Pairs", saved, constant, DType::fp32> cos;
   In<"P Pairs", saved, constant, DType::fp32> sin;
   In<"B T", saved, optional, DType::int32> positions;
