@@ -154,7 +154,8 @@ struct Probe {
          option("--ids", ids, "The tokens to run, such as 5,17,2"),
          option("--data", data, "Run the start of this JSONL file's first example, or of this text"),
          option("--tokens", tokens, "How many tokens to draw, or the most to take from --data (default: 33)"),
-         option("--layers", layers, "Replay only these layers, such as 0,27"),
+         option("--layers", layers,
+                "Replay only these layers, such as 0,27; or, with --preset, the mixers, such as mla,mla"),
          option("--no-fusions", no_fusions, "Run fused ops as their parts, each with its own rows"),
          option("--unquantised", unquantised, "With NF4: add a column against the weights before quantisation"),
          option("--against", against, "In place of the replay: compare with a file from tools/dump_activations.py"),
@@ -226,7 +227,9 @@ struct Probe {
     if (!files) config.vocabulary = std::max(config.vocabulary, bytes.size());
 
     ProbeOptions probing{.failures = failures, .seed = shared.seed, .fusions = !no_fusions};
-    if (layers) {
+    if (preset && layers && std::isalpha(static_cast<unsigned char>((*layers)[0])) != 0) {
+      config.layers = lm::parse_layers(*layers);
+    } else if (layers) {
       for (const Token layer : numbers(*layers, "--layers", std::ssize(config.layers))) {
         probing.scopes.push_back(text("model.layers.", layer));
       }

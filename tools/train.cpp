@@ -27,6 +27,8 @@ struct Train : RunCommand {
         option(
             "--layers", s.layers,
             text("Each layer's token mixer, such as attention,attention; from: ", comma_separated(lm::mixer_names()))),
+        option("--query-rank", s.query_rank, "Of mla layers: the width that queries pass through (default: none)"),
+        option("--yarn", s.yarn, "Of mla layers: the factor by which YaRN stretches positions to reach --seq-len"),
         option("--data", s.data, "A text file or a folder (default: pullback's own sources and docs)"),
         option("--val", s.val, "A file or a folder to validate on, or the fraction of the data to hold out"),
         option("--tokenizer", s.tokenizer, "A folder with a tokenizer.json (default: a token for each byte)"),

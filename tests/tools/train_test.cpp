@@ -1,5 +1,6 @@
 // train, eval and generate, as a user runs them.
 #include <pullback/io/safetensors.h>
+#include <pullback/lm/checkpoint.h>
 #include <pullback/lm/unicode.h>
 
 #include <set>
@@ -72,11 +73,15 @@ std::string system_prose() {
 void learns_english(Device device) {
   const Desk desk;
   write_file(desk.path / "text.txt", system_prose());
-  const Result result = desk.run({"train", "--data", "text.txt", "--steps", "200", "--device", text(device), "--json"});
-  const std::vector<double> losses = losses_in(result.out);
-  REQUIRE(losses.size() == 200);
-  CHECK(losses[0] > 5);
-  CHECK(*std::max_element(losses.end() - 10, losses.end()) < 2.6);
+  for (const char* layers : {"attention,attention", "mla,mla"}) {
+    INFO(layers);
+    const Result result = desk.run(
+        {"train", "--data", "text.txt", "--layers", layers, "--steps", "200", "--device", text(device), "--json"});
+    const std::vector<double> losses = losses_in(result.out);
+    REQUIRE(losses.size() == 200);
+    CHECK(losses[0] > 5);
+    CHECK(*std::max_element(losses.end() - 10, losses.end()) < 2.6);
+  }
 }
 
 }  // namespace
@@ -121,6 +126,27 @@ DEVICE_TEST_CASE("eval and generate read what train wrote") {
   const std::string shown = desk.run(generate).out;
   CHECK(shown == "the" + json::parse(desk.run(generate + Words{"--json"}).out).at("text").get<std::string>() + '\n');
   CHECK(shown != desk.run(generate + Words{"--seed", "1"}).out);
+}
+
+DEVICE_TEST_CASE("mla layers and their options reach eval, generate and probe") {
+  const Desk desk;
+  const Words on{"--device", text(device)};
+  desk.run(Words{"train", "--data", "text.txt", "--val", "text.txt", "--seq-len", "16", "--steps", "2", "--layers",
+                 "mla,attention", "--query-rank", "24", "--yarn", "4", "--max-tokens", "0", "--out", "run"} +
+           on);
+  const lm::MlaConfig saved = lm::mla_config(lm::Checkpoint(desk.path / "run").config());
+  CHECK(saved.query_rank == 24);
+  CHECK((saved.yarn == lm::Yarn{.factor = 4, .original_context = 4}));
+
+  const json total =
+      json_lines(desk.run(Words{"eval", "--model", "run", "--data", "text.txt", "--json"} + on).out).back();
+  const double validated = json_lines(read_file(desk.path / "run/log.jsonl")).back().at("val_loss");
+  CHECK(total.at("loss").get<double>() == doctest::Approx(validated).epsilon(2e-3));
+  CHECK(desk.run(Words{"generate", "--model", "run", "--prompt", "the", "--max-tokens", "8"} + on)
+            .out.starts_with("the"));
+  for (const Words& model : {Words{"--model", "run"}, Words{"--preset", "tiny", "--layers", "mla"}}) {
+    CHECK(desk.run(Words{"probe", "--tokens", "5"} + model + on).out.find("mla_q_rope_") != std::string::npos);
+  }
 }
 
 TEST_CASE("train needs no arguments, and never overwrites a run") {
@@ -229,6 +255,8 @@ TEST_CASE("bad usage and bad files are named, and leave nothing behind") {
       {{"--data", "empty.txt"}, "is empty"},
       {{"--data", "short.txt"}, "too short"},
       {{"--preset", "huge"}, "tiny, llama-124m"},
+      {{"--query-rank", "8"}, "--query-rank needs an mla layer"},
+      {{"--layers", "mla", "--yarn", "0.5"}, "--yarn must be at least 1"},
       {{"--layers", "attention,lstm"}, "\"lstm\"; the layers are attention"},
       {{"--steps", "0"}, "--steps"},
       {{"--steps", "2", "--epochs", "1"}, "not both"},

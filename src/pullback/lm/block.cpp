@@ -23,6 +23,10 @@ Child<Projection> Block::output_projection(const Site& site, const std::string& 
   return projection(site, name, {site.config.width, inputs}, deviation, bias);
 }
 
+Child<Projection> Block::inner_projection(const Site& site, const std::string& name, Index inputs, Index outputs) {
+  return projection(site, name, {outputs, inputs}, initial_deviation, false);
+}
+
 Child<Projection> Block::projection(const Site& site, const std::string& name, const Shape& shape, double deviation,
                                     bool bias) {
   const std::string full = site.prefix + name;
@@ -33,8 +37,8 @@ Child<Projection> Block::projection(const Site& site, const std::string& name, c
   return child(name, made);
 }
 
-Child<RmsNorm> Block::norm(const Site& site, const std::string& name, Index width) {
-  const RmsNorm made(width, site.source.options, site.config.norm_eps);
+Child<RmsNorm> Block::norm(const Site& site, const std::string& name, Index width, std::optional<double> eps) {
+  const RmsNorm made(width, site.source.options, eps.value_or(site.config.norm_eps));
   assign(made.weight, site.source.weight(text(site.prefix, name, ".weight"), {width}, {.mean = 1}));
   return child(name, made);
 }

@@ -56,7 +56,10 @@ class Block : public Module {
   /// with the depth.
   Child<Projection> input_projection(const Site& site, const std::string& name, Index outputs, bool bias = false);
   Child<Projection> output_projection(const Site& site, const std::string& name, Index inputs, bool bias = false);
-  Child<RmsNorm> norm(const Site& site, const std::string& name, Index width);
+  /// Between two of a block's own widths.
+  Child<Projection> inner_projection(const Site& site, const std::string& name, Index inputs, Index outputs);
+  /// `eps` is by default the decoder's.
+  Child<RmsNorm> norm(const Site& site, const std::string& name, Index width, std::optional<double> eps = {});
 
  private:
   Child<Projection> projection(const Site& site, const std::string& name, const Shape& shape, double deviation,

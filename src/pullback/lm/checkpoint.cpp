@@ -6,6 +6,8 @@
 namespace pb::lm {
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RopeScaling, factor, low_turns, high_turns, original_context)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Yarn, factor, original_context, beta_fast, beta_slow, mscale, mscale_all_dim)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(MlaConfig, query_rank, kv_rank, nope_size, rope_size, value_size, rotary)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(DecoderConfig, vocabulary, width, ffn, heads, kv_heads, head_size, layers, context,
                                    tied, norm_eps, rope_theta)
 
@@ -26,6 +28,12 @@ std::string encode(const DecoderConfig& config) {
     if (config.*member) stored[key] = true;
   }
   if (config.rope_scaling) stored["rope_scaling"] = *config.rope_scaling;
+  // A mixer's settings go under its name, defaults included, so that a file means the same if those change.
+  if (config.has_layer("mla")) {
+    const MlaConfig mla = mla_config(config);
+    stored["mla"] = mla;
+    if (mla.yarn) stored["mla"]["yarn"] = *mla.yarn;
+  }
   return stored.dump();
 }
 
@@ -33,6 +41,11 @@ DecoderConfig decode(const nlohmann::json& stored) {
   auto config = stored.get<DecoderConfig>();
   for (const auto& [key, member] : switches) config.*member = stored.value(key, false);
   if (stored.contains("rope_scaling")) config.rope_scaling = stored["rope_scaling"].get<RopeScaling>();
+  if (config.has_layer("mla")) {
+    const nlohmann::json& mla = stored.at("mla");
+    config.mla = mla.get<MlaConfig>();
+    if (mla.contains("yarn")) config.mla->yarn = mla["yarn"].get<Yarn>();
+  }
   check(config);
   return config;
 }

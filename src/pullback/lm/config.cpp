@@ -1,5 +1,8 @@
 #include <pullback/lm/config.h>
 #include <pullback/lm/json_fields.h>
+#include <pullback/ops/attention.h>
+
+#include <cmath>
 
 namespace pb::lm {
 namespace {
@@ -40,7 +43,38 @@ void read_rope(const JsonFields& fields, DecoderConfig& config) {
   config.rope_scaling = scaling;
 }
 
+void check_mla(const MlaConfig& m, double theta) {
+  for (const auto& [name, size, least] : {std::tuple{"query_rank", m.query_rank, 0},
+                                          {"kv_rank", m.kv_rank, 1},
+                                          {"nope_size", m.nope_size, 0},
+                                          {"rope_size", m.rope_size, 2},
+                                          {"value_size", m.value_size, 1}}) {
+    require<InputError>(size >= least && size <= largest, "decoder: mla's ", name, " must be from ", least, " to ",
+                        largest, ", got ", size);
+  }
+  constexpr Index widest = ops::Attention::max_head_size;
+  require<InputError>(m.rope_size % 2 == 0, "decoder: mla's rope_size must be even, got ", m.rope_size);
+  require<InputError>(m.nope_size + m.rope_size <= widest && m.value_size <= widest,
+                      "decoder: mla's keys and values have at most ", widest, " channels, got ", m.nope_size, " + ",
+                      m.rope_size, " and ", m.value_size);
+  if (const auto& y = m.yarn) {
+    require<InputError>(m.rotary && theta > 1, "decoder: yarn needs rotary positions, and rope_theta above 1");
+    require<InputError>(y->factor >= 1 && y->original_context > 0 && y->beta_fast > y->beta_slow && y->beta_slow > 0 &&
+                            y->mscale >= 0 && y->mscale_all_dim >= 0 &&
+                            std::isfinite(y->factor + y->beta_fast + y->mscale + y->mscale_all_dim),
+                        "decoder: yarn needs finite settings with factor >= 1, original_context > 0, beta_fast > "
+                        "beta_slow > 0, and no negative mscale");
+  }
+}
+
 }  // namespace
+
+MlaConfig mla_config(const DecoderConfig& c) {
+  if (c.mla) return *c.mla;
+  const Index kv_rank = std::clamp<Index>(c.width / 2, 1, 512), rope_size = round_up(c.head_size / 2, 2);
+  if (c.head_size >= 128) return {.kv_rank = kv_rank, .nope_size = 128, .rope_size = 64, .value_size = 128};
+  return {.kv_rank = kv_rank, .nope_size = c.head_size - rope_size, .rope_size = rope_size, .value_size = c.head_size};
+}
 
 void check(const DecoderConfig& c) {
   for (const auto& [name, size] : {std::pair{"vocabulary", c.vocabulary},
@@ -62,6 +96,7 @@ void check(const DecoderConfig& c) {
     require<InputError>(s->factor > 0 && s->high_turns > s->low_turns && s->original_context > 0,
                         "decoder: rope_scaling needs a positive factor and context, and high_turns above low_turns");
   }
+  if (c.mla) check_mla(*c.mla, c.rope_theta);
 }
 
 DecoderConfig from_transformers(const JsonFields& fields) {

@@ -1,8 +1,9 @@
 // The sizes of a decoder.
 #pragma once
 
-#include <pullback/core/dtype.h>
+#include <pullback/lm/yarn.h>
 
+#include <algorithm>
 #include <optional>
 #include <vector>
 
@@ -13,6 +14,17 @@ namespace pb::lm {
 struct RopeScaling {
   double factor = 1, low_turns = 1, high_turns = 4;
   Index original_context = 8192;
+};
+
+/// The sizes of the `mla` layers, which take their numbers of heads from the decoder.
+struct MlaConfig {
+  Index query_rank = 0;  ///< 0 for queries straight from the residual stream.
+  Index kv_rank = 0;
+  /// A head's query and key have `nope_size` channels of their own, and then `rope_size` whose key all heads share.
+  Index nope_size = 0, rope_size = 0;
+  Index value_size = 0;
+  bool rotary = true;  ///< If not, the shared channels are not rotated, and the layer is told no positions.
+  std::optional<Yarn> yarn{};
 };
 
 struct DecoderConfig {
@@ -30,8 +42,15 @@ struct DecoderConfig {
   std::optional<RopeScaling> rope_scaling{};
   bool qkv_bias = false, output_bias = false;  ///< Of attention's projections.
   bool mlp_bias = false;
-  bool qk_norm = false;  ///< Each head's query and key are RMS-normalised before they are rotated.
+  bool qk_norm = false;            ///< Each head's query and key are RMS-normalised before they are rotated.
+  std::optional<MlaConfig> mla{};  ///< See `mla_config`.
+
+  bool has_layer(std::string_view mixer) const { return std::ranges::find(layers, mixer) != layers.end(); }
 };
+
+/// `config.mla`, or else sizes that follow from the decoder's. Heads of 64 channels become 32 + 32 and 64, and those of
+/// 128 or more become DeepSeek's 128 + 64 and 128: the GPU has fast attention kernels for both.
+MlaConfig mla_config(const DecoderConfig& config);
 
 /// Sizes that make no model are an `InputError`.
 void check(const DecoderConfig& config);

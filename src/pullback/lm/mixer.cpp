@@ -1,4 +1,7 @@
 #include <pullback/lm/attention_mixer.h>
+#include <pullback/lm/mla_mixer.h>
+#include <pullback/ops/attention.h>
+#include <pullback/ops/view.h>
 
 #include <cmath>
 #include <numbers>
@@ -13,9 +16,52 @@ std::shared_ptr<Mixer> make(const Site& site) {
 
 constexpr std::array mixers{
     std::pair{"attention", &make<AttentionMixer>},
+    std::pair{"mla", &make<MlaMixer>},
 };
 
+/// Writes `fresh` after the first `start` tokens of `kept`, and returns all of them. Doubling the room when it runs
+/// out keeps the cost of a token constant.
+Tensor append(Tensor& kept, const Tensor& fresh, Index start) {
+  const Index length = start + fresh.size(1);
+  if (!kept.defined() || kept.size(1) < length) {
+    Shape shape = fresh.shape();
+    shape[1] = 2 * length;
+    const Tensor larger = empty(shape, fresh.options());
+    if (start > 0) assign(larger.narrowed(1, 0, start), kept.narrowed(1, 0, start));
+    kept = larger;
+  }
+  assign(kept.narrowed(1, start, fresh.size(1)), fresh);
+  return kept.narrowed(1, 0, length);
+}
+
 }  // namespace
+
+Tensor as_heads(const Tensor& flat, Index size, Location where) {
+  return reshape(flat, {flat.size(0), flat.size(1), flat.cols() / size, size}, where);
+}
+
+Tensor attend(const Tensor& q, Tensor k, Tensor v, const MixerContext& context, Index window,
+              std::optional<double> scale) {
+  if (context.state) {
+    k = append((*context.state)["keys"], k, context.start);
+    v = append((*context.state)["values"], v, context.start);
+  }
+  const Tensor mixed = attention(q, k, v,
+                                 {.causal = true,
+                                  .window = k.size(1) > window ? window : 0,
+                                  .scale = scale,
+                                  .cu_seqlens = context.packing.cu_seqlens});
+  return reshape(mixed, {q.size(0), q.size(1), q.size(2) * v.cols()});
+}
+
+std::vector<std::string> parse_layers(std::string_view list) {
+  std::vector<std::string> layers(1);
+  for (const char c : list) {
+    if (c == ',') layers.emplace_back();
+    if (c != ',' && c != ' ') layers.back() += c;
+  }
+  return layers;
+}
 
 std::vector<std::string> mixer_names() {
   std::vector<std::string> names;
@@ -31,17 +77,18 @@ std::shared_ptr<Mixer> make_mixer(std::string_view name, const Site& site) {
   fail<InputError>("there is no layer \"", name, "\"; the layers are ", comma_separated(mixer_names()));
 }
 
-RopeTables RopeCache::rows(Index start, Index count, Index rotary_size) {
+RopeTables RopeCache::rows(Index start, Index count, Index rotary_size, const std::optional<Yarn>& yarn) {
   const std::scoped_lock lock(mutex_);
-  RopeTables& tables = tables_[rotary_size];
+  RopeTables& tables = tables_[{rotary_size, yarn}];
   const Index length = tables.cos.defined() ? tables.cos.size(0) : 0;
   if (length == 0 || length < start + count) {
-    tables = rope_tables(std::max(start + count, 2 * length), frequencies(rotary_size), device_);
+    tables = rope_tables(std::max(start + count, 2 * length), frequencies(rotary_size, yarn), device_,
+                         yarn ? yarn->table_gain() : 1);
   }
   return {tables.cos.narrowed(0, start, count), tables.sin.narrowed(0, start, count)};
 }
 
-std::vector<double> RopeCache::frequencies(Index rotary_size) const {
+std::vector<double> RopeCache::frequencies(Index rotary_size, const std::optional<Yarn>& yarn) const {
   std::vector<double> all;
   for (Index i = 0; i < rotary_size; i += 2) {
     double frequency = std::pow(theta_, -static_cast<double>(i) / static_cast<double>(rotary_size));
@@ -50,6 +97,7 @@ std::vector<double> RopeCache::frequencies(Index rotary_size) const {
       const double kept = std::clamp((turns - s->low_turns) / (s->high_turns - s->low_turns), 0.0, 1.0);
       frequency *= kept + (1 - kept) / s->factor;
     }
+    if (yarn) frequency *= yarn->slowing(i / 2, rotary_size, theta_);
     all.push_back(frequency);
   }
   return all;

@@ -14,16 +14,16 @@ class RopeCache {
   RopeCache(const DecoderConfig& config, Device device)
       : theta_(config.rope_theta), scaling_(config.rope_scaling), device_(device) {}
   /// The rows of positions `start` to `start + count` - 1.
-  RopeTables rows(Index start, Index count, Index rotary_size);
+  RopeTables rows(Index start, Index count, Index rotary_size, const std::optional<Yarn>& yarn = {});
 
  private:
-  std::vector<double> frequencies(Index rotary_size) const;
+  std::vector<double> frequencies(Index rotary_size, const std::optional<Yarn>& yarn) const;
 
   double theta_;
   std::optional<RopeScaling> scaling_;
   Device device_;
   std::mutex mutex_;
-  std::map<Index, RopeTables> tables_;
+  std::map<std::pair<Index, std::optional<Yarn>>, RopeTables> tables_;
 };
 
 /// Several sequences in one row, which do not see each other. Both tensors are undefined if a row is one sequence.
@@ -49,7 +49,17 @@ class Mixer : public Block {
   virtual Tensor operator()(const Tensor& x, const MixerContext& context) const = 0;
 };
 
+/// [B, T, H size] as [B, T, H, size].
+Tensor as_heads(const Tensor& flat, Index size, Location where = {});
+
+/// Causal attention over these keys and values, and those in the context's state, which they join. A query looks back
+/// over `window` tokens, or all if that is 0. The result is [B, T, Hq Dv].
+Tensor attend(const Tensor& q, Tensor k, Tensor v, const MixerContext& context, Index window,
+              std::optional<double> scale = {});
+
 std::vector<std::string> mixer_names();
+/// The names in a list such as "mla,attention".
+std::vector<std::string> parse_layers(std::string_view list);
 /// An unknown name is an `InputError` that lists the known ones.
 std::shared_ptr<Mixer> make_mixer(std::string_view name, const Site& site);
 

@@ -2,6 +2,8 @@
 #include <pullback/lm/pretraining.h>
 #include <pullback/lm/text_files.h>
 
+#include <cmath>
+
 // NOLINTBEGIN(bugprone-unchecked-optional-access): the constructors fill the settings before anything reads them.
 namespace pb::lm {
 namespace {
@@ -38,10 +40,13 @@ Model make_model(const RunSettings& s, std::shared_ptr<const Tokenizer> tokenize
   DecoderConfig config = preset(*s.preset).model;
   config.vocabulary = std::max(config.vocabulary, round_up(tokenizer->size(), 8));  // rows of logits stay aligned
   config.context = *s.seq_len;
-  config.layers = {""};
-  for (const char c : *s.layers) {
-    if (c == ',') config.layers.emplace_back();
-    if (c != ',' && c != ' ') config.layers.back() += c;
+  config.layers = parse_layers(*s.layers);
+  if (s.query_rank || s.yarn) {
+    require<InputError>(config.has_layer("mla"), s.yarn ? "--yarn" : "--query-rank", " needs an mla layer in --layers");
+    MlaConfig mla = mla_config(config);
+    if (s.query_rank) mla.query_rank = *s.query_rank;
+    if (s.yarn) mla.yarn = Yarn{*s.yarn, static_cast<Index>(std::ceil(static_cast<double>(config.context) / *s.yarn))};
+    config.mla = mla;
   }
   const Scoped seeded(generator(), Generator{*s.seed});
   return {{config, {*s.dtype, *s.device}}, std::move(tokenizer)};

@@ -19,6 +19,8 @@ void for_each_setting(const F& f) {
   using S = RunSettings;
   f("preset", &S::preset, true);
   f("layers", &S::layers, true);
+  f("query-rank", &S::query_rank, true);
+  f("yarn", &S::yarn, true);
   f("steps", &S::steps, true);
   f("epochs", &S::epochs, true);
   f("batch", &S::batch, true);
@@ -86,6 +88,8 @@ void RunSettings::inherit(const RunSettings& saved) {
 }
 
 void RunSettings::check() const {
+  require_at_least("--query-rank", query_rank, 0);
+  require_at_least("--yarn", yarn, 1);
   require_at_least("--steps", steps, 1);
   require_at_least("--batch", batch, 1);
   require_at_least("--accumulate", accumulate, 1);

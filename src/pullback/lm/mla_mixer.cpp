@@ -1,0 +1,43 @@
+#include <pullback/lm/mla_mixer.h>
+#include <pullback/ops/concat.h>
+#include <pullback/ops/mla.h>
+#include <pullback/ops/view.h>
+
+#include <cmath>
+
+namespace pb::lm {
+
+MlaMixer::MlaMixer(const Site& site) : sizes_(mla_config(site.config)), window_(site.config.context) {
+  constexpr double latent_eps = 1e-6;  // whatever the decoder's own norms use
+  const DecoderConfig& c = site.config;
+  const MlaConfig& m = sizes_;
+  const Index queries = c.heads * (m.nope_size + m.rope_size);
+  if (m.query_rank > 0) {
+    q_a_proj_ = input_projection(site, "q_a_proj", m.query_rank);
+    q_a_norm_ = norm(site, "q_a_layernorm", m.query_rank, latent_eps);
+    q_proj_ = inner_projection(site, "q_b_proj", m.query_rank, queries);
+  } else {
+    q_proj_ = input_projection(site, "q_proj", queries);
+  }
+  kv_a_proj_ = input_projection(site, "kv_a_proj_with_mqa", m.kv_rank + m.rope_size);
+  kv_a_norm_ = norm(site, "kv_a_layernorm", m.kv_rank, latent_eps);
+  kv_b_proj_ = inner_projection(site, "kv_b_proj", m.kv_rank, c.kv_heads * (m.nope_size + m.value_size));
+  o_proj_ = output_projection(site, "o_proj", c.heads * m.value_size);
+}
+
+Tensor MlaMixer::operator()(const Tensor& x, const MixerContext& context) const {
+  const MlaConfig& m = sizes_;
+  const Index key_size = m.nope_size + m.rope_size;
+  const RopeTables tables = m.rotary ? context.rope->rows(context.start, x.size(1), m.rope_size, m.yarn) : RopeTables();
+  const Tensor positions = m.rotary ? context.packing.positions : Tensor();
+
+  Tensor q = as_heads(q_proj_(q_a_proj_ ? q_a_norm_(q_a_proj_(x)) : x), key_size);
+  if (m.rotary) q = mla_q_rope_(q, m.nope_size, tables, positions);
+  const std::vector<Tensor> parts = split(kv_a_proj_(x), {m.kv_rank, m.rope_size}, -1);
+  const Tensor expanded = as_heads(kv_b_proj_(kv_a_norm_(parts[0])), m.nope_size + m.value_size);
+  const auto [k, v] = mla_kv_assemble(expanded, parts[1], m.nope_size, tables, positions);
+  const double scale = (m.yarn ? m.yarn->score_gain() : 1) / std::sqrt(static_cast<double>(key_size));
+  return o_proj_(attend(q, k, v, context, window_, scale));
+}
+
+}  // namespace pb::lm
