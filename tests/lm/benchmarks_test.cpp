@@ -4,6 +4,7 @@
 #include <pullback/lm/dataset.h>
 #include <pullback/nn/accumulator.h>
 #include <pullback/ops/arithmetic.h>
+#include <pullback/ops/copy.h>
 #include <pullback/ops/reduce.h>
 
 #include "nondeterministic.h"
@@ -38,8 +39,9 @@ NamedTensors gradients(const lm::Decoder& decoder, std::span<const lm::Example> 
   return all;
 }
 
+/// The worst of any tensor: its relative error, and the part of that which lies along the right value.
 struct Errors {
-  double worst_tensor = 0, whole = 0;
+  double total = 0, along = 0;
 };
 
 /// A step over packed examples, against a more precise copy of the model that takes them one at a time.
@@ -52,20 +54,18 @@ Errors errors_of_step(const lm::DecoderConfig& config, Index batch, Index length
   const NamedTensors got = gradients(decoder, examples, examples.size());
   const NamedTensors expected = gradients(reference, examples, 1);
   CHECK_EQ(got.size(), 14 * config.layers.size() + 1);
-  double worst = 0, wrong = 0, all = 0;
+  Errors worst;
   for (const auto& [name, gradient] : got) {
-    const double error = testing::relative_error(gradient, expected.at(name));
-    const double squares = sum(expected.at(name) * expected.at(name)).item();
+    const Tensor& right = expected.at(name);
+    const double squares = sum(right * right).item();
     INFO(name);
     CHECK_GT(squares, 0);
-    worst = std::max(worst, error);
-    if (name == "loss") continue;
-    wrong += error * error * squares;
-    all += squares;
+    worst.total = std::max(worst.total, testing::relative_error(gradient, right));
+    worst.along = std::max(worst.along, std::abs(sum(to(gradient, right.options()) * right).item() / squares - 1));
   }
-  MESSAGE(config.layers.size(), " layers: the worst tensor is off by ", worst, ", the whole by ",
-          std::sqrt(wrong / all));
-  return {worst, std::sqrt(wrong / all)};
+  MESSAGE(config.layers.size(), " layers: off by ", worst.total, ", and by ", worst.along, " along the gradient");
+  CHECK(std::isfinite(worst.total));
+  return worst;
 }
 
 }  // namespace
@@ -75,15 +75,15 @@ TEST_CASE("every matrix of a benchmark's adapter gets a gradient") {
   config.vocabulary = config.ffn = config.width = 32;
   config.head_size = 4;
   config.layers.resize(2);
-  CHECK_LE(errors_of_step(config, 2, 9, {DType::fp32}, {DType::fp64}).worst_tensor, 1e-4);
+  CHECK_LE(errors_of_step(config, 2, 9, {DType::fp32}, {DType::fp64}).total, 1e-4);
 }
 
 LARGE_TEST_CASE("the step of qlora_long has the gradients of fp32") {
   const testing::Nondeterministic as_timed;
   const TensorOptions bf16{DType::bf16, Device::cuda}, fp32{DType::fp32, Device::cuda};
   lm::DecoderConfig config = lm::qwen2_1_5b();
-  // Roundings add up from layer to layer, so each tensor is judged in one layer, and the gradient as a whole in all.
-  CHECK_LE(errors_of_step(config, 4, 2048, bf16, fp32).whole, 5e-2);
+  // Roundings add up from layer to layer, so the whole error is judged in one layer, and in all 28 only its bias.
+  CHECK_LE(errors_of_step(config, 4, 2048, bf16, fp32).along, 2e-2);
   config.layers.resize(1);
-  CHECK_LE(errors_of_step(config, 4, 2048, bf16, fp32).worst_tensor, 2e-2);
+  CHECK_LE(errors_of_step(config, 4, 2048, bf16, fp32).total, 2e-2);
 }
