@@ -34,6 +34,15 @@ function(pullback_add_library target name)
   endif()
 endfunction()
 
+# pullback_add_hopper_sources(<target> <source>...): for sm_90a alone, whatever the target's architectures are.
+function(pullback_add_hopper_sources target)
+  add_library(${target}_hopper OBJECT EXCLUDE_FROM_ALL ${ARGN})
+  set_target_properties(${target}_hopper PROPERTIES CUDA_ARCHITECTURES 90a-real)
+  target_include_directories(${target}_hopper PRIVATE $<TARGET_PROPERTY:${target},INCLUDE_DIRECTORIES>)
+  target_compile_features(${target}_hopper PRIVATE cxx_std_20)
+  target_sources(${target} PRIVATE $<TARGET_OBJECTS:${target}_hopper>)
+endfunction()
+
 add_subdirectory(src)
 add_subdirectory(tools)
 if(PULLBACK_TESTS)

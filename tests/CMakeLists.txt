@@ -10,3 +10,7 @@ target_link_libraries(pullback_tests PRIVATE pullback::pullback $<TARGET_NAME_IF
 target_compile_options(pullback_tests PRIVATE -O0)
 add_dependencies(pullback_tests pullback_program) # the tests of the commands run it
 add_test(NAME pullback_tests COMMAND pullback_tests WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
+if(PULLBACK_CUDA)
+  file(GLOB_RECURSE hopper_sources CONFIGURE_DEPENDS *.cu)
+  pullback_add_hopper_sources(pullback_tests ${hopper_sources})
+endif()

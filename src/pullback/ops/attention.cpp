@@ -57,6 +57,13 @@ void add_large(Samples& s, std::string_view heads) {
     s.large(text("B=1 Tq=1000 Tk=1000 Hq=2 Hkv=1 Offsets=7 +cu_seqlens ", mask, ' ', heads),
             offsets({0, 1, 1, 256, 300, 811, 811}));
   }
+  // More jobs than a card has processors: with groups of heads that are split, that are not, and with idle jobs.
+  for (const char* spec : {"B=6 Tq=400 Tk=400 Hq=12 Hkv=4 causal=true", "B=17 Tq=390 Tk=390 Hq=8 Hkv=4 window=130",
+                           "B=5 Tq=900 Tk=200 Hq=8 Hkv=8 causal=true"}) {
+    s.large(text(spec, ' ', heads));
+  }
+  s.large(text("B=1 Tq=900 Tk=900 Hq=40 Hkv=40 Offsets=6 +cu_seqlens causal=true ", heads),
+          offsets({0, 130, 130, 131, 500, 600}));
   for (const double shift : {-100, 100}) {
     s.large(text("B=1 Tq=130 Tk=192 Hq=2 Hkv=1 ", heads), shifted_scores(shift));
   }

@@ -1,4 +1,5 @@
 // Attention on the GPU: the two small passes that every path needs, and the choice of path.
+#include <pullback/backends/cuda/hopper/tensor_map.h>
 #include <pullback/ops/attention.h>
 
 #include <pullback/backends/cuda/attention.cuh>
@@ -64,13 +65,19 @@ __global__ void find_statistics(const AttentionArguments<T> a) {
   a.statistics.delta[row] = delta;
 }
 
+KernelPath path_of(const ops::Attention& op) {
+  if (!attention_sm80_takes(op.q, op.v)) return KernelPath::general;
+  if (op.q.numel() > 0 && op.k.numel() > 0 && use_path(KernelPath::sm90)) return KernelPath::sm90;
+  return use_path(KernelPath::sm80) ? KernelPath::sm80 : KernelPath::general;
+}
+
 /// One call: its path, and the tensors that must outlive the launches.
 class Call {
  public:
   Call(Stream stream, const ops::Attention& op)
       : stream_(stream),
         op_(op),
-        tuned_(attention_sm80_takes(op.q, op.v) && use_path(KernelPath::sm80)),
+        path_(path_of(op)),
         q_(readable(op.q)),
         k_(readable(op.k)),
         v_(readable(op.v)),
@@ -79,7 +86,8 @@ class Call {
   template <class T>
   void forward() const {
     if constexpr (std::is_same_v<T, BFloat16>) {
-      if (tuned_) return attention_sm80(stream_, arguments<T>());
+      if (path_ == KernelPath::sm90) return hopper::attention(stream_, arguments<T>(), {q_, k_, v_});
+      if (path_ == KernelPath::sm80) return attention_sm80(stream_, arguments<T>());
     }
     attention_general(stream_, arguments<T>());
   }
@@ -88,7 +96,8 @@ class Call {
   void backward() const {
     AttentionArguments<T> a = arguments<T>();
     const Tensor d_o = readable(op_.o.grad);
-    const Index length = round_up(q_.size(1), RowStatistics::padding), rows = q_.size(0) * q_.size(2) * length;
+    const Index length = round_up(q_.size(1), RowStatistics::padding) + RowStatistics::padding;
+    const Index rows = q_.size(0) * q_.size(2) * length;
     const Buffer statistics = empty({2, rows}, q_.options(DType::fp32));
     a.d_o = heads_of<const T>(d_o);
     a.dq = heads_of<T>(op_.q.grad);
@@ -98,14 +107,19 @@ class Call {
     with_pack<T>(has_aligned_heads(op_.o) && has_aligned_heads(d_o),
                  [&]<int N>() { launch(find_statistics<T, N>, per_item(rows * lanes_per_query), stream_, a); });
     if constexpr (std::is_same_v<T, BFloat16>) {
-      if (tuned_) return attention_sm80_vjp(stream_, a);
+      if (path_ == KernelPath::sm90) return hopper::attention_vjp(stream_, a, {q_, k_, v_, d_o});
+      if (path_ == KernelPath::sm80) return attention_sm80_vjp(stream_, a);
     }
     attention_general_vjp(stream_, a);
   }
 
  private:
   /// A copy costs far less than leaving the tensor cores.
-  Tensor readable(const Tensor& tensor) const { return !tuned_ || has_aligned_heads(tensor) ? tensor : tensor.copy(); }
+  Tensor readable(const Tensor& tensor) const {
+    if (path_ == KernelPath::general) return tensor;
+    return (path_ == KernelPath::sm90 ? hopper::is_mappable(tensor) : has_aligned_heads(tensor)) ? tensor
+                                                                                                 : tensor.copy();
+  }
 
   template <class T>
   AttentionArguments<T> arguments() const {
@@ -131,7 +145,7 @@ class Call {
 
   Stream stream_;
   const ops::Attention& op_;
-  bool tuned_;
+  KernelPath path_;
   Tensor q_, k_, v_;
   Buffer sequences_;
 };

@@ -1,6 +1,5 @@
 // What the attention kernels share. Each block keeps a tile of rows, queries or keys, and walks over the columns that
-// they see. It alone writes those rows' results, so there are no atomics, and every run gives the same bits.
-// Scores are scaled into base 2, where an exponential is one instruction.
+// they see. Scores are scaled into base 2, where an exponential is one instruction.
 //
 //   P = exp(scale Q K^T - lse)    O = P V    delta = rowsum(dO * O)    dS = P * (dO V^T - delta)
 //   dQ = scale dS K    dK = scale dS^T Q    dV = P^T dO
@@ -18,7 +17,7 @@
 namespace pb::cuda {
 
 /// What backward knows of each query, as fp32 [B Hq, padded_length]. The padding holds an empty row's values, +inf and
-/// 0, so that tiles of queries can read past the last one.
+/// 0, so that tiles of queries can read past the last one, wherever they start.
 struct RowStatistics {
   static constexpr int padding = 128;
   float *lse2 = nullptr, *delta = nullptr;  ///< lse2 is lse in base 2.
@@ -56,6 +55,19 @@ void attention_general_vjp(Stream stream, const AttentionArguments<T>& a);
 bool attention_sm80_takes(const Tensor& q, const Tensor& v);
 void attention_sm80(Stream stream, const AttentionArguments<BFloat16>& a);
 void attention_sm80_vjp(Stream stream, const AttentionArguments<BFloat16>& a);
+
+namespace hopper {
+
+/// What the copy engine reads.
+struct AttentionTensors {
+  Tensor q, k, v, d_o{};
+};
+
+/// For the same calls, if there are queries and keys and every tensor `is_mappable`.
+void attention(Stream stream, const AttentionArguments<BFloat16>& a, const AttentionTensors& tensors);
+void attention_vjp(Stream stream, const AttentionArguments<BFloat16>& a, const AttentionTensors& tensors);
+
+}  // namespace hopper
 
 /// 2^(score scale2 - shift), and 0 for a score of -inf. With lse2 as the shift, it is an element of P.
 __device__ inline float softmax_weight(float score, float scale2, float shift) {
@@ -115,13 +127,14 @@ class TileOrder {
     const Index bytes = Index{a.by_query.cols} * (a.qk_size + a.v_size) * Index{sizeof(T)} / std::max(a.group, 1);
     return {a.batches, a.heads, a.by_query.rows, tile_rows, bytes, true};
   }
+  /// With `parts`, each head of keys counts as so many heads.
   template <class T>
-  static TileOrder of_keys(const AttentionArguments<T>& a, int tile_rows) {
+  static TileOrder of_keys(const AttentionArguments<T>& a, int tile_rows, int parts = 1) {
     const Index bytes = Index{a.by_key.cols} * (a.qk_size + a.v_size) * Index{sizeof(T)};
-    return {a.batches, a.kv_heads, a.by_key.rows, tile_rows, bytes, false};
+    return {a.batches, a.kv_heads * parts, a.by_key.rows, tile_rows, bytes, false};
   }
 
-  Index jobs() const { return all_heads_ * tiles_; }
+  PB_HOST_DEVICE Index jobs() const { return all_heads_ * tiles_; }
 
   __device__ Job job(int index) const {
     const int set = index / (set_size_ * tiles_), within = index % (set_size_ * tiles_);

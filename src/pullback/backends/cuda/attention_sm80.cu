@@ -98,11 +98,6 @@ struct Strip {
   }
 };
 
-template <class T>
-__device__ GlobalRows<T> rows_of(const Heads<T>& tensor, int batch, int head, int count) {
-  return {tensor.at(batch, 0, head), tensor.token_stride, count};
-}
-
 /// Calls `use(stage, first key)` for each tile of keys and values that the warp's queries see.
 template <class Tiles, class Use>
 __device__ __forceinline__ void for_each_key_tile(const Arguments& a, TileOrder::Job job, const Strip<Tiles>& strip,

@@ -9,7 +9,7 @@ namespace pb::cuda::ptx {
 /// The block's dynamic shared memory.
 template <class Layout>
 __device__ Layout& shared_memory() {
-  extern __shared__ __align__(128) unsigned char dynamic_shared[];
+  extern __shared__ __align__(1024) unsigned char dynamic_shared[];
   return *reinterpret_cast<Layout*>(dynamic_shared);
 }
 

@@ -2,6 +2,8 @@
 // Sizes are template arguments, so a product of mismatched tiles does not compile.
 #pragma once
 
+#include <pullback/backends/heads.h>
+
 #include <pullback/backends/cuda/pack.cuh>
 #include <pullback/backends/cuda/ptx.cuh>
 
@@ -20,6 +22,12 @@ struct GlobalRows {
 
   __device__ GlobalRows from(int first) const { return {data + first * stride, stride, count - first}; }
 };
+
+/// The first `count` tokens of one head.
+template <class T>
+__device__ GlobalRows<T> rows_of(const Heads<T>& tensor, int batch, int head, int count) {
+  return {tensor.at(batch, 0, head), tensor.token_stride, count};
+}
 
 /// A warp's fp32 matrix, laid out as the tensor cores produce it. Each lane holds a small matrix of its own, whose
 /// element [r][c] is [row(r)][col(c)] of the whole; so a row is spread over four neighbouring lanes.

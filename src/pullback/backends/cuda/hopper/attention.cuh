@@ -1,0 +1,94 @@
+// What Hopper's attention kernels share (after Shah et al., "FlashAttention-3").
+//
+// One block stays on each processor, and takes jobs until none is left. A job is 128 rows, queries or keys, and the
+// columns that they see. One thread feeds tiles to two warpgroups, which own 64 rows each, and it runs ahead of them
+// from one job into the next.
+#pragma once
+
+#include <pullback/backends/cuda/attention.cuh>
+#include <pullback/backends/cuda/hopper/wgmma.cuh>
+
+namespace pb::cuda::hopper {
+
+using Arguments = AttentionArguments<BFloat16>;
+
+inline constexpr int job_rows = 128, working_warps = 2 * group_warps, block_threads = 3 * group_threads;
+
+struct Job {
+  int batch, head, first;
+  TokenRange walk;  ///< The columns to visit: never none, unless no job is left.
+
+  __device__ explicit operator bool() const { return walk.begin < walk.end; }
+  __device__ Place rows() const { return {batch, first, head}; }
+};
+
+/// Jobs differ in length, so a block draws its next only when it is nearly free.
+struct Schedule {
+  TileOrder order;
+  AttentionMask mask;
+  int alignment;  ///< Of each walk's start.
+  int* drawn;     ///< Starts at 0.
+
+  __device__ Job first() const { return job(static_cast<int>(blockIdx.x)); }
+  __device__ Job next() const { return job(static_cast<int>(gridDim.x) + atomicAdd(drawn, 1)); }
+
+ private:
+  __device__ Job job(int index) const {
+    if (index >= order.jobs()) return {};
+    const auto [batch, head, first] = order.job(index);
+    const TokenRange walk = mask.seen_by_any(first, job_rows).aligned(alignment);
+    return {batch, head, first, walk.size() > 0 ? walk : TokenRange{0, 1}};
+  }
+};
+
+/// The columns that a lane's two rows see.
+class RowMask {
+ public:
+  /// For the warp's rows from `first`.
+  __device__ RowMask(const AttentionMask& mask, int first)
+      : seen_{mask.seen_by(first + lane_index() / 4), mask.seen_by(first + lane_index() / 4 + 8)} {}
+
+  /// Sets the hidden scores to -inf, in a tile that starts at `column`.
+  template <int Cols>
+  __device__ __forceinline__ void hide(WarpTile<16, Cols>& scores, int column) const {
+    static_assert(Cols <= 128, "a lane's columns must fit one word");
+    const TokenRange tile{column, column + Cols};
+    if (__all_sync(~0U, seen_[0].contains(tile) && seen_[1].contains(tile))) return;
+    // A bit for each of the lane's columns before `end`.
+    const auto before = [origin = column + scores.col(0)](int end) {
+      const int distance = std::min(std::max(end - origin, 0), 128);
+      return __funnelshift_lc(~0U, 0U, distance / 8 * 2 + std::min(distance % 8, 2));
+    };
+    const unsigned shown[2]{before(seen_[0].end) & ~before(seen_[0].begin),
+                            before(seen_[1].end) & ~before(seen_[1].begin)};
+    scores.for_each([&](float& x, int r, int c) { x = (shown[r] >> c & 1) != 0 ? x : -INFINITY; });
+  }
+
+ private:
+  TokenRange seen_[2];
+};
+
+/// The body of a kernel: runs `feed()` on one thread, and `work(row)` on the warps of two groups, where `row` is the
+/// warp's first within a job.
+template <class Memory, class Feed, class Work>
+__device__ __forceinline__ void divide_roles(Memory& shared, Feed feed, Work work) {
+  if (threadIdx.x == 0) shared.init();
+  __syncthreads();
+  const int warp = warp_index();
+  if (warp >= working_warps) {
+    give_up_registers<24>();
+    if (warp == working_warps && elect_lane()) feed();
+  } else {
+    take_registers<240>();
+    work(16 * warp);
+  }
+}
+
+template <class Memory, class Parameters>
+void launch_jobs(void (*kernel)(Parameters), Stream stream, const Parameters& parameters) {
+  static_assert(sizeof(Memory) <= 227 << 10, "more shared memory than a block can have");
+  const Index blocks = std::min<Index>(parameters.schedule.order.jobs(), sm_count());
+  launch(kernel, {blocks, block_threads, sizeof(Memory)}, stream, parameters);
+}
+
+}  // namespace pb::cuda::hopper

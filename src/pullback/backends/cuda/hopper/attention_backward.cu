@@ -1,0 +1,333 @@
+// Attention's backward on Hopper.
+//
+// `by_key` keeps 128 keys and computes the transposed scores, so that P^T and dS^T are already in the registers from
+// which dV += P^T dO and dK += dS^T Q take them. dQ = dS K sums over the keys of many blocks, and comes in two ways:
+// - `by_key` adds its share to an fp32 buffer. That is five products in all, but the order of the sum varies.
+// - `by_query` computes the scores again: seven products, and the same bits in every run. It also serves heads of 192
+//   channels, which leave no registers for dQ.
+#include <pullback/core/settings.h>
+
+#include <pullback/backends/cuda/hopper/attention.cuh>
+
+namespace pb::cuda::hopper {
+namespace {
+
+/// Both kernels keep two tiles of rows, Q and dO or K and V, and stream the other two past them as columns.
+template <int Dqk, int Dv, int Step, int Stages, bool Fused = false>
+struct Tiling {
+  enum : int { qk_size = Dqk, v_size = Dv, step = Step, adds_dq = Fused };
+
+  template <int Rows>
+  struct Maps {
+    TileMap<Rows, Dqk> qk;
+    TileMap<Rows, Dv> v;
+  };
+  template <int Rows>
+  struct Tiles {
+    Tile<Rows, Dqk> qk;
+    Tile<Rows, Dv> v;
+
+    __device__ void load(const Maps<Rows>& from, Place at, Barrier& done) {
+      hopper::load(qk, from.qk, at, done);
+      hopper::load(v, from.v, at, done);
+    }
+  };
+
+  struct Parameters {
+    Arguments a;
+    Schedule schedule;
+    Maps<job_rows> rows;
+    Maps<Step> columns;
+    int parts = 1;  ///< Each group of query heads is split among this many jobs, which then write partial sums.
+    RegisterImage<Dqk>*dq_sums = nullptr, *dk_parts = nullptr;
+    RegisterImage<Dv>* dv_parts = nullptr;
+  };
+
+  struct Memory {
+    Tiles<job_rows> rows;
+    Tiles<Step> columns[Stages];
+    Tile<job_rows, Fused ? Step : 64>
+        scratch[Fused ? 2 : 1];  ///< Results leave through it. It also holds dS^T, for dQ.
+    std::conditional_t<Fused, RegisterImage<Dqk>, float4> dq[Fused ? Step / 16 : 1];
+    alignas(16) float lse2[Stages][Step], delta[Stages][Step];
+    Job job;
+    Ring<1> row_ring;
+    Ring<Stages> column_ring;
+
+    __device__ void init() {
+      row_ring.init(working_warps);
+      column_ring.init(working_warps);
+    }
+  };
+};
+
+/// A job of `by_query` meets one head of columns, and one of `by_key` meets several in turn.
+template <class T, bool ByKey>
+__device__ __forceinline__ void feed(const typename T::Parameters& p, typename T::Memory& shared) {
+  constexpr int bytes = sizeof(shared.columns[0]) + (ByKey ? 2 * sizeof(shared.lse2[0]) : 0);
+  const int heads = ByKey ? p.a.group / p.parts : 1;
+  unsigned jobs = 0, n = 0;
+  for (Job job = p.schedule.first(); job; job = p.schedule.next()) {
+    const Place rows{job.batch, job.first, job.head / p.parts};
+    prefetch(p.rows.qk, rows);
+    prefetch(p.rows.v, rows);
+    Place at{job.batch, job.walk.begin, ByKey ? job.head * heads : job.head / p.a.group};
+    bool has_rows = false;
+    for (const int end = at.head + heads; at.head < end; ++at.head) {
+      for (at.token = job.walk.begin; at.token < job.walk.end; at.token += T::step, ++n) {
+        Barrier& full = shared.column_ring.reserve(n, bytes);
+        const int stage = shared.column_ring.stage(n);
+        shared.columns[stage].load(p.columns, at, full);
+        if constexpr (ByKey) {
+          const RowStatistics statistics = p.a.statistics_of(at.batch, at.head);
+          load(shared.lse2[stage], statistics.lse2 + at.token, full);
+          load(shared.delta[stage], statistics.delta + at.token, full);
+        }
+        if (std::exchange(has_rows, true)) continue;
+        // The last job is still using the rows when the first columns of this one can go.
+        Barrier& rows_full = shared.row_ring.reserve(jobs++);
+        shared.job = job;
+        rows_full.arrive_expecting(sizeof(shared.rows));
+        shared.rows.load(p.rows, rows, rows_full);
+      }
+    }
+  }
+  Barrier& rows_full = shared.row_ring.reserve(jobs);
+  shared.job = {};
+  rows_full.arrive();
+}
+
+/// Starts S = Q K^T and dP = dO V^T, or their transposes, for the warpgroup's rows.
+template <class T>
+__device__ __forceinline__ void start_scores(WarpTile<16, T::step>& s, WarpTile<16, T::step>& dp,
+                                             typename T::Memory& shared, int stage, int row) {
+  start_product(s, view(shared.rows.qk).template rows<64>(row / 64 * 64), view(shared.columns[stage].qk).transposed());
+  start_product(dp, view(shared.rows.v).template rows<64>(row / 64 * 64), view(shared.columns[stage].v).transposed());
+}
+
+template <int Cols, class Scratch>
+__device__ __forceinline__ void write(const Heads<BFloat16>& to, Place at, int tokens, WarpTile<16, Cols>& sum,
+                                      float scale, Scratch& scratch, int row) {
+  if (!to.data) return;
+  sum.for_each([&](float& x, int /*r*/, int /*c*/) { x *= scale; });
+  store(rows_of(to, at.batch, at.head, tokens).from(at.token + row), rounded(sum), scratch, row);
+}
+
+template <class T>
+__global__ void __launch_bounds__(block_threads, 1) by_query(const __grid_constant__ typename T::Parameters p) {
+  auto& shared = ptx::shared_memory<typename T::Memory>();
+  const Arguments& a = p.a;
+  const auto work = [&](int row) {
+    for (unsigned jobs = 0, n = 0;; ++jobs) {
+      shared.row_ring.wait(jobs);
+      const Job job = shared.job;
+      if (!job) return;
+      const RowMask mask(a.by_query, job.first + row);
+      WarpTile<16, T::qk_size> dq;
+      const RowStatistics all = a.statistics_of(job.batch, job.head);
+      const int query = job.first + row + dq.row(0);
+      const float lse2[2]{all.lse2[query], all.lse2[query + 8]}, delta[2]{all.delta[query], all.delta[query + 8]};
+
+      for (int key = job.walk.begin; key < job.walk.end; key += T::step, ++n) {
+        const int stage = shared.column_ring.wait(n);
+        WarpTile<16, T::step> s, dp;
+        start_scores<T>(s, dp, shared, stage, row);
+        finish<1>(s);
+        mask.hide(s, key);
+        s.for_each([&](float& x, int r, int /*c*/) { x = softmax_weight(x, a.scale2, lse2[r]); });
+        finish_after<0>(s, dp);
+        if (key + T::step >= job.walk.end) shared.row_ring.release(jobs);
+        dp.for_each([&](float& x, int r, int c) { x = s.at[r][c] * (x - delta[r]); });
+        start_adding(dq, rounded(dp), view(shared.columns[stage].qk));
+        finish<0>(dq);
+        shared.column_ring.release(n);
+      }
+      write(a.dq, job.rows(), a.by_query.rows, dq, a.scale, shared.scratch[0], row);
+    }
+  };
+  divide_roles(shared, [&] { feed<T, false>(p, shared); }, work);
+}
+
+/// The index of a warp's rows among the `RegisterImage`s of a tensor whose heads are padded to whole jobs.
+__device__ inline Index strip_of(Place at, int heads, int tokens) {
+  return (Index{at.batch} * heads + at.head) * ((tokens + job_rows - 1) / job_rows * working_warps) + at.token / 16;
+}
+
+/// Adds step n's share of dQ to its sums. The warpgroups take turns at this, so each has dS^T of both. That also frees
+/// the buffers in time: who meets the other at step n has finished all that it began at step n - 1.
+template <class T>
+__device__ __forceinline__ void add_dq(const typename T::Parameters& p, typename T::Memory& shared, Place queries,
+                                       unsigned n, int row) {
+  constexpr int halves = T::step / 64;
+  const int warp = row % 64 / 16;
+  WarpTile<16, T::qk_size> dq[halves];
+#pragma unroll
+  for (int i = 0; i < halves; ++i) {
+    start_product(dq[i], view(shared.scratch[n % 2]).transposed().template rows<64>(64 * i), view(shared.rows.qk));
+  }
+  finish<0>(dq[0], dq[halves - 1]);
+#pragma unroll
+  for (int i = 0; i < halves; ++i) shared.dq[group_warps * i + warp].store(dq[i]);
+  publish_stores();
+  __syncwarp();
+  auto* sums = p.dq_sums + strip_of(queries, p.a.heads, p.a.by_key.cols);
+  if (elect_lane()) {
+#pragma unroll
+    for (int i = 0; i < halves; ++i) add_to_global(sums + group_warps * i + warp, shared.dq[group_warps * i + warp]);
+  }
+}
+
+template <class T>
+__global__ void __launch_bounds__(block_threads, 1) by_key(const __grid_constant__ typename T::Parameters p) {
+  auto& shared = ptx::shared_memory<typename T::Memory>();
+  const Arguments& a = p.a;
+  const auto work = [&](int row) {
+    const int heads = a.group / p.parts;
+    for (unsigned jobs = 0, n = 0;; ++jobs) {
+      shared.row_ring.wait(jobs);
+      const Job job = shared.job;
+      if (!job) return wait_until_sent();
+      const RowMask mask(a.by_key, job.first + row);
+      WarpTile<16, T::qk_size> dk;
+      WarpTile<16, T::v_size> dv;
+
+      for (int head = 0; head < heads; ++head) {
+        for (int query = job.walk.begin; query < job.walk.end; query += T::step, ++n) {
+          const int stage = shared.column_ring.wait(n);
+          WarpTile<16, T::step> s, dp;
+          start_scores<T>(s, dp, shared, stage, row);
+          const float *lse2 = shared.lse2[stage] + s.col(0), *delta = shared.delta[stage] + s.col(0);
+          const auto of_column = [](const float* values, int c) {
+            return Pack<float, 2>::load(values + c / 2 * 8)[c % 2];
+          };
+          finish<1>(s);
+          mask.hide(s, query);
+          s.for_each([&](float& x, int /*r*/, int c) { x = softmax_weight(x, a.scale2, of_column(lse2, c)); });
+          T::qk_size > 64 ? finish_after<0>(s, dp) : finish<0>(dp);  // short products end before the exponentials
+          if (!T::adds_dq && head == heads - 1 && query + T::step >= job.walk.end) shared.row_ring.release(jobs);
+          dp.for_each([&](float& x, int r, int c) { x = s.at[r][c] * (x - of_column(delta, c)); });
+          Fragments<T::step> weights = rounded(s), ds = rounded(dp);
+          if constexpr (T::adds_dq) store(shared.scratch[n % 2], row, ds);
+          start_adding(dv, weights, view(shared.columns[stage].v));
+          start_adding(dk, ds, view(shared.columns[stage].qk));
+          const bool has_turn = n % 2 == row / 64;
+          if constexpr (T::adds_dq) {
+            const Rendezvous<2 * group_threads> both_stored{1 + static_cast<int>(n % 2)};
+            wait_until_sent();
+            publish_stores();
+            has_turn ? both_stored.arrive_and_wait() : both_stored.arrive();
+          }
+          finish<0>(dv, dk);
+          shared.column_ring.release(n);
+          if constexpr (T::adds_dq) {
+            if (has_turn) add_dq<T>(p, shared, {job.batch, query, job.head * heads + head}, n, row);
+          }
+        }
+      }
+      if (T::adds_dq) shared.row_ring.release(jobs);
+
+      if (p.parts > 1) {
+        const Index strip = strip_of({job.batch, job.first + row, job.head}, a.kv_heads * p.parts, a.by_key.rows);
+        p.dk_parts[strip].store(dk);
+        p.dv_parts[strip].store(dv);
+      } else {
+        write(a.dk, job.rows(), a.by_key.rows, dk, a.scale, shared.scratch[T::adds_dq ? n % 2 : 0], row);
+        write(a.dv, job.rows(), a.by_key.rows, dv, 1, shared.scratch[T::adds_dq ? n % 2 : 0], row);
+      }
+    }
+  };
+  divide_roles(shared, [&] { feed<T, true>(p, shared); }, work);
+}
+
+/// fp32 sums that wait in `RegisterImage`s, with `parts` heads for each head of the result.
+template <int Cols>
+struct Sums {
+  Heads<BFloat16> to;
+  int batches, heads, tokens, parts;
+  float scale;
+  RegisterImage<Cols>* images = nullptr;
+
+  __host__ __device__ int tiles() const { return (tokens + job_rows - 1) / job_rows; }
+  Index blocks() const { return Index{batches} * heads * tiles(); }
+  Shape shape() const { return {blocks() * parts, job_rows, Cols}; }
+};
+
+/// The last heads go first, since they are the likeliest to be in the L2 cache still.
+template <int Cols>
+__global__ void __launch_bounds__(32 * working_warps) round_sums(const Sums<Cols> sums) {
+  __shared__ Tile<job_rows, 64> scratch;
+  const int block = static_cast<int>(gridDim.x - 1 - blockIdx.x), head = block / sums.tiles(), row = 16 * warp_index();
+  const Place at{head / sums.heads, block % sums.tiles() * job_rows, head % sums.heads};
+  WarpTile<16, Cols> sum;
+  for (int part = 0; part < sums.parts; ++part) {
+    const Place own{at.batch, at.token + row, at.head * sums.parts + part};
+    sums.images[strip_of(own, sums.heads * sums.parts, sums.tokens)].add_to(sum);
+  }
+  write(sums.to, at, sums.tokens, sum, sums.scale, scratch, row);
+}
+
+template <int Cols>
+void round(Stream stream, const Sums<Cols>& sums) {
+  if (sums.images && sums.to.data) launch(round_sums<Cols>, {sums.blocks(), 32 * working_warps}, stream, sums);
+}
+
+/// A job that takes a whole group of query heads is the cheapest, but causal jobs are so unequal that each processor
+/// needs about two.
+int parts_of_a_group(const Arguments& a) {
+  const Index whole_jobs = Index{a.batches} * a.kv_heads * ceil_div(a.by_key.rows, job_rows);
+  int parts = 1;
+  while (parts < a.group && (a.group % parts != 0 || 10 * whole_jobs * parts < 19 * sm_count())) ++parts;
+  return parts;
+}
+
+template <class T>
+void run_by_query(Stream stream, const Arguments& a, const AttentionTensors& t, int* drawn) {
+  const Schedule schedule{TileOrder::of_queries(a, job_rows), a.by_query, 16, drawn};
+  launch_jobs<typename T::Memory>(by_query<T>, stream, {a, schedule, {{t.q}, {t.d_o}}, {{t.k}, {t.v}}});
+}
+
+template <class T>
+void run_by_key(Stream stream, const Arguments& a, const AttentionTensors& t, int* drawn) {
+  const int parts = parts_of_a_group(a);
+  Sums<T::qk_size> dq{a.dq, a.batches, a.heads, a.by_key.cols, 1, a.scale};
+  Sums<T::qk_size> dk{a.dk, a.batches, a.kv_heads, a.by_key.rows, parts, a.scale};
+  Sums<T::v_size> dv{a.dv, a.batches, a.kv_heads, a.by_key.rows, parts, 1};
+  const TensorOptions fp32 = t.q.options(DType::fp32);
+  const Buffer dq_sums = T::adds_dq ? zeros(dq.shape(), fp32) : Tensor();
+  const Buffer dk_parts = parts > 1 ? empty(dk.shape(), fp32) : Tensor();
+  const Buffer dv_parts = parts > 1 ? empty(dv.shape(), fp32) : Tensor();
+  dq.images = reinterpret_cast<decltype(dq.images)>(dq_sums.data<float>());
+  dk.images = reinterpret_cast<decltype(dk.images)>(dk_parts.data<float>());
+  dv.images = reinterpret_cast<decltype(dv.images)>(dv_parts.data<float>());
+
+  const Schedule schedule{TileOrder::of_keys(a, job_rows, parts), a.by_key, T::adds_dq ? T::step : 16, drawn};
+  launch_jobs<typename T::Memory>(
+      by_key<T>, stream, {a, schedule, {{t.k}, {t.v}}, {{t.q}, {t.d_o}}, parts, dq.images, dk.images, dv.images});
+  round(stream, dq);
+  round(stream, dk);
+  round(stream, dv);
+}
+
+}  // namespace
+
+void attention_vjp(Stream stream, const Arguments& a, const AttentionTensors& tensors) {
+  const Buffer drawn = zeros({2}, tensors.q.options(DType::int32));
+  const bool wants_keys = a.dk.data || a.dv.data;
+  const auto run = [&]<class ByQuery, class ByKey, class Fused = void>() {
+    if constexpr (!std::is_void_v<Fused>) {
+      if (a.dq.data && wants_keys && !deterministic()) return run_by_key<Fused>(stream, a, tensors, drawn.data<int>());
+    }
+    if (a.dq.data) run_by_query<ByQuery>(stream, a, tensors, drawn.data<int>());
+    if (wants_keys) run_by_key<ByKey>(stream, a, tensors, drawn.data<int>() + 1);
+  };
+  // Each step is the widest that the registers allow: below 128 columns, shared memory limits the tensor cores.
+  if (a.qk_size == 64) {
+    run.operator()<Tiling<64, 64, 128, 4>, Tiling<64, 64, 128, 4>, Tiling<64, 64, 128, 2, true>>();
+  } else if (a.qk_size == 128) {
+    run.operator()<Tiling<128, 128, 128, 2>, Tiling<128, 128, 80, 3>, Tiling<128, 128, 64, 3, true>>();
+  } else {
+    run.operator()<Tiling<192, 128, 96, 2>, Tiling<192, 128, 48, 3>>();
+  }
+}
+
+}  // namespace pb::cuda::hopper
