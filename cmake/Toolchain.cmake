@@ -34,6 +34,10 @@ foreach(preset CMAKE_CXX_VISIBILITY_PRESET CMAKE_CUDA_VISIBILITY_PRESET)
   endif()
 endforeach()
 set(CMAKE_UNITY_BUILD OFF)
+set(CMAKE_CUDA_SEPARABLE_COMPILATION OFF)
+# Hopper's files compile for one architecture alone.
+string(REGEX REPLACE "(^| )(-arch|--gpu-architecture|-gencode|--generate-code|-code|--gpu-code)[ =][^ ]+" ""
+       CMAKE_CUDA_FLAGS "${CMAKE_CUDA_FLAGS}")
 
 set(pullback_cxx_flags -Wall -Wextra -Wno-missing-field-initializers -fno-math-errno -fno-semantic-interposition)
 pullback_nvcc_flags(pullback_cuda_flags)

@@ -178,12 +178,81 @@ HOPPER_TEST_CASE("Hopper: a ring feeds two warpgroups, whose sums meet in global
   CHECK(testing::identical(result, 2 * matmul(all.transposed(), all)));
 }
 
+struct Relay {
+  TileMap<64, 64> from;
+  SharedTile<64, 64>* image;
+  GlobalRows<BFloat16> to;
+};
+
+struct RelayTiles {
+  Tile<64, 64> first, second;
+  Barrier loaded;
+};
+
+/// Writes the image of t^T, where t is the right half of a head, cut to 50 rows.
+__global__ void __launch_bounds__(group_threads) transpose_to_image(const __grid_constant__ Relay p) {
+  auto& shared = ptx::shared_memory<RelayTiles>();
+  if (threadIdx.x == 0) {
+    shared.loaded.init(1);
+    shared.loaded.arrive_expecting(sizeof(shared.first));
+    prefetch(p.from, {1, 0, 2, 64});
+    load(shared.first, p.from, {1, 0, 2, 64}, shared.loaded);
+  }
+  __syncthreads();
+  shared.loaded.wait(0);
+  clear_rows<group_threads>(50, shared.first);
+  const int row = 16 * warp_index();
+  store(shared.second, row, rounded(widened(load_transposed<64>(shared.first, 0, row))));
+  publish_stores();
+  const Rendezvous<group_threads> stored{1};
+  if (row > 0) return stored.arrive();
+  stored.arrive_and_wait();
+  if (elect_lane()) send(p.image, shared.second);
+  wait_until_sent();
+}
+
+/// With u that image, writes (2 u u + u u^T)^T. The doubling runs under the second product.
+__global__ void __launch_bounds__(group_threads) multiply_image(const __grid_constant__ Relay p) {
+  auto& shared = ptx::shared_memory<RelayTiles>();
+  if (threadIdx.x == 0) {
+    shared.loaded.init(1);
+    shared.loaded.arrive_expecting(sizeof(*p.image));
+    load_image(shared.first, *p.image, shared.loaded);
+  }
+  __syncthreads();
+  shared.loaded.wait(0);
+  WarpTile<16, 64> first, second;
+  start_product(first, view(shared.first), view(shared.first));
+  start_product(second, view(shared.first), view(shared.first).transposed());
+  finish<1>(first);
+  first.for_each([](float& x, int /*r*/, int /*c*/) { x *= 2; });
+  finish_after<0>(first, second);
+  first.for_each([&](float& x, int r, int c) { x += second.at[r][c]; });
+  store_transposed(shared.second, 0, 16 * warp_index(), rounded(first));
+  __syncthreads();
+  store<group_threads>(p.to, shared.second);
+}
+
+HOPPER_TEST_CASE("Hopper: a tile is transposed, and passes from one kernel to another as an image") {
+  const Tensor heads = integers(70, 128, 5);
+  const Buffer image = empty({64, 64}, bf16), result = full({64, 64}, 999, bf16);
+  const Relay relay{
+      {heads}, reinterpret_cast<SharedTile<64, 64>*>(image.data<BFloat16>()), {result.data<BFloat16>(), 64, 61}};
+  launch(transpose_to_image, {1, group_threads, sizeof(RelayTiles)}, current_stream(), relay);
+  launch(multiply_image, {1, group_threads, sizeof(RelayTiles)}, current_stream(), relay);
+  const Tensor t = tile_of(heads, 64).narrowed(1, 64, 64), u = t.transposed();
+  fill(t.narrowed(0, 50, 14), 0);
+  const Tensor expected = (2 * matmul(u, u) + matmul(u, t)).transposed().copy();
+  fill(expected.narrowed(0, 61, 3), 999);
+  CHECK(testing::identical(result, expected.copy(bf16)));
+}
+
 HOPPER_TEST_CASE("Hopper: the copy engine refuses what it cannot walk") {
   const Tensor heads = integers(8, 128, 4);
   CHECK(is_mappable(heads.narrowed(3, 64, 64)));
   CHECK_FALSE(is_mappable(heads.narrowed(3, 4, 64)));
   CHECK_FALSE(is_mappable(heads.narrowed(1, 0, 1).expanded(heads.shape())));
-  CHECK_ERROR((TileMap<64, 64>(heads)), "tiles of 64 channels");
+  CHECK_ERROR((TileMap<64, 192>(heads)), "tiles of 192 columns");
 }
 
 }  // namespace

@@ -4,6 +4,7 @@
 
 #include <cmath>
 
+#include "nondeterministic.h"
 #include "testing.h"
 
 namespace pb {
@@ -40,6 +41,13 @@ struct Problem {
     const Tensor o = attention(leaf_q, leaf_k, leaf_v, options);
     const Gradients gradients = tape.backward({{o, cotangent}});
     return {o, gradients[leaf_q], gradients[leaf_k], gradients[leaf_v]};
+  }
+
+  /// In deterministic mode and out of it, where Hopper's backward is another kernel.
+  std::array<Results, 2> solve_in_both_modes() const {
+    const Results first = solve();
+    const testing::Nondeterministic usual;
+    return {first, solve()};
   }
 
   Results reference() const {
@@ -90,22 +98,25 @@ DEVICE_TEST_CASE("attention: a query that sees nothing and a key that nobody see
   for (const Kernel kernel : kernels_of(device)) {
     CAPTURE(kernel.qk_size);
     const Problem early_queries = draw(device, kernel, 200, 50, {.causal = true});
-    Results got = early_queries.solve();
-    CHECK(tokens_are_zero(got.o, 0, 150));
-    CHECK(tokens_are_zero(got.dq, 0, 150));
-    CHECK_LE(worst_error(got, early_queries.reference()), kernel.tolerance());
+    for (const Results& got : early_queries.solve_in_both_modes()) {
+      CHECK(tokens_are_zero(got.o, 0, 150));
+      CHECK(tokens_are_zero(got.dq, 0, 150));
+      CHECK_LE(worst_error(got, early_queries.reference()), kernel.tolerance());
+    }
 
     // The first tile that these queries visit is hidden from all but the first ten.
     const Problem old_keys = draw(device, kernel, 50, 241, {.causal = true, .window = 10});
-    got = old_keys.solve();
-    CHECK(tokens_are_zero(got.dk, 0, 182));
-    CHECK(tokens_are_zero(got.dv, 0, 182));
-    CHECK_LE(worst_error(got, old_keys.reference()), kernel.tolerance());
+    for (const Results& got : old_keys.solve_in_both_modes()) {
+      CHECK(tokens_are_zero(got.dk, 0, 182));
+      CHECK(tokens_are_zero(got.dv, 0, 182));
+      CHECK_LE(worst_error(got, old_keys.reference()), kernel.tolerance());
+    }
 
     const Problem padded = draw(device, kernel, 200, 200, {.cu_seqlens = tensor({0, 30, 30, 70}, device)});
-    got = padded.solve();
-    for (const Tensor& result : {got.o, got.dq, got.dk, got.dv}) CHECK(tokens_are_zero(result, 70, 130));
-    CHECK_LE(worst_error(got, padded.reference()), kernel.tolerance());
+    for (const Results& got : padded.solve_in_both_modes()) {
+      for (const Tensor& result : {got.o, got.dq, got.dk, got.dv}) CHECK(tokens_are_zero(result, 70, 130));
+      CHECK_LE(worst_error(got, padded.reference()), kernel.tolerance());
+    }
   }
 }
 
@@ -165,16 +176,28 @@ GPU_TEST_CASE("attention: the tensor cores read slices of one projection where t
   CHECK(identical(o, attention(q.copy(), k.copy(), v.copy(), {.causal = true})));
 }
 
+// Short enough for a race detector, which .ci/gpu runs it under.
+GPU_TEST_CASE("races: attention with more jobs than processors, and several steps in each") {
+  for (const Kernel kernel : kernels_of(Device::cuda)) {
+    if (kernel.dtype != DType::bf16) continue;
+    CAPTURE(kernel.qk_size);
+    const auto [first, second] = draw(Device::cuda, kernel, 260, 260, {.causal = true}, 1, 23).solve_in_both_modes();
+    CHECK_LE(worst_error(first, second), 1e-3);
+  }
+}
+
 LARGE_TEST_CASE("attention: more than 65,535 heads over the batch") {
   for (const Kernel kernel : {Kernel{8, 5, DType::fp32}, Kernel{64, 64, DType::bf16}}) {
     const Problem problem = draw(Device::cuda, kernel, 2, 3, {.causal = true}, 4100, 16);
-    CHECK_LE(worst_error(problem.solve(), problem.reference()), kernel.tolerance());
+    const Results expected = problem.reference();
+    for (const Results& got : problem.solve_in_both_modes()) CHECK_LE(worst_error(got, expected), kernel.tolerance());
   }
 }
 
 LARGE_TEST_CASE("attention: the last heads of tensors with over 2^31 elements") {
   constexpr Index batches = 1025;
   const Problem whole = draw(Device::cuda, {64, 64, DType::bf16}, 128, 16, {}, batches, 128);
+  const testing::Nondeterministic usual;  // with the largest workspace
   const Results got = whole.solve();
   const auto last = [](const Tensor& tensor) { return tensor.narrowed(0, batches - 1, 1); };
   const Problem end{last(whole.q), last(whole.k), last(whole.v), last(whole.cotangent)};

@@ -1,4 +1,4 @@
-// The instructions that tiled kernels need and CUDA C++ lacks, one function each. All exist from sm_80 on.
+// The instructions that tiled kernels need and CUDA C++ lacks, one function each. All but one exist from sm_80 on.
 // Those that end in .sync.aligned must be reached by every lane of the warp.
 #pragma once
 
@@ -34,6 +34,13 @@ __device__ inline void copy_async(void* to, const void* from, bool valid) {
 /// Waits for this thread's copies. Other threads see them after a barrier.
 __device__ inline void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
+/// Closes a group of this thread's copies; waits for all groups but the last `Pending`.
+__device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+template <int Pending>
+__device__ void wait_for_groups() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
+}
+
 /// Loads four 8 x 8 matrices of 16-bit values from shared memory. Lane l points to row l % 8 of matrix l / 8, and gets
 /// row l / 4, columns 2 (l % 4) and the next, of each matrix or of its transpose.
 template <bool Transposed>
@@ -47,6 +54,20 @@ __device__ void load_matrices(std::uint32_t (&to)[4], const void* row) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                  : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
                  : "r"(shared_address(row))
+                 : "memory");
+  }
+}
+
+/// The reverse of `load_matrices`, from sm_90 on.
+template <bool Transposed>
+__device__ void store_matrices(void* row, const std::uint32_t (&from)[4]) {
+  if constexpr (Transposed) {
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(row)),
+                 "r"(from[0]), "r"(from[1]), "r"(from[2]), "r"(from[3])
+                 : "memory");
+  } else {
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(row)),
+                 "r"(from[0]), "r"(from[1]), "r"(from[2]), "r"(from[3])
                  : "memory");
   }
 }

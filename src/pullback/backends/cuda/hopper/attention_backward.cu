@@ -166,6 +166,7 @@ __device__ __forceinline__ void add_dq(const typename T::Parameters& p, typename
     start_product(dq[i], view(shared.scratch[n % 2]).transposed().template rows<64>(64 * i), view(shared.rows.qk));
   }
   finish<0>(dq[0], dq[halves - 1]);
+  Rendezvous<group_threads>{3 + row / 64}.arrive_and_wait();  // before any warp of this group writes dS^T again
 #pragma unroll
   for (int i = 0; i < halves; ++i) shared.dq[group_warps * i + warp].store(dq[i]);
   publish_stores();
@@ -276,7 +277,9 @@ void round(Stream stream, const Sums<Cols>& sums) {
 int parts_of_a_group(const Arguments& a) {
   const Index whole_jobs = Index{a.batches} * a.kv_heads * ceil_div(a.by_key.rows, job_rows);
   int parts = 1;
-  while (parts < a.group && (a.group % parts != 0 || 10 * whole_jobs * parts < 19 * sm_count())) ++parts;
+  for (int divisor = 2; divisor <= a.group && 10 * whole_jobs * parts < 19 * sm_count(); ++divisor) {
+    if (a.group % divisor == 0 && whole_jobs * divisor <= 8 * sm_count()) parts = divisor;
+  }
   return parts;
 }
 

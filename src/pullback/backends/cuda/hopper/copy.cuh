@@ -14,36 +14,67 @@ struct alignas(1024) Tile : SharedTile<Rows, Cols> {};
 /// Where a tile starts in a [B, T, H, D] tensor.
 struct Place {
   int batch, token, head;
+  int column = 0;  ///< A multiple of 64.
 };
 
 /// Starts to fill a tile, with zeros past the last token. `sizeof(to)` bytes then arrive at `done`. For one thread.
 template <int Rows, int Cols>
 __device__ void load(Tile<Rows, Cols>& to, const TileMap<Rows, Cols>& from, Place at, Barrier& done) {
   asm volatile(
-      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {0, %2, 0, %3, %4}], "
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {0, %2, %6, %3, %4}], "
       "[%5];" ::"r"(ptx::shared_address(&to)),
-      "l"(&from.map), "r"(at.token), "r"(at.head), "r"(at.batch), "r"(done.address())
+      "l"(&from.map), "r"(at.token), "r"(at.head), "r"(at.batch), "r"(done.address()), "r"(at.column / 64)
       : "memory");
 }
 
-/// Likewise for plain bytes, whose number and addresses are multiples of 16.
-template <class T>
-__device__ void load(T& to, const void* from, Barrier& done) {
-  static_assert(sizeof(T) % 16 == 0);
+/// Likewise for the bytes of `from` as they lie, whose number and addresses are multiples of 16.
+template <class To, class From>
+__device__ void load_image(To& to, const From& from, Barrier& done) {
+  static_assert(sizeof(From) % 16 == 0 && sizeof(From) <= sizeof(To));
   asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
                    ptx::shared_address(&to)),
-               "l"(from), "n"(sizeof(T)), "r"(done.address())
+               "l"(&from), "n"(sizeof(From)), "r"(done.address())
                : "memory");
+}
+template <class T, int Count>
+__device__ void load(T (&to)[Count], const T* from, Barrier& done) {
+  load_image(to, *reinterpret_cast<const T(*)[Count]>(from), done);
+}
+
+/// Zeros the rows from `first` on, where loads have run into another sequence. The whole block must call.
+template <int Threads, class... Tiles>
+__device__ __forceinline__ void clear_rows(int first, Tiles&... tiles) {
+  const auto clear = [&](auto& tile) {
+    for (auto& panel : tile.bytes) {
+#pragma unroll 1
+      for (unsigned i = 128 * first + 16 * threadIdx.x; i < sizeof(panel); i += 16 * Threads) {
+        *reinterpret_cast<uint4*>(panel + i) = {};
+      }
+    }
+  };
+  (clear(tiles), ...);
+  publish_stores();
+  __syncthreads();
 }
 
 /// Brings a tile as far as the L2 cache, while there is no room for it yet.
 template <int Rows, int Cols>
 __device__ void prefetch(const TileMap<Rows, Cols>& from, Place at) {
-  asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {0, %1, 0, %2, %3}];" ::"l"(&from.map), "r"(at.token),
-               "r"(at.head), "r"(at.batch));
+  asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {0, %1, %4, %2, %3}];" ::"l"(&from.map), "r"(at.token),
+               "r"(at.head), "r"(at.batch), "r"(at.column / 64));
 }
 
-/// Starts to add the fp32 values in `from`, whose stores are published, to global memory: each one atomically.
+/// Starts to copy the bytes of `from`, whose stores are published, to global memory.
+template <class T>
+__device__ void send(void* to, const T& from) {
+  static_assert(sizeof(T) % 16 == 0);
+  asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(to), "r"(ptx::shared_address(&from)),
+               "n"(sizeof(T))
+               : "memory");
+  asm volatile("cp.async.bulk.commit_group;");
+}
+
+/// Likewise, but adds them as fp32 values: each one atomically.
 template <class T>
 __device__ void add_to_global(void* to, const T& from) {
   static_assert(sizeof(T) % 16 == 0);
@@ -82,6 +113,37 @@ __device__ __forceinline__ Fragments<Cols> rounded(const WarpTile<16, Cols>& til
   return result;
 }
 
+template <int Cols>
+__device__ __forceinline__ WarpTile<16, Cols> widened(const Fragments<Cols>& tile) {
+  WarpTile<16, Cols> result;
+  result.for_each([&](float& x, int r, int c) { x = Pack<BFloat16, 2>{tile.at[c / 4][r + c / 2 % 2 * 2]}[c % 2]; });
+  return result;
+}
+
+/// The transpose of `Rows` rows and 16 columns of a tile, from (`row`, `col`), which are multiples of 16.
+template <int Rows, int AllRows, int Cols>
+__device__ __forceinline__ Fragments<Rows> load_transposed(Tile<AllRows, Cols>& from, int row, int col) {
+  const int lane = lane_index();
+  Fragments<Rows> result;
+#pragma unroll
+  for (int k = 0; k < Rows / 16; ++k) {
+    ptx::load_matrices<true>(result.at[k],
+                             from.chunk_at(lane / 16 * 8 + lane % 8, lane / 8 % 2, row + 16 * k, col / 8));
+  }
+  return result;
+}
+
+/// The reverse of that.
+template <int Rows, int AllRows, int Cols>
+__device__ __forceinline__ void store_transposed(Tile<AllRows, Cols>& to, int row, int col,
+                                                 const Fragments<Rows>& from) {
+  const int lane = lane_index();
+#pragma unroll
+  for (int k = 0; k < Rows / 16; ++k) {
+    ptx::store_matrices<true>(to.chunk_at(lane / 16 * 8 + lane % 8, lane / 8 % 2, row + 16 * k, col / 8), from.at[k]);
+  }
+}
+
 /// Writes a warp's rows to those of `to` from `first`.
 template <int Rows, int AllCols, int Cols>
 __device__ __forceinline__ void store(Tile<Rows, AllCols>& to, int first, const Fragments<Cols>& from) {
@@ -89,12 +151,33 @@ __device__ __forceinline__ void store(Tile<Rows, AllCols>& to, int first, const 
   const int lane = lane_index();
 #pragma unroll
   for (int k = 0; k < Cols / 16; ++k) {
-    const std::uint32_t(&block)[4] = from.at[k];
-    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
-                     ptx::shared_address(to.chunk_at(first + lane % 16, lane / 16, 0, 2 * k))),
-                 "r"(block[0]), "r"(block[1]), "r"(block[2]), "r"(block[3])
-                 : "memory");
+    ptx::store_matrices<false>(to.chunk_at(first + lane % 16, lane / 16, 0, 2 * k), from.at[k]);
   }
+}
+
+/// 16 bytes to global memory in one instruction; the compiler tends to split a plain store.
+__device__ inline void store_chunk(void* to, Pack<BFloat16> chunk) {
+  asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(chunk.pairs[0]), "r"(chunk.pairs[1]),
+               "r"(chunk.pairs[2]), "r"(chunk.pairs[3]));
+}
+
+/// Writes a tile to global memory. All `Threads` of the block must call.
+template <int Threads, int Rows, int Cols>
+__device__ __forceinline__ void store(GlobalRows<BFloat16> to, Tile<Rows, Cols>& from) {
+  constexpr int rows_at_once = Threads / 8, rounds = Rows / rows_at_once, count = rounds * Cols / 64;
+  const int row = static_cast<int>(ptx::thread_in_block() / 8), chunk = lane_index() % 8;
+  uint4 chunks[count];
+#pragma unroll
+  for (int i = 0; i < count; ++i) {
+    chunks[i] = *reinterpret_cast<const uint4*>(from.chunk_at(row, chunk, i % rounds * rows_at_once, i / rounds * 8));
+  }
+#pragma unroll
+  for (int i = 0; i < count; ++i) {
+    const int r = row + i % rounds * rows_at_once;
+    if (r < to.count)
+      __stwb(reinterpret_cast<uint4*>(to.data + r * to.stride + i / rounds * 64 + 8 * chunk), chunks[i]);
+  }
+  __syncwarp();
 }
 
 /// Writes a warp's rows to global memory in whole 128-byte lines. They pass, a panel at a time, through the 16 rows of

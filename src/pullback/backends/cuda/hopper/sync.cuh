@@ -56,7 +56,7 @@ class Barrier {
   }
 
   /// Until the end of `phase`, counted from 0, which must be the current one or the one before. Phase -1 has ended.
-  /// A wait that goes on for seconds is a bug, so it stops the kernel with an error in place of hanging the card: by a
+  /// A wait that takes 2^26 tries is a bug, so it stops the kernel with an error in place of hanging the card: by a
   /// store to null, since `trap` would join the roles' branches and cost them their registers.
   __device__ void wait(unsigned phase) {
     for (unsigned tries = 0; !has_ended(phase & 1); ++tries) {

@@ -24,29 +24,32 @@ PFN_cuTensorMapEncodeTiled_v12000 find_encoder() {
 
 bool is_mappable(const Tensor& heads) {
   const auto advances = [&](int axis) { return heads.size(axis) == 1 || heads.stride(axis) > 0; };
-  return heads.dtype() == DType::bf16 && has_aligned_heads(heads) && advances(0) && advances(1) && advances(2);
+  return has_aligned_heads(heads) && advances(0) && advances(1) && advances(2);
 }
 
 CUtensorMap encode_tiles(const Tensor& heads, int rows, int cols) {
   static const auto encode = find_encoder();
   // The driver needs a context on this thread, which the runtime binds only when it needs one itself.
-  thread_local const cudaError_t bound = cudaFree(nullptr);
-  check(bound, "binding a context");
-  require(heads.rank() == 4 && heads.size(3) == cols && is_mappable(heads), "the copy engine cannot cut ", heads,
-          " into tiles of ", cols, " channels");
+  int device = 0;
+  check(cudaGetDevice(&device), "binding a context");
+  check(cudaSetDevice(device), "binding a context");
+  require(heads.rank() == 4 && heads.size(3) * size_of(heads.dtype()) % (2 * Index{cols}) == 0 && is_mappable(heads),
+          "the copy engine cannot cut ", heads, " into tiles of ", cols, " columns");
 
   // A swizzled box is at most 128 bytes wide, so the channels are split into panels, which are an axis of their own.
   const auto size = [&](int axis) { return static_cast<cuuint64_t>(heads.size(axis)); };
-  const auto bytes = [&](int axis) { return static_cast<cuuint64_t>(size(axis) == 1 ? 16 : 2 * heads.stride(axis)); };
+  const auto bytes = [&](int axis) {
+    return static_cast<cuuint64_t>(size(axis) == 1 ? 16 : heads.stride(axis) * size_of(heads.dtype()));
+  };
   const auto panels = static_cast<cuuint32_t>(cols / 64);
-  const std::array<cuuint64_t, 5> sizes{64, size(1), panels, size(2), size(0)};
+  const std::array<cuuint64_t, 5> sizes{64, size(1), size(3) * size_of(heads.dtype()) / 128, size(2), size(0)};
   const std::array<cuuint64_t, 4> strides{bytes(1), 128, bytes(2), bytes(0)};
   const std::array<cuuint32_t, 5> box{64, static_cast<cuuint32_t>(rows), panels, 1, 1}, steps{1, 1, 1, 1, 1};
   CUtensorMap map;
   const CUresult status =
-      encode(&map, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, sizes.size(), const_cast<BFloat16*>(heads.data<BFloat16>()),
-             sizes.data(), strides.data(), box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
-             CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+      encode(&map, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, sizes.size(), heads.address(), sizes.data(), strides.data(),
+             box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+             CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   require(status == CUDA_SUCCESS, "CUDA failed with error ", static_cast<int>(status), " while mapping ", heads,
           " with strides ", heads.strides());
   return map;

@@ -6,14 +6,14 @@
 
 namespace pb::cuda::hopper {
 
-/// Whether the copy engine can walk this bf16 [B, T, H, D] tensor: its heads are aligned, and no axis is broadcast.
+/// Whether the copy engine can walk this [B, T, H, D] tensor: its heads are aligned, and no axis is broadcast.
 bool is_mappable(const Tensor& heads);
 
 /// The map that cuts a mappable tensor, which is not empty, into tiles of `rows` tokens of one head.
 CUtensorMap encode_tiles(const Tensor& heads, int rows, int cols);
 
-/// A kernel's means of moving `Tile<Rows, Cols>` to and from a [B, T, H, Cols] tensor. It must lie in a
-/// `__grid_constant__` parameter.
+/// A kernel's means of moving `Tile<Rows, Cols>` from a [B, T, H, D] tensor, where `Cols` divides D. An fp32 channel
+/// counts as two columns. It must lie in a `__grid_constant__` parameter.
 template <int Rows, int Cols>
 struct TileMap {
   static_assert(Rows <= 256 && Cols % 64 == 0);

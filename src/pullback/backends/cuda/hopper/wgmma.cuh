@@ -159,7 +159,7 @@ __device__ __forceinline__ void finish_after(Meanwhile& meanwhile, Tiles&... res
   detail::pin(meanwhile);
   asm volatile(
       "{ .reg .pred p; .reg .u32 size; mov.u32 size, %%dynamic_smem_size; setp.eq.u32 p, size, %0;"
-      "  again: @p pmevent 0; @p bra.uni again; }" ::"n"(0)
+      "  again: @p pmevent 0; @p bra.uni again; }" ::"n"(1 << 30)
       : "memory");
   finish<Running>(results...);
 }
