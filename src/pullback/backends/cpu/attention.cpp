@@ -5,6 +5,7 @@
 //   dQ = dS K    dK = dS^T Q    dV = P^T dO
 #include <pullback/backends/attention_mask.h>
 #include <pullback/backends/cpu/eigen.h>
+#include <pullback/backends/cpu/offsets.h>
 #include <pullback/ops/attention.h>
 
 #include <cmath>
@@ -56,16 +57,6 @@ void for_each_head(const Attention& op, const F& f) {
       f(head, b, h);
     }
   });
-}
-
-void check_offsets(const Tensor& cu_seqlens, Index tokens) {
-  const std::span<const int> offsets = cu_seqlens.row<int>(0);
-  require(offsets[0] == 0, "cu_seqlens must start at 0, got ", offsets[0]);
-  for (std::size_t n = 1; n < offsets.size(); ++n) {
-    require(offsets[n] >= offsets[n - 1], "cu_seqlens must never decrease, got ", offsets[n], " after ",
-            offsets[n - 1]);
-    require(offsets[n] <= tokens, "cu_seqlens holds ", offsets[n], ", but there are only ", tokens, " tokens");
-  }
 }
 
 class Reference {
@@ -255,7 +246,7 @@ void run_backward(const Attention& op) {
 }  // namespace
 
 void Attention::cpu() {
-  if (cu_seqlens.defined()) check_offsets(cu_seqlens, q.size(1));
+  if (cu_seqlens.defined()) cpu::check_offsets(cu_seqlens, q.size(1));
   q.dtype() == DType::fp64 ? run_forward<Reference>(*this) : run_forward<Blocked>(*this);
 }
 

@@ -1,5 +1,6 @@
 // Attention on the GPU: the two small passes that every path needs, and the choice of path.
 #include <pullback/backends/cuda/hopper/tensor_map.h>
+#include <pullback/backends/cuda/offsets.h>
 #include <pullback/ops/attention.h>
 
 #include <pullback/backends/cuda/attention.cuh>
@@ -8,23 +9,9 @@
 namespace pb::cuda {
 namespace {
 
-struct OffsetFaults {
-  Fault start, order, end;
-};
-
-/// Thread i checks offset i, and finds the sequence of token i.
-__global__ void find_sequences(TokenRange* sequences, int tokens, const int* offsets, Index count,
-                               OffsetFaults faults) {
+__global__ void find_sequences(TokenRange* sequences, int tokens, const int* offsets, Index count) {
   const Index i = thread_index();
   if (i < tokens) sequences[i] = sequence_of(static_cast<int>(i), offsets, count, tokens);
-  if (i >= count) return;
-  if (i == 0 && offsets[0] != 0) {
-    faults.start.report(offsets[0], 0);
-  } else if (i > 0 && offsets[i] < offsets[i - 1]) {
-    faults.order.report(offsets[i], offsets[i - 1]);
-  } else if (offsets[i] > tokens) {
-    faults.end.report(offsets[i], tokens);
-  }
 }
 
 /// Each token's `TokenRange`; undefined unless the input is packed.
@@ -32,12 +19,8 @@ Buffer sequences_of(Stream stream, const ops::Attention& op) {
   if (!op.cu_seqlens.defined()) return {};
   const Index tokens = op.q.size(1), count = op.cu_seqlens.numel();
   const Buffer sequences = empty({tokens, 2}, op.cu_seqlens.options());
-  const OffsetFaults faults{fault("attention: cu_seqlens must start at 0, got {0}"),
-                            fault("attention: cu_seqlens must never decrease, got {0} after {1}"),
-                            fault("attention: cu_seqlens holds {0}, but there are only {1} tokens")};
-  launch(find_sequences, per_item(std::max(tokens, count)), stream,
-         reinterpret_cast<TokenRange*>(sequences.data<int>()), static_cast<int>(tokens), op.cu_seqlens.data<int>(),
-         count, faults);
+  launch(find_sequences, per_item(tokens), stream, reinterpret_cast<TokenRange*>(sequences.data<int>()),
+         static_cast<int>(tokens), op.cu_seqlens.data<int>(), count);
   return sequences;
 }
 
@@ -156,6 +139,7 @@ class Call {
 namespace pb::ops {
 
 void Attention::cuda(Stream stream) {
+  cuda::check_offsets(stream, *this, q.size(1));
   cuda::with_float(q.dtype(), [&]<class T>() { cuda::Call(stream, *this).forward<T>(); });
 }
 
