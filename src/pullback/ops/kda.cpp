@@ -125,7 +125,8 @@ void add_large(Samples& s, std::string_view heads) {
 }
 
 void add_refusals(Samples& s) {
-  s.refuses("B=1 T=3 H=2 HV=3 K=4 V=4", "the heads of v must be a multiple of those of q and k");
+  s.refuses("B=1 T=3 H=2 HV=3 K=4 V=4", "the heads of v must be a positive multiple of those of q and k");
+  s.refuses("B=1 T=3 H=2 HV=0 K=4 V=4", "multiple");
   s.refuses("B=1 T=3 H=0 HV=2 K=4 V=4", "multiple");
   s.refuses("B=1 T=3 H=1 HV=1 K=257 V=4", "q and k must have 1 to 256 channels");
   s.refuses("B=1 T=3 H=1 HV=1 K=4 V=0", "v must have 1 to 256 channels");
@@ -159,8 +160,8 @@ bool Kda::wants_any_grad() const {
 }
 
 void Kda::shapes(Dims& d) const {
-  require(d["H"] > 0 && d["HV"] % d["H"] == 0, "the heads of v must be a multiple of those of q and k, got ", d["HV"],
-          " and ", d["H"]);
+  require(d["H"] > 0 && d["HV"] > 0 && d["HV"] % d["H"] == 0,
+          "the heads of v must be a positive multiple of those of q and k, got ", d["HV"], " and ", d["H"]);
   require(d["K"] >= 1 && d["K"] <= max_head_size, "q and k must have 1 to ", max_head_size, " channels, got ", q);
   require(d["V"] >= 1 && d["V"] <= max_head_size, "v must have 1 to ", max_head_size, " channels, got ", v);
   require(d["T"] <= max_length, "q can have at most ", max_length, " tokens, got ", q);

@@ -1,8 +1,22 @@
-#include <pullback/ops/kda.h>
+// `kda` on the GPU: what every path needs done, and the choice of path.
+#include <pullback/backends/cuda/kda_general.h>
+#include <pullback/backends/cuda/offsets.h>
 
 namespace pb::ops {
 
-void Kda::cuda(Stream /*stream*/) { fail("there is no CUDA kernel yet"); }
-void Kda::cuda_vjp(Stream /*stream*/) { fail("there is no CUDA kernel yet"); }
+void Kda::cuda(Stream stream) {
+  cuda::check_offsets(stream, *this, q.size(1));
+  cuda::clear_padding(stream, cu_seqlens, o);
+  // Tuned paths go here.
+  cuda::kda_general(stream, *this);
+}
+
+void Kda::cuda_vjp(Stream stream) {
+  for (const Buffer& gradient : {q.grad, k.grad, v.grad, g.grad, beta.grad}) {
+    cuda::clear_padding(stream, cu_seqlens, gradient);
+  }
+  // Tuned paths go here. What the forward kept says which path it took.
+  cuda::kda_general_vjp(stream, *this);
+}
 
 }  // namespace pb::ops

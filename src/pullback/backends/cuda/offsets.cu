@@ -17,6 +17,12 @@ __global__ void find_bad_offsets(const int* offsets, Index count, Index tokens, 
   }
 }
 
+template <class T>
+__global__ void clear_tokens(T* data, const int* first_token, Index width, Index count) {
+  const Index first = std::max(*first_token, 0) * width, step = Index{gridDim.x} * blockDim.x;
+  for (Index i = first + thread_index(); i < count; i += step) data[i] = convert<T>(0.0F);
+}
+
 }  // namespace
 
 OffsetMessages::OffsetMessages(const char* op_name)
@@ -27,6 +33,14 @@ OffsetMessages::OffsetMessages(const char* op_name)
 void check_offsets(Stream stream, const Tensor& cu_seqlens, Index tokens, const OffsetMessages& messages) {
   launch(find_bad_offsets, per_item(cu_seqlens.numel()), stream, cu_seqlens.data<int>(), cu_seqlens.numel(), tokens,
          fault(messages.start.c_str()), fault(messages.order.c_str()), fault(messages.end.c_str()));
+}
+
+void clear_padding(Stream stream, const Tensor& cu_seqlens, const Buffer& result) {
+  if (!cu_seqlens.defined() || !result.defined() || result.numel() == 0) return;
+  with_float(result.dtype(), [&]<class T>() {
+    launch(clear_tokens<T>, {4 * Index{sm_count()}}, stream, result.data<T>(),
+           cu_seqlens.data<int>() + cu_seqlens.numel() - 1, result.numel() / result.size(1), result.numel());
+  });
 }
 
 }  // namespace pb::cuda

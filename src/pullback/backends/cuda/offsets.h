@@ -22,4 +22,7 @@ void check_offsets(Stream stream, const Op& op, Index tokens) {
   if (op.cu_seqlens.defined()) check_offsets(stream, op.cu_seqlens, tokens, *messages);
 }
 
+/// Zeroes the tokens from the last offset on, in a dense float `result` [1, T, ...]. Either tensor may be undefined.
+void clear_padding(Stream stream, const Tensor& cu_seqlens, const Buffer& result);
+
 }  // namespace pb::cuda
