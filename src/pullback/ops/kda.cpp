@@ -88,11 +88,8 @@ void layer_inputs(Draw& draw) {
 
 /// Decays, keys and rates at the ends of their ranges.
 void add_extremes(const std::function<Sample&(Filler)>& add) {
-  for (const double g : {0, -5, -20, -1000}) {
-    Sample& sample = add(constant_input("g", g));
-    if (g == -20) sample.no_gradcheck("a decay of 2e-9 is below what differences resolve");
-  }
-  add(decays(-25, -20)).no_gradcheck("a decay of 2e-9 is below what differences resolve");
+  for (const double g : {0, -5, -20, -1000}) add(constant_input("g", g));
+  add(decays(-25, -20));
   add(mixed_decays);
   add(repeated_keys(0));
   add(repeated_keys(0.05));
