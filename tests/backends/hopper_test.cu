@@ -204,10 +204,8 @@ __global__ void __launch_bounds__(group_threads) transpose_to_image(const __grid
   const int row = 16 * warp_index();
   store(shared.second, row, rounded(widened(load_transposed<64>(shared.first, 0, row))));
   publish_stores();
-  const Rendezvous<group_threads> stored{1};
-  if (row > 0) return stored.arrive();
-  stored.arrive_and_wait();
-  if (elect_lane()) send(p.image, shared.second);
+  sync_group();
+  if (row == 0 && elect_lane()) send(p.image, shared.second);
   wait_until_sent();
 }
 

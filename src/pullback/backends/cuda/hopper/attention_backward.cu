@@ -53,10 +53,12 @@ struct Tiling {
     Job job;
     Ring<1> row_ring;
     Ring<Stages> column_ring;
+    Barrier ds_stored[2];
 
     __device__ void init() {
       row_ring.init(working_warps);
       column_ring.init(working_warps);
+      for (Barrier& barrier : ds_stored) barrier.init(32 * working_warps);
     }
   };
 };
@@ -161,12 +163,13 @@ __device__ __forceinline__ void add_dq(const typename T::Parameters& p, typename
   constexpr int halves = T::step / 64;
   const int warp = row % 64 / 16;
   WarpTile<16, T::qk_size> dq[halves];
+  shared.ds_stored[n % 2].wait(n / 2);
 #pragma unroll
   for (int i = 0; i < halves; ++i) {
     start_product(dq[i], view(shared.scratch[n % 2]).transposed().template rows<64>(64 * i), view(shared.rows.qk));
   }
   finish<0>(dq[0], dq[halves - 1]);
-  Rendezvous<group_threads>{3 + row / 64}.arrive_and_wait();  // before any warp of this group writes dS^T again
+  sync_group();  // before any warp of this group writes dS^T again
 #pragma unroll
   for (int i = 0; i < halves; ++i) shared.dq[group_warps * i + warp].store(dq[i]);
   publish_stores();
@@ -211,17 +214,15 @@ __global__ void __launch_bounds__(block_threads, 1) by_key(const __grid_constant
           if constexpr (T::adds_dq) store(shared.scratch[n % 2], row, ds);
           start_adding(dv, weights, view(shared.columns[stage].v));
           start_adding(dk, ds, view(shared.columns[stage].qk));
-          const bool has_turn = n % 2 == row / 64;
           if constexpr (T::adds_dq) {
-            const Rendezvous<2 * group_threads> both_stored{1 + static_cast<int>(n % 2)};
             wait_until_sent();
             publish_stores();
-            has_turn ? both_stored.arrive_and_wait() : both_stored.arrive();
+            shared.ds_stored[n % 2].arrive();
           }
           finish<0>(dv, dk);
           shared.column_ring.release(n);
           if constexpr (T::adds_dq) {
-            if (has_turn) add_dq<T>(p, shared, {job.batch, query, job.head * heads + head}, n, row);
+            if (n % 2 == row / 64) add_dq<T>(p, shared, {job.batch, query, job.head * heads + head}, n, row);
           }
         }
       }

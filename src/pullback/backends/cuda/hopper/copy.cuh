@@ -120,6 +120,14 @@ __device__ __forceinline__ WarpTile<16, Cols> widened(const Fragments<Cols>& til
   return result;
 }
 
+/// What `rounded` lost, rounded in turn. A second product with it gives 16 bits of precision.
+template <int Cols>
+__device__ __forceinline__ Fragments<Cols> remainder(WarpTile<16, Cols> tile, const Fragments<Cols>& rounded_tile) {
+  const WarpTile<16, Cols> kept = widened(rounded_tile);
+  tile.for_each([&](float& x, int r, int c) { x -= kept.at[r][c]; });
+  return rounded(tile);
+}
+
 /// The transpose of `Rows` rows and 16 columns of a tile, from (`row`, `col`), which are multiples of 16.
 template <int Rows, int AllRows, int Cols>
 __device__ __forceinline__ Fragments<Rows> load_transposed(Tile<AllRows, Cols>& from, int row, int col) {

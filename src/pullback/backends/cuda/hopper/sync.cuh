@@ -32,14 +32,10 @@ __device__ void take_registers() {
 /// route. A barrier must follow, if another thread starts that read.
 __device__ inline void publish_stores() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-/// A hardware barrier for `Threads` of the block's threads. Ids run from 1 to 15.
-template <int Threads>
-struct Rendezvous {
-  int id;
-
-  __device__ void arrive() const { asm volatile("bar.arrive %0, %1;" ::"r"(id), "n"(Threads) : "memory"); }
-  __device__ void arrive_and_wait() const { asm volatile("bar.sync %0, %1;" ::"r"(id), "n"(Threads) : "memory"); }
-};
+/// `__syncthreads` for one warpgroup.
+__device__ inline void sync_group() {
+  asm volatile("bar.sync %0, %1;" ::"r"(1 + group_index()), "n"(group_threads) : "memory");
+}
 
 /// A barrier in shared memory. A phase ends when all its arrivals have come, and all the bytes that they announced.
 class Barrier {
@@ -90,7 +86,7 @@ class Ring {
   __device__ void init(int reading_warps) {
     for (int i = 0; i < Stages; ++i) {
       full_[i].init(1);
-      empty_[i].init(reading_warps);
+      empty_[i].init(32 * reading_warps);
     }
   }
 
@@ -111,11 +107,8 @@ class Ring {
     full_[stage(n)].wait(n / Stages);
     return stage(n);
   }
-  /// The warp has finished with item n: its products too.
-  __device__ void release(unsigned n) {
-    __syncwarp();
-    if (elect_lane()) empty_[stage(n)].arrive();
-  }
+  /// This thread has finished with item n: its products too.
+  __device__ void release(unsigned n) { empty_[stage(n)].arrive(); }
 
  private:
   Barrier full_[Stages], empty_[Stages];
