@@ -1,0 +1,114 @@
+// What the chunkwise kernels of `kda` share. In a chunk of 64 tokens, let Q = scale q, a = exp g, and D_ij the product
+// of a over tokens j + 1 to i. With S the state that enters, and beta scaling rows:
+//
+//   Qg_i = Q_i D_0i     Kg_i = k_i D_0i     Kd_j = k_j D_j,64     gamma = D_0,64
+//   Aqk_ij = Q_i . k_j D_ij  (j <= i)       Akk_ij = k_i . k_j D_ij  (j < i)       M = (I + beta Akk)^-1
+//   N = M beta (V - Kg S)      O = Qg S + Aqk N      S' = gamma S + Kd^T N
+//
+// kda_factors.cu makes the first two lines for all chunks at once, kda_scan.cu walks along the third, either way, and
+// kda_gradients.cu turns the two walks into gradients, again for all chunks at once.
+//
+// D_ij is never a quotient, which would overflow under a strong decay. Cut the chunk into blocks of 1, 2, 4, ...
+// tokens: at one of these levels, j and i lie in two halves of one block. There D_ij is the product after j in its
+// half, times the product up to i in its half. Both are at most 1, and each belongs to one token, so a level is a
+// matrix product. From one level to the next, each takes on the total of the other half.
+#pragma once
+
+#include <pullback/backends/cuda/hopper/kda.h>
+
+#include <numbers>
+#include <pullback/backends/cuda/hopper/wgmma.cuh>
+#include <pullback/backends/cuda/launch.cuh>
+#include <pullback/backends/cuda/reduce.cuh>
+
+namespace pb::cuda::hopper {
+
+inline constexpr int chunk_size = 64;
+
+/// Tokens of one sequence, and the slot of the chunk that they start with.
+struct Span {
+  int batch, first, count, slot;
+};
+
+/// Gives each chunk a slot. A packed sequence starts a chunk, so it may leave a slot empty.
+struct Chunks {
+  const int* offsets;
+  int sequences, tokens;
+
+  __host__ __device__ int per_row() const { return (tokens + chunk_size - 1) / chunk_size; }
+  __host__ __device__ int slots() const { return offsets ? tokens / chunk_size + sequences : sequences * per_row(); }
+
+  __device__ Span sequence(int n) const {
+    if (!offsets) return {n, 0, tokens, n * per_row()};
+    const int first = std::clamp(offsets[n], 0, tokens), end = std::clamp(offsets[n + 1], first, tokens);
+    return {0, first, end - first, first / chunk_size + n};
+  }
+
+  __device__ static Span chunk_of(Span sequence, int index) {
+    const int before = index * chunk_size, count = index < 0 ? 0 : std::clamp(sequence.count - before, 0, +chunk_size);
+    return {sequence.batch, sequence.first + before, count, sequence.slot + index};
+  }
+
+  /// The sequence that a slot belongs to.
+  __device__ Span owner(int slot) const {
+    if (!offsets) return sequence(slot / per_row());
+    int low = 0;
+    for (int high = sequences; high - low > 1;) {
+      const int middle = (low + high) / 2;
+      (sequence(middle).slot <= slot ? low : high) = middle;
+    }
+    return sequence(low);
+  }
+};
+
+/// Of one chunk and value head. These and `Passage` lie in global memory just as the tensor cores want them in shared
+/// memory, where `Matrix` is `Tile`.
+template <int D, template <int, int> class Matrix = SharedTile>
+struct Factors {
+  Matrix<chunk_size, D> qg, kg, kd;
+  Matrix<chunk_size, chunk_size> aqk, m_transposed[2];  ///< M is the sum of its rounding and a remainder.
+  float gamma[D], beta[chunk_size];
+};
+
+/// What a walk leaves in a chunk, transposed: forwards S and N, and backwards their cotangents dS' and Y = M^T dN.
+template <int D, template <int, int> class Matrix = SharedTile>
+struct Passage {
+  Matrix<D, D> state;
+  Matrix<D, chunk_size> tokens;
+};
+
+template <int D>
+struct KdaArguments {
+  Chunks chunks;
+  int heads, group;  ///< Of values, and how many of them share a head of q and k.
+  float scale;
+  Factors<D>* factors;  ///< [slots, heads], as are the passages.
+  Passage<D>*forward, *backward;
+
+  __host__ __device__ Index items() const { return Index{chunks.slots()} * heads; }
+  __device__ Index item(int slot, int head) const { return Index{slot} * heads + head; }
+};
+
+/// The tensors of one walk. Its states are fp32 [N, HV, K, V], and each of them may be absent, as may `to`.
+struct Walk {
+  Tensor from, first_state;  ///< v and the initial state, or the cotangents of o and the final state.
+  Buffer to, last_state;     ///< o and the final state, or the gradients of v and the initial state.
+};
+
+/// All are mappable. dq and dk have a head for each value head.
+struct KdaTensors {
+  Tensor q, k, v, g, beta, d_o{};
+  Buffer dq{}, dk{}, dg{}, dbeta{};
+  bool starts_empty = true;  ///< There is no initial state.
+};
+
+template <int D>
+void make_factors(Stream stream, const KdaArguments<D>& a, const KdaTensors& tensors);
+template <int D, bool Backward>
+void scan(Stream stream, const KdaArguments<D>& a, const Walk& walk);
+template <int D>
+void make_gradients(Stream stream, const KdaArguments<D>& a, const KdaTensors& tensors);
+
+__device__ inline float decay_of(float g) { return ptx::exp2(g * std::numbers::log2e_v<float>); }
+
+}  // namespace pb::cuda::hopper
