@@ -8,6 +8,9 @@ namespace {
 
 /// Of one tensor in the benchmarks. Backward reads x a second time.
 constexpr double bench_bytes = 2.0 * 32768 * 4096;
+/// The heads of a batch of the preset hybrid-500m.
+constexpr const char* bench_heads = "N=16384x16 D=128";
+constexpr double bench_head_bytes = 2.0 * 16384 * 16 * 128;
 
 void check_eps(double eps) { require(eps >= 0 && std::isfinite(eps), "eps must be finite and at least 0, got ", eps); }
 
@@ -22,6 +25,10 @@ void norm_samples(Samples& s, const std::string& parameters) {
   s.refuses("N=2 D=8 eps=-1" + parameters, "eps");
 }
 
+void zero_first_row(Draw& d) {
+  d.map("x", [cols = d.size("D")](Index i, double x) { return i < cols ? 0 : x; });
+}
+
 }  // namespace
 
 void RmsNorm::shapes(Dims& /*d*/) const { check_eps(eps); }
@@ -29,7 +36,7 @@ void RmsNorm::shapes(Dims& /*d*/) const { check_eps(eps); }
 void RmsNorm::samples(Samples& s) {
   norm_samples(s, "");
   s.test("N=3 D=1 eps=0.5");
-  s.test("N=2 D=8 eps=0.01", [](Draw& d) { d.map("x", [](Index i, double x) { return i < 8 ? 0 : x; }); });
+  s.test("N=2 D=8 eps=0.01", zero_first_row);
   s.bench("rms_norm", "N=32768 D=4096").work({.bytes = 2 * bench_bytes}, {.bytes = 3 * bench_bytes});
 }
 
@@ -44,6 +51,27 @@ void LayerNorm::samples(Samples& s) {
   s.bench("layer_norm", "N=32768 D=4096 +weight +bias").work({.bytes = 2 * bench_bytes}, {.bytes = 3 * bench_bytes});
 }
 
+void L2Norm::shapes(Dims& /*d*/) const { check_eps(eps); }
+
+void L2Norm::samples(Samples& s) {
+  norm_samples(s, "");
+  s.test("N=3 D=1 eps=0.5");
+  s.test("N=2 D=8 eps=0.01", zero_first_row);
+  s.bench("l2_norm", bench_heads).work({.bytes = 2 * bench_head_bytes}, {.bytes = 3 * bench_head_bytes});
+}
+
+void GatedRmsNorm::shapes(Dims& /*d*/) const { check_eps(eps); }
+
+void GatedRmsNorm::samples(Samples& s) {
+  norm_samples(s, "");
+  s.test("N=3 D=1 eps=0.5");
+  s.test("N=2 D=8 eps=0.01", zero_first_row);
+  s.test("N=4 D=8", [](Draw& d) { d.uniform("gate", -16, -8); });
+  s.test("N=4 D=8", [](Draw& d) { d.uniform("gate", 12, 20); }).no_gradcheck("the slope is below a step's rounding");
+  s.test("N=4 D=16", [](Draw& d) { d.map("gate", [](Index i, double gate) { return i % 2 ? gate : 500 * gate; }); });
+  s.bench("gated_rms_norm", bench_heads).work({.bytes = 3 * bench_head_bytes}, {.bytes = 5 * bench_head_bytes});
+}
+
 }  // namespace ops
 
 Tensor rms_norm(const Tensor& x, const Tensor& weight, double eps, Location where) {
@@ -52,6 +80,12 @@ Tensor rms_norm(const Tensor& x, const Tensor& weight, double eps, Location wher
 
 Tensor layer_norm(const Tensor& x, const Tensor& weight, const Tensor& bias, double eps, Location where) {
   return call(ops::LayerNorm{.x = x, .weight = weight, .bias = bias, .eps = eps}, where).y;
+}
+
+Tensor l2_norm(const Tensor& x, double eps, Location where) { return call(ops::L2Norm{.x = x, .eps = eps}, where).y; }
+
+Tensor gated_rms_norm(const Tensor& x, const Tensor& gate, const Tensor& weight, double eps, Location where) {
+  return call(ops::GatedRmsNorm{.x = x, .gate = gate, .weight = weight, .eps = eps}, where).y;
 }
 
 }  // namespace pb

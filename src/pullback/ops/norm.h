@@ -41,10 +41,46 @@ struct LayerNorm {
   static void samples(Samples& s);
 };
 
+/// y = x / sqrt(sum(x^2) + eps).
+struct L2Norm {
+  In<"*N D", saved> x;
+  double eps = 1e-6;
+  Out<"*N D", cheap> y{};
+  PB_OP("l2_norm", x, eps, y);
+  static constexpr bool native_fp32 = true;
+
+  void shapes(Dims& d) const;
+  void cpu();
+  void cpu_vjp();
+  void cuda(Stream stream);
+  void cuda_vjp(Stream stream);
+  static void samples(Samples& s);
+};
+
+/// y = rms_norm(x, weight) * sigmoid(gate). Kimi Team, "Kimi Linear".
+struct GatedRmsNorm {
+  In<"*N D", saved> x, gate;
+  In<"D", saved, wide_grad> weight;
+  double eps = 1e-5;
+  Out<"*N D", cheap> y{};
+  PB_OP("gated_rms_norm", x, gate, weight, eps, y);
+  static constexpr bool native_fp32 = true;
+
+  void shapes(Dims& d) const;
+  void cpu();
+  void cpu_vjp();
+  void cuda(Stream stream);
+  void cuda_vjp(Stream stream);
+  static void samples(Samples& s);
+};
+
 }  // namespace ops
 
 Tensor rms_norm(const Tensor& x, const Tensor& weight, double eps = 1e-6, Location where = {});
 Tensor layer_norm(const Tensor& x, const Tensor& weight = {}, const Tensor& bias = {}, double eps = 1e-5,
                   Location where = {});
+Tensor l2_norm(const Tensor& x, double eps = 1e-6, Location where = {});
+Tensor gated_rms_norm(const Tensor& x, const Tensor& gate, const Tensor& weight, double eps = 1e-5,
+                      Location where = {});
 
 }  // namespace pb

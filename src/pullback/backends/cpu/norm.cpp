@@ -1,4 +1,4 @@
-#include <pullback/backends/cpu/eigen.h>
+#include <pullback/backends/cpu/logistic.h>
 #include <pullback/ops/norm.h>
 
 namespace pb::ops {
@@ -7,18 +7,24 @@ namespace {
 using cpu::RowArray;
 using cpu::rows_of;
 
-/// Either norm. `weight` and `bias` may be absent.
+/// Any of the norms. `gate`, `weight` and `bias` may be absent.
 struct Norm {
-  const Field &x, &weight, &bias, &y;
+  const Field &x, &gate, &weight, &bias, &y;
   double eps;
-  bool centered;
+  bool centered = false;
+  bool averaged = true;  ///< If not, the squares are summed.
+
+  template <class Terms>
+  auto pooled(const Terms& terms) const {
+    return averaged ? terms.mean() : terms.sum();
+  }
 
   /// Sets `unit` to the normalised row, and returns the factor that scaled it.
   template <class T>
   T normalize(RowArray<T>& unit, Index row) const {
     unit = rows_of<T>(x).row(row);
     if (centered) unit -= unit.mean();
-    const T scale = 1 / std::sqrt(unit.square().mean() + static_cast<T>(eps));
+    const T scale = 1 / std::sqrt(pooled(unit.square()) + static_cast<T>(eps));
     unit *= scale;
     return scale;
   }
@@ -39,6 +45,7 @@ struct Norm {
         for (Index r = begin; r < end; ++r) {
           normalize(unit, r);
           out.row(r) = unit * w + b;
+          if (gate.defined()) out.row(r) *= cpu::logistic(rows_of<T>(gate).row(r));
         }
       });
     });
@@ -50,17 +57,22 @@ struct Norm {
     const Index grain = std::max(cpu::row_grain(x.cols()), ceil_div(x.rows(), 256));
     cpu::with_real(x.dtype(), [&]<class T>() {
       const RowArray<T> w = values_or<T>(weight, 1);
-      const auto g = rows_of<T>(y.grad);
       cpu::Array<T> dweight = cpu::Array<T>::Zero(ceil_div(x.rows(), grain), x.cols()), dbias = dweight;
       cpu::parallel_for(x.rows(), grain, [&](Index begin, Index end) {
-        RowArray<T> unit, dunit;
+        RowArray<T> g, unit, dunit;
         for (Index r = begin; r < end; ++r) {
           const T scale = normalize(unit, r);
-          if (weight.grad.defined()) dweight.row(begin / grain) += g.row(r) * unit;
-          if (bias.grad.defined()) dbias.row(begin / grain) += g.row(r);
+          g = rows_of<T>(y.grad).row(r);
+          if (gate.defined()) {
+            const auto z = rows_of<T>(gate).row(r);
+            g *= cpu::logistic(z);
+            if (gate.grad.defined()) rows_of<T>(gate.grad).row(r) = g * cpu::logistic(-z) * unit * w;
+          }
+          if (weight.grad.defined()) dweight.row(begin / grain) += g * unit;
+          if (bias.grad.defined()) dbias.row(begin / grain) += g;
           if (!x.grad.defined()) continue;
-          dunit = g.row(r) * w;
-          rows_of<T>(x.grad).row(r) = scale * (dunit - (centered ? dunit.mean() : 0) - unit * (dunit * unit).mean());
+          dunit = g * w;
+          rows_of<T>(x.grad).row(r) = scale * (dunit - (centered ? dunit.mean() : 0) - unit * pooled(dunit * unit));
         }
       });
       if (weight.grad.defined()) rows_of<T>(weight.grad).row(0) = dweight.colwise().sum();
@@ -71,12 +83,20 @@ struct Norm {
 
 }  // namespace
 
-void RmsNorm::cpu() { Norm{x, weight, {}, y, eps, false}.forward(); }
+void RmsNorm::cpu() { Norm{x, {}, weight, {}, y, eps}.forward(); }
 
-void RmsNorm::cpu_vjp() { Norm{x, weight, {}, y, eps, false}.backward(); }
+void RmsNorm::cpu_vjp() { Norm{x, {}, weight, {}, y, eps}.backward(); }
 
-void LayerNorm::cpu() { Norm{x, weight, bias, y, eps, true}.forward(); }
+void LayerNorm::cpu() { Norm{x, {}, weight, bias, y, eps, true}.forward(); }
 
-void LayerNorm::cpu_vjp() { Norm{x, weight, bias, y, eps, true}.backward(); }
+void LayerNorm::cpu_vjp() { Norm{x, {}, weight, bias, y, eps, true}.backward(); }
+
+void L2Norm::cpu() { Norm{x, {}, {}, {}, y, eps, false, false}.forward(); }
+
+void L2Norm::cpu_vjp() { Norm{x, {}, {}, {}, y, eps, false, false}.backward(); }
+
+void GatedRmsNorm::cpu() { Norm{x, gate, weight, {}, y, eps}.forward(); }
+
+void GatedRmsNorm::cpu_vjp() { Norm{x, gate, weight, {}, y, eps}.backward(); }
 
 }  // namespace pb::ops

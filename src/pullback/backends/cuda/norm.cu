@@ -1,7 +1,8 @@
-// Both norms, in one pass over memory each way. A team holds its row in registers between the reductions and the
+// All the norms, in one pass over memory each way. A team holds its row in registers between the reductions and the
 // store. What does not fit, beyond 8,192 bf16 in backward, is read again, from L2.
 #include <pullback/backends/cuda/sum.h>
 #include <pullback/ops/norm.h>
+#include <pullback/backends/cuda/logistic.cuh>
 #include <pullback/backends/cuda/pack.cuh>
 #include <pullback/backends/cuda/team.cuh>
 
@@ -12,13 +13,18 @@ using namespace cuda;
 
 constexpr int most_threads = 512;
 
-/// Packs of each row that a thread holds. Four loads in flight hide the latency of memory, and backward has two rows.
-constexpr int forward_slots = 4, backward_slots = 2;
+enum class Kind : std::uint8_t { rms, layer, l2, gated };
+
+/// Packs of each row that a thread holds. Four loads in flight hide the latency of memory. Backward has two rows or
+/// three, and the gated forward has two.
+template <Kind K>
+constexpr int forward_slots = K == Kind::gated ? 2 : 4;
+constexpr int backward_slots = 2;
 
 struct Problem {
   Index rows, cols;
   Team team;
-  float eps, per_col;  ///< 1 / cols
+  float eps, per_col;  ///< 1 / cols, or 1 where the squares are summed.
 };
 
 /// The columns that one thread takes: every team.size-th pack, or none if its team has no row. Only a team that
@@ -50,7 +56,7 @@ struct Share {
   Index cols;
 };
 
-/// A thread's share of one row.
+/// A thread's share of one row. If nothing reads it, the compiler drops its loads.
 template <class T, int N, int Slots>
 struct Row {
   __device__ Row(const Share<N, Slots>& share, const T* data) : data(data) {
@@ -64,10 +70,11 @@ struct Row {
   Pack<T, N> held[Slots] = {};
 };
 
-/// Only a centred norm may lack a parameter.
-template <bool Centered, int N, class T>
+/// The L2 norm has no parameters, and the layer norm may lack either.
+template <Kind K, int N, class T>
 __device__ Pack<T, N> load_or(float absent, const T* parameter, Index column) {
-  return Centered && !parameter ? make_pack<T, N>([&](int) { return absent; }) : Pack<T, N>::load(parameter + column);
+  const bool lacks = K == Kind::l2 || (K == Kind::layer && !parameter);
+  return lacks ? make_pack<T, N>([&](int) { return absent; }) : Pack<T, N>::load(parameter + column);
 }
 
 /// Subtracted before anything is squared, so that a large mean does not cancel the variance away.
@@ -83,13 +90,13 @@ __device__ float center_of(const Row<T, N, Slots>& x, const Share<N, Slots>& sha
   return total.over(problem.team).of[0] * problem.per_col;
 }
 
-template <class T, int N, bool Centered>
+template <class T, int N, Kind K, bool Centered = K == Kind::layer>
 __global__ void __launch_bounds__(most_threads, 2)
-    norm_forward(Problem problem, const T* __restrict__ xs, const T* __restrict__ weight, const T* __restrict__ bias,
-                 T* __restrict__ y) {
+    norm_forward(Problem problem, const T* __restrict__ xs, const T* __restrict__ gates, const T* __restrict__ weight,
+                 const T* __restrict__ bias, T* __restrict__ y) {
   const Index row = problem.team.index();
-  const Share<N, forward_slots> share(problem, row < problem.rows);
-  const Row x(share, xs + row * problem.cols);
+  const Share<N, forward_slots<K>> share(problem, row < problem.rows);
+  const Row x(share, xs + row * problem.cols), gate(share, (K == Kind::gated ? gates : xs) + row * problem.cols);
   const float center = center_of<Centered>(x, share, problem);
   Sums<1> squares{};
   share.for_each([&](int slot, Index column) {
@@ -99,10 +106,11 @@ __global__ void __launch_bounds__(most_threads, 2)
   });
   const float scale = rsqrtf(squares.over(problem.team).of[0] * problem.per_col + problem.eps);
   share.for_each([&](int slot, Index column) {
-    const auto values = x(slot, column), w = load_or<Centered, N>(1, weight, column);
-    const auto b = Centered ? load_or<Centered, N>(0, bias, column) : w;
+    const auto values = x(slot, column), w = load_or<K, N>(1, weight, column);
+    const auto b = Centered ? load_or<K, N>(0, bias, column) : w, z = gate(slot, column);
     make_pack<T, N>([&](int i) {
       const float scaled = (values[i] - center) * scale * w[i];
+      if (K == Kind::gated) return scaled * fast_sigmoid(z[i]);
       return Centered ? scaled + b[i] : scaled;
     }).store(y + row * problem.cols + column);
   });
@@ -153,35 +161,50 @@ struct BlockSums {
 
 __device__ void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" : : "l"(address)); }
 
-/// A second set of sums leaves registers for only one block.
-constexpr int backward_blocks(bool centered, int pack) { return centered && pack > 1 ? 1 : 2; }
+/// A second set of sums, or a gate, leaves registers for only one block.
+constexpr int backward_blocks(Kind kind, int pack) {
+  return (kind == Kind::layer || kind == Kind::gated) && pack > 1 ? 1 : 2;
+}
 
 /// With c = x - center and h = dy weight: dx = scale (h - mean(h) - c scale^2 mean(h c)), without mean(h) if the norm
-/// is not centred. The blocks are persistent, so that the parameters' partial sums are few; `teams` counts
-/// those of the whole grid.
-template <class T, int N, bool Centered>
-__global__ void __launch_bounds__(most_threads, backward_blocks(Centered, N))
-    norm_backward(Problem problem, int teams, const T* __restrict__ xs, const T* __restrict__ weight,
-                  const T* __restrict__ dy, T* __restrict__ dx, float* dweights, float* dbiases) {
-  BlockSums<N, backward_slots> dweight(problem, dweights), dbias(problem, Centered ? dbiases : nullptr);
+/// is not centred. A gate scales dy first. The blocks are persistent, so that the parameters' partial sums are few;
+/// `teams` counts those of the whole grid.
+template <class T, int N, Kind K, bool Centered = K == Kind::layer>
+__global__ void __launch_bounds__(most_threads, backward_blocks(K, N))
+    norm_backward(Problem problem, int teams, const T* __restrict__ xs, const T* __restrict__ gates,
+                  const T* __restrict__ weight, const T* __restrict__ dy, T* __restrict__ dx, T* __restrict__ dgate,
+                  float* dweights, float* dbiases) {
+  BlockSums<N, backward_slots> dweight(problem, K == Kind::l2 ? nullptr : dweights),
+      dbias(problem, Centered ? dbiases : nullptr);
   // A block goes on for as long as its first team has a row.
   const int later_teams = most_threads / problem.team.size - 1;
   for (Index row = problem.team.index(); (row & ~Index{later_teams}) < problem.rows; row += teams) {
     const Index start = row * problem.cols;
     const Share<N, backward_slots> share(problem, row < problem.rows);
-    const Row x(share, xs + start), cotangent(share, dy + start);
-    if constexpr (backward_blocks(Centered, N) == 1) {  // no other block keeps memory busy while this one computes
+    const Row x(share, xs + start), cotangent(share, dy + start), gate(share, (K == Kind::gated ? gates : xs) + start);
+    const auto gated_cotangent = [&](int slot, Index column) {
+      const auto g = cotangent(slot, column);
+      if constexpr (K == Kind::gated) {
+        const auto z = gate(slot, column);
+        return make_pack<float, N>([&](int i) { return g[i] * Logistic(z[i]).value(); });
+      } else {
+        return g;
+      }
+    };
+    if constexpr (backward_blocks(K, N) == 1) {  // no other block keeps memory busy while this one computes
       const Index next = row + teams;
       Share<N, backward_slots>(problem, next < problem.rows).for_each_held([&](int /*slot*/, Index column) {
         prefetch(xs + next * problem.cols + column);
         prefetch(dy + next * problem.cols + column);
+        if (K == Kind::gated) prefetch(gates + next * problem.cols + column);
       });
     }
     const float center = center_of<Centered>(x, share, problem);
 
     Sums<Centered ? 3 : 2> sums{};  // of c^2, h c and h
     share.for_each([&](int slot, Index column) {
-      const auto values = x(slot, column), g = cotangent(slot, column), w = load_or<Centered, N>(1, weight, column);
+      const auto values = x(slot, column), w = load_or<K, N>(1, weight, column);
+      const auto g = gated_cotangent(slot, column);
 #pragma unroll
       for (int i = 0; i < N; ++i) {
         const float c = values[i] - center, h = g[i] * w[i];
@@ -197,12 +220,18 @@ __global__ void __launch_bounds__(most_threads, backward_blocks(Centered, N))
     if constexpr (Centered) mean_h = sums.of[2] * problem.per_col;
 
     share.for_each([&](int slot, Index column) {
-      const auto values = x(slot, column), g = cotangent(slot, column), w = load_or<Centered, N>(1, weight, column);
+      const auto values = x(slot, column), w = load_or<K, N>(1, weight, column);
+      const auto g = gated_cotangent(slot, column);
       const auto unit = [&](int i) { return (values[i] - center) * scale; };
       dweight.add(slot, column, [&](int i) { return g[i] * unit(i); });
       if (Centered) dbias.add(slot, column, [&](int i) { return static_cast<float>(g[i]); });
       const auto result = make_pack<T, N>([&](int i) { return scale * (g[i] * w[i] - mean_h - unit(i) * slope); });
       if (dx) result.store(dx + start + column);
+      if (K != Kind::gated || !dgate) return;
+      const auto z = gate(slot, column);
+      make_pack<T, N>([&](int i) {
+        return g[i] * Logistic(z[i]).complement() * unit(i) * w[i];
+      }).store(dgate + start + column);
     });
   }
   dweight.store(problem);
@@ -210,36 +239,39 @@ __global__ void __launch_bounds__(most_threads, backward_blocks(Centered, N))
 }
 
 /// Calls `f.operator()<T, N>(problem)`.
-template <class F>
+template <Kind K, class F>
 void with_problem(const Tensor& x, double eps, int slots, const F& f) {
   if (x.cols() == 0) return;
   with_float(x.dtype(), [&]<class T>() {
     with_pack<T>(x.cols() % pack_size<T> == 0, [&]<int N>() {
       f.template operator()<T, N>(Problem{x.rows(), x.cols(), Team::for_row(x.cols() / N, slots, most_threads),
-                                          static_cast<float>(eps), 1 / static_cast<float>(x.cols())});
+                                          static_cast<float>(eps),
+                                          K == Kind::l2 ? 1 : 1 / static_cast<float>(x.cols())});
     });
   });
 }
 
-template <bool Centered>
-void normalize(Stream stream, const Field& x, const Field& weight, const Field& bias, double eps, const Buffer& y) {
-  with_problem(x, eps, forward_slots, [&]<class T, int N>(const Problem& problem) {
-    launch(norm_forward<T, N, Centered>, problem.team.grid(problem.rows, 128), stream, problem, x.data<T>(),
+template <Kind K>
+void normalize(Stream stream, const Field& x, const Field& gate, const Field& weight, const Field& bias, double eps,
+               const Buffer& y) {
+  with_problem<K>(x, eps, forward_slots<K>, [&]<class T, int N>(const Problem& problem) {
+    launch(norm_forward<T, N, K>, problem.team.grid(problem.rows, 128), stream, problem, x.data<T>(), gate.data<T>(),
            weight.data<T>(), bias.data<T>(), y.data<T>());
   });
 }
 
-template <bool Centered>
-void pull_back(Stream stream, const Field& x, const Field& weight, const Field& bias, double eps, const Tensor& dy) {
-  with_problem(x, eps, backward_slots, [&]<class T, int N>(const Problem& problem) {
+template <Kind K>
+void pull_back(Stream stream, const Field& x, const Field& gate, const Field& weight, const Field& bias, double eps,
+               const Tensor& dy) {
+  with_problem<K>(x, eps, backward_slots, [&]<class T, int N>(const Problem& problem) {
     Grid grid = problem.team.grid(problem.rows, most_threads);
-    grid.blocks = std::min<Index>(grid.blocks, sm_count() * backward_blocks(Centered, N));
+    grid.blocks = std::min<Index>(grid.blocks, sm_count() * backward_blocks(K, N));
     const int teams = static_cast<int>(grid.blocks) * (most_threads / problem.team.size);
     const Shape by_block{grid.blocks, problem.cols};
     const Buffer dweights = weight.grad.defined() ? empty(by_block, weight.grad.options()) : Tensor();
     const Buffer dbiases = bias.grad.defined() ? empty(by_block, bias.grad.options()) : Tensor();
-    launch(norm_backward<T, N, Centered>, grid, stream, problem, teams, x.data<T>(), weight.data<T>(), dy.data<T>(),
-           x.grad.data<T>(), dweights.data<float>(), dbiases.data<float>());
+    launch(norm_backward<T, N, K>, grid, stream, problem, teams, x.data<T>(), gate.data<T>(), weight.data<T>(),
+           dy.data<T>(), x.grad.data<T>(), gate.grad.data<T>(), dweights.data<float>(), dbiases.data<float>());
     if (dweights.defined()) sum_into(stream, weight.grad, dweights, Reduction(by_block, {0}));
     if (dbiases.defined()) sum_into(stream, bias.grad, dbiases, Reduction(by_block, {0}));
   });
@@ -247,12 +279,20 @@ void pull_back(Stream stream, const Field& x, const Field& weight, const Field& 
 
 }  // namespace
 
-void RmsNorm::cuda(Stream stream) { normalize<false>(stream, x, weight, {}, eps, y); }
+void RmsNorm::cuda(Stream stream) { normalize<Kind::rms>(stream, x, {}, weight, {}, eps, y); }
 
-void RmsNorm::cuda_vjp(Stream stream) { pull_back<false>(stream, x, weight, {}, eps, y.grad); }
+void RmsNorm::cuda_vjp(Stream stream) { pull_back<Kind::rms>(stream, x, {}, weight, {}, eps, y.grad); }
 
-void LayerNorm::cuda(Stream stream) { normalize<true>(stream, x, weight, bias, eps, y); }
+void LayerNorm::cuda(Stream stream) { normalize<Kind::layer>(stream, x, {}, weight, bias, eps, y); }
 
-void LayerNorm::cuda_vjp(Stream stream) { pull_back<true>(stream, x, weight, bias, eps, y.grad); }
+void LayerNorm::cuda_vjp(Stream stream) { pull_back<Kind::layer>(stream, x, {}, weight, bias, eps, y.grad); }
+
+void L2Norm::cuda(Stream stream) { normalize<Kind::l2>(stream, x, {}, {}, {}, eps, y); }
+
+void L2Norm::cuda_vjp(Stream stream) { pull_back<Kind::l2>(stream, x, {}, {}, {}, eps, y.grad); }
+
+void GatedRmsNorm::cuda(Stream stream) { normalize<Kind::gated>(stream, x, gate, weight, {}, eps, y); }
+
+void GatedRmsNorm::cuda_vjp(Stream stream) { pull_back<Kind::gated>(stream, x, gate, weight, {}, eps, y.grad); }
 
 }  // namespace pb::ops

@@ -1,16 +1,13 @@
 // One pack of each tensor for each thread: with so few registers, a full multiprocessor keeps 64 KiB in flight.
 #include <pullback/ops/swiglu.h>
-#include <pullback/backends/cuda/fast_math.cuh>
 #include <pullback/backends/cuda/launch.cuh>
+#include <pullback/backends/cuda/logistic.cuh>
 #include <pullback/backends/cuda/pack.cuh>
 
 namespace pb::ops {
 namespace {
 
 using namespace cuda;
-
-/// The tanh form would save an instruction, but keeps no relative accuracy for a negative gate.
-__device__ float sigmoid_of(float gate) { return fast_reciprocal(1 + fast_exp(-gate)); }
 
 template <class T, int N>
 struct Inputs {
@@ -30,7 +27,7 @@ __global__ void swiglu_forward(Inputs<T, N> inputs, T* y) {
   if (pack >= inputs.packs) return;
   Pack<T, N> gate, up;
   inputs.load(pack, gate, up);
-  make_pack<T, N>([&](int i) { return gate[i] * sigmoid_of(gate[i]) * up[i]; }).store(y + pack * N);
+  make_pack<T, N>([&](int i) { return gate[i] * fast_sigmoid(gate[i]) * up[i]; }).store(y + pack * N);
 }
 
 template <class T, int N>
@@ -42,7 +39,7 @@ __global__ void swiglu_backward(Inputs<T, N> inputs, const T* dy, T* dgate, T* d
   inputs.load(pack, gate, up);
   float p[N];
 #pragma unroll
-  for (int i = 0; i < N; ++i) p[i] = sigmoid_of(gate[i]);
+  for (int i = 0; i < N; ++i) p[i] = fast_sigmoid(gate[i]);
   const auto for_gate = make_pack<T, N>([&](int i) { return p[i] * (1 + gate[i] * (1 - p[i])) * up[i] * g[i]; });
   const auto for_up = make_pack<T, N>([&](int i) { return gate[i] * p[i] * g[i]; });
   if (dgate) for_gate.store(dgate + pack * N);

@@ -1,0 +1,60 @@
+#include <pullback/ops/causal_conv1d.h>
+
+namespace pb {
+namespace ops {
+namespace {
+
+Filler offsets(std::vector<double> values) {
+  return [values = std::move(values)](Draw& draw) { draw.values("cu_seqlens", values); };
+}
+
+}  // namespace
+
+void CausalConv1d::shapes(Dims& d) const {
+  require(d["W"] >= 1 && d["W"] <= max_taps, "weight must have 1 to ", max_taps, " taps, got ", weight);
+  if (!cu_seqlens.defined()) return;
+  require(d["B"] == 1 && d["T"] <= INT32_MAX, "cu_seqlens needs B = 1 and T below 2^31, got x: ", x);
+  require(d["Offsets"] > 0, "cu_seqlens must start at 0, but it is empty");
+}
+
+void CausalConv1d::samples(Samples& s) {
+  for (int taps = 1; taps <= max_taps; ++taps) {
+    s.test(text("B=2 T=11 D=", 3 + taps, " W=", taps, taps % 3 ? " +bias" : " activation=none"));
+  }
+  s.test("B=3 T=1 D=8 W=4");
+  s.test("B=2 T=9 D=8 W=4 activation=none");
+  s.test("B=5 T=2 D=8 W=8 +bias activation=none");
+  s.test("B=2 T=67 D=132 W=4");
+  s.test("B=2 T=0 D=8 W=4 +bias");
+  s.test("B=1 T=3 D=8 W=4 Offsets=1 +cu_seqlens +bias").exact();
+  s.test("B=1 T=9 D=16 W=4", [](Draw& d) { d.map("x", [](Index i, double x) { return i % 2 ? x : 500 * x; }); });
+  s.test("B=1 T=9 D=8 W=2 +bias", [](Draw& d) { d.uniform("bias", -20, -16); });
+  for (const std::string sizes : {"D=8 W=4", "D=5 W=4", "D=33 W=3 +bias", "D=12 W=7 +bias"}) {
+    s.test("B=1 T=80 Offsets=9 +cu_seqlens " + sizes, offsets({0, 0, 2, 8, 9, 9, 42, 69, 69}));
+    s.test("B=1 T=17 Offsets=3 +cu_seqlens " + sizes, offsets({0, 16, 17}));
+  }
+  for (const char* sizes : {"B=3 T=2051 D=2048 W=4", "B=7 T=10001 D=5 W=8 +bias", "B=2 T=20 D=80000 W=3 +bias"})
+    s.large(sizes);
+  s.large("B=1 T=4100 D=2048 W=4 Offsets=7 +cu_seqlens", offsets({0, 781, 2048, 2048, 2049, 2051, 4000}));
+
+  s.refuses("B=1 T=3 D=4 W=0", "weight must have 1 to 8 taps");
+  s.refuses("B=1 T=3 D=4 W=9", "weight must have 1 to 8 taps");
+  const std::string packed = " T=9 D=8 W=4 +cu_seqlens";
+  s.refuses("B=2 Offsets=2" + packed, "cu_seqlens needs B = 1");
+  s.refuses("B=1 Offsets=0" + packed, "cu_seqlens must start at 0");
+  s.refuses("B=1 Offsets=3" + packed, "cu_seqlens must start at 0", offsets({1, 4, 9}));
+  s.refuses("B=1 Offsets=4" + packed, "cu_seqlens must never decrease", offsets({0, 6, -2e9, 9}));
+  s.refuses("B=1 Offsets=3" + packed, "cu_seqlens holds 2000000000", offsets({0, 4, 2e9}));
+
+  constexpr double bytes = 2.0 * 8 * 2048 * 2048;
+  s.bench("causal_conv1d", "B=8 T=2048 D=2048 W=4").work({.bytes = 2 * bytes}, {.bytes = 3 * bytes});
+}
+
+}  // namespace ops
+
+Tensor causal_conv1d(const Tensor& x, const Tensor& weight, const Tensor& bias, const CausalConv1dOptions& options,
+                     Location where) {
+  return call(ops::CausalConv1d{x, weight, bias, options.cu_seqlens, options.activation}, where).y;
+}
+
+}  // namespace pb
