@@ -23,12 +23,15 @@ struct Train : RunCommand {
   std::vector<Option> options() {
     lm::RunSettings& s = settings_;
     return with_run_options({
-        option("--preset", s.preset, "tiny (the default) or llama-124m"),
+        option("--preset", s.preset, "tiny (the default), llama-124m or hybrid-500m"),
         option(
             "--layers", s.layers,
             text("Each layer's token mixer, such as attention,attention; from: ", comma_separated(lm::mixer_names()))),
         option("--query-rank", s.query_rank, "Of mla layers: the width that queries pass through (default: none)"),
         option("--yarn", s.yarn, "Of mla layers: the factor by which YaRN stretches positions to reach --seq-len"),
+        option("--value-heads", s.value_heads, "Of kda layers: a multiple of the heads (default: as many)"),
+        option("--lower-bound", s.lower_bound,
+               "Of kda layers: use the gate whose log decay stays above this, such as -5"),
         option("--data", s.data, "A text file or a folder (default: pullback's own sources and docs)"),
         option("--val", s.val, "A file or a folder to validate on, or the fraction of the data to hold out"),
         option("--tokenizer", s.tokenizer, "A folder with a tokenizer.json (default: a token for each byte)"),

@@ -182,7 +182,7 @@ TEST_CASE("mla: default sizes suit the fast kernels, and senseless ones are refu
     const MlaConfig m = mla_config(config);
     return Shape{m.nope_size + m.rope_size, m.value_size};
   };
-  for (const Preset& known : presets()) CHECK_EQ(head(known.model), Shape{64, 64});
+  for (const char* name : {"tiny", "llama-124m"}) CHECK_EQ(head(preset(name).model), Shape{64, 64});
   CHECK_EQ(head({.width = 2048, .head_size = 128}), Shape{192, 128});
 
   const auto build = [](const MlaConfig& sizes) {

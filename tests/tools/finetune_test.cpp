@@ -183,6 +183,25 @@ DEVICE_TEST_CASE("finetune --full writes a model of its base's kind") {
   }
 }
 
+DEVICE_TEST_CASE("a hybrid that train wrote is tuned on packed chats, whole or with an adapter") {
+  const Desk desk(device);
+  desk.run({"train", "--out", "hybrid", "--steps", "1", "--layers", "kda,mla", "--batch", "1", "--seq-len", "32",
+            "--val", "0", "--max-tokens", "0"});
+  const double before = desk.eval({"--model", "hybrid"});
+  const Words tune = finetune("hybrid") + Words{"--batch", "2", "--lr", "2e-3", "--dtype", "fp32"};
+  const json packed = json_lines(desk.run(tune + Words{"--full", "--out", "whole", "--steps", "5"}).out).at(0);
+  const json apart = json_lines(desk.run(tune + Words{"--full", "--no-packing", "--steps", "1"}).out).at(0);
+  CHECK(std::abs(packed.at("loss").get<double>() - before) < 1e-4);
+  CHECK(packed.at("grad_norm").get<double>() == doctest::Approx(apart.at("grad_norm").get<double>()).epsilon(1e-4));
+  CHECK(desk.eval({"--model", "whole"}) < before - 0.5);
+
+  desk.run(tune + Words{"--out", "adapter", "--steps", "5"});
+  CHECK(desk.eval({"--model", "hybrid", "--adapter", "adapter"}) < before - 0.1);
+  CHECK_EQ(read_json(desk.path / "adapter/adapter_config.json").at("target_modules"),
+           json{"down_proj", "gate_proj", "k_proj", "kv_a_proj_with_mqa", "kv_b_proj", "o_proj", "q_proj", "up_proj",
+                "v_proj"});
+}
+
 TEST_CASE("finetune shows masks and counts, and refuses bad input with nothing written") {
   const Desk desk;
   CHECK(desk.run(finetune() + Words{"--show-masks"}).out.find("[[The gradient of the loss.<|im_end|>]]") !=

@@ -73,7 +73,7 @@ std::string system_prose() {
 void learns_english(Device device) {
   const Desk desk;
   write_file(desk.path / "text.txt", system_prose());
-  for (const char* layers : {"attention,attention", "mla,mla"}) {
+  for (const char* layers : {"attention,attention", "mla,mla", "kda,kda"}) {
     INFO(layers);
     const Result result = desk.run(
         {"train", "--data", "text.txt", "--layers", layers, "--steps", "200", "--device", text(device), "--json"});
@@ -128,15 +128,38 @@ DEVICE_TEST_CASE("eval and generate read what train wrote") {
   CHECK(shown != desk.run(generate + Words{"--seed", "1"}).out);
 }
 
-DEVICE_TEST_CASE("mla layers and their options reach eval, generate and probe") {
+DEVICE_TEST_CASE("mla and kda layers and their options reach eval, generate and probe") {
   const Desk desk;
   const Words on{"--device", text(device)};
-  desk.run(Words{"train", "--data", "text.txt", "--val", "text.txt", "--seq-len", "16", "--steps", "2", "--layers",
-                 "mla,attention", "--query-rank", "24", "--yarn", "4", "--max-tokens", "0", "--out", "run"} +
+  desk.run(Words{"train",
+                 "--data",
+                 "text.txt",
+                 "--val",
+                 "text.txt",
+                 "--seq-len",
+                 "16",
+                 "--steps",
+                 "2",
+                 "--layers",
+                 "mla,attention,kda",
+                 "--query-rank",
+                 "24",
+                 "--yarn",
+                 "4",
+                 "--value-heads",
+                 "4",
+                 "--lower-bound",
+                 "-5",
+                 "--max-tokens",
+                 "0",
+                 "--out",
+                 "run"} +
            on);
   const lm::MlaConfig saved = lm::mla_config(lm::Checkpoint(desk.path / "run").config());
   CHECK(saved.query_rank == 24);
   CHECK((saved.yarn == lm::Yarn{.factor = 4, .original_context = 4}));
+  const lm::KdaConfig kda = lm::kda_config(lm::Checkpoint(desk.path / "run").config());
+  CHECK((kda.heads == 2 && kda.value_heads == 4 && kda.lower_bound == -5));
 
   const json total =
       json_lines(desk.run(Words{"eval", "--model", "run", "--data", "text.txt", "--json"} + on).out).back();
@@ -144,8 +167,10 @@ DEVICE_TEST_CASE("mla layers and their options reach eval, generate and probe") 
   CHECK(total.at("loss").get<double>() == doctest::Approx(validated).epsilon(2e-3));
   CHECK(desk.run(Words{"generate", "--model", "run", "--prompt", "the", "--max-tokens", "8"} + on)
             .out.starts_with("the"));
-  for (const Words& model : {Words{"--model", "run"}, Words{"--preset", "tiny", "--layers", "mla"}}) {
-    CHECK(desk.run(Words{"probe", "--tokens", "5"} + model + on).out.find("mla_q_rope_") != std::string::npos);
+  for (const Words& model : {Words{"--model", "run"}, Words{"--preset", "tiny", "--layers", "mla,kda"}}) {
+    const std::string rows = desk.run(Words{"probe", "--tokens", "5"} + model + on).out;
+    for (const char* op : {"mla_q_rope_", "causal_conv1d", "kda_gate", " kda "})
+      CHECK(rows.find(op) != std::string::npos);
   }
 }
 
@@ -257,6 +282,9 @@ TEST_CASE("bad usage and bad files are named, and leave nothing behind") {
       {{"--preset", "huge"}, "tiny, llama-124m"},
       {{"--query-rank", "8"}, "--query-rank needs an mla layer"},
       {{"--layers", "mla", "--yarn", "0.5"}, "--yarn must be at least 1"},
+      {{"--lower-bound", "-5"}, "--lower-bound needs a kda layer"},
+      {{"--layers", "kda", "--lower-bound", "5"}, "--lower-bound must be below 0"},
+      {{"--layers", "kda", "--value-heads", "3"}, "value_heads (3) must be a multiple"},
       {{"--layers", "attention,lstm"}, "\"lstm\"; the layers are attention"},
       {{"--steps", "0"}, "--steps"},
       {{"--steps", "2", "--epochs", "1"}, "not both"},

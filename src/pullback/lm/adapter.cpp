@@ -19,6 +19,10 @@ bool matches(std::string_view projection, std::string_view target) {
   return projection == target || projection.ends_with(text('.', target));
 }
 
+bool has_target(const ModelFolder& model, const std::string& target) {
+  return std::ranges::any_of(model.projections(), [&](auto& p) { return matches(p.first, target + ".weight"); });
+}
+
 void refuse_variants(const JsonFields& fields) {
   fields.expect(fields.string("peft_type", "") == "LORA", "peft_type", "only LORA is supported");
   fields.expect(fields.string("task_type", "CAUSAL_LM") == "CAUSAL_LM", "task_type", "only CAUSAL_LM is supported");
@@ -65,6 +69,13 @@ void check_targets(const LoraConfig& config, const std::vector<std::string>& pro
 }
 
 }  // namespace
+
+std::vector<std::string> default_targets(const ModelFolder& model) {
+  std::vector<std::string> targets = LoraConfig().targets;
+  targets.insert(targets.end(), {"q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj"});
+  std::erase_if(targets, [&](const std::string& target) { return !has_target(model, target); });
+  return targets;
+}
 
 void check_targets(const LoraConfig& config, const ModelFolder& model) {
   std::vector<std::string> names;
@@ -170,9 +181,8 @@ void Adapter::check_fits(const ModelFolder& model) const {
     throw;
   }
   for (const std::string& target : config_.targets) {
-    require<InputError>(
-        std::ranges::any_of(model.projections(), [&](auto& p) { return matches(p.first, target + ".weight"); }),
-        file_.path().parent_path().native(), ": the target \"", target, "\" is none of the model's projections");
+    require<InputError>(has_target(model, target), file_.path().parent_path().native(), ": the target \"", target,
+                        "\" is none of the model's projections");
   }
   require<InputError>(!wanted.empty(), file_.path().native(), ": the adapter has no matrices");
 }

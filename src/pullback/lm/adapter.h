@@ -23,6 +23,10 @@ struct AdapterBase {
   std::optional<std::string> chat_template{};
 };
 
+/// The kinds of projection that this model has, of those that `LoraConfig` lists and those of `mla` layers. The narrow
+/// ones of `kda`'s gates are left out.
+std::vector<std::string> default_targets(const ModelFolder& model);
+
 /// A target that names no projection of the model is an `InputError`. No weight is read.
 void check_targets(const LoraConfig& config, const ModelFolder& model);
 

@@ -16,8 +16,22 @@ struct DrawnNf4Weights : DrawnWeights {
   }
 };
 
-/// For each token: 6 FLOP for a weight that trains and 4 for a frozen one, and 7 products of causal attention over
-/// half the row on average.
+/// For each token, forward and backward. Causal attention has 7 products over half the row on average, and kda is
+/// counted in chunks of 64.
+Index mixing_flop(const DecoderConfig& c, std::string_view mixer, Index length) {
+  if (mixer == "kda") {
+    constexpr Index chunk = 64;
+    const KdaConfig m = kda_config(c);
+    return 3 * m.value_heads * (6 * m.key_size * m.value_size + 3 * chunk * m.key_size + chunk * chunk);
+  }
+  if (mixer == "mla") {
+    const MlaConfig m = mla_config(c);
+    return c.heads * (4 * (m.nope_size + m.rope_size) + 3 * m.value_size) * length;
+  }
+  return 7 * c.heads * c.head_size * length;
+}
+
+/// The mixers', and 6 FLOP for a weight that trains and 4 for a frozen one.
 double flop_per_token(const Decoder& decoder, Index length) {
   const DecoderConfig& c = decoder.config();
   const bool adapted = decoder.projections().begin()->second->lora().a.defined();
@@ -26,8 +40,9 @@ double flop_per_token(const Decoder& decoder, Index length) {
     weights += projection->inputs() * projection->outputs();
     if (adapted) adapters += projection->lora().a.numel() + projection->lora().b.numel();
   }
-  const Index attention = 7 * std::ranges::count(c.layers, "attention") * c.heads * c.head_size * length;
-  return static_cast<double>((adapted ? 4 : 6) * weights + 6 * adapters + attention);
+  Index mixing = 0;
+  for (const std::string& mixer : c.layers) mixing += mixing_flop(c, mixer, length);
+  return static_cast<double>((adapted ? 4 : 6) * weights + 6 * adapters + mixing);
 }
 
 Workload steps(const Decoder& decoder, Index length, const TrainOptions& options) {
@@ -102,7 +117,7 @@ Decoder random_adapted_decoder(const DecoderConfig& config, Quant quant, TensorO
 }
 
 std::vector<Benchmark> step_benchmarks() {
-  return {pretraining("llama_124m", "llama-124m"),
+  return {pretraining("llama_124m", "llama-124m"), pretraining("hybrid_500m", "hybrid-500m"),
           finetuning("qlora_long", qwen2_1_5b(), Quant::nf4, 4, 2048, Device::cuda),
           finetuning("qlora_short", qwen2_1_5b(), Quant::nf4, 1, 512, Device::cuda),
           finetuning("lora_cpu", smollm2_135m(), Quant::none, 1, 256, Device::cpu)};

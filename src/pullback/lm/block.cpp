@@ -10,8 +10,10 @@ Projection WeightSource::projection(const std::string& name, const Shape& shape,
 }
 
 Tensor DrawnWeights::weight(const std::string& /*name*/, const Shape& shape, Initial initial) {
-  if (initial.deviation == 0) return full(shape, initial.mean, options);
-  return normal(shape, {DType::fp32, options.device}, initial.mean, initial.deviation).copy(options);
+  const TensorOptions drawn{DType::fp32, options.device}, kept = options_for(initial);
+  if (initial.draw) return initial.draw(shape, drawn).copy(kept);
+  if (initial.deviation == 0) return full(shape, initial.mean, kept);
+  return normal(shape, drawn, initial.mean, initial.deviation).copy(kept);
 }
 
 Child<Projection> Block::input_projection(const Site& site, const std::string& name, Index outputs, bool bias) {

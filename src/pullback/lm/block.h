@@ -11,9 +11,11 @@ namespace pb::lm {
 /// The deviation of a decoder's initial weights.
 inline constexpr double initial_deviation = 0.02;
 
-/// The normal distribution that a new weight is drawn from.
+/// How a new weight is made.
 struct Initial {
-  double mean = 0, deviation = 0;
+  double mean = 0, deviation = 0;                                       ///< Of a normal distribution,
+  Tensor (*draw)(const Shape& shape, TensorOptions options) = nullptr;  ///< unless this gives another.
+  bool wide = false;  ///< It is at least fp32 in any model, and in any file.
 };
 
 /// Gives a decoder its weights, by their full names.
@@ -25,6 +27,10 @@ class WeightSource {
   virtual Tensor weight(const std::string& name, const Shape& shape, Initial initial) = 0;
   /// `name` is the weight's, [outputs, inputs], and `bias` may be undefined. By default it is dense.
   virtual Projection projection(const std::string& name, const Shape& shape, Initial initial, const Tensor& bias);
+
+  TensorOptions options_for(Initial initial) const {
+    return {initial.wide ? widened(options.dtype) : options.dtype, options.device};
+  }
 
   const TensorOptions options;
 };

@@ -8,6 +8,7 @@ namespace pb::lm {
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RopeScaling, factor, low_turns, high_turns, original_context)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Yarn, factor, original_context, beta_fast, beta_slow, mscale, mscale_all_dim)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(MlaConfig, query_rank, kv_rank, nope_size, rope_size, value_size, rotary)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(KdaConfig, heads, value_heads, key_size, value_size)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(DecoderConfig, vocabulary, width, ffn, heads, kv_heads, head_size, layers, context,
                                    tied, norm_eps, rope_theta)
 
@@ -34,6 +35,11 @@ std::string encode(const DecoderConfig& config) {
     stored["mla"] = mla;
     if (mla.yarn) stored["mla"]["yarn"] = *mla.yarn;
   }
+  if (config.has_layer("kda")) {
+    const KdaConfig kda = kda_config(config);
+    stored["kda"] = kda;
+    if (kda.lower_bound) stored["kda"]["lower_bound"] = *kda.lower_bound;
+  }
   return stored.dump();
 }
 
@@ -45,6 +51,11 @@ DecoderConfig decode(const nlohmann::json& stored) {
     const nlohmann::json& mla = stored.at("mla");
     config.mla = mla.get<MlaConfig>();
     if (mla.contains("yarn")) config.mla->yarn = mla["yarn"].get<Yarn>();
+  }
+  if (config.has_layer("kda")) {
+    const nlohmann::json& kda = stored.at("kda");
+    config.kda = kda.get<KdaConfig>();
+    if (kda.contains("lower_bound")) config.kda->lower_bound = kda["lower_bound"].get<double>();
   }
   check(config);
   return config;

@@ -1,7 +1,9 @@
 #include <pullback/lm/config.h>
 #include <pullback/lm/json_fields.h>
 #include <pullback/ops/attention.h>
+#include <pullback/ops/kda.h>
 
+#include <cfloat>
 #include <cmath>
 
 namespace pb::lm {
@@ -67,6 +69,22 @@ void check_mla(const MlaConfig& m, double theta) {
   }
 }
 
+void check_kda(const KdaConfig& m) {
+  constexpr Index widest = ops::Kda::max_head_size;
+  for (const auto& [name, size, most] : {std::tuple{"heads", m.heads, largest},
+                                         {"value_heads", m.value_heads, largest},
+                                         {"key_size", m.key_size, widest},
+                                         {"value_size", m.value_size, widest}}) {
+    require<InputError>(size >= 1 && size <= most, "decoder: kda's ", name, " must be from 1 to ", most, ", got ",
+                        size);
+  }
+  require<InputError>(m.value_heads % m.heads == 0, "decoder: kda's value_heads (", m.value_heads,
+                      ") must be a multiple of its heads (", m.heads, ")");
+  const double bound = m.lower_bound.value_or(-1);
+  require<InputError>(bound < 0 && bound >= -FLT_MAX, "decoder: kda's lower_bound must be negative and finite, got ",
+                      bound);
+}
+
 }  // namespace
 
 MlaConfig mla_config(const DecoderConfig& c) {
@@ -74,6 +92,10 @@ MlaConfig mla_config(const DecoderConfig& c) {
   const Index kv_rank = std::clamp<Index>(c.width / 2, 1, 512), rope_size = round_up(c.head_size / 2, 2);
   if (c.head_size >= 128) return {.kv_rank = kv_rank, .nope_size = 128, .rope_size = 64, .value_size = 128};
   return {.kv_rank = kv_rank, .nope_size = c.head_size - rope_size, .rope_size = rope_size, .value_size = c.head_size};
+}
+
+KdaConfig kda_config(const DecoderConfig& c) {
+  return c.kda.value_or(KdaConfig{c.heads, c.heads, c.head_size, c.head_size});
 }
 
 void check(const DecoderConfig& c) {
@@ -97,6 +119,7 @@ void check(const DecoderConfig& c) {
                         "decoder: rope_scaling needs a positive factor and context, and high_turns above low_turns");
   }
   if (c.mla) check_mla(*c.mla, c.rope_theta);
+  if (c.has_layer("kda")) check_kda(kda_config(c));
 }
 
 DecoderConfig from_transformers(const JsonFields& fields) {

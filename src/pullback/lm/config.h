@@ -27,6 +27,14 @@ struct MlaConfig {
   std::optional<Yarn> yarn{};
 };
 
+/// The sizes of the `kda` layers.
+struct KdaConfig {
+  Index heads = 0;        ///< Of queries and keys.
+  Index value_heads = 0;  ///< A multiple of `heads`. Each has a state of `key_size` x `value_size`.
+  Index key_size = 0, value_size = 0;
+  std::optional<double> lower_bound{};  ///< Of the log decay, which chooses the gate's other form: see `kda_gate`.
+};
+
 struct DecoderConfig {
   Index vocabulary = 0;
   Index width = 0;
@@ -44,6 +52,7 @@ struct DecoderConfig {
   bool mlp_bias = false;
   bool qk_norm = false;            ///< Each head's query and key are RMS-normalised before they are rotated.
   std::optional<MlaConfig> mla{};  ///< See `mla_config`.
+  std::optional<KdaConfig> kda{};  ///< See `kda_config`.
 
   bool has_layer(std::string_view mixer) const { return std::ranges::find(layers, mixer) != layers.end(); }
 };
@@ -51,6 +60,8 @@ struct DecoderConfig {
 /// `config.mla`, or else sizes that follow from the decoder's. Heads of 64 channels become 32 + 32 and 64, and those of
 /// 128 or more become DeepSeek's 128 + 64 and 128: the GPU has fast attention kernels for both.
 MlaConfig mla_config(const DecoderConfig& config);
+/// `config.kda`, or else the decoder's `heads` and `head_size` for both keys and values.
+KdaConfig kda_config(const DecoderConfig& config);
 
 /// Sizes that make no model are an `InputError`.
 void check(const DecoderConfig& config);

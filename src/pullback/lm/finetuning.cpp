@@ -36,7 +36,7 @@ std::set<std::string> split_names(std::string_view list) {
 }
 
 LoraConfig choose_lora(RunSettings& s, const ModelFiles& files) {
-  LoraConfig config = files.adapter ? files.adapter->config() : LoraConfig();
+  LoraConfig config = files.adapter ? files.adapter->config() : LoraConfig{.targets = default_targets(files.base)};
   set_default(s.lora_rank, config.rank);
   set_default(s.lora_alpha, files.adapter ? config.alpha : 2 * static_cast<double>(*s.lora_rank));
   set_default(s.lora_dropout, config.dropout);

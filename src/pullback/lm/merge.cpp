@@ -72,7 +72,8 @@ void write_model(const fs::path& out, const ModelFolder& base, const std::map<st
                  DType dtype, const std::function<Tensor(const std::string&)>& weight) {
   const std::optional<Checkpoint>& checkpoint = base.checkpoint();
   NamedTensors outline;
-  for (const auto& [name, shape] : base.tensors()) outline[name] = Tensor::placeholder(shape, {dtype});
+  for (const auto& [name, shape] : base.tensors())
+    outline[name] = Tensor::placeholder(shape, {base.dtype_in(dtype, name)});
   for (const auto& [name, bytes] : others) write_file(out / name, bytes);
   // Last, so that a folder with weights is complete.
   stream_safetensors(out / (checkpoint ? checkpoint_name : "model.safetensors"), outline, weight,
@@ -87,7 +88,7 @@ void save_model(const fs::path& out, const Decoder& decoder, const ModelFolder& 
   const NamedTensors weights = decoder.parameters();
   make_folder(out);
   write_model(out, base, small_files(base, chat_template, dtype), dtype,
-              [&](const std::string& name) { return weights.at(name).detached().copy({dtype}); });
+              [&](const std::string& name) { return weights.at(name).detached().copy({base.dtype_in(dtype, name)}); });
 }
 
 void merge(const ModelSource& source, const fs::path& out, DType dtype) {
@@ -100,7 +101,8 @@ void merge(const ModelSource& source, const fs::path& out, DType dtype) {
   const bool made = make_folder(out);
   require<InputError>(fs::is_empty(out, ignored), out.native(), ": the folder is not empty; choose another --out");
   try {
-    write_model(out, files.base, others, dtype, [&](const std::string& name) { return merged(files, name, dtype); });
+    write_model(out, files.base, others, dtype,
+                [&](const std::string& name) { return merged(files, name, files.base.dtype_in(dtype, name)); });
   } catch (...) {
     for (const auto& [name, bytes] : others) fs::remove(out / name, ignored);
     if (made) fs::remove(out, ignored);

@@ -1,4 +1,5 @@
 #include <pullback/lm/attention_mixer.h>
+#include <pullback/lm/kda_mixer.h>
 #include <pullback/lm/mla_mixer.h>
 #include <pullback/ops/attention.h>
 #include <pullback/ops/view.h>
@@ -17,6 +18,7 @@ std::shared_ptr<Mixer> make(const Site& site) {
 constexpr std::array mixers{
     std::pair{"attention", &make<AttentionMixer>},
     std::pair{"mla", &make<MlaMixer>},
+    std::pair{"kda", &make<KdaMixer>},
 };
 
 /// Writes `fresh` after the first `start` tokens of `kept`, and returns all of them. Doubling the room when it runs

@@ -1,8 +1,6 @@
 #include <pullback/lm/folders.h>
 #include <pullback/lm/model_folder.h>
 
-#include <set>
-
 namespace pb::lm {
 namespace {
 
@@ -21,8 +19,8 @@ struct StoredWeights : WeightSource {
   StoredWeights(const ModelFolder& folder, Quant quant, TensorOptions options)
       : WeightSource(options), folder(folder), quant(quant) {}
 
-  Tensor weight(const std::string& name, const Shape& /*shape*/, Initial /*initial*/) override {
-    return folder.load(name, options);
+  Tensor weight(const std::string& name, const Shape& /*shape*/, Initial initial) override {
+    return folder.load(name, options_for(initial));
   }
   Projection projection(const std::string& name, const Shape& shape, Initial initial, const Tensor& bias) override {
     if (!folder.is_nf4(name, quant)) return WeightSource::projection(name, shape, initial, bias);
@@ -39,7 +37,7 @@ struct StoredWeights : WeightSource {
 struct ModelFolder::Survey : WeightSource {
   explicit Survey(ModelFolder& folder) : WeightSource({}), folder(folder) {}
 
-  Tensor weight(const std::string& name, const Shape& shape, Initial /*initial*/) override {
+  Tensor weight(const std::string& name, const Shape& shape, Initial initial) override {
     const Safetensors& file = folder.shards_.file_of(name);
     if (!folder.stored_nf4_.contains(name)) {
       require<InputError>(is_float(file.dtype(name)) && file.shape(name) == shape, file.path().native(), ": ", name,
@@ -47,6 +45,7 @@ struct ModelFolder::Survey : WeightSource {
                           file.shape(name));
     }
     folder.tensors_[name] = shape;
+    if (initial.wide) folder.wide_.insert(name);
     return zeros({1}).expanded(shape);
   }
   Projection projection(const std::string& name, const Shape& shape, Initial initial, const Tensor& bias) override {

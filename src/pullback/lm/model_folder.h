@@ -4,6 +4,8 @@
 #include <pullback/lm/bnb.h>
 #include <pullback/lm/checkpoint.h>
 
+#include <set>
+
 namespace pb::lm {
 
 /// By full name.
@@ -29,6 +31,8 @@ class ModelFolder {
   const Shapes& tensors() const { return tensors_; }
   const Shapes& projections() const { return projections_; }
 
+  /// That of a tensor in a model of `dtype`: a few stay at least fp32.
+  DType dtype_in(DType dtype, const std::string& name) const { return wide_.contains(name) ? widened(dtype) : dtype; }
   /// Whether a tensor is NF4 under `quant`. In a quantised folder, that is how it is stored.
   bool is_nf4(std::string_view name, Quant quant) const;
   Nf4Tensor load_nf4(const std::string& name, Device device) const;
@@ -50,6 +54,7 @@ class ModelFolder {
   Shards shards_;  // `open` fills the members above
   std::shared_ptr<const Tokenizer> tokenizer_;
   Shapes tensors_, projections_;
+  std::set<std::string> wide_;
   std::map<std::string, StoredNf4, std::less<>> stored_nf4_;
 };
 

@@ -48,6 +48,14 @@ Model make_model(const RunSettings& s, std::shared_ptr<const Tokenizer> tokenize
     if (s.yarn) mla.yarn = Yarn{*s.yarn, static_cast<Index>(std::ceil(static_cast<double>(config.context) / *s.yarn))};
     config.mla = mla;
   }
+  if (s.value_heads || s.lower_bound) {
+    require<InputError>(config.has_layer("kda"), s.value_heads ? "--value-heads" : "--lower-bound",
+                        " needs a kda layer in --layers");
+    KdaConfig kda = kda_config(config);
+    if (s.value_heads) kda.value_heads = *s.value_heads;
+    if (s.lower_bound) kda.lower_bound = s.lower_bound;
+    config.kda = kda;
+  }
   const Scoped seeded(generator(), Generator{*s.seed});
   return {{config, {*s.dtype, *s.device}}, std::move(tokenizer)};
 }

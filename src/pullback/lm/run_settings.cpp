@@ -21,6 +21,8 @@ void for_each_setting(const F& f) {
   f("layers", &S::layers, true);
   f("query-rank", &S::query_rank, true);
   f("yarn", &S::yarn, true);
+  f("value-heads", &S::value_heads, true);
+  f("lower-bound", &S::lower_bound, true);
   f("steps", &S::steps, true);
   f("epochs", &S::epochs, true);
   f("batch", &S::batch, true);
@@ -90,6 +92,8 @@ void RunSettings::inherit(const RunSettings& saved) {
 void RunSettings::check() const {
   require_at_least("--query-rank", query_rank, 0);
   require_at_least("--yarn", yarn, 1);
+  require_at_least("--value-heads", value_heads, 1);
+  require<InputError>(lower_bound.value_or(-1) < 0, "--lower-bound must be below 0, got ", lower_bound.value_or(0));
   require_at_least("--steps", steps, 1);
   require_at_least("--batch", batch, 1);
   require_at_least("--accumulate", accumulate, 1);

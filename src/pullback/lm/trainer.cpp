@@ -10,8 +10,11 @@ constexpr Index log_columns = 6, most_skipped = 10;
 /// Past every draw that made the initial weights.
 constexpr std::uint64_t first_draw = std::uint64_t{1} << 32;
 
-NamedTensors select(NamedTensors parameters, bool matrices) {
-  std::erase_if(parameters, [&](const auto& entry) { return (entry.second.rank() >= 2) != matrices; });
+/// Matrices decay; vectors do not, nor does a bias of any rank.
+NamedTensors select(NamedTensors parameters, bool decaying) {
+  std::erase_if(parameters, [&](const auto& entry) {
+    return (entry.second.rank() >= 2 && !entry.first.ends_with("bias")) != decaying;
+  });
   return parameters;
 }
 

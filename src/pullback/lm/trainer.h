@@ -15,7 +15,7 @@ struct TrainOptions {
   Schedule schedule;          ///< The rate of each step, and the number of steps.
   Index batch = 16;           ///< Rows in a micro-batch.
   Index accumulate = 1;       ///< Micro-batches in a step.
-  double weight_decay = 0.1;  ///< Of matrices; vectors, such as the norms' weights, do not decay.
+  double weight_decay = 0.1;  ///< Of matrices; biases and the norms' weights do not decay.
   double clip_norm = 1;       ///< 0 for no limit.
   bool recompute = false;
   std::uint64_t seed = 0;  ///< Of the order of the examples, and of any dropout.
