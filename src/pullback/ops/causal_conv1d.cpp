@@ -12,6 +12,7 @@ Filler offsets(std::vector<double> values) {
 
 void CausalConv1d::shapes(Dims& d) const {
   require(d["W"] >= 1 && d["W"] <= max_taps, "weight must have 1 to ", max_taps, " taps, got ", weight);
+  require(d["D"] <= INT32_MAX, "x must have fewer than 2^31 channels, got ", x);
   if (!cu_seqlens.defined()) return;
   require(d["B"] == 1 && d["T"] <= INT32_MAX, "cu_seqlens needs B = 1 and T below 2^31, got x: ", x);
   require(d["Offsets"] > 0, "cu_seqlens must start at 0, but it is empty");

@@ -5,6 +5,7 @@
 #include <pullback/backends/cuda/offsets.h>
 #include <pullback/ops/causal_conv1d.h>
 #include <pullback/backends/cuda/logistic.cuh>
+#include <pullback/backends/cuda/prefetch.cuh>
 #include <pullback/backends/cuda/strips.cuh>
 
 namespace pb::ops {
@@ -21,20 +22,26 @@ constexpr int forward_blocks(int window) { return window == usual_taps ? 3 : 2; 
 constexpr int backward_blocks(int window) { return window == usual_taps ? 2 : 1; }
 
 /// The tokens that a thread loads before it computes. A branch ahead of each token keeps ptxas from putting loads off.
+template <class T, int Taps>
+constexpr int forward_batch = (Taps == usual_taps ? 16 : 8) / sizeof(T);
 template <class T>
-constexpr int forward_batch = 16 / sizeof(T);
-template <class T>
-constexpr int backward_batch = 12 / sizeof(T);
+constexpr int backward_batch = 8 / sizeof(T);
+/// Backward has too few registers to hide the latency of memory, so it prefetches this many tokens ahead.
+constexpr int lookahead = 8;
 
 template <class T>
 struct Problem {
   Strips strips;
-  Index tokens, cols;
+  Index tokens;
+  int cols;
   const T *x, *weight, *bias;
   const int* offsets;
   Index offset_count;
   int taps;
   bool silu;
+
+  /// The elements in `rows` rows, by a single instruction.
+  __device__ Index span(int rows) const { return Index{rows} * cols; }
 };
 
 /// `count` tokens of one sequence, from the element `start` on. Within a window's reach, the sequence has `before` more
@@ -129,19 +136,19 @@ __global__ void __launch_bounds__(Strips::threads, forward_blocks(Taps)) conv_fo
   const Filter<Taps, N> filter(p);
   for_each_piece<Taps, N>(p, y, [&](const Piece& piece) {
     Window<Taps, N> window;
-    for (int first = -piece.before; first < piece.count; first += forward_batch<T>) {
-      Pack<T, N> x[forward_batch<T>];
+    for (int first = -piece.before; first < piece.count; first += forward_batch<T, Taps>) {
+      Pack<T, N> x[forward_batch<T, Taps>];
 #pragma unroll
-      for (int r = 0; r < forward_batch<T>; ++r)
-        x[r] = Pack<T, N>::load(p.x + piece.start + std::min(first + r, piece.count - 1) * p.cols);
+      for (int r = 0; r < forward_batch<T, Taps>; ++r)
+        x[r] = Pack<T, N>::load(p.x + piece.start + p.span(std::min(first + r, piece.count - 1)));
 #pragma unroll
-      for (int r = 0; r < forward_batch<T>; ++r) {
+      for (int r = 0; r < forward_batch<T, Taps>; ++r) {
         const int t = first + r;
         if (t >= piece.count) break;
         window.push(x[r]);
         const auto z = filter(window);
         const auto result = make_pack<T, N>([&](int i) { return filter.silu ? z[i] * fast_sigmoid(z[i]) : z[i]; });
-        if (t >= 0) result.store(y + piece.start + t * p.cols);
+        if (t >= 0) result.store(y + piece.start + p.span(t));
       }
     }
   });
@@ -160,9 +167,12 @@ __global__ void __launch_bounds__(Strips::threads, backward_blocks(Taps))
       Pack<T, N> x[backward_batch<T>], dy[backward_batch<T>];
 #pragma unroll
       for (int r = 0; r < backward_batch<T>; ++r) {
-        const Index at = piece.start + std::min(first + r, known - 1) * p.cols;
+        const Index at = piece.start + p.span(std::min(first + r, known - 1));
         x[r] = Pack<T, N>::load(p.x + at);
         dy[r] = Pack<T, N>::load(cotangents + at);
+        if (first + r + lookahead >= known) continue;
+        prefetch(p.x + at + p.span(lookahead));
+        prefetch(cotangents + at + p.span(lookahead));
       }
 #pragma unroll
       for (int r = 0; r < backward_batch<T>; ++r) {
@@ -184,7 +194,7 @@ __global__ void __launch_bounds__(Strips::threads, backward_blocks(Taps))
           }
         }
         const auto result = make_pack<T, N>([&](int i) { return filter.transposed(dzs, i); });
-        if (dx && oldest >= 0) result.store(dx + piece.start + oldest * p.cols);
+        if (dx && oldest >= 0) result.store(dx + piece.start + p.span(oldest));
       }
     }
   });
@@ -207,7 +217,7 @@ void with_problem(const CausalConv1d& op, int (*blocks)(int), const F& f) {
   with_strip_pack(op.x.dtype(), op.x.cols(), [&]<class T, int N>() {
     const Problem<T> p{Strips(op.x.rows(), op.x.cols() / N, blocks(window)),
                        op.x.size(1),
-                       op.x.cols(),
+                       static_cast<int>(op.x.cols()),
                        op.x.data<T>(),
                        op.weight.data<T>(),
                        op.bias.data<T>(),

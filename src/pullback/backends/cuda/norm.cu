@@ -4,6 +4,7 @@
 #include <pullback/ops/norm.h>
 #include <pullback/backends/cuda/logistic.cuh>
 #include <pullback/backends/cuda/pack.cuh>
+#include <pullback/backends/cuda/prefetch.cuh>
 #include <pullback/backends/cuda/team.cuh>
 
 namespace pb::ops {
@@ -158,8 +159,6 @@ struct BlockSums {
   float* sums;
   Pack<float, N> held[Slots] = {};
 };
-
-__device__ void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" : : "l"(address)); }
 
 /// A second set of sums, or a gate, leaves registers for only one block.
 constexpr int backward_blocks(Kind kind, int pack) {
