@@ -17,49 +17,14 @@
 #include <pullback/backends/cuda/hopper/kda.h>
 
 #include <numbers>
+#include <pullback/backends/cuda/chunks.cuh>
 #include <pullback/backends/cuda/hopper/wgmma.cuh>
 #include <pullback/backends/cuda/launch.cuh>
 #include <pullback/backends/cuda/reduce.cuh>
 
 namespace pb::cuda::hopper {
 
-inline constexpr int chunk_size = 64;
-
-/// Tokens of one sequence, and the slot of the chunk that they start with.
-struct Span {
-  int batch, first, count, slot;
-};
-
-/// Gives each chunk a slot. A packed sequence starts a chunk, so it may leave a slot empty.
-struct Chunks {
-  const int* offsets;
-  int sequences, tokens;
-
-  __host__ __device__ int per_row() const { return (tokens + chunk_size - 1) / chunk_size; }
-  __host__ __device__ int slots() const { return offsets ? tokens / chunk_size + sequences : sequences * per_row(); }
-
-  __device__ Span sequence(int n) const {
-    if (!offsets) return {n, 0, tokens, n * per_row()};
-    const int first = std::clamp(offsets[n], 0, tokens), end = std::clamp(offsets[n + 1], first, tokens);
-    return {0, first, end - first, first / chunk_size + n};
-  }
-
-  __device__ static Span chunk_of(Span sequence, int index) {
-    const int before = index * chunk_size, count = index < 0 ? 0 : std::clamp(sequence.count - before, 0, +chunk_size);
-    return {sequence.batch, sequence.first + before, count, sequence.slot + index};
-  }
-
-  /// The sequence that a slot belongs to.
-  __device__ Span owner(int slot) const {
-    if (!offsets) return sequence(slot / per_row());
-    int low = 0;
-    for (int high = sequences; high - low > 1;) {
-      const int middle = (low + high) / 2;
-      (sequence(middle).slot <= slot ? low : high) = middle;
-    }
-    return sequence(low);
-  }
-};
+inline constexpr int chunk_size = Chunks::size;
 
 /// Of one chunk and value head. These and `Passage` lie in global memory just as the tensor cores want them in shared
 /// memory, where `Matrix` is `Tile`.

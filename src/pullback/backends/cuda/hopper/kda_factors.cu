@@ -164,7 +164,7 @@ __global__ void __launch_bounds__(threads, 3) factorize(const __grid_constant__ 
   auto& shared = ptx::shared_memory<Memory<D>>();
   const KdaArguments<D>& a = p.a;
   const int slot = static_cast<int>(blockIdx.x / a.heads), head = static_cast<int>(blockIdx.x % a.heads);
-  const Span sequence = a.chunks.owner(slot), chunk = Chunks::chunk_of(sequence, slot - sequence.slot);
+  const Span chunk = a.chunks.chunk(slot);
   if (chunk.count == 0) return;
   Factors<D>& out = a.factors[blockIdx.x];
   const int thread = static_cast<int>(threadIdx.x), warp = warp_index(), lane = thread % 32, part = lane % 4;

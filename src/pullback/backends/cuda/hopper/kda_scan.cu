@@ -79,10 +79,10 @@ __device__ __forceinline__ void step_backward(WarpTile<16, D>& state, Stage<D>& 
   const auto& f = stage.factors;
   const auto d_o = view(stage.from).transposed();
   ByToken dn, y;
-  Fragments<D> ds = rounded(state);
+  Fragments<D> ds = rounded(state), ds_low = remainder(state, ds);
   start_product(dn, ds, view(f.kd).transposed());
   start_adding(dn, d_o, view(f.aqk));
-  start_adding(dn, remainder(state, ds), view(f.kd).transposed());
+  start_adding(dn, ds_low, view(f.kd).transposed());
   if (keeps) store(stage.state, row, ds);
   finish<0>(dn);
   Fragments<chunk_size> high = rounded(dn), low = remainder(dn, high);
