@@ -4,6 +4,7 @@
 #include <pullback/check/trial.h>
 
 #include <cmath>
+#include <nlohmann/json.hpp>
 
 namespace pb::detail {
 namespace {
@@ -64,6 +65,20 @@ DType precision_of(const Case& subject) {
   const auto is_real = [](const auto& input) { return is_float(input.second.dtype()); };
   const bool narrow = std::ranges::any_of(subject.inputs, is_bf16) || std::ranges::none_of(subject.inputs, is_real);
   return narrow ? DType::bf16 : DType::fp32;
+}
+
+/// What an op's own comparison is told: the inputs as `dtype` runs them, and numeric attributes as tensors of rank 0.
+NamedTensors arguments_of(const Case& subject, DType dtype) {
+  NamedTensors arguments;
+  for (const auto& [name, input] : subject.inputs) {
+    const TensorOptions run{subject.input_dtype(name, dtype), Device::cpu};
+    arguments[name] = input.options() == run ? input : input.copy(run);
+  }
+  const auto attrs = nlohmann::json::parse(subject.make_op(dtype).attrs());
+  for (const auto& attr : attrs.items()) {
+    if (attr.value().is_number()) arguments[attr.key()] = full({}, attr.value().get<double>(), {DType::fp64});
+  }
+  return arguments;
 }
 
 double root_mean_square(const Tensor& tensor) {
@@ -173,7 +188,7 @@ Finding Trial::judge_result(const std::string& name, const Tensor& got, const Te
   Finding found;
   if (!samples_.comparison || got.shape() != wanted.shape()) {
     found = judge(got, wanted, criteria);
-  } else if (const auto problem = samples_.comparison(name, got, wanted, case_.inputs)) {
+  } else if (const auto problem = samples_.comparison(name, got, wanted, arguments_of(case_, dtype))) {
     found = failure(*problem);
   }
   found.tensor = name;

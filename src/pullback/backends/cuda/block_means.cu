@@ -1,0 +1,73 @@
+// Each thread takes one run of channels. In the means it walks down a block, with 16 loads in flight.
+#include <pullback/backends/cuda/block_means.h>
+#include <pullback/backends/heads.h>
+
+#include <pullback/backends/cuda/launch.cuh>
+#include <pullback/backends/cuda/pack.cuh>
+
+namespace pb::cuda {
+namespace {
+
+struct Blocks {
+  Index tokens, count, size, heads, channels;
+
+  Blocks(const Tensor& x, Index block_size)
+      : tokens(x.size(1)), count(tokens / block_size), size(block_size), heads(x.size(2)), channels(x.size(3)) {}
+};
+
+template <class From, class To, int N>
+__global__ void average(const Heads<const From> x, To* means, Index elements, const Blocks blocks) {
+  const Index i = thread_index() * N, row = i / blocks.channels, block = row / blocks.heads;
+  if (i >= elements) return;
+  const From* from = x.at(block / blocks.count, block % blocks.count * blocks.size, row % blocks.heads) +
+                     i % blocks.channels * x.channel_stride;
+  float sum[N] = {};
+#pragma unroll 16
+  for (Index token = 0; token < blocks.size; ++token) {
+    const auto pack = Pack<From, N>::load(from + token * x.token_stride);
+#pragma unroll
+    for (int c = 0; c < N; ++c) sum[c] += convert<float>(pack[c]);
+  }
+  make_pack<To, N>([&](int c) { return sum[c] / static_cast<float>(blocks.size); }).store(means + i);
+}
+
+template <class From, class To, int N>
+__global__ void spread(const From* means, To* to, Index elements, const Blocks blocks) {
+  const Index i = thread_index() * N, width = blocks.heads * blocks.channels;
+  if (i >= elements) return;
+  const Index token = i / width, batch = token / blocks.tokens, block = token % blocks.tokens / blocks.size;
+  Pack<From, N> mean{};
+  if (block < blocks.count) mean = Pack<From, N>::load(means + (batch * blocks.count + block) * width + i % width);
+  const float share = 1 / static_cast<float>(blocks.size);
+  make_pack<To, N>([&](int c) { return convert<float>(mean[c]) * share; }).store(to + i);
+}
+
+}  // namespace
+
+Tensor block_means(Stream stream, const Tensor& x, Index block_size, DType dtype) {
+  const Blocks blocks(x, block_size);
+  const Buffer means = empty({x.size(0), blocks.count, blocks.heads, blocks.channels}, x.options(dtype));
+  with_float(x.dtype(), [&]<class From>() {
+    with_float(dtype, [&]<class To>() {
+      with_pack<From>(has_aligned_heads(x), [&]<int N>() {
+        launch(average<From, To, N>, per_item(means.numel() / N, 64), stream, heads_of<const From>(x), means.data<To>(),
+               means.numel(), blocks);
+      });
+    });
+  });
+  return means;
+}
+
+void spread_means(Stream stream, const Buffer& to, const Tensor& means, Index block_size) {
+  const Tensor dense = means.dense();
+  with_float(means.dtype(), [&]<class From>() {
+    with_float(to.dtype(), [&]<class To>() {
+      with_pack<To>(to.is_aligned() && to.size(3) % pack_size<To> == 0, [&]<int N>() {
+        launch(spread<From, To, N>, per_item(to.numel() / N), stream, dense.data<From>(), to.data<To>(), to.numel(),
+               Blocks(to, block_size));
+      });
+    });
+  });
+}
+
+}  // namespace pb::cuda
