@@ -8,7 +8,8 @@
 //   dq = scale (qrow + P_ii k)      dk = beta krow + kcol + kend + P_ii Q      dbeta_i = Y_i . v_i + k_i . krow_i
 //   dg_t = sum_{i>=t} [Q qrow + k (beta krow - kcol)]_i + sum_{j<t} [k kend]_j + gamma rowsum(S dS')
 //
-// This form of dg holds no term that has not decayed, so it stays accurate where dg is tiny.
+// This form of dg holds no term that has not decayed, so it stays accurate where dg is tiny. dbeta_i is also
+// Y_i . N_i / beta_i, which is taken unless beta_i is all but 0: its terms do not cancel where keys repeat.
 //
 // The kernel works on transposes: a warp takes 16 channels of all 64 tokens. The sums over tokens are then products
 // whose left operand is made in registers, and the warps share only P and Z. The dense products run first, on wgmma;
@@ -44,7 +45,7 @@ struct Memory {
   Tile<chunk_size, D> q, k;  ///< These three become their gradients.
   Tile<chunk_size, 2 * D> g;
   Square p, minus_z, beta_z;
-  alignas(8) float beta[chunk_size], p_diagonal[chunk_size], dbeta[D / 16 + 1][chunk_size];
+  alignas(8) float beta[chunk_size], p_diagonal[chunk_size], yn[chunk_size], dbeta[D / 16 + 1][chunk_size];
   float earlier[blocks][D];  ///< What dg gets from before each block.
   Barrier dense_loaded, rest_loaded;
 };
@@ -232,9 +233,13 @@ class Channels {
       start_product(first, y.transposed(), n);
       finish<0>(first);
       store(shared_.minus_z, row, rounded(first));
+      const float yn[2]{diagonal(first, 0), diagonal(first, 1)};
       first.for_each([&](float& x, int r, int /*c*/) { x *= -own[r]; });
       store(shared_.beta_z, row, rounded(first));
-      if (first.col(0) == 0) shared_.beta[token] = own[0], shared_.beta[token + 8] = own[1];
+#pragma unroll
+      for (int r = 0; r < 2; ++r) {
+        if (first.col(0) == 0) shared_.beta[token + 8 * r] = own[r], shared_.yn[token + 8 * r] = yn[r];
+      }
       __syncwarp();
     }
     start_product(first, s, ds.transposed());
@@ -492,6 +497,7 @@ __global__ void __launch_bounds__(2 * D, 128 / D) differentiate(const __grid_con
     if (const int token = static_cast<int>(threadIdx.x); p.dbeta && token < chunk.count) {
       float sum = 0;
       for (const auto& share : shared.dbeta) sum += share[token];
+      if (shared.beta[token] > 0x1p-20F) sum = __fdividef(shared.yn[token], shared.beta[token]);
       p.dbeta[(Index{chunk.batch} * a.chunks.tokens + chunk.first + token) * a.heads + item.head] =
           convert<BFloat16>(sum);
     }
