@@ -2,6 +2,7 @@
 #include <pullback/pullback.h>
 
 #include <cmath>
+#include <latch>
 #include <thread>
 
 #include "testing.h"
@@ -323,16 +324,20 @@ LARGE_TEST_CASE("kda: results repeat bit for bit while another stream competes f
   for_each_kernel(Device::cuda, [](const Kernel& kernel) {
     const Tensors given = draw(kernel, {.tokens = 700, .batch = 5, .key_heads = 16, .value_heads = 32});
     const Tensors alone = solve(given);
-    const std::jthread rival([](const std::stop_token& stop) {
+    std::latch competing(1);
+    const std::jthread rival([&](const std::stop_token& stop) {
       Stream stream = nullptr;
       CHECK(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking) == cudaSuccess);
       {
         const StreamScope scope(stream);
         const Tensor x = ones({4096, 4096}, {DType::fp32, Device::cuda});
+        matmul(x, x);
+        competing.count_down();
         while (!stop.stop_requested()) CHECK(max(matmul(x, x)).item() == 4096);
       }
       cudaStreamDestroy(stream);
     });
+    competing.wait();
     for (int run = 0; run < 5; ++run) CHECK(all_identical(alone, solve(given)));
   });
 }
@@ -358,18 +363,44 @@ LARGE_TEST_CASE("kda: more than 65,535 heads over the batch, whose states can pa
   });
 }
 
-LARGE_TEST_CASE("kda: the last outputs of tensors with over 2^31 elements") {
+LARGE_TEST_CASE("kda: the last rows of tensors with over 2^31 elements") {
   constexpr Index batch = 1025, tokens = 128, heads = 256;
   for_each_kernel(Device::cuda, [](const Kernel& kernel) {
     if (kernel.k_size != 64 && kernel.k_size != 72) return;  // one for each path
     const Tensors small = draw(kernel, {.tokens = tokens, .batch = batch, .sequences = 0, .value_heads = 1});
-    const Tensors x{small.q, small.k, normal({batch, tokens, heads, kernel.v_size}, kernel.options),
-                    uniform({batch, tokens, heads, kernel.k_size}, small.g.options(), -0.1, 0),
-                    uniform({batch, tokens, heads}, kernel.options)};
-    const Tensors last = x.batch_entry(batch - 1).map([](const Tensor& input) { return input.copy(on_host); });
-    CHECK_LE(relative_error(kda(x.q, x.k, x.v, x.g, x.beta).o.narrowed(0, batch - 1, 1),
-                            kda(last.q, last.k, last.v, last.g, last.beta).o),
-             kernel.tolerance());
+    const Tensor v = normal({batch, tokens, heads, kernel.v_size}, kernel.options);
+    const Tensor g = uniform({batch, tokens, heads, kernel.k_size}, small.g.options(), -0.1, 0).set_wants_grad();
+    const Tensors x{small.q, small.k, v, g.detached(), uniform({batch, tokens, heads}, kernel.options), v};
+    const Tensors expected = reference(x.batch_entry(batch - 1));
+    Tape tape;  // only one gradient, and v as the cotangent, to fit the card
+    const Tensor o = kda(x.q, x.k, x.v, g, x.beta).o;
+    const Tensor dg = tape.backward({{o, v}})[g];
+    CHECK_LE(relative_error(o.detached().narrowed(0, batch - 1, 1), expected.o), kernel.tolerance());
+    CHECK_LE(relative_error(dg.narrowed(0, batch - 1, 1), expected.g), kernel.tolerance(true));
+  });
+}
+
+GPU_TEST_CASE("kda: the first token's decay has no gradient, unless there is a state") {
+  for_each_kernel(Device::cuda, [](const Kernel& kernel) {
+    Tensors given = draw(kernel, {.tokens = 70});
+    CHECK_FALSE(is_zero(solve(given).g.narrowed(1, 0, 1)));
+    given.initial_state = {};
+    take_path_used();
+    const Tensor first = solve(given).g.narrowed(1, 0, 1);
+    const double largest = max(abs(first)).item();
+    CHECK_LE(largest, take_path_used() == KernelPath::sm90 ? 0 : 1e-5);
+  });
+}
+
+// Short enough for a race detector, which .ci/gpu runs it under.
+GPU_TEST_CASE("races: kda, packed") {
+  for_each_kernel(Device::cuda, [](const Kernel& kernel) {
+    if (kernel.limit == KernelPath::general && kernel.k_size > 8) return;
+    // The chunkwise kernels reuse their buffers from the third chunk on, and with more chunks than blocks.
+    const Index heads = kernel.k_size == 8 ? 1 : kernel.k_size == 64 ? 54 : 27;
+    const std::vector<int> offsets{0, 3, 3, 200};
+    const Tensors given = draw(kernel, {.tokens = 205, .sequences = 3, .value_heads = heads});
+    check_close(solve(given, offsets), reference(given, offsets), kernel);
   });
 }
 

@@ -9,8 +9,9 @@ constexpr auto names_of(ConvActivation /*tag*/) { return std::array{"silu", "non
 
 namespace ops {
 
-/// A short convolution over time, for each channel on its own: y[t] = activation(bias + sum_w weight[:, w] x[t - W + 1
-/// + w]). The last tap is the current token, and tokens before the start of their sequence count as zero.
+/// A short convolution over time, for each channel on its own:
+///   y[t] = activation(bias + sum_w weight[:, w] x[t - W + 1 + w])
+/// The last tap is the current token, and tokens before the start of their sequence count as zero.
 struct CausalConv1d {
   In<"B T D", saved> x;
   In<"D W", saved, wide_grad> weight;

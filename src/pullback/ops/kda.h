@@ -55,8 +55,8 @@ struct KdaOptions {
 
 struct KdaResult {
   Tensor o;  ///< [B, T, HV, V]
-  Tensor
-      final_state;  ///< [N, HV, K, V], at least fp32. As the next call's `initial_state`, it continues the sequences.
+  /// [N, HV, K, V], at least fp32. As the next call's `initial_state`, it continues the sequences.
+  Tensor final_state;
 };
 
 /// q and k are [B, T, H, K] and v is [B, T, HV, V], where HV is a multiple of H, and K and V are 1 to 256.

@@ -213,8 +213,9 @@ struct ChunkMemory {
 /// One thread's part in a chunk: row `c` of a tile of the state, for 16 tokens from `first`. Let S enter the chunk, dS
 /// be the cotangent of the state that leaves, N = beta r, and D_ij the product of a over tokens j + 1 to i.
 ///
-///   P_ij = do_i . N_j     qrow_i = D_0i S do_i + sum_j<i P_ij k_j D_ij     kcol_j = sum_i>j (P_ij Q_i + beta_i Z_ij
-///   k_i) D_ij Z_ij = -y_i . N_j     krow_i = -D_0i S y_i + sum_j<i Z_ij k_j D_ij     kend_j = D_j,64 dS N_j
+///   P_ij = do_i . N_j     qrow_i = D_0i S do_i + sum_j<i P_ij k_j D_ij
+///   Z_ij = -y_i . N_j     krow_i = -D_0i S y_i + sum_j<i Z_ij k_j D_ij
+///   kcol_j = sum_i>j (P_ij Q_i + beta_i Z_ij k_i) D_ij     kend_j = D_j,64 dS N_j
 ///
 /// Horner's rule gives these sums with no quotient of decays, which would overflow.
 struct ChunkSums {

@@ -1,4 +1,5 @@
 // The order of the chunkwise kernels, and their workspaces.
+#include <pullback/backends/cuda/offsets.h>
 #include <pullback/backends/cuda/sum.h>
 
 #include <pullback/backends/cuda/hopper/kda.cuh>
@@ -49,7 +50,10 @@ void backward(Stream stream, ops::Kda& op) {
   if (!needs_passages) return;
 
   const auto by_value_head = [&](const Buffer& gradient) -> Buffer {
-    return a.group == 1 || !gradient.defined() ? gradient : Buffer(zeros(op.g.shape(), gradient.options()));
+    if (a.group == 1 || !gradient.defined()) return gradient;
+    const Buffer shares = empty(op.g.shape(), gradient.options());
+    clear_padding(stream, op.cu_seqlens, shares);
+    return shares;
   };
   const Buffer dq = by_value_head(op.q.grad), dk = by_value_head(op.k.grad);
   make_gradients(stream, a,

@@ -60,7 +60,7 @@ struct Walk {
   Buffer to, last_state;     ///< o and the final state, or the gradients of v and the initial state.
 };
 
-/// All are mappable. dq and dk have a head for each value head.
+/// All but beta are mappable. dq and dk have a head for each value head.
 struct KdaTensors {
   Tensor q, k, v, g, beta, d_o{};
   Buffer dq{}, dk{}, dg{}, dbeta{};
