@@ -1,4 +1,5 @@
-// Each thread takes one run of channels. In the means it walks down a block, with 16 loads in flight.
+// Each thread takes one run of channels. In the means it walks down a block; such threads are few, so each keeps
+// many loads in flight.
 #include <pullback/backends/cuda/block_means.h>
 #include <pullback/backends/heads.h>
 
@@ -8,6 +9,8 @@
 namespace pb::cuda {
 namespace {
 
+constexpr int threads = 64, in_flight = 16;
+
 struct Blocks {
   Index tokens, count, size, heads, channels;
 
@@ -16,17 +19,22 @@ struct Blocks {
 };
 
 template <class From, class To, int N>
-__global__ void average(const Heads<const From> x, To* means, Index elements, const Blocks blocks) {
+__global__ void __launch_bounds__(threads, 8)
+    average(const Heads<const From> x, To* means, Index elements, const Blocks blocks) {
   const Index i = thread_index() * N, row = i / blocks.channels, block = row / blocks.heads;
   if (i >= elements) return;
   const From* from = x.at(block / blocks.count, block % blocks.count * blocks.size, row % blocks.heads) +
                      i % blocks.channels * x.channel_stride;
   float sum[N] = {};
-#pragma unroll 16
-  for (Index token = 0; token < blocks.size; ++token) {
-    const auto pack = Pack<From, N>::load(from + token * x.token_stride);
+#pragma unroll 1
+  for (Index left = blocks.size; left > 0; left -= in_flight) {
+    Pack<From, N> packs[in_flight] = {};
 #pragma unroll
-    for (int c = 0; c < N; ++c) sum[c] += convert<float>(pack[c]);
+    for (int u = 0; u < in_flight; ++u, from += x.token_stride) {
+      if (u < left) packs[u] = Pack<From, N>::load(from);
+    }
+#pragma unroll
+    for (int n = 0; n < in_flight * N; ++n) sum[n % N] += convert<float>(packs[n / N][n % N]);
   }
   make_pack<To, N>([&](int c) { return sum[c] / static_cast<float>(blocks.size); }).store(means + i);
 }
@@ -50,8 +58,8 @@ Tensor block_means(Stream stream, const Tensor& x, Index block_size, DType dtype
   with_float(x.dtype(), [&]<class From>() {
     with_float(dtype, [&]<class To>() {
       with_pack<From>(has_aligned_heads(x), [&]<int N>() {
-        launch(average<From, To, N>, per_item(means.numel() / N, 64), stream, heads_of<const From>(x), means.data<To>(),
-               means.numel(), blocks);
+        launch(average<From, To, N>, per_item(means.numel() / N, threads), stream, heads_of<const From>(x),
+               means.data<To>(), means.numel(), blocks);
       });
     });
   });

@@ -148,7 +148,7 @@ __device__ void for_each_query(const Problem<T>& p, Index row, int branch, const
 }
 
 template <class T, int N>
-__global__ void __launch_bounds__(threads) attend(const __grid_constant__ Problem<T> p, T* o) {
+__global__ void __launch_bounds__(threads, 6) attend(const __grid_constant__ Problem<T> p, T* o) {
   const Warp<T, N> warp(p.channels);
   if (warp.row >= p.batches * p.tokens * p.kv_heads * p.group) return;
   float mix[N] = {};
@@ -169,7 +169,7 @@ __global__ void __launch_bounds__(threads) attend(const __grid_constant__ Proble
 }
 
 template <class T, int N>
-__global__ void __launch_bounds__(threads)
+__global__ void __launch_bounds__(threads, 6)
     query_gradients(const __grid_constant__ Problem<T> p, const T* d_o, T* dq, T* d_logits, Statistics* statistics) {
   const Warp<T, N> warp(p.channels);
   if (warp.row >= p.batches * p.tokens * p.kv_heads * p.group) return;
@@ -199,8 +199,8 @@ __global__ void __launch_bounds__(threads)
 }
 
 template <class T, int N>
-__global__ void __launch_bounds__(threads) key_gradients(const __grid_constant__ Problem<T> p, int branch, const T* d_o,
-                                                         const Statistics* statistics, T* dk, T* dv) {
+__global__ void __launch_bounds__(threads, 6) key_gradients(const __grid_constant__ Problem<T> p, int branch,
+                                                            const T* d_o, const Statistics* statistics, T* dk, T* dv) {
   const Warp<T, N> warp(p.channels);
   if (warp.row >= p.batches * p.keys[branch] * p.kv_heads) return;
   const T *key = p.k[branch] + warp.row * p.channels, *value = p.v[branch] + warp.row * p.channels;
