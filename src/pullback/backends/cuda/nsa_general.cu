@@ -222,8 +222,8 @@ template <class F>
 void with_problem(Stream stream, const ops::Nsa& op, const F& f) {
   require(op.q.size(3) <= INT32_MAX / 2, "q has more channels than the GPU's kernels can count: ", op.q);
   const auto pooled = [&](const Tensor& x) { return block_means(stream, x, op.block_size, x.dtype()); };
-  const Tensor q = op.q.dense(), k[]{pooled(op.kc), op.ks.dense(), op.kw.dense()},
-               v[]{pooled(op.vc), op.vs.dense(), op.vw.dense()};
+  const Tensor q = op.q.dense(), k[branches]{pooled(op.kc), op.ks.dense(), op.kw.dense()},
+               v[branches]{pooled(op.vc), op.vs.dense(), op.vw.dense()};
   const Index tokens = q.size(1), kv_heads = op.kc.size(2);
   with_float(q.dtype(), [&]<class T>() {
     const Problem<T> p{.q = q.data<T>(),
@@ -257,7 +257,8 @@ void nsa_general_vjp(Stream stream, const ops::Nsa& op) {
   const auto pooled = [&](const Buffer& x) {
     return x.defined() ? empty({x.size(0), x.size(1) / op.block_size, x.size(2), x.size(3)}, x.options()) : Tensor();
   };
-  const Buffer dk[]{pooled(op.kc.grad), op.ks.grad, op.kw.grad}, dv[]{pooled(op.vc.grad), op.vs.grad, op.vw.grad};
+  const Buffer dk[branches]{pooled(op.kc.grad), op.ks.grad, op.kw.grad},
+      dv[branches]{pooled(op.vc.grad), op.vs.grad, op.vw.grad};
   const Buffer workspace =
       empty({op.q.rows(), branches, sizeof(Statistics) / sizeof(float)}, op.q.options(DType::fp32));
   auto* statistics = reinterpret_cast<Statistics*>(workspace.data<float>());
