@@ -244,15 +244,16 @@ DEVICE_TEST_CASE("nsa: later tokens do not change one bit of an output or a choi
   for_each_kernel(device, [](const Kernel& kernel) {
     for (const Index kept : {95, 96, 103}) {
       CAPTURE(kept);
-      const Problem problem = draw(kernel);
-      const Tensor before = problem.solve()["o"];
+      Problem problem = draw(kernel);
+      const Tensor before = problem.solve()["o"], chosen = problem["block_idx"];
       for (const char* name : input_names) {
         const Tensor later = tokens(problem[name], kept, 150 - kept);
         assign(later, normal(later.shape(), later.options(), 0, 1e6));  // would outweigh any finite mask
       }
+      problem.tensors["block_idx"] = problem.select(4);
       const Tensor after = problem.solve()["o"];
       CHECK(identical(tokens(before, 0, kept), tokens(after, 0, kept)));
-      CHECK(identical(tokens(problem.select(4), 0, kept), tokens(problem["block_idx"], 0, kept)));
+      CHECK(identical(tokens(chosen, 0, kept), tokens(problem["block_idx"], 0, kept)));
       CHECK_FALSE(identical(tokens(before, kept, 1), tokens(after, kept, 1)));
     }
   });
