@@ -46,6 +46,9 @@ void describe(const lm::FinetuningRun& run) {
   note(text(*s.steps, " steps", s.epochs ? text(" (", *s.epochs, " epochs)") : "", " of up to ", *s.batch, " x ",
             *s.accumulate, *s.pack ? " packed" : " padded", " examples; peak rate ", *s.lr, ", warm-up ", *s.warmup,
             ", weight decay ", *s.weight_decay, ", clip ", *s.clip, ", seed ", *s.seed));
+  if (!run.model().decoder.config().takes_packing()) {
+    note("packing is off, since nsa layers cannot keep the examples of one row apart");
+  }
   if (!trains_eos(*inputs.training, inputs.files.base)) {
     note(
         "warning: no example trains one of the model's EOS tokens, so it may not learn to stop"
@@ -71,7 +74,7 @@ struct Finetune : RunCommand {
         option("--lora-alpha", s.lora_alpha, "The adapter's scale times its rank (default: twice the rank)"),
         option("--lora-dropout", s.lora_dropout, "Of the adapter's inputs (default: 0)"),
         option("--lora-targets", s.lora_targets,
-               "Projections to adapt, such as q_proj,v_proj (default: all but kda's gates)"),
+               "Projections to adapt, such as q_proj,v_proj (default: all but gates and compressors of kda and nsa)"),
         option("--epochs", s.epochs, "Passes over the data (default: 3)"),
         option("--steps", s.steps, "Updates to make, in place of --epochs"),
         option("--batch", s.batch, "Examples in a micro-batch (default: 8, or fewer for a small file)"),

@@ -73,7 +73,7 @@ std::string system_prose() {
 void learns_english(Device device) {
   const Desk desk;
   write_file(desk.path / "text.txt", system_prose());
-  for (const char* layers : {"attention,attention", "mla,mla", "kda,kda"}) {
+  for (const char* layers : {"attention,attention", "mla,mla", "kda,kda", "nsa,nsa"}) {
     INFO(layers);
     const Result result = desk.run(
         {"train", "--data", "text.txt", "--layers", layers, "--steps", "200", "--device", text(device), "--json"});
@@ -172,6 +172,40 @@ DEVICE_TEST_CASE("mla and kda layers and their options reach eval, generate and 
     for (const char* op : {"mla_q_rope_", "causal_conv1d", "kda_gate", " kda "})
       CHECK(rows.find(op) != std::string::npos);
   }
+}
+
+DEVICE_TEST_CASE("nsa layers and their options reach eval, generate and probe") {
+  const Desk desk;
+  const Words on{"--device", text(device)};
+  const Words model{"--layers", "nsa,attention", "--kv-heads", "1", "--window", "7"};
+  const Words blocks{"--block-size", "4", "--top-k", "5", "--init-blocks", "2", "--local-blocks", "1"};
+  const Words data{"--data", "text.txt", "--val", "text.txt", "--seq-len", "32"};
+  desk.run(Words{"train", "--steps", "2", "--recompute", "--max-tokens", "0", "--out", "run"} + model + blocks + data +
+           on);
+  const lm::DecoderConfig saved = lm::Checkpoint(desk.path / "run").config();
+  CHECK(saved.kv_heads == 1);
+  CHECK((saved.nsa == lm::NsaConfig{.block_size = 4, .top_k = 5, .init_blocks = 2, .local_blocks = 1, .window = 7}));
+
+  const json total =
+      json_lines(desk.run(Words{"eval", "--model", "run", "--data", "text.txt", "--json"} + on).out).back();
+  const double validated = json_lines(read_file(desk.path / "run/log.jsonl")).back().at("val_loss");
+  CHECK(total.at("loss").get<double>() == doctest::Approx(validated).epsilon(2e-3));
+  CHECK(desk.run(Words{"generate", "--model", "run", "--prompt", "the", "--max-tokens", "30"} + on)
+            .out.starts_with("the"));
+  for (const Words& probed : {Words{"--model", "run"}, Words{"--preset", "tiny", "--layers", "nsa"}}) {
+    const std::string rows = desk.run(Words{"probe", "--tokens", "30"} + probed + on).out;
+    for (const char* op : {"nsa_select", " nsa "}) CHECK(rows.find(op) != std::string::npos);
+  }
+}
+
+LARGE_TEST_CASE("a model of nsa layers trains on rows of 32,768 tokens") {
+  const Desk desk;
+  const Words model{"--preset", "llama-124m", "--layers", "nsa,nsa,nsa,nsa", "--kv-heads", "3"};
+  const Words steps{"--seq-len", "32768", "--batch", "1", "--steps", "12", "--max-tokens", "4"};
+  const std::vector<double> losses = losses_in(desk.run(Words{"train", "--json"} + model + steps).out);
+  REQUIRE(losses.size() == 12);
+  CHECK(losses[0] > 10);
+  CHECK(*std::max_element(losses.end() - 3, losses.end()) < losses[0] - 2);
 }
 
 TEST_CASE("train needs no arguments, and never overwrites a run") {
@@ -285,6 +319,11 @@ TEST_CASE("bad usage and bad files are named, and leave nothing behind") {
       {{"--lower-bound", "-5"}, "--lower-bound needs a kda layer"},
       {{"--layers", "kda", "--lower-bound", "5"}, "--lower-bound must be below 0"},
       {{"--layers", "kda", "--value-heads", "3"}, "value_heads (3) must be a multiple"},
+      {{"--kv-heads", "3"}, "multiple of kv_heads (3)"},
+      {{"--layers", "kda", "--kv-heads", "1"}, "--kv-heads does not apply"},
+      {{"--window", "8"}, "--window needs an nsa layer"},
+      {{"--layers", "nsa", "--block-size", "0"}, "--block-size must be at least 1"},
+      {{"--layers", "nsa", "--top-k", "2"}, "top_k (2) must be at least init_blocks + local_blocks"},
       {{"--layers", "attention,lstm"}, "\"lstm\"; the layers are attention"},
       {{"--steps", "0"}, "--steps"},
       {{"--steps", "2", "--epochs", "1"}, "not both"},

@@ -9,6 +9,7 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RopeScaling, factor, low_turns, high_turns, o
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Yarn, factor, original_context, beta_fast, beta_slow, mscale, mscale_all_dim)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(MlaConfig, query_rank, kv_rank, nope_size, rope_size, value_size, rotary)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(KdaConfig, heads, value_heads, key_size, value_size)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(NsaConfig, block_size, top_k, init_blocks, local_blocks, window)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(DecoderConfig, vocabulary, width, ffn, heads, kv_heads, head_size, layers, context,
                                    tied, norm_eps, rope_theta)
 
@@ -40,6 +41,7 @@ std::string encode(const DecoderConfig& config) {
     stored["kda"] = kda;
     if (kda.lower_bound) stored["kda"]["lower_bound"] = *kda.lower_bound;
   }
+  if (config.has_layer("nsa")) stored["nsa"] = nsa_config(config);
   return stored.dump();
 }
 
@@ -57,6 +59,7 @@ DecoderConfig decode(const nlohmann::json& stored) {
     config.kda = kda.get<KdaConfig>();
     if (kda.contains("lower_bound")) config.kda->lower_bound = kda["lower_bound"].get<double>();
   }
+  if (config.has_layer("nsa")) config.nsa = stored.at("nsa").get<NsaConfig>();
   check(config);
   return config;
 }

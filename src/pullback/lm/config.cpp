@@ -3,6 +3,7 @@
 #include <pullback/ops/attention.h>
 #include <pullback/ops/kda.h>
 
+#include <bit>
 #include <cfloat>
 #include <cmath>
 
@@ -85,6 +86,21 @@ void check_kda(const KdaConfig& m) {
                       bound);
 }
 
+void check_nsa(const NsaConfig& m, Index head_size) {
+  for (const auto& [name, size, least] : {std::tuple{"block_size", m.block_size, 1},
+                                          {"top_k", m.top_k, 1},
+                                          {"init_blocks", m.init_blocks, 0},
+                                          {"local_blocks", m.local_blocks, 0},
+                                          {"window", m.window, 1}}) {
+    require<InputError>(size >= least && size <= largest, "decoder: nsa's ", name, " must be from ", least, " to ",
+                        largest, ", got ", size);
+  }
+  require<InputError>(m.init_blocks + m.local_blocks <= m.top_k, "decoder: nsa's top_k (", m.top_k,
+                      ") must be at least init_blocks + local_blocks (", m.init_blocks, " + ", m.local_blocks, ")");
+  constexpr Index widest = ops::Attention::max_head_size;  // generation goes through `attention`
+  require<InputError>(head_size <= widest, "decoder: nsa needs a head_size of at most ", widest, ", got ", head_size);
+}
+
 }  // namespace
 
 MlaConfig mla_config(const DecoderConfig& c) {
@@ -96,6 +112,16 @@ MlaConfig mla_config(const DecoderConfig& c) {
 
 KdaConfig kda_config(const DecoderConfig& c) {
   return c.kda.value_or(KdaConfig{c.heads, c.heads, c.head_size, c.head_size});
+}
+
+NsaConfig nsa_config(const DecoderConfig& c) {
+  NsaConfig m = c.nsa.value_or(NsaConfig());
+  if (c.nsa || c.context <= 0) return m;
+  const auto thirty_second = static_cast<Index>(std::bit_floor(static_cast<std::uint64_t>(c.context / 32)));
+  m.block_size = std::clamp<Index>(thirty_second, 16, m.block_size);  // 16, 32 and 64 have fast kernels
+  m.top_k = std::clamp<Index>(c.context / 4 / m.block_size, 4, m.top_k);
+  m.window = std::clamp<Index>(c.context / 4, 16, m.window);
+  return m;
 }
 
 void check(const DecoderConfig& c) {
@@ -120,6 +146,7 @@ void check(const DecoderConfig& c) {
   }
   if (c.mla) check_mla(*c.mla, c.rope_theta);
   if (c.has_layer("kda")) check_kda(kda_config(c));
+  if (c.has_layer("nsa")) check_nsa(nsa_config(c), c.head_size);
 }
 
 DecoderConfig from_transformers(const JsonFields& fields) {

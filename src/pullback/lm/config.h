@@ -35,6 +35,16 @@ struct KdaConfig {
   std::optional<double> lower_bound{};  ///< Of the log decay, which chooses the gate's other form: see `kda_gate`.
 };
 
+/// The settings of the `nsa` layers, which take their heads from the decoder. See `nsa` and `nsa_select`.
+struct NsaConfig {
+  Index block_size = 64;
+  Index top_k = 16;                         ///< The blocks that a query selects,
+  Index init_blocks = 1, local_blocks = 2;  ///< always including this many of the first, and of its latest.
+  Index window = 512;
+
+  bool operator==(const NsaConfig&) const = default;
+};
+
 struct DecoderConfig {
   Index vocabulary = 0;
   Index width = 0;
@@ -53,8 +63,11 @@ struct DecoderConfig {
   bool qk_norm = false;            ///< Each head's query and key are RMS-normalised before they are rotated.
   std::optional<MlaConfig> mla{};  ///< See `mla_config`.
   std::optional<KdaConfig> kda{};  ///< See `kda_config`.
+  std::optional<NsaConfig> nsa{};  ///< See `nsa_config`.
 
   bool has_layer(std::string_view mixer) const { return std::ranges::find(layers, mixer) != layers.end(); }
+  /// Whether every layer can keep packed sequences apart.
+  bool takes_packing() const { return !has_layer("nsa"); }
 };
 
 /// `config.mla`, or else sizes that follow from the decoder's. Heads of 64 channels become 32 + 32 and 64, and those of
@@ -62,6 +75,9 @@ struct DecoderConfig {
 MlaConfig mla_config(const DecoderConfig& config);
 /// `config.kda`, or else the decoder's `heads` and `head_size` for both keys and values.
 KdaConfig kda_config(const DecoderConfig& config);
+/// `config.nsa`, or else `NsaConfig`'s defaults. Below a `context` of 4096 those shrink, so that the selection and the
+/// window each cover about a quarter of it.
+NsaConfig nsa_config(const DecoderConfig& config);
 
 /// Sizes that make no model are an `InputError`.
 void check(const DecoderConfig& config);

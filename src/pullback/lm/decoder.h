@@ -19,7 +19,7 @@ struct ForwardOptions {
   bool recompute = false;
   /// The ids follow those in the cache, and join them. Such a call is not recorded on a tape.
   Cache* cache = nullptr;
-  /// For ids [1, T], and not with a cache.
+  /// For ids [1, T], with no cache, and only if the config `takes_packing`.
   Packing packing{};
 };
 

@@ -190,7 +190,7 @@ FinetuningRun::FinetuningRun(RunSettings settings, const RunOptions& options)
   set_default(s.lr, default_lr(inputs_));
   set_default(s.weight_decay, 0);
   set_default(s.save_every, default_save_every);
-  set_default(s.pack, true);
+  s.pack = s.pack.value_or(true) && inputs_.files.base.config().takes_packing();
   set_default(s.val_every, ceil_div(inputs_.training->size(), *s.batch * *s.accumulate));
   start({load(), inputs_.training, inputs_.validation, "fine-tuning on " + fs::path(*s.data).filename().string(),
          most_warmup, beta2},

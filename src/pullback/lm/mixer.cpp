@@ -1,6 +1,7 @@
 #include <pullback/lm/attention_mixer.h>
 #include <pullback/lm/kda_mixer.h>
 #include <pullback/lm/mla_mixer.h>
+#include <pullback/lm/nsa_mixer.h>
 #include <pullback/ops/attention.h>
 #include <pullback/ops/view.h>
 
@@ -19,11 +20,12 @@ constexpr std::array mixers{
     std::pair{"attention", &make<AttentionMixer>},
     std::pair{"mla", &make<MlaMixer>},
     std::pair{"kda", &make<KdaMixer>},
+    std::pair{"nsa", &make<NsaMixer>},
 };
 
-/// Writes `fresh` after the first `start` tokens of `kept`, and returns all of them. Doubling the room when it runs
-/// out keeps the cost of a token constant.
-Tensor append(Tensor& kept, const Tensor& fresh, Index start) {
+}  // namespace
+
+Tensor append_tokens(Tensor& kept, const Tensor& fresh, Index start) {
   const Index length = start + fresh.size(1);
   if (!kept.defined() || kept.size(1) < length) {
     Shape shape = fresh.shape();
@@ -36,8 +38,6 @@ Tensor append(Tensor& kept, const Tensor& fresh, Index start) {
   return kept.narrowed(1, 0, length);
 }
 
-}  // namespace
-
 Tensor as_heads(const Tensor& flat, Index size, Location where) {
   return reshape(flat, {flat.size(0), flat.size(1), flat.cols() / size, size}, where);
 }
@@ -45,8 +45,8 @@ Tensor as_heads(const Tensor& flat, Index size, Location where) {
 Tensor attend(const Tensor& q, Tensor k, Tensor v, const MixerContext& context, Index window,
               std::optional<double> scale) {
   if (context.state) {
-    k = append((*context.state)["keys"], k, context.start);
-    v = append((*context.state)["values"], v, context.start);
+    k = append_tokens((*context.state)["keys"], k, context.start);
+    v = append_tokens((*context.state)["values"], v, context.start);
   }
   const Tensor mixed = attention(q, k, v,
                                  {.causal = true,

@@ -52,6 +52,10 @@ class Mixer : public Block {
 /// [B, T, H size] as [B, T, H, size].
 Tensor as_heads(const Tensor& flat, Index size, Location where = {});
 
+/// Writes `fresh` [B, T, ...] after the first `start` tokens of `kept`, and returns a view of all of them. `kept` is
+/// dense, and doubles when it runs out of room, which keeps the cost of a token constant.
+Tensor append_tokens(Tensor& kept, const Tensor& fresh, Index start);
+
 /// Causal attention over these keys and values, and those in the context's state, which they join. A query looks back
 /// over `window` tokens, or all if that is 0. The result is [B, T, Hq Dv].
 Tensor attend(const Tensor& q, Tensor k, Tensor v, const MixerContext& context, Index window,

@@ -36,11 +36,30 @@ std::shared_ptr<const Tokenizer> choose_tokenizer(RunSettings& s, const RunFolde
   return given;
 }
 
+void apply_nsa_settings(const RunSettings& s, DecoderConfig& config) {
+  NsaConfig nsa = nsa_config(config);
+  for (const auto& [name, given, setting] : {std::tuple{"--block-size", s.block_size, &nsa.block_size},
+                                             {"--top-k", s.top_k, &nsa.top_k},
+                                             {"--init-blocks", s.init_blocks, &nsa.init_blocks},
+                                             {"--local-blocks", s.local_blocks, &nsa.local_blocks},
+                                             {"--window", s.window, &nsa.window}}) {
+    if (!given) continue;
+    require<InputError>(config.has_layer("nsa"), name, " needs an nsa layer in --layers");
+    *setting = *given;
+    config.nsa = nsa;
+  }
+}
+
 Model make_model(const RunSettings& s, std::shared_ptr<const Tokenizer> tokenizer) {
   DecoderConfig config = preset(*s.preset).model;
   config.vocabulary = std::max(config.vocabulary, round_up(tokenizer->size(), 8));  // rows of logits stay aligned
   config.context = *s.seq_len;
   config.layers = parse_layers(*s.layers);
+  if (s.kv_heads) {
+    require<InputError>(std::ranges::count(config.layers, "kda") < std::ssize(config.layers),
+                        "--kv-heads does not apply to kda layers; they have --value-heads");
+    config.kv_heads = *s.kv_heads;
+  }
   if (s.query_rank || s.yarn) {
     require<InputError>(config.has_layer("mla"), s.yarn ? "--yarn" : "--query-rank", " needs an mla layer in --layers");
     MlaConfig mla = mla_config(config);
@@ -56,6 +75,7 @@ Model make_model(const RunSettings& s, std::shared_ptr<const Tokenizer> tokenize
     if (s.lower_bound) kda.lower_bound = s.lower_bound;
     config.kda = kda;
   }
+  apply_nsa_settings(s, config);
   const Scoped seeded(generator(), Generator{*s.seed});
   return {{config, {*s.dtype, *s.device}}, std::move(tokenizer)};
 }

@@ -19,10 +19,16 @@ void for_each_setting(const F& f) {
   using S = RunSettings;
   f("preset", &S::preset, true);
   f("layers", &S::layers, true);
+  f("kv-heads", &S::kv_heads, true);
   f("query-rank", &S::query_rank, true);
   f("yarn", &S::yarn, true);
   f("value-heads", &S::value_heads, true);
   f("lower-bound", &S::lower_bound, true);
+  f("block-size", &S::block_size, true);
+  f("top-k", &S::top_k, true);
+  f("init-blocks", &S::init_blocks, true);
+  f("local-blocks", &S::local_blocks, true);
+  f("window", &S::window, true);
   f("steps", &S::steps, true);
   f("epochs", &S::epochs, true);
   f("batch", &S::batch, true);
@@ -90,10 +96,16 @@ void RunSettings::inherit(const RunSettings& saved) {
 }
 
 void RunSettings::check() const {
+  require_at_least("--kv-heads", kv_heads, 1);
   require_at_least("--query-rank", query_rank, 0);
   require_at_least("--yarn", yarn, 1);
   require_at_least("--value-heads", value_heads, 1);
   require<InputError>(lower_bound.value_or(-1) < 0, "--lower-bound must be below 0, got ", lower_bound.value_or(0));
+  require_at_least("--block-size", block_size, 1);
+  require_at_least("--top-k", top_k, 1);
+  require_at_least("--init-blocks", init_blocks, 0);
+  require_at_least("--local-blocks", local_blocks, 0);
+  require_at_least("--window", window, 1);
   require_at_least("--steps", steps, 1);
   require_at_least("--batch", batch, 1);
   require_at_least("--accumulate", accumulate, 1);

@@ -12,7 +12,8 @@ namespace pb::lm {
 struct RunSettings {
   // These decide the results, so a resumed run must keep them.
   std::optional<std::string> preset, layers;
-  std::optional<Index> query_rank, value_heads;
+  std::optional<Index> kv_heads, query_rank, value_heads;
+  std::optional<Index> block_size, top_k, init_blocks, local_blocks, window;
   std::optional<double> yarn, lower_bound;
   std::optional<Index> steps, batch, accumulate, seq_len, warmup;
   std::optional<double> epochs, lr, weight_decay, clip;

@@ -46,13 +46,14 @@ Trainer::Trainer(Model model, std::shared_ptr<const Dataset> data, const TrainOp
 
 std::vector<Batch> Trainer::batches(Index step) {
   const std::span<const Index> chosen = shuffler_.at(step);
+  const bool packs = options_.pack && model_.decoder.config().takes_packing();
   std::vector<Batch> made;
   for (Index next = 0; next < std::ssize(chosen);) {
     std::vector<Example> examples;
     while (std::ssize(examples) < options_.batch && next < std::ssize(chosen)) {
       examples.push_back(data_->at(chosen[next++]));
     }
-    made.push_back((options_.pack ? make_packed_batch : make_batch)(examples, model_.decoder.options().device));
+    made.push_back((packs ? make_packed_batch : make_batch)(examples, model_.decoder.options().device));
   }
   return made;
 }

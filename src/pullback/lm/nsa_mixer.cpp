@@ -1,0 +1,82 @@
+#include <pullback/lm/nsa_cache.h>
+#include <pullback/lm/nsa_mixer.h>
+#include <pullback/ops/arithmetic.h>
+#include <pullback/ops/softmax.h>
+#include <pullback/ops/view.h>
+
+namespace pb::lm {
+namespace {
+
+/// Row t mod L of `table` [L, ...] for `count` positions t from `start`, as [count, 1, channels].
+Tensor by_place_in_block(const Tensor& table, Index start, Index count) {
+  const Index size = table.size(0), channels = table.numel() / size;
+  const Index first = start % size, blocks = ceil_div(first + count, size);
+  const Tensor repeated = broadcast_to(reshape(table, {size, channels}), {blocks, size, channels});
+  return slice(reshape(repeated, {blocks * size, 1, channels}), 0, first, first + count);
+}
+
+}  // namespace
+
+/// A block's summary is proj(sum_i w_i (y_i + intra_pos_i)), with w = softmax(pool_logits). That is linear, so this
+/// gives each token L times its term of the sum, and the mean that `nsa` takes is the summary.
+class NsaMixer::Compressor : public Block {
+ public:
+  Compressor(const Site& site, Index block_size, Index size)
+      : intra_pos_(parameter("intra_pos", site.source.weight(site.prefix + "intra_pos", {block_size, size}, {}))),
+        pool_logits_(parameter("pool_logits", site.source.weight(site.prefix + "pool_logits", {block_size}, {}))),
+        proj_(inner_projection(site, "proj", size, size)) {}
+
+  /// y is [B, T, heads, size], from position `start`.
+  Tensor operator()(const Tensor& y, Index start) const {
+    const Tensor terms = proj_(y + by_place_in_block(intra_pos_, start, y.size(1)));
+    return terms * by_place_in_block(softmax(pool_logits_) * pool_logits_.numel(), start, y.size(1));
+  }
+
+ private:
+  Tensor intra_pos_, pool_logits_;
+  Child<Projection> proj_;
+};
+
+NsaMixer::NsaMixer(const Site& site) : settings_(nsa_config(site.config)), head_size_(site.config.head_size) {
+  const DecoderConfig& c = site.config;
+  const auto keys = [&](const char* name) { return input_projection(site, name, c.kv_heads * head_size_); };
+  const auto compressor = [&](const char* name) {
+    return child(name, Compressor(site.within(name), settings_.block_size, head_size_));
+  };
+  q_proj_ = input_projection(site, "q_proj", c.heads * head_size_);
+  k_cmp_ = keys("k_cmp");
+  v_cmp_ = keys("v_cmp");
+  k_slc_ = keys("k_slc");
+  v_slc_ = keys("v_slc");
+  k_win_ = keys("k_win");
+  v_win_ = keys("v_win");
+  comp_k_ = compressor("comp_k");
+  comp_v_ = compressor("comp_v");
+  gate_ = input_projection(site, "gate", c.heads * 3, true);
+  out_proj_ = output_projection(site, "out_proj", c.heads * head_size_);
+}
+
+Tensor NsaMixer::operator()(const Tensor& x, const MixerContext& context) const {
+  require(!context.packing.cu_seqlens.defined(),
+          "nsa layer: packed sequences would see each other\n  give each sequence a row of its own");
+  const NsaConfig& m = settings_;
+  const auto heads = [&](const Child<Projection>& projection) { return as_heads(projection(x), head_size_); };
+  const Tensor q = heads(q_proj_), gate_logits = as_heads(gate_(x), 3);
+  const NsaKeys keys{.kc = comp_k_(heads(k_cmp_), context.start),
+                     .vc = comp_v_(heads(v_cmp_), context.start),
+                     .ks = heads(k_slc_),
+                     .vs = heads(v_slc_),
+                     .kw = heads(k_win_),
+                     .vw = heads(v_win_)};
+  Tensor o;
+  if (context.state && context.start > 0) {
+    o = NsaCache(m, *context.state, context.start).attend(q, keys, gate_logits);
+  } else {
+    const Tensor blocks = nsa_select(q, keys.kc, {m.block_size, m.top_k, m.init_blocks, m.local_blocks});
+    o = nsa(q, keys, gate_logits, blocks, {m.block_size, m.window});
+    if (context.state) NsaCache(m, *context.state, 0).add(keys);
+  }
+  return out_proj_(reshape(o, {x.size(0), x.size(1), o.size(2) * head_size_}));
+}
+
+}  // namespace pb::lm
