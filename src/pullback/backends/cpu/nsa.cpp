@@ -50,7 +50,7 @@ template <class T>
 Tensor block_means(const Tensor& x, Index block_size) {
   const Index tokens = x.size(1), blocks = tokens / block_size, width = x.size(2) * x.size(3);
   const Tensor dense = x.dense();
-  const Buffer means = zeros({x.size(0), blocks, x.size(2), x.size(3)}, x.options());
+  Buffer means = zeros({x.size(0), blocks, x.size(2), x.size(3)}, x.options());
   for (Index i = 0; i < x.size(0) * blocks; ++i) {
     const T* block = dense.data<T>() + (i / blocks * tokens + i % blocks * block_size) * width;
     Eigen::Map<cpu::RowArray<T>> mean(means.data<T>() + i * width, width);
