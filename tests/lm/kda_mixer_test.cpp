@@ -80,7 +80,7 @@ void check_every_gradient(const NamedTensors& parameters, const Gradients& gradi
   for (const auto& [name, parameter] : parameters) {
     INFO(name);
     REQUIRE(gradients.contains(parameter));
-    const Tensor gradient = gradients[parameter];
+    const Tensor& gradient = gradients[parameter];
     const double squares = sum(gradient * gradient).item();
     CHECK(gradient.shape() == parameter.shape());
     CHECK((std::isfinite(squares) && squares > 0));

@@ -39,7 +39,8 @@ class Convolution {
 
   /// Each run of rows has its own sums for the parameters, which are then added in order.
   void backward() const {
-    const auto x = rows_of<T>(op_.x), dy = rows_of<T>(op_.y.grad);
+    const auto x = rows_of<T>(op_.x);
+    const auto dy = rows_of<T>(op_.y.grad);
     const Index rows = x.rows(), cols = x.cols(), grain = std::max(cpu::row_grain(4 * cols), ceil_div(rows, 256));
     cpu::Array<T> dz(rows, cols), dbiases = cpu::Array<T>::Zero(ceil_div(rows, grain), cols);
     std::vector<cpu::Array<T>> dtaps(dbiases.rows(), cpu::Array<T>::Zero(taps_.rows(), cols));
