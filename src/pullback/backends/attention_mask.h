@@ -47,6 +47,8 @@ struct AttentionMask {
   int rows = 0, cols = 0;
   TokenRange band;                        ///< Row r sees columns r + band.begin to r + band.end - 1,
   const TokenRange* sequences = nullptr;  ///< and, in packed input, only those in sequences[r].
+  /// Where a key stands for a block of tokens, rows count `stretch` times, or the end is divided by `shrink`.
+  int stretch = 1, shrink = 1;
 
   static AttentionMask of(Index queries, Index keys, bool causal, Index window, const TokenRange* sequences) {
     const Index diagonal = keys - queries, reach = window > 0 ? std::min(window, queries + keys) : queries + keys;
@@ -55,12 +57,20 @@ struct AttentionMask {
         static_cast<int>(queries), static_cast<int>(keys), {static_cast<int>(begin), static_cast<int>(end)}, sequences};
   }
 
-  AttentionMask transposed() const { return {cols, rows, {1 - band.end, 1 - band.begin}, sequences}; }
+  /// Key j is block j of the tokens, and is seen from its last token on.
+  PB_HOST_DEVICE static AttentionMask of_blocks(Index tokens, Index block_size) {
+    const int rows = static_cast<int>(tokens), size = static_cast<int>(block_size);
+    return {rows, rows / size, {-rows, 1}, nullptr, 1, size};
+  }
+
+  AttentionMask transposed() const { return {cols, rows, {shrink - band.end, 1 - band.begin}, sequences, shrink}; }
 
   /// The columns that `row` sees.
   PB_HOST_DEVICE TokenRange seen_by(int row) const {
     if (row >= rows) return {};
-    return TokenRange{row + band.begin, row + band.end} & (sequences ? sequences[row] : TokenRange{0, cols});
+    const int end = row * stretch + band.end;
+    return TokenRange{row * stretch + band.begin, shrink == 1 ? end : end / shrink} &
+           (sequences ? sequences[row] : TokenRange{0, cols});
   }
 
   /// Of `count` rows from `first`, less those past the end: a range that holds every column that any of them sees.

@@ -79,7 +79,7 @@ class Call {
   void backward() const {
     AttentionArguments<T> a = arguments<T>();
     const Tensor d_o = readable(op_.o.grad);
-    const Index length = round_up(q_.size(1), RowStatistics::padding) + RowStatistics::padding;
+    const Index length = RowStatistics::length_for(q_.size(1));
     const Index rows = q_.size(0) * q_.size(2) * length;
     const Buffer statistics = empty({2, rows}, q_.options(DType::fp32));
     a.d_o = heads_of<const T>(d_o);
@@ -90,7 +90,7 @@ class Call {
     with_pack<T>(has_aligned_heads(op_.o) && has_aligned_heads(d_o),
                  [&]<int N>() { launch(find_statistics<T, N>, per_item(rows * lanes_per_query), stream_, a); });
     if constexpr (std::is_same_v<T, BFloat16>) {
-      if (path_ == KernelPath::sm90) return hopper::attention_vjp(stream_, a, {q_, k_, v_, d_o});
+      if (path_ == KernelPath::sm90) return hopper::attention_vjp(stream_, a, {q_, k_, v_, d_o}, deterministic());
       if (path_ == KernelPath::sm80) return attention_sm80_vjp(stream_, a);
     }
     attention_general_vjp(stream_, a);
@@ -106,24 +106,9 @@ class Call {
 
   template <class T>
   AttentionArguments<T> arguments() const {
-    const auto size = [](const Tensor& tensor, int axis) { return static_cast<int>(tensor.size(axis)); };
     const auto mask = AttentionMask::of(q_.size(1), k_.size(1), op_.causal, op_.window,
                                         reinterpret_cast<const TokenRange*>(sequences_.data<int>()));
-    return {.q = heads_of<const T>(q_),
-            .k = heads_of<const T>(k_),
-            .v = heads_of<const T>(v_),
-            .o = heads_of<T>(op_.o),
-            .lse = op_.lse.data<float>(),
-            .batches = size(q_, 0),
-            .heads = size(q_, 2),
-            .kv_heads = size(k_, 2),
-            .group = size(q_, 2) / size(k_, 2),
-            .qk_size = size(q_, 3),
-            .v_size = size(v_, 3),
-            .scale = static_cast<float>(op_.score_scale()),
-            .scale2 = static_cast<float>(op_.score_scale() * std::numbers::log2e),
-            .by_query = mask,
-            .by_key = mask.transposed()};
+    return AttentionArguments<T>::of(q_, k_, v_, op_.o, op_.lse, op_.score_scale(), mask);
   }
 
   Stream stream_;

@@ -22,6 +22,8 @@ struct RowStatistics {
   static constexpr int padding = 128;
   float *lse2 = nullptr, *delta = nullptr;  ///< lse2 is lse in base 2.
   Index padded_length = 0;
+
+  static Index length_for(Index queries) { return round_up(queries, padding) + padding; }
 };
 
 template <class T>
@@ -37,6 +39,27 @@ struct AttentionArguments {
   Heads<const T> d_o;
   Heads<T> dq, dk, dv;
   RowStatistics statistics;
+
+  /// For the forward.
+  static AttentionArguments of(const Tensor& q, const Tensor& k, const Tensor& v, const Buffer& o, const Buffer& lse,
+                               double scale, const AttentionMask& mask) {
+    const auto size = [](const Tensor& tensor, int axis) { return static_cast<int>(tensor.size(axis)); };
+    return {.q = heads_of<const T>(q),
+            .k = heads_of<const T>(k),
+            .v = heads_of<const T>(v),
+            .o = heads_of<T>(o),
+            .lse = lse.data<float>(),
+            .batches = size(q, 0),
+            .heads = size(q, 2),
+            .kv_heads = size(k, 2),
+            .group = size(q, 2) / size(k, 2),
+            .qk_size = size(q, 3),
+            .v_size = size(v, 3),
+            .scale = static_cast<float>(scale),
+            .scale2 = static_cast<float>(scale * std::numbers::log2e),
+            .by_query = mask,
+            .by_key = mask.transposed()};
+  }
 
   __device__ float* lse_of(int batch, int head) const { return lse + (Index{batch} * heads + head) * by_query.rows; }
   __device__ RowStatistics statistics_of(int batch, int head) const {
@@ -65,7 +88,9 @@ struct AttentionTensors {
 
 /// For the same calls, if there are queries and keys and every tensor `is_mappable`.
 void attention(Stream stream, const AttentionArguments<BFloat16>& a, const AttentionTensors& tensors);
-void attention_vjp(Stream stream, const AttentionArguments<BFloat16>& a, const AttentionTensors& tensors);
+/// If `repeatable`, dq has a kernel of its own, and needs neither atomics nor a workspace.
+void attention_vjp(Stream stream, const AttentionArguments<BFloat16>& a, const AttentionTensors& tensors,
+                   bool repeatable);
 
 }  // namespace hopper
 

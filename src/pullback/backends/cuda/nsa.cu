@@ -1,21 +1,24 @@
 // `nsa` and `nsa_select` on the GPU: the choice of path.
+#include <pullback/backends/cuda/hopper/nsa.h>
 #include <pullback/backends/cuda/nsa_general.h>
+#include <pullback/core/settings.h>
 
 namespace pb::ops {
 
 void Nsa::cuda(Stream stream) {
-  // Hopper: here, if `nsa_takes` and `use_path`.
+  if (cuda::hopper::nsa_takes(*this) && use_path(KernelPath::sm90)) return cuda::hopper::nsa(stream, *this);
   cuda::nsa_general(stream, *this);
 }
 
 void Nsa::cuda_vjp(Stream stream) {
-  // Hopper: here, if `branches` is defined.
+  if (branches.defined()) return cuda::hopper::nsa_vjp(stream, *this);
   cuda::nsa_general_vjp(stream, *this);
 }
 
 void NsaSelect::cuda(Stream stream) {
   if (block_idx.given()) return;
-  // Hopper: here, if `nsa_select_takes` and `use_path`.
+  if (cuda::hopper::nsa_select_takes(*this) && use_path(KernelPath::sm90))
+    return cuda::hopper::nsa_select(stream, *this);
   cuda::nsa_select_general(stream, *this);
 }
 

@@ -41,6 +41,19 @@ struct Schedule {
   }
 };
 
+/// A bit for each of the lane's columns of a tile that lies before column `end`.
+__device__ inline unsigned lane_columns_before(int end) {
+  const int distance = std::min(std::max(end - lane_index() % 4 * 2, 0), 128);
+  return __funnelshift_lc(~0U, 0U, distance / 8 * 2 + std::min(distance % 8, 2));
+}
+
+/// Sets scores to -inf, but for those whose bits are set.
+template <int Cols>
+__device__ __forceinline__ void keep_columns(WarpTile<16, Cols>& scores, const unsigned (&shown)[2]) {
+  static_assert(Cols <= 128, "a lane's columns must fit one word");
+  scores.for_each([&](float& x, int r, int c) { x = (shown[r] >> c & 1) != 0 ? x : -INFINITY; });
+}
+
 /// The columns that a lane's two rows see.
 class RowMask {
  public:
@@ -51,17 +64,12 @@ class RowMask {
   /// Sets the hidden scores to -inf, in a tile that starts at `column`.
   template <int Cols>
   __device__ __forceinline__ void hide(WarpTile<16, Cols>& scores, int column) const {
-    static_assert(Cols <= 128, "a lane's columns must fit one word");
     const TokenRange tile{column, column + Cols};
     if (__all_sync(~0U, seen_[0].contains(tile) && seen_[1].contains(tile))) return;
-    // A bit for each of the lane's columns before `end`.
-    const auto before = [origin = column + scores.col(0)](int end) {
-      const int distance = std::min(std::max(end - origin, 0), 128);
-      return __funnelshift_lc(~0U, 0U, distance / 8 * 2 + std::min(distance % 8, 2));
+    const auto within = [&](TokenRange seen) {
+      return lane_columns_before(seen.end - column) & ~lane_columns_before(seen.begin - column);
     };
-    const unsigned shown[2]{before(seen_[0].end) & ~before(seen_[0].begin),
-                            before(seen_[1].end) & ~before(seen_[1].begin)};
-    scores.for_each([&](float& x, int r, int c) { x = (shown[r] >> c & 1) != 0 ? x : -INFINITY; });
+    keep_columns(scores, {within(seen_[0]), within(seen_[1])});
   }
 
  private:

@@ -5,8 +5,6 @@
 // - `by_key` adds its share to an fp32 buffer. That is five products in all, but the order of the sum varies.
 // - `by_query` computes the scores again: seven products, and the same bits in every run. It also serves heads of 192
 //   channels, which leave no registers for dQ.
-#include <pullback/core/settings.h>
-
 #include <pullback/backends/cuda/hopper/attention.cuh>
 
 namespace pb::cuda::hopper {
@@ -314,12 +312,12 @@ void run_by_key(Stream stream, const Arguments& a, const AttentionTensors& t, in
 
 }  // namespace
 
-void attention_vjp(Stream stream, const Arguments& a, const AttentionTensors& tensors) {
+void attention_vjp(Stream stream, const Arguments& a, const AttentionTensors& tensors, bool repeatable) {
   const Buffer drawn = zeros({2}, tensors.q.options(DType::int32));
   const bool wants_keys = a.dk.data || a.dv.data;
   const auto run = [&]<class ByQuery, class ByKey, class Fused = void>() {
     if constexpr (!std::is_void_v<Fused>) {
-      if (a.dq.data && wants_keys && !deterministic()) return run_by_key<Fused>(stream, a, tensors, drawn.data<int>());
+      if (a.dq.data && wants_keys && !repeatable) return run_by_key<Fused>(stream, a, tensors, drawn.data<int>());
     }
     if (a.dq.data) run_by_query<ByQuery>(stream, a, tensors, drawn.data<int>());
     if (wants_keys) run_by_key<ByKey>(stream, a, tensors, drawn.data<int>() + 1);

@@ -128,6 +128,18 @@ __device__ __forceinline__ Fragments<Cols> remainder(WarpTile<16, Cols> tile, co
   return rounded(tile);
 }
 
+/// A warp's rows of a tile, from `first`.
+template <int Rows, int Cols>
+__device__ __forceinline__ Fragments<Cols> load_rows(Tile<Rows, Cols>& from, int first) {
+  const int lane = lane_index();
+  Fragments<Cols> result;
+#pragma unroll
+  for (int k = 0; k < Cols / 16; ++k) {
+    ptx::load_matrices<false>(result.at[k], from.chunk_at(first + lane % 16, lane / 16, 0, 2 * k));
+  }
+  return result;
+}
+
 /// The transpose of `Rows` rows and 16 columns of a tile, from (`row`, `col`), which are multiples of 16.
 template <int Rows, int AllRows, int Cols>
 __device__ __forceinline__ Fragments<Rows> load_transposed(Tile<AllRows, Cols>& from, int row, int col) {
@@ -188,25 +200,31 @@ __device__ __forceinline__ void store(GlobalRows<BFloat16> to, Tile<Rows, Cols>&
   __syncwarp();
 }
 
-/// Writes a warp's rows to global memory in whole 128-byte lines. They pass, a panel at a time, through the 16 rows of
-/// `scratch` from `first`, so the warp waits for no other.
-template <int Cols, int Rows, int ScratchCols>
+/// Writes a warp's rows to global memory in whole 128-byte lines. They pass through the 16 rows of `scratch` from
+/// `first`, in parts if it is narrower, so the warp waits for no other. If `Streaming`, they are the first to leave the
+/// L2 cache.
+template <bool Streaming = false, int Cols, int Rows, int ScratchCols>
 __device__ __forceinline__ void store(GlobalRows<BFloat16> to, const Fragments<Cols>& from,
                                       Tile<Rows, ScratchCols>& scratch, int first) {
+  constexpr int width = std::min(Cols, ScratchCols), count = width / 16;
+  static_assert(Cols % width == 0);
   const int lane = lane_index(), row = lane / 8, chunk = lane % 8;
+  BFloat16* const origin = to.data + row * to.stride + 8 * chunk;
 #pragma unroll
-  for (int col = 0; col < Cols; col += 64) {
-    store(scratch, first, from.template cols<64>(col));
+  for (int col = 0; col < Cols; col += width) {
+    store(scratch, first, from.template cols<width>(col));
     __syncwarp();
-    uint4 chunks[4];
+    uint4 chunks[count];
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      chunks[i] = *reinterpret_cast<const uint4*>(scratch.chunk_at(first + row + i % 2 * 4, chunk, i / 2 * 8, 0));
+    for (int i = 0; i < count; ++i) {
+      const void* place = scratch.chunk_at(first + row + i % 2 * 4, chunk, i / 2 % 2 * 8, i / 4 * 8);
+      chunks[i] = *static_cast<const uint4*>(place);
     }
-    BFloat16* place = to.data + row * to.stride + col + 8 * chunk;
 #pragma unroll
-    for (int i = 0; i < 4; ++i, place += 4 * to.stride) {
-      if (row + 4 * i < to.count) __stwb(reinterpret_cast<uint4*>(place), chunks[i]);  // a plain store gets split
+    for (int i = 0; i < count; ++i) {
+      auto* place = reinterpret_cast<uint4*>(origin + i % 4 * 4 * to.stride + col + i / 4 * 64);
+      // A plain store would be split in four.
+      if (row + i % 4 * 4 < to.count) Streaming ? __stcs(place, chunks[i]) : __stwb(place, chunks[i]);
     }
     __syncwarp();
   }
