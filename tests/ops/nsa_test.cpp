@@ -2,9 +2,11 @@
 #include <pullback/check/draw.h>
 #include <pullback/check/gradcheck.h>
 #include <pullback/core/settings.h>
+#include <pullback/ops/arithmetic.h>
 #include <pullback/ops/attention.h>
 #include <pullback/ops/nsa.h>
 #include <pullback/ops/random.h>
+#include <pullback/ops/reduce.h>
 
 #include <cmath>
 #include <nlohmann/json.hpp>
@@ -413,6 +415,23 @@ LARGE_TEST_CASE("nsa: several steps with B = 2, T = 16,384 and 32 slots") {
         draw({{DType::bf16, Device::cuda}, 128}, {.tokens = 16384, .group = 4, .slots = 32, .options = {}});
     const testing::Nondeterministic usual;
     CHECK_LE(worst_error(problem.solve(), problem.moved({DType::fp32, Device::cuda}).solve()), 2e-2);
+  }
+}
+
+LARGE_TEST_CASE("nsa: the last head at each benchmark's shape, where partial results come in slabs") {
+  for (const auto& [kv_heads, group] : {std::pair<Index, Index>{4, 16}, {8, 4}}) {
+    const Problem whole = draw({{DType::bf16, Device::cuda}, 128}, {1, 32768, kv_heads, group, 16, {}});
+    const auto last_head = [count = kv_heads](const Tensor& x) {
+      const Index heads = x.size(2) / count;
+      return x.narrowed(2, x.size(2) - heads, heads);
+    };
+    const Results expected = whole.changed(last_head).moved({DType::fp32, Device::cuda}).solve();
+    for (const auto& entry : whole.solve()) {
+      const Tensor& right = expected.at(entry.first);
+      const Tensor wrong = last_head(entry.second).copy(right.options()) - right;
+      INFO(entry.first);
+      CHECK_LE(std::sqrt(sum(wrong * wrong).item() / sum(right * right).item()), 2e-2);
+    }
   }
 }
 

@@ -117,7 +117,7 @@ bool nsa_takes(const ops::Nsa& op) {
   const Index tokens = op.q.size(1), size = op.q.size(3), block = op.block_size;
   const Index padded_rows = op.q.size(0) * (tokens + 2 * RowStatistics::padding) * op.q.size(2);
   const bool fits_ints =
-      tokens < 1 << 27 && op.q.size(2) < 1 << 15 && padded_rows < 1 << 30 && op.block_idx.numel() < 1 << 30;
+      tokens < 1 << 25 && op.q.size(2) < 1 << 15 && padded_rows < 1 << 30 && op.block_idx.numel() < 1 << 30;
   return op.q.dtype() == DType::bf16 && (size == 32 || size == 64 || size == 128) &&
          (block == 16 || block == 32 || block == 64) && tokens >= block && op.block_idx.size(3) <= 32 &&
          op.q.numel() > 0 && op.block_idx.numel() > 0 && fits_ints;

@@ -86,41 +86,39 @@ __global__ void __launch_bounds__(groups* group_threads, 2) attend_to_tiles(cons
 }
 
 template <int D>
-__global__ void __launch_bounds__(256) merge_and_mix(const __grid_constant__ Parameters<D> p) {
+__global__ void __launch_bounds__(256, 4) merge_and_mix(const __grid_constant__ Parameters<D> p) {
   constexpr int at_once = 8;
   const Merger<D> own(p.slab);
-  if (!own.exists) return;
   const Lists& lists = p.slab.lists;
-  const Index element = own.row * D + own.channel;
-  const auto compressed = Pack<BFloat16>::load(p.branches + element);
-  const auto recent = Pack<BFloat16>::load(p.branches + 2 * p.branch_size + element);
-
   float sum[8] = {}, shift = -FLT_MAX, total = 0;
   for (int slot = 0; slot < lists.slots; slot += at_once) {
+    // Each of 8 neighbouring lanes looks after one slot for all of them.
+    const int row = own.exists ? own.partial_row(slot + lane_index() % at_once) : -1;
+    const float2 scale = row < 0 ? float2{-INFINITY, 0} : p.partial_scale[row];
     Pack<BFloat16> parts[at_once] = {};
-    float2 scales[at_once];
-    float largest = shift;
 #pragma unroll
     for (int i = 0; i < at_once; ++i) {
-      const Index row = own.partial_row(slot + i);
-      scales[i] = row < 0 ? float2{-INFINITY, 0} : p.partial_scale[row];
-      if (row >= 0) parts[i] = Pack<BFloat16>::load(p.partial + row * D + own.channel);
+      const Index from = __shfl_sync(~0U, row, i, at_once);
+      if (from >= 0) parts[i] = Pack<BFloat16>::load(p.partial + from * D + own.channel);
     }
-#pragma unroll
-    for (int i = 0; i < at_once; ++i) largest = fmaxf(largest, scales[i].x);
-    const float factor = ptx::exp2(shift - largest);
-    shift = largest, total *= factor;
+    const float largest = fmaxf(shift, warp_reduce<Max, at_once>(scale.x));
+    const float factor = ptx::exp2(shift - largest), own_weight = ptx::exp2(scale.x - largest);
+    shift = largest;
+    total = fmaf(total, factor, warp_reduce<Sum, at_once>(own_weight * scale.y));
 #pragma unroll
     for (float& x : sum) x *= factor;
 #pragma unroll
     for (int i = 0; i < at_once; ++i) {
-      const float weight = ptx::exp2(scales[i].x - shift);
-      total = fmaf(weight, scales[i].y, total);
+      const float weight = __shfl_sync(~0U, own_weight, i, at_once);
 #pragma unroll
       for (int c = 0; c < 8; ++c) sum[c] = fmaf(weight, parts[i][c], sum[c]);
     }
   }
 
+  if (!own.exists) return;
+  const Index element = own.row * D + own.channel;
+  const auto compressed = Pack<BFloat16>::load(p.branches + element);
+  const auto recent = Pack<BFloat16>::load(p.branches + 2 * p.branch_size + element);
   const float normalizer = total == 0 ? 0 : 1 / total;
   float gate[3];
 #pragma unroll

@@ -127,9 +127,9 @@ struct Merger {
   }
 
   /// The row of the partial results from a slot; negative if it has none, or there is no such slot.
-  __device__ Index partial_row(int slot) const {
+  __device__ int partial_row(int slot) const {
     const int place = slot < slab_.lists.slots ? places_[slot] : -1;
-    return place < 0 ? -1 : slab_.partial_row(place) + member_;
+    return place < 0 ? -1 : static_cast<int>(slab_.partial_row(place)) + member_;
   }
 
  private:
