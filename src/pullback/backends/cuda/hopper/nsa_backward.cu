@@ -174,7 +174,7 @@ __global__ void __launch_bounds__(256) merge_kv(const __grid_constant__ Paramete
 template <int D>
 void run(Stream stream, const Lists& lists, const SelectionTensors& t, const SelectionGradients& g) {
   constexpr Index kv_size = Parameters<D>::kv_size;
-  const std::vector<Slab> slabs = Slab::cut(lists, D, Index{1} << 29, 2048);
+  const std::vector<Slab> slabs = Slab::cut(lists, Index{600} << 20, 2 * D, 2 * kv_size, 2048);
   const Slab& largest = slabs[0];
   const Buffer partial_dq = empty({Index{largest.places()} * lists.group, D}, t.q.options());
   const Buffer partial_kv = empty({lists.first_list(largest.end_section) + largest.blocks(), kv_size}, t.q.options());

@@ -135,7 +135,7 @@ __global__ void __launch_bounds__(256, 4) merge_and_mix(const __grid_constant__ 
 template <int D>
 void run(Stream stream, const Lists& lists, const SelectionTensors& t, const Buffer& branches, const Buffer& lse,
          const Buffer& o) {
-  const std::vector<Slab> slabs = Slab::cut(lists, D, Index{1} << 30, 2048);
+  const std::vector<Slab> slabs = Slab::cut(lists, Index{1} << 30, 2 * D, 0, 2048);
   const Index rows = Index{slabs[0].places()} * lists.group;
   const Buffer partial = empty({rows, D}, t.q.options()), scales = empty({rows, 2}, lse.options());
   Parameters<D> p{.slab = slabs[0],

@@ -19,9 +19,11 @@ struct Slab {
   /// The first row of a place's partial results.
   __device__ Index partial_row(int place) const { return Index{place - first_place()} * lists.group; }
 
-  /// Slabs with about so many bytes of partial results, at `channels` bf16 each. The first is the largest.
-  static std::vector<Slab> cut(const Lists& lists, Index channels, Index bytes, Index rows_per_block) {
-    const Index fitting = bytes / (Index{lists.section_tokens} * lists.slots * lists.group * channels * 2);
+  /// Slabs of about so many bytes, if each row and each list takes as many as given. The first is the largest.
+  static std::vector<Slab> cut(const Lists& lists, Index bytes, Index row_bytes, Index list_bytes,
+                               Index rows_per_block) {
+    const Index section_rows = Index{lists.section_tokens} * lists.slots * lists.group;
+    const Index fitting = bytes / (section_rows * row_bytes + lists.first_list(1) * list_bytes);
     const int per_head = lists.head_sections(), size = static_cast<int>(std::clamp<Index>(fitting, 1, INT32_MAX / 2));
     std::vector<Slab> slabs;
     for (int first = 0; first < lists.sections(); first = slabs.back().end_section) {
