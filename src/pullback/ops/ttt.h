@@ -1,0 +1,93 @@
+// Test-time training.
+#pragma once
+
+#include <pullback/autograd/call.h>
+
+namespace pb {
+namespace ops {
+
+/// Each batch row owns an MLP, f(x) = (silu(x W0) * x W2) W1, which is trained on k and v, one step a chunk, and
+/// evaluated on q (Zhang et al., "Test-Time Training Done Right"). With U the gradient of sum_t lr_t <f(k_t), v_t>:
+///   X = newton_schulz(U / (|U| + 1e-7));   Y = W + X;   W = Y n / (column norms of Y + 1e-5)
+/// n is the column norms of the weights that came in. No gradient flows through it.
+struct Ttt {
+  In<"B L d", saved> q, k, v;
+  In<"B d dh", saved> w0;
+  In<"B dh d", saved> w1;
+  In<"B d dh", saved> w2;
+  In<"B L 1", saved, wide> lr0, lr1, lr2;
+  In<"B T d", saved, optional> ctx_k{}, ctx_v{};
+  In<"B T 1", saved, optional, wide> ctx_lr0{}, ctx_lr1{}, ctx_lr2{};
+  Index chunk_size = 64, muon_steps = 0;
+  bool causal = true;
+  Out<"B L d"> o{};
+  Out<"B d dh", optional_grad> w0_out{};
+  Out<"B dh d", optional_grad> w1_out{};
+  Out<"B d dh", optional_grad> w2_out{};
+  Aux<"B dh", held, wide> n0{};  // the column norms that every update restores
+  Aux<"B d", held, wide> n1{};
+  Aux<"B dh", held, wide> n2{};
+  Aux<"...", optional> steps{};  // from the kernel that keeps its state on chip: W and U of each update
+  // From the general GPU kernels: W before and after each update, in fp32 and as the products read it; each U, and
+  // sums of its squares; and what the first layer made of the keys and values, and of the queries.
+  Aux<"...", optional, wide> states{};
+  Aux<"...", optional> operands{};
+  Aux<"...", optional, wide> updates{}, squares{};
+  Aux<"...", optional> pair_hidden{}, query_hidden{};
+  PB_OP("ttt", q, k, v, w0, w1, w2, lr0, lr1, lr2, ctx_k, ctx_v, ctx_lr0, ctx_lr1, ctx_lr2, chunk_size, muon_steps,
+        causal, o, w0_out, w1_out, w2_out, n0, n1, n2, steps, states, operands, updates, squares, pair_hidden,
+        query_hidden);
+
+  static constexpr bool native_fp32 = true;
+  static constexpr double update_eps = 1e-7, column_eps = 1e-5;
+  static constexpr Index max_muon_steps = 5;
+  /// A Newton-Schulz step is X = alpha X + (beta S + gamma S S) X, with S = X X^T.
+  static constexpr double muon_alpha = 3.4445, muon_beta = -4.7750, muon_gamma = 2.0315;
+
+  /// T, or 0 with no context.
+  Index context_length() const { return ctx_k.defined() ? ctx_k.size(1) : 0; }
+  /// Whether a VJP may follow.
+  bool wants_any_grad() const;
+  void shapes(Dims& d) const;
+  void cpu();
+  void cpu_vjp();
+  void cuda(Stream stream);
+  void cuda_vjp(Stream stream);
+  static void samples(Samples& s);
+};
+
+}  // namespace ops
+
+/// The fast weights: w0 and w2 are [B, d, dh], and w1 is [B, dh, d].
+struct TttWeights {
+  Tensor w0, w1, w2;
+};
+
+/// Each token's learning rate for each matrix: [B, tokens, 1], at least fp32, of any sign.
+struct TttRates {
+  Tensor lr0, lr1, lr2;
+};
+
+/// Pairs that are learnt in one step, before the first chunk. k and v are [B, T, d]. Give all five tensors or none.
+struct TttContext {
+  Tensor k, v;
+  TttRates rates;
+};
+
+struct TttOptions {
+  TttContext context;
+  Index chunk_size = 64;  ///< Tokens to an update. The last chunk may be shorter.
+  Index muon_steps = 0;   ///< 0 to 5 Newton-Schulz steps on each update.
+  bool causal = true;     ///< Whether a chunk's queries see the weights from before its own update.
+};
+
+struct TttResult {
+  Tensor o;            ///< [B, L, d]
+  TttWeights weights;  ///< After the last chunk's update. A call that starts from them continues the sequences.
+};
+
+/// q, k and v are [B, L, d]. Every input gets a gradient, through all the updates. Results repeat bit for bit.
+TttResult ttt(const Tensor& q, const Tensor& k, const Tensor& v, const TttWeights& weights, const TttRates& rates,
+              const TttOptions& options = {}, Location where = {});
+
+}  // namespace pb
