@@ -9,6 +9,8 @@ namespace {
 /// The rounding of bf16 operands adds up from update to update.
 constexpr double bf16_tolerance = 4e-2;
 
+constexpr Index max_width = 1 << 28;  // so that four rows of weights side by side fit an int
+
 constexpr std::array rates{"lr0", "lr1", "lr2", "ctx_lr0", "ctx_lr1", "ctx_lr2"};
 
 std::string context(Index tokens) { return text(" T=", tokens, " +ctx_k +ctx_v +ctx_lr0 +ctx_lr1 +ctx_lr2"); }
@@ -46,8 +48,8 @@ void zero_columns(Draw& draw) {
 /// The argument of silu passes 100 on both sides.
 void saturated(Draw& draw) { draw.normal("w0", 0, 60); }
 
-/// An update ignores the scale of its rates, so a token that is alone in its chunk has next to no gradient for them.
-void lone_tokens(Sample& sample) {
+/// An update ignores the scale of its rates, so in a chunk of one or two tokens their gradient mostly cancels.
+void few_tokens(Sample& sample) {
   for (const char* result : {"grad.lr0", "grad.lr1", "grad.lr2"}) sample.cancels(result, 100);
 }
 
@@ -73,8 +75,7 @@ void add_tuned(Samples& s) {
     large("B=2 L=600 chunk_size=256" + context(200));
     large("B=2 L=63 chunk_size=256" + context(0));
     large("B=2 L=129 chunk_size=64");
-    large("B=2 L=2");
-    lone_tokens(large("B=2 L=1"));
+    for (const char* spec : {"B=2 L=1", "B=2 L=2"}) few_tokens(large(spec));
     large("B=270 L=80" + context(16));  // more rows than a card holds at once
     add_extremes([&](Filler filler) -> Sample& { return large("B=2 L=150" + context(20), std::move(filler)); });
   }
@@ -84,6 +85,7 @@ void add_refusals(Samples& s) {
   const std::string sizes = "B=2 L=5 d=4 dh=3 ";
   s.refuses("B=2 L=5 d=0 dh=3", "q, k and v must have at least one channel");
   s.refuses("B=2 L=5 d=4 dh=0", "w0, w1 and w2 must have at least one hidden unit");
+  s.refuses("B=0 L=0 d=1 dh=300000000", "at most 268435456 rows and columns");
   s.refuses(sizes + "chunk_size=0", "chunk_size must be at least 1");
   s.refuses(sizes + "muon_steps=-1", "muon_steps must be 0 to 5");
   s.refuses(sizes + "muon_steps=6", "muon_steps must be 0 to 5");
@@ -113,6 +115,8 @@ bool Ttt::wants_any_grad() const {
 void Ttt::shapes(Dims& d) const {
   require(d["d"] > 0, "q, k and v must have at least one channel, got ", q);
   require(d["dh"] > 0, "w0, w1 and w2 must have at least one hidden unit, got w0: ", w0);
+  require(std::max(d["d"], d["dh"]) <= max_width, "w0, w1 and w2 can have at most ", max_width,
+          " rows and columns, got w0: ", w0);
   require(chunk_size >= 1, "chunk_size must be at least 1, got ", chunk_size);
   require(muon_steps >= 0 && muon_steps <= max_muon_steps, "muon_steps must be 0 to ", max_muon_steps, ", got ",
           muon_steps);
@@ -134,9 +138,9 @@ void Ttt::samples(Samples& s) {
   s.test("B=2 L=8 d=7 dh=4 chunk_size=4 causal=false" + context(13));
   s.test("B=1 L=5 d=4 dh=4 chunk_size=9223372036854775807" + context(0));
   s.test("B=2 L=0 d=4 dh=3").exact();
-  s.test("B=2 L=20 d=4 dh=7 chunk_size=10 muon_steps=2" + context(9));
-  s.test("B=1 L=24 d=6 dh=4 muon_steps=5 causal=false");
-  lone_tokens(s.test("B=2 L=3 d=6 dh=5 chunk_size=1"));
+  s.test("B=2 L=20 d=4 dh=9 chunk_size=10 muon_steps=2" + context(9));
+  s.test("B=1 L=40 d=16 dh=4 muon_steps=5 causal=false");
+  few_tokens(s.test("B=2 L=3 d=6 dh=5 chunk_size=1"));
   add_extremes([&](Filler filler) -> Sample& {
     return s.test("B=1 L=14 d=6 dh=8 chunk_size=8" + context(5), std::move(filler));
   });
