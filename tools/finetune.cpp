@@ -47,7 +47,7 @@ void describe(const lm::FinetuningRun& run) {
             *s.accumulate, *s.pack ? " packed" : " padded", " examples; peak rate ", *s.lr, ", warm-up ", *s.warmup,
             ", weight decay ", *s.weight_decay, ", clip ", *s.clip, ", seed ", *s.seed));
   if (!run.model().decoder.config().takes_packing()) {
-    note("packing is off, since nsa layers cannot keep the examples of one row apart");
+    note("packing is off, since nsa and ttt layers cannot keep the examples of one row apart");
   }
   if (!trains_eos(*inputs.training, inputs.files.base)) {
     note(
@@ -74,7 +74,7 @@ struct Finetune : RunCommand {
         option("--lora-alpha", s.lora_alpha, "The adapter's scale times its rank (default: twice the rank)"),
         option("--lora-dropout", s.lora_dropout, "Of the adapter's inputs (default: 0)"),
         option("--lora-targets", s.lora_targets,
-               "Projections to adapt, such as q_proj,v_proj (default: all but gates and compressors of kda and nsa)"),
+               "Projections to adapt, such as q_proj,v_proj (default: all but gates, compressors and inner rates)"),
         option("--epochs", s.epochs, "Passes over the data (default: 3)"),
         option("--steps", s.steps, "Updates to make, in place of --epochs"),
         option("--batch", s.batch, "Examples in a micro-batch (default: 8, or fewer for a small file)"),

@@ -19,7 +19,8 @@ inline lm::Decoder lively_decoder(const lm::DecoderConfig& config, TensorOptions
   seed(1);
   lm::Decoder decoder(config, options);
   for (const auto& [name, parameter] : decoder.parameters()) {
-    if (name.ends_with("dt_bias") || name.ends_with("conv1d.weight")) continue;  // they start large
+    if (name.ends_with("dt_bias") || name.ends_with("conv1d.weight") || parameter.rank() == 3)
+      continue;  // they start large
     std::vector<double> values = parameter.to_vector();
     for (std::size_t i = 0; i < values.size(); ++i) {
       values[i] = parameter.rank() == 2 ? 16 * values[i] : 1 + 0.125 * static_cast<double>(i % 5);

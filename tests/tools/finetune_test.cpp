@@ -202,19 +202,22 @@ DEVICE_TEST_CASE("a hybrid that train wrote is tuned on packed chats, whole or w
                 "v_proj"});
 }
 
-DEVICE_TEST_CASE("finetune does not pack for a model with nsa layers, and says so") {
-  const Desk desk(device);
-  desk.run({"train", "--out", "sparse", "--steps", "1", "--layers", "nsa,attention", "--batch", "1", "--seq-len", "32",
-            "--val", "0", "--max-tokens", "0"});
-  const double before = desk.eval({"--model", "sparse"});
-  const Words tune = finetune("sparse") + Words{"--batch", "2", "--lr", "2e-3", "--dtype", "fp32", "--steps", "5"};
-  const Result whole = desk.run(tune + Words{"--full"});
-  for (const char* words : {"packing is off", "padded examples"}) CHECK(whole.errors.find(words) != std::string::npos);
-  CHECK(std::abs(first_loss(whole) - before) < 1e-4);
+DEVICE_TEST_CASE("finetune does not pack for a model with nsa or ttt layers, and says so") {
+  for (const auto& [layers, adapted] : {std::pair{"nsa,attention", "k_slc"}, {"ttt,attention", "qkv"}}) {
+    const Desk desk(device);
+    desk.run({"train", "--out", "base", "--steps", "1", "--layers", layers, "--batch", "1", "--seq-len", "32", "--val",
+              "0", "--max-tokens", "0"});
+    const double before = desk.eval({"--model", "base"});
+    const Words tune = finetune("base") + Words{"--batch", "2", "--lr", "2e-3", "--dtype", "fp32", "--steps", "5"};
+    const Result whole = desk.run(tune + Words{"--full"});
+    for (const char* words : {"packing is off", "padded examples"})
+      CHECK(whole.errors.find(words) != std::string::npos);
+    CHECK(std::abs(first_loss(whole) - before) < 1e-4);
 
-  desk.run(tune + Words{"--out", "adapter"});
-  CHECK(desk.eval({"--model", "sparse", "--adapter", "adapter"}) < before - 0.1);
-  CHECK(read_file(desk.path / "adapter/adapter_config.json").find("k_slc") != std::string::npos);
+    desk.run(tune + Words{"--out", "adapter"});
+    CHECK(desk.eval({"--model", "base", "--adapter", "adapter"}) < before - 0.1);
+    CHECK(read_file(desk.path / "adapter/adapter_config.json").find(adapted) != std::string::npos);
+  }
 }
 
 TEST_CASE("finetune shows masks and counts, and refuses bad input with nothing written") {

@@ -73,7 +73,7 @@ std::string system_prose() {
 void learns_english(Device device) {
   const Desk desk;
   write_file(desk.path / "text.txt", system_prose());
-  for (const char* layers : {"attention,attention", "mla,mla", "kda,kda", "nsa,nsa"}) {
+  for (const char* layers : {"attention,attention", "mla,mla", "kda,kda", "nsa,nsa", "ttt,attention"}) {
     INFO(layers);
     const Result result = desk.run(
         {"train", "--data", "text.txt", "--layers", layers, "--steps", "200", "--device", text(device), "--json"});
@@ -195,6 +195,26 @@ DEVICE_TEST_CASE("nsa layers and their options reach eval, generate and probe") 
   for (const Words& probed : {Words{"--model", "run"}, Words{"--preset", "tiny", "--layers", "nsa"}}) {
     const std::string rows = desk.run(Words{"probe", "--tokens", "30"} + probed + on).out;
     for (const char* op : {"nsa_select", " nsa "}) CHECK(rows.find(op) != std::string::npos);
+  }
+}
+
+DEVICE_TEST_CASE("ttt layers and their options reach eval, generate and probe") {
+  const Desk desk;
+  const Words on{"--device", text(device)};
+  const Words model{"--layers", "ttt,attention", "--chunk-size", "12", "--muon-steps", "1", "--inter-multi", "2"};
+  const Words data{"--data", "text.txt", "--val", "text.txt", "--seq-len", "32"};
+  desk.run(Words{"train", "--steps", "2", "--recompute", "--max-tokens", "0", "--out", "run"} + model + data + on);
+  const lm::DecoderConfig saved = lm::Checkpoint(desk.path / "run").config();
+  CHECK((saved.ttt == lm::TttConfig{.chunk_size = 12, .muon_steps = 1, .inter_multi = 2}));
+
+  const json total =
+      json_lines(desk.run(Words{"eval", "--model", "run", "--data", "text.txt", "--json"} + on).out).back();
+  const double validated = json_lines(read_file(desk.path / "run/log.jsonl")).back().at("val_loss");
+  CHECK(total.at("loss").get<double>() == doctest::Approx(validated).epsilon(2e-3));
+  CHECK(desk.run(Words{"generate", "--model", "run", "--prompt", "the", "--max-tokens", "30"} + on)
+            .out.starts_with("the"));
+  for (const Words& probed : {Words{"--model", "run"}, Words{"--preset", "tiny", "--layers", "ttt"}}) {
+    CHECK(desk.run(Words{"probe", "--tokens", "40"} + probed + on).out.find(" ttt ") != std::string::npos);
   }
 }
 
@@ -321,6 +341,9 @@ TEST_CASE("bad usage and bad files are named, and leave nothing behind") {
       {{"--layers", "kda", "--value-heads", "3"}, "value_heads (3) must be a multiple"},
       {{"--kv-heads", "3"}, "multiple of kv_heads (3)"},
       {{"--layers", "kda", "--kv-heads", "1"}, "--kv-heads does not apply"},
+      {{"--chunk-size", "8"}, "--chunk-size needs a ttt layer"},
+      {{"--layers", "ttt", "--muon-steps", "6"}, "muon_steps must be from 0 to 5"},
+      {{"--layers", "ttt,kda", "--kv-heads", "1"}, "--kv-heads does not apply"},
       {{"--window", "8"}, "--window needs an nsa layer"},
       {{"--layers", "nsa", "--block-size", "0"}, "--block-size must be at least 1"},
       {{"--layers", "nsa", "--top-k", "2"}, "top_k (2) must be at least init_blocks + local_blocks"},

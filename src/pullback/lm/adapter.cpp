@@ -74,6 +74,7 @@ std::vector<std::string> default_targets(const ModelFolder& model) {
   std::vector<std::string> targets = LoraConfig().targets;
   targets.insert(targets.end(), {"q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj"});
   targets.insert(targets.end(), {"k_cmp", "v_cmp", "k_slc", "v_slc", "k_win", "v_win", "out_proj"});
+  targets.insert(targets.end(), {"qkv", "out"});
   std::erase_if(targets, [&](const std::string& target) { return !has_target(model, target); });
   return targets;
 }

@@ -16,14 +16,15 @@ struct DrawnNf4Weights : DrawnWeights {
   }
 };
 
-/// For each token, forward and backward. Causal attention has 7 products over half the row on average, and kda is
-/// counted in chunks of 64.
+/// For each token, forward and backward. Causal attention has 7 products over half the row on average, kda is
+/// counted in chunks of 64, and ttt has 32 products with a fast weight.
 Index mixing_flop(const DecoderConfig& c, std::string_view mixer, Index length) {
   if (mixer == "kda") {
     constexpr Index chunk = 64;
     const KdaConfig m = kda_config(c);
     return 3 * m.value_heads * (6 * m.key_size * m.value_size + 3 * chunk * m.key_size + chunk * chunk);
   }
+  if (mixer == "ttt") return 32 * c.heads * 2 * c.head_size * c.head_size * ttt_config(c).inter_multi;
   if (mixer == "mla") {
     const MlaConfig m = mla_config(c);
     return c.heads * (4 * (m.nope_size + m.rope_size) + 3 * m.value_size) * length;

@@ -10,6 +10,7 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Yarn, factor, original_context, beta_fast, be
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(MlaConfig, query_rank, kv_rank, nope_size, rope_size, value_size, rotary)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(KdaConfig, heads, value_heads, key_size, value_size)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(NsaConfig, block_size, top_k, init_blocks, local_blocks, window)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(TttConfig, chunk_size, muon_steps, inter_multi, base_lr, gate)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(DecoderConfig, vocabulary, width, ffn, heads, kv_heads, head_size, layers, context,
                                    tied, norm_eps, rope_theta)
 
@@ -42,6 +43,7 @@ std::string encode(const DecoderConfig& config) {
     if (kda.lower_bound) stored["kda"]["lower_bound"] = *kda.lower_bound;
   }
   if (config.has_layer("nsa")) stored["nsa"] = nsa_config(config);
+  if (config.has_layer("ttt")) stored["ttt"] = ttt_config(config);
   return stored.dump();
 }
 
@@ -60,6 +62,7 @@ DecoderConfig decode(const nlohmann::json& stored) {
     if (kda.contains("lower_bound")) config.kda->lower_bound = kda["lower_bound"].get<double>();
   }
   if (config.has_layer("nsa")) config.nsa = stored.at("nsa").get<NsaConfig>();
+  if (config.has_layer("ttt")) config.ttt = stored.at("ttt").get<TttConfig>();
   check(config);
   return config;
 }

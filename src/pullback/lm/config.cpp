@@ -1,5 +1,6 @@
 #include <pullback/lm/config.h>
 #include <pullback/lm/json_fields.h>
+#include <pullback/nn/ttt_layer.h>
 #include <pullback/ops/attention.h>
 #include <pullback/ops/kda.h>
 
@@ -124,6 +125,25 @@ NsaConfig nsa_config(const DecoderConfig& c) {
   return m;
 }
 
+TttConfig ttt_config(const DecoderConfig& c) {
+  TttConfig m = c.ttt.value_or(TttConfig());
+  if (c.ttt || c.context <= 0) return m;
+  const auto length = static_cast<Index>(std::bit_floor(static_cast<std::uint64_t>(c.context)));
+  m.chunk_size = std::max<Index>({std::min(m.chunk_size, length / 4), length / 16, 1});
+  return m;
+}
+
+TttLayerOptions ttt_layer_options(const DecoderConfig& config) {
+  const TttConfig m = ttt_config(config);
+  return {.head_size = config.head_size,
+          .inter_multi = m.inter_multi,
+          .base_lr = m.base_lr,
+          .gate = m.gate,
+          .context = false,
+          .chunk_size = m.chunk_size,
+          .muon_steps = m.muon_steps};
+}
+
 void check(const DecoderConfig& c) {
   for (const auto& [name, size] : {std::pair{"vocabulary", c.vocabulary},
                                    {"width", c.width},
@@ -147,6 +167,7 @@ void check(const DecoderConfig& c) {
   if (c.mla) check_mla(*c.mla, c.rope_theta);
   if (c.has_layer("kda")) check_kda(kda_config(c));
   if (c.has_layer("nsa")) check_nsa(nsa_config(c), c.head_size);
+  if (c.has_layer("ttt")) pb::check(ttt_layer_options(c));
 }
 
 DecoderConfig from_transformers(const JsonFields& fields) {

@@ -7,6 +7,10 @@
 #include <optional>
 #include <vector>
 
+namespace pb {
+struct TttLayerOptions;
+}
+
 namespace pb::lm {
 
 /// Llama 3's rotary frequencies. A pair that turns fewer than `low_turns` times in `original_context` tokens is slowed
@@ -45,6 +49,15 @@ struct NsaConfig {
   bool operator==(const NsaConfig&) const = default;
 };
 
+/// The settings of the `ttt` layers, which take their heads from the decoder. See `TttLayerOptions`.
+struct TttConfig {
+  Index chunk_size = 64, muon_steps = 0, inter_multi = 1;
+  double base_lr = 0.01;
+  bool gate = false;
+
+  bool operator==(const TttConfig&) const = default;
+};
+
 struct DecoderConfig {
   Index vocabulary = 0;
   Index width = 0;
@@ -64,10 +77,11 @@ struct DecoderConfig {
   std::optional<MlaConfig> mla{};  ///< See `mla_config`.
   std::optional<KdaConfig> kda{};  ///< See `kda_config`.
   std::optional<NsaConfig> nsa{};  ///< See `nsa_config`.
+  std::optional<TttConfig> ttt{};  ///< See `ttt_config`.
 
   bool has_layer(std::string_view mixer) const { return std::ranges::find(layers, mixer) != layers.end(); }
   /// Whether every layer can keep packed sequences apart.
-  bool takes_packing() const { return !has_layer("nsa"); }
+  bool takes_packing() const { return !has_layer("nsa") && !has_layer("ttt"); }
 };
 
 /// `config.mla`, or else sizes that follow from the decoder's. Heads of 64 channels become 32 + 32 and 64, and those of
@@ -78,6 +92,10 @@ KdaConfig kda_config(const DecoderConfig& config);
 /// `config.nsa`, or else `NsaConfig`'s defaults. Below a `context` of 4096 those shrink, so that the selection and the
 /// window each cover about a quarter of it.
 NsaConfig nsa_config(const DecoderConfig& config);
+/// `config.ttt`, or else `TttConfig`'s defaults with a `chunk_size` that cuts the `context` into 4 to 31 chunks.
+TttConfig ttt_config(const DecoderConfig& config);
+/// The same, with the decoder's `head_size`, for a causal layer that takes no context.
+TttLayerOptions ttt_layer_options(const DecoderConfig& config);
 
 /// Sizes that make no model are an `InputError`.
 void check(const DecoderConfig& config);

@@ -2,6 +2,7 @@
 #include <pullback/lm/kda_mixer.h>
 #include <pullback/lm/mla_mixer.h>
 #include <pullback/lm/nsa_mixer.h>
+#include <pullback/lm/ttt_mixer.h>
 #include <pullback/ops/attention.h>
 #include <pullback/ops/view.h>
 
@@ -21,6 +22,7 @@ constexpr std::array mixers{
     std::pair{"mla", &make<MlaMixer>},
     std::pair{"kda", &make<KdaMixer>},
     std::pair{"nsa", &make<NsaMixer>},
+    std::pair{"ttt", &make<TttMixer>},
 };
 
 }  // namespace

@@ -50,14 +50,27 @@ void apply_nsa_settings(const RunSettings& s, DecoderConfig& config) {
   }
 }
 
+void apply_ttt_settings(const RunSettings& s, DecoderConfig& config) {
+  TttConfig ttt = ttt_config(config);
+  for (const auto& [name, given, setting] : {std::tuple{"--chunk-size", s.chunk_size, &ttt.chunk_size},
+                                             {"--muon-steps", s.muon_steps, &ttt.muon_steps},
+                                             {"--inter-multi", s.inter_multi, &ttt.inter_multi}}) {
+    if (!given) continue;
+    require<InputError>(config.has_layer("ttt"), name, " needs a ttt layer in --layers");
+    *setting = *given;
+    config.ttt = ttt;
+  }
+}
+
 Model make_model(const RunSettings& s, std::shared_ptr<const Tokenizer> tokenizer) {
   DecoderConfig config = preset(*s.preset).model;
   config.vocabulary = std::max(config.vocabulary, round_up(tokenizer->size(), 8));  // rows of logits stay aligned
   config.context = *s.seq_len;
   config.layers = parse_layers(*s.layers);
   if (s.kv_heads) {
-    require<InputError>(std::ranges::count(config.layers, "kda") < std::ssize(config.layers),
-                        "--kv-heads does not apply to kda layers; they have --value-heads");
+    const auto has_kv_heads = [](const std::string& layer) { return layer != "kda" && layer != "ttt"; };
+    require<InputError>(std::ranges::any_of(config.layers, has_kv_heads),
+                        "--kv-heads does not apply to ttt layers, or to kda layers, which have --value-heads");
     config.kv_heads = *s.kv_heads;
   }
   if (s.query_rank || s.yarn) {
@@ -76,6 +89,7 @@ Model make_model(const RunSettings& s, std::shared_ptr<const Tokenizer> tokenize
     config.kda = kda;
   }
   apply_nsa_settings(s, config);
+  apply_ttt_settings(s, config);
   const Scoped seeded(generator(), Generator{*s.seed});
   return {{config, {*s.dtype, *s.device}}, std::move(tokenizer)};
 }

@@ -29,6 +29,9 @@ void for_each_setting(const F& f) {
   f("init-blocks", &S::init_blocks, true);
   f("local-blocks", &S::local_blocks, true);
   f("window", &S::window, true);
+  f("chunk-size", &S::chunk_size, true);
+  f("muon-steps", &S::muon_steps, true);
+  f("inter-multi", &S::inter_multi, true);
   f("steps", &S::steps, true);
   f("epochs", &S::epochs, true);
   f("batch", &S::batch, true);
@@ -106,6 +109,9 @@ void RunSettings::check() const {
   require_at_least("--init-blocks", init_blocks, 0);
   require_at_least("--local-blocks", local_blocks, 0);
   require_at_least("--window", window, 1);
+  require_at_least("--chunk-size", chunk_size, 1);
+  require_at_least("--muon-steps", muon_steps, 0);
+  require_at_least("--inter-multi", inter_multi, 1);
   require_at_least("--steps", steps, 1);
   require_at_least("--batch", batch, 1);
   require_at_least("--accumulate", accumulate, 1);

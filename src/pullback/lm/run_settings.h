@@ -14,6 +14,7 @@ struct RunSettings {
   std::optional<std::string> preset, layers;
   std::optional<Index> kv_heads, query_rank, value_heads;
   std::optional<Index> block_size, top_k, init_blocks, local_blocks, window;
+  std::optional<Index> chunk_size, muon_steps, inter_multi;
   std::optional<double> yarn, lower_bound;
   std::optional<Index> steps, batch, accumulate, seq_len, warmup;
   std::optional<double> epochs, lr, weight_decay, clip;
