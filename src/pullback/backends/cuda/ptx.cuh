@@ -31,6 +31,12 @@ __device__ inline void copy_async(void* to, const void* from, bool valid) {
                : "memory");
 }
 
+/// The same for 4 bytes.
+__device__ inline void copy_word_async(void* to, const void* from, bool valid) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared_address(to)), "l"(from), "r"(valid ? 4 : 0)
+               : "memory");
+}
+
 /// Waits for this thread's copies. Other threads see them after a barrier.
 __device__ inline void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 

@@ -64,6 +64,11 @@ __device__ void prefetch(const TileMap<Rows, Cols>& from, Place at) {
                "r"(at.head), "r"(at.batch), "r"(at.column / 64));
 }
 
+template <class T>
+__device__ void prefetch(const T& from) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(&from), "n"(sizeof(T)));
+}
+
 /// Starts to copy the bytes of `from`, whose stores are published, to global memory.
 template <class T>
 __device__ void send(void* to, const T& from) {
@@ -164,14 +169,14 @@ __device__ __forceinline__ void store_transposed(Tile<AllRows, Cols>& to, int ro
   }
 }
 
-/// Writes a warp's rows to those of `to` from `first`.
+/// Writes a warp's rows to those of `to` from `first`, at the columns from `col`.
 template <int Rows, int AllCols, int Cols>
-__device__ __forceinline__ void store(Tile<Rows, AllCols>& to, int first, const Fragments<Cols>& from) {
+__device__ __forceinline__ void store(Tile<Rows, AllCols>& to, int first, const Fragments<Cols>& from, int col = 0) {
   static_assert(Cols <= AllCols);
   const int lane = lane_index();
 #pragma unroll
   for (int k = 0; k < Cols / 16; ++k) {
-    ptx::store_matrices<false>(to.chunk_at(first + lane % 16, lane / 16, 0, 2 * k), from.at[k]);
+    ptx::store_matrices<false>(to.chunk_at(first + lane % 16, lane / 16, 0, col / 8 + 2 * k), from.at[k]);
   }
 }
 

@@ -18,6 +18,7 @@ template <int Rows, int Cols>
 struct TileMap {
   static_assert(Rows <= 256 && Cols % 64 == 0);
 
+  // NOLINTNEXTLINE(google-explicit-constructor): so that a launch can list its tensors
   TileMap(const Tensor& heads) : map(encode_tiles(heads, Rows, Cols)) {}
 
   CUtensorMap map;
