@@ -1,13 +1,18 @@
 // `ttt` on the GPU: the choice of path.
+#include <pullback/backends/cuda/hopper/ttt.h>
 #include <pullback/backends/cuda/ttt_general.h>
+#include <pullback/core/settings.h>
 
 namespace pb::ops {
 
 void Ttt::cuda(Stream stream) {
-  // A kernel that keeps its state on chip is chosen here, and sets `steps` for its VJP.
+  if (cuda::hopper::ttt_takes(*this) && use_path(KernelPath::sm90)) return cuda::hopper::ttt(stream, *this);
   cuda::ttt_general(stream, *this);
 }
 
-void Ttt::cuda_vjp(Stream stream) { cuda::ttt_general_vjp(stream, *this); }
+void Ttt::cuda_vjp(Stream stream) {
+  if (steps.defined()) return cuda::hopper::ttt_vjp(stream, *this);
+  cuda::ttt_general_vjp(stream, *this);
+}
 
 }  // namespace pb::ops
