@@ -12,7 +12,7 @@ struct GemmOptions {
 };
 
 /// c = a b, summed in fp32. a is [..., M, K] and b [..., K, N], both fp32 or both bf16, with any strides and alignment.
-/// c is [..., M, N], of their dtype or fp32, and dense but for the distance between the rows of a lone matrix.
+/// c is [..., M, N], of their dtype or fp32, and dense; but with at most 3 axes, only its rows need be.
 /// The leading axes are equal. Fastest when all rows start on 16-byte boundaries.
 void gemm(Stream stream, const Buffer& c, const Tensor& a, const Tensor& b, const GemmOptions& options = {});
 
