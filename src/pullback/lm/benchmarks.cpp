@@ -24,7 +24,7 @@ Index mixing_flop(const DecoderConfig& c, std::string_view mixer, Index length) 
     const KdaConfig m = kda_config(c);
     return 3 * m.value_heads * (6 * m.key_size * m.value_size + 3 * chunk * m.key_size + chunk * chunk);
   }
-  if (mixer == "ttt") return 32 * c.heads * 2 * c.head_size * c.head_size * ttt_config(c).inter_multi;
+  if (mixer == "ttt") return 27 * c.heads * 2 * c.head_size * c.head_size * ttt_config(c).inter_multi;
   if (mixer == "mla") {
     const MlaConfig m = mla_config(c);
     return c.heads * (4 * (m.nope_size + m.rope_size) + 3 * m.value_size) * length;

@@ -2,7 +2,7 @@
 // them. backends/cpu/ttt.cpp has the formulas. Large heads spend their time in the products and in moving the hidden
 // units, so:
 //  - W0 and W2 lie side by side, and in the VJP so do dU and W: products that share an operand or a result are one.
-//  - The forward keeps A, B and C, so that the VJP repeats no product.
+//  - The forward keeps A, B and C, so that the VJP repeats no product over tokens.
 //  - Only the updates are serial. If the chunks are equal, all their queries are one batch.
 // W, U and their gradients are fp32. Only what the products over tokens read is rounded to the op's dtype.
 #include <pullback/backends/cuda/gemm.h>

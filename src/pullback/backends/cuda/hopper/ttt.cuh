@@ -15,7 +15,7 @@
 namespace pb::cuda::hopper::fast_weights {
 
 inline constexpr int size = 64;
-inline constexpr float update_eps = 1e-7F, column_eps = 1e-5F;
+inline constexpr float update_eps = ops::Ttt::update_eps, column_eps = ops::Ttt::column_eps;
 
 using Square = WarpTile<16, size>;
 using SquareTile = Tile<size, size>;
@@ -81,7 +81,7 @@ struct Arguments {
                     v.grad.data<BFloat16>(),
                     {lr[0]->grad.data<float>(), lr[1]->grad.data<float>(), lr[2]->grad.data<float>()}};
     };
-    const Index length = op.q.size(1), chunk_size = std::min(op.chunk_size, length);
+    const Index length = op.q.size(1), chunk_size = std::min(op.chunk_size, std::max<Index>(length, 1));
     return {tokens(op.k, op.v, {&op.lr0, &op.lr1, &op.lr2}),
             tokens(op.ctx_k, op.ctx_v, {&op.ctx_lr0, &op.ctx_lr1, &op.ctx_lr2}),
             static_cast<int>(chunk_size),
@@ -184,11 +184,8 @@ __device__ __forceinline__ float of_column(const float* values, int c) {
   return Pack<float, 2>::load(values + threadIdx.x % 4 * 2 + c / 2 * 8)[c % 2];
 }
 
-/// sums += the gradient of sum_t rate_t <f(x_t), y_t> by each weight. That is an update's U, and with q and the
-/// cotangent of o it is the VJP of applying the weights. `terms` gets the left operands: (l0 P)^T, (l1 H)^T and (l2
-/// R)^T.
-__device__ __forceinline__ void start_ascent(Square (&sums)[3], Fragments<size> (&terms)[3], const SquareTile (&w)[3],
-                                             const Stage& stage) {
+/// The left operands of `start_ascent`: (l0 P)^T, (l1 H)^T and (l2 R)^T.
+__device__ __forceinline__ void find_terms(Fragments<size> (&terms)[3], const SquareTile (&w)[3], const Stage& stage) {
   Square a, b, c;
   start_product(a, view(w[0]), view(stage.x).transposed());
   start_product(b, view(w[2]), view(stage.x).transposed());
@@ -202,6 +199,11 @@ __device__ __forceinline__ void start_ascent(Square (&sums)[3], Fragments<size> 
     c.at[r][t] = of_column(stage.rates[2], t) * s.value * back;
   });
   terms[0] = rounded(a), terms[1] = rounded(b), terms[2] = rounded(c);
+}
+
+/// sums += the gradient of sum_t rate_t <f(x_t), y_t> by each weight. That is an update's U, and with q and the
+/// cotangent of o it is the VJP of applying the weights.
+__device__ __forceinline__ void start_ascent(Square (&sums)[3], Fragments<size> (&terms)[3], const Stage& stage) {
 #pragma unroll
   for (int i = 0; i < 3; ++i) start_adding(sums[i], terms[i], view(i == 1 ? stage.y : stage.x));
 }

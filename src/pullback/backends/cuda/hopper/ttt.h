@@ -5,7 +5,7 @@
 
 namespace pb::cuda::hopper {
 
-/// bf16 with d = dh = 64, no Muon steps, and at least one row and one token.
+/// bf16 with d = dh = 64, no Muon steps, and at least one row and one token, be it of the context.
 bool ttt_takes(const ops::Ttt& op);
 void ttt(Stream stream, ops::Ttt& op);
 void ttt_vjp(Stream stream, ops::Ttt& op);

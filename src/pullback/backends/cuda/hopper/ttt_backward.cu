@@ -128,9 +128,10 @@ __global__ void __launch_bounds__(group_threads, 1) undo_steps(const __grid_cons
     if (!visit.updates) {
       Square g[3];
       Fragments<size> terms[3];
-      start_ascent(g, terms, shared.w, stage);
+      find_terms(terms, shared.w, stage);
       store(shared.terms[0], row, terms[0]);
       store(shared.terms[2], row, terms[2]);
+      start_ascent(g, terms, stage);
       publish_stores();
       __syncthreads();
       Square dq;

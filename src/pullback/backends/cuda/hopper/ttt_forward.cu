@@ -65,7 +65,8 @@ __global__ void __launch_bounds__(group_threads, 2) train_and_apply(const __grid
   visit_tiles<false>(a, nullptr, shared.stages, [&](const Visit<false>& visit, Stage& stage) {
     if (!visit.updates) return store(visit.rows(a, p.o).from(row), apply(shared.w, stage.x), stage.y, row);
     Fragments<size> terms[3];
-    start_ascent(u, terms, shared.w, stage);
+    find_terms(terms, shared.w, stage);
+    start_ascent(u, terms, stage);
     finish<0>(u[0], u[1], u[2]);
     if (!visit.closes()) return;
 #pragma unroll
@@ -95,7 +96,7 @@ __global__ void __launch_bounds__(group_threads, 2) train_and_apply(const __grid
 bool ttt_takes(const ops::Ttt& op) {
   const Index length = op.q.size(1), context = op.ctx_k.defined() ? op.ctx_k.size(1) : 0;
   return op.q.dtype() == DType::bf16 && op.w0.size(1) == fast_weights::size && op.w0.size(2) == fast_weights::size &&
-         op.muon_steps == 0 && op.q.numel() > 0 && std::max(length, context) < 1 << 29;
+         op.muon_steps == 0 && op.q.size(0) > 0 && length + context > 0 && std::max(length, context) < 1 << 29;
 }
 
 void ttt(Stream stream, ops::Ttt& op) {
