@@ -219,6 +219,7 @@ DEVICE_TEST_CASE("ttt layers and their options reach eval, generate and probe") 
 }
 
 LARGE_TEST_CASE("a model of nsa layers trains on rows of 32,768 tokens") {
+  release_cached_memory(Device::cuda);  // which earlier tests have filled, and the program needs
   const Desk desk;
   const Words model{"--preset", "llama-124m", "--layers", "nsa,nsa,nsa,nsa", "--kv-heads", "3"};
   const Words steps{"--seq-len", "32768", "--batch", "1", "--steps", "12", "--max-tokens", "4"};

@@ -175,6 +175,10 @@ void nsa_vjp(Stream stream, ops::Nsa& op) {
   selection_vjp(stream, lists_of(stream, op), selection_of(op, q),
                 {d_o, statistics, window_dq, dq.buffer(), dk.buffer(), dv.buffer()});
   for (const Wide& gradient : {dq, dk, dv}) gradient.finish();
+
+  // A softmax over one key is constant. The kernels leave the rounding of dP - delta there, and not quite zero.
+  if (tokens / op.block_size == 1 && op.kc.wants_grad()) backend(Device::cuda).fill(op.kc.grad, 0);
+  if (op.window == 1 && op.kw.wants_grad()) backend(Device::cuda).fill(op.kw.grad, 0);
 }
 
 }  // namespace pb::cuda::hopper
