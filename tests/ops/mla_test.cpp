@@ -4,6 +4,7 @@
 #include <pullback/ops/copy.h>
 #include <pullback/ops/matmul.h>
 #include <pullback/ops/mla.h>
+#include <pullback/ops/mla_attention.h>
 #include <pullback/ops/random.h>
 #include <pullback/ops/reduce.h>
 #include <pullback/ops/unary.h>
@@ -136,6 +137,46 @@ DEVICE_TEST_CASE("mla_kv_assemble: v is a view, and an unused output's cotangent
   const Gradients gradients = tape.backward(sum(v));
   CHECK(identical(gradients[kv], concat({zeros({1, 3, 2, 8}), ones({1, 3, 2, 16})}, 3)));
   CHECK(identical(gradients[k_pe], zeros(k_pe.shape())));
+}
+
+DEVICE_TEST_CASE("mla_attention: the results of its two parts, whichever inputs are frozen") {
+  const TensorOptions options{DType::bf16, device};
+  for (const Index group : {1, 2}) {  // on Hopper, a group is split among jobs
+    const Tensor q = normal({2, 131, 2 * group, 192}, options), kv = normal({2, 131, 2, 256}, options);
+    const Tensor k_pe = normal({2, 131, 96}, options).narrowed(2, 32, 64);
+    const Tensor cotangent = normal({2, 131, 2 * group, 128}, options);
+    for (const int wanted : {1, 2, 4, 7}) {
+      INFO(text("group ", group, ", wanted ", wanted));
+      std::array inputs{q.detached(), kv.detached(), k_pe.detached()};
+      for (int i = 0; i < 3; ++i) inputs[i].set_wants_grad((wanted >> i & 1) != 0);
+      const auto run = [&](bool fused) {
+        Tape tape;
+        const AttentionOptions mask{.causal = true, .window = 100};
+        const auto [k, v] = fused ? KeysAndValues{} : mla_kv_assemble(inputs[1], inputs[2], 128);
+        const Tensor o =
+            fused ? mla_attention(inputs[0], inputs[1], inputs[2], mask) : attention(inputs[0], k, v, mask);
+        return std::pair{o, tape.backward({{o, cotangent}})};
+      };
+      const auto [o, got] = run(true);
+      const auto [expected_o, expected] = run(false);
+      CHECK(identical(o, expected_o));
+      for (const Tensor& input : inputs) {  // with two heads, the order of k_pe's sum cannot differ
+        if (input.wants_grad()) CHECK(identical(got[input], expected[input]));
+      }
+    }
+  }
+}
+
+GPU_TEST_CASE("mla_attention: Hopper builds no k") {
+  const TensorOptions options{DType::bf16, Device::cuda};
+  const Tensor q = normal({2, 150, 4, 192}, options), kv = normal({2, 150, 4, 256}, options);
+  const Tensor k_pe = normal({2, 150, 576}, options).narrowed(2, 512, 64);
+  take_path_used();
+  reset_peak_memory(Device::cuda);
+  const Index before = memory_stats(Device::cuda).live;
+  const Tensor o = mla_attention(q, kv, k_pe, {.causal = true});
+  const bool copies_nothing = memory_stats(Device::cuda).peak - before < o.bytes() + k_pe.bytes();
+  CHECK_EQ(copies_nothing, take_path_used() == KernelPath::sm90);
 }
 
 /// A query with 8 plain and 16 rotary channels.

@@ -1,6 +1,7 @@
 #include <pullback/lm/mla_mixer.h>
 #include <pullback/ops/concat.h>
 #include <pullback/ops/mla.h>
+#include <pullback/ops/mla_attention.h>
 #include <pullback/ops/view.h>
 
 #include <cmath>
@@ -38,9 +39,15 @@ Tensor MlaMixer::operator()(const Tensor& x, const MixerContext& context) const 
   Tensor q = as_heads(q_proj_(q_a_proj_ ? q_a_norm_(parts[2]) : x), key_size);
   if (m.rotary) q = mla_q_rope_(q, m.nope_size, tables, positions);
   const Tensor expanded = as_heads(kv_b_proj_(kv_a_norm_(parts[0])), m.nope_size + m.value_size);
-  const auto [k, v] = mla_kv_assemble(expanded, parts[1], m.nope_size, tables, positions);
   const double scale = (m.yarn ? m.yarn->score_gain() : 1) / std::sqrt(static_cast<double>(key_size));
-  return o_proj_(attend(q, k, v, context, window_, scale));
+  if (context.state) {  // a cache holds whole keys
+    const auto [k, v] = mla_kv_assemble(expanded, parts[1], m.nope_size, tables, positions);
+    return o_proj_(attend(q, k, v, context, window_, scale));
+  }
+  const Tensor k_pe = m.rotary ? squeeze(mla_q_rope(unsqueeze(parts[1], 2), 0, tables, positions), 2) : parts[1];
+  const Tensor mixed = mla_attention(
+      q, expanded, k_pe, {.causal = true, .window = window_, .scale = scale, .cu_seqlens = context.packing.cu_seqlens});
+  return o_proj_(reshape(mixed, {x.size(0), x.size(1), q.size(2) * m.value_size}));
 }
 
 }  // namespace pb::lm

@@ -1,7 +1,8 @@
 // Attention on the GPU: the two small passes that every path needs, and the choice of path.
 #include <pullback/backends/cuda/hopper/tensor_map.h>
 #include <pullback/backends/cuda/offsets.h>
-#include <pullback/ops/attention.h>
+#include <pullback/backends/cuda/sum.h>
+#include <pullback/ops/mla_attention.h>
 
 #include <pullback/backends/cuda/attention.cuh>
 #include <pullback/backends/cuda/pack.cuh>
@@ -26,9 +27,12 @@ Buffer sequences_of(Stream stream, const ops::Attention& op) {
 
 constexpr int lanes_per_query = 8;
 
-/// The padded length is a multiple of the queries in a block, so the grid is exact.
+/// The padded length is a multiple of the queries in a block, so the grid is exact. The kernel mostly waits for its
+/// loads, so it clears the workspace of the later ones on the way.
 template <class T, int N>
-__global__ void find_statistics(const AttentionArguments<T> a) {
+__global__ void find_statistics(const AttentionArguments<T> a, float4* workspace, Index count) {
+#pragma unroll 1
+  for (Index i = thread_index(); i < count; i += Index{gridDim.x} * blockDim.x) workspace[i] = {};
   const Index row = thread_index() / lanes_per_query, query = row % a.statistics.padded_length;
   const Index flat_head = row / a.statistics.padded_length, batch = flat_head / a.heads, head = flat_head % a.heads;
   const int lane = static_cast<int>(threadIdx.x % lanes_per_query);
@@ -54,22 +58,35 @@ KernelPath path_of(const ops::Attention& op) {
   return use_path(KernelPath::sm80) ? KernelPath::sm80 : KernelPath::general;
 }
 
+/// Of a tensor that may be undefined.
+Tensor channels_of(const Tensor& heads, Index first, Index count) {
+  return heads.defined() ? heads.narrowed(3, first, count) : Tensor();
+}
+
 /// One call: its path, and the tensors that must outlive the launches.
 class Call {
  public:
-  Call(Stream stream, const ops::Attention& op)
+  /// With a `tail`, which only Hopper's kernels take, op.k is the front of the keys.
+  Call(Stream stream, const ops::Attention& op, const hopper::KeyTail& tail = {})
       : stream_(stream),
         op_(op),
-        path_(path_of(op)),
+        path_(tail.k.defined() ? KernelPath::sm90 : path_of(op)),
         q_(readable(op.q)),
         k_(readable(op.k)),
         v_(readable(op.v)),
-        sequences_(sequences_of(stream, op)) {}
+        sequences_(sequences_of(stream, op)) {
+    using hopper::key_front, hopper::key_tail;
+    if (tail.k.defined()) {
+      tail_ = {readable(tail.k), tail.dk};
+    } else if (path_ == KernelPath::sm90 && k_.size(3) == key_front + key_tail) {
+      tail_ = {channels_of(k_, key_front, key_tail), channels_of(op.k.grad, key_front, key_tail)};
+    }
+  }
 
   template <class T>
   void forward() const {
     if constexpr (std::is_same_v<T, BFloat16>) {
-      if (path_ == KernelPath::sm90) return hopper::attention(stream_, arguments<T>(), {q_, k_, v_});
+      if (path_ == KernelPath::sm90) return hopper::attention(stream_, arguments<T>(), {q_, k_, v_, {}, tail_});
       if (path_ == KernelPath::sm80) return attention_sm80(stream_, arguments<T>());
     }
     attention_general(stream_, arguments<T>());
@@ -87,10 +104,22 @@ class Call {
     a.dk = heads_of<T>(op_.k.grad);
     a.dv = heads_of<T>(op_.v.grad);
     a.statistics = {statistics.data<float>(), statistics.data<float>() + rows, length};
-    with_pack<T>(has_aligned_heads(op_.o) && has_aligned_heads(d_o),
-                 [&]<int N>() { launch(find_statistics<T, N>, per_item(rows * lanes_per_query), stream_, a); });
+    const auto prepare = [&](float* workspace, Index size) {
+      with_pack<T>(has_aligned_heads(op_.o) && has_aligned_heads(d_o), [&]<int N>() {
+        launch(find_statistics<T, N>, per_item(rows * lanes_per_query), stream_, a,
+               reinterpret_cast<float4*>(workspace), size / 4);
+      });
+    };
     if constexpr (std::is_same_v<T, BFloat16>) {
-      if (path_ == KernelPath::sm90) return hopper::attention_vjp(stream_, a, {q_, k_, v_, d_o}, deterministic());
+      if (path_ == KernelPath::sm90) {
+        const bool repeatable = deterministic();
+        const Buffer workspace = empty({hopper::attention_workspace(a, repeatable)}, statistics.options());
+        prepare(workspace.data<float>(), workspace.numel());
+        return hopper::attention_vjp(stream_, a, {q_, k_, v_, d_o, tail_}, repeatable, workspace);
+      }
+    }
+    prepare(nullptr, 0);
+    if constexpr (std::is_same_v<T, BFloat16>) {
       if (path_ == KernelPath::sm80) return attention_sm80_vjp(stream_, a);
     }
     attention_general_vjp(stream_, a);
@@ -116,7 +145,23 @@ class Call {
   KernelPath path_;
   Tensor q_, k_, v_;
   Buffer sequences_;
+  hopper::KeyTail tail_;
 };
+
+/// The same call, with the front of the keys and the values as slices of kv_latent, and their gradients likewise.
+ops::Attention sliced(const ops::MlaAttention& op) {
+  const auto keys = [&](const Tensor& latent) { return channels_of(latent, 0, op.d_nope()); };
+  const auto values = [&](const Tensor& latent) { return channels_of(latent, op.d_nope(), op.o.cols()); };
+  ops::Attention whole{
+      op.q, keys(op.kv_latent), values(op.kv_latent), op.cu_seqlens, op.causal, op.window, op.scale, op.o, op.lse};
+  whole.o.grad = op.o.grad;
+  whole.q.grad = op.q.grad;
+  whole.k.grad = keys(op.kv_latent.grad);
+  whole.v.grad = values(op.kv_latent.grad);
+  return whole;
+}
+
+Tensor as_one_head(const Tensor& k_pe) { return k_pe.reshaped({k_pe.size(0), k_pe.size(1), 1, k_pe.cols()}); }
 
 }  // namespace
 }  // namespace pb::cuda
@@ -130,6 +175,24 @@ void Attention::cuda(Stream stream) {
 
 void Attention::cuda_vjp(Stream stream) {
   cuda::with_float(q.dtype(), [&]<class T>() { cuda::Call(stream, *this).backward<T>(); });
+}
+
+bool MlaAttention::cuda_applies() const {
+  const bool tiled = d_nope() == cuda::hopper::key_front && k_pe.cols() == cuda::hopper::key_tail &&
+                     kv_latent.cols() - d_nope() == 128;
+  return tiled && q.dtype() == DType::bf16 && q.numel() > 0 && kv_latent.numel() > 0 && use_path(KernelPath::sm90);
+}
+
+void MlaAttention::cuda(Stream stream) {
+  cuda::check_offsets(stream, *this, q.size(1));
+  cuda::Call(stream, cuda::sliced(*this), {cuda::as_one_head(k_pe), {}}).forward<BFloat16>();
+}
+
+void MlaAttention::cuda_vjp(Stream stream) {
+  const Shape by_head{k_pe.size(0), k_pe.size(1), kv_latent.size(2), k_pe.cols()};
+  const Buffer shares = k_pe.wants_grad() ? empty(by_head, k_pe.options()) : Tensor();
+  cuda::Call(stream, cuda::sliced(*this), {cuda::as_one_head(k_pe), shares}).backward<BFloat16>();
+  if (shares.defined()) cuda::sum_into(stream, k_pe.grad, shares, Reduction(by_head, {2}));
 }
 
 }  // namespace pb::ops

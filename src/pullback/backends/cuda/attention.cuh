@@ -81,16 +81,28 @@ void attention_sm80_vjp(Stream stream, const AttentionArguments<BFloat16>& a);
 
 namespace hopper {
 
+/// Keys of 192 channels, and their gradients, come in two pieces that may lie apart. Of k and dk the kernels touch only
+/// the front.
+inline constexpr int key_front = 128, key_tail = 64;
+
+struct KeyTail {
+  Tensor k;   ///< With a head for each of the front's, or one for all.
+  Buffer dk;  ///< With a head for each; undefined unless it is wanted.
+};
+
 /// What the copy engine reads.
 struct AttentionTensors {
   Tensor q, k, v, d_o{};
+  KeyTail tail{};
 };
 
 /// For the same calls, if there are queries and keys and every tensor `is_mappable`.
 void attention(Stream stream, const AttentionArguments<BFloat16>& a, const AttentionTensors& tensors);
-/// If `repeatable`, dq has a kernel of its own, and needs neither atomics nor a workspace.
+/// If `repeatable`, dq has a kernel of its own, and needs neither atomics nor fp32 sums.
 void attention_vjp(Stream stream, const AttentionArguments<BFloat16>& a, const AttentionTensors& tensors,
-                   bool repeatable);
+                   bool repeatable, const Buffer& workspace);
+/// The fp32 elements of that workspace, a multiple of 4. The caller clears them.
+Index attention_workspace(const AttentionArguments<BFloat16>& a, bool repeatable);
 
 }  // namespace hopper
 

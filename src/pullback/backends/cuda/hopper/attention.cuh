@@ -41,6 +41,38 @@ struct Schedule {
   }
 };
 
+/// The `TileMap` of the keys, or one for each of their pieces.
+template <int Rows, int Cols>
+struct KeyMap : TileMap<Rows, Cols> {
+  explicit KeyMap(const AttentionTensors& t) : TileMap<Rows, Cols>(t.k) {}
+};
+
+template <int Rows>
+struct KeyMap<Rows, key_front + key_tail> {
+  explicit KeyMap(const AttentionTensors& t)
+      : front(t.k.narrowed(3, 0, key_front)), tail(t.tail.k), last_tail(static_cast<int>(t.tail.k.size(2)) - 1) {}
+
+  __device__ Place tail_of(Place at) const { return {at.batch, at.token, std::min(at.head, last_tail)}; }
+
+  TileMap<Rows, key_front> front;
+  TileMap<Rows, key_tail> tail;
+  int last_tail;
+};
+
+/// A tile is a row of panels of 64 columns, so each piece is a tile too.
+template <int Rows>
+__device__ void load(Tile<Rows, key_front + key_tail>& to, const KeyMap<Rows, key_front + key_tail>& from, Place at,
+                     Barrier& done) {
+  load(reinterpret_cast<Tile<Rows, key_front>&>(to), from.front, at, done);
+  load(reinterpret_cast<Tile<Rows, key_tail>&>(to.bytes[key_front / 64]), from.tail, from.tail_of(at), done);
+}
+
+template <int Rows>
+__device__ void prefetch(const KeyMap<Rows, key_front + key_tail>& from, Place at) {
+  prefetch(from.front, at);
+  prefetch(from.tail, from.tail_of(at));
+}
+
 /// A bit for each of the lane's columns of a tile that lies before column `end`.
 __device__ inline unsigned lane_columns_before(int end) {
   const int distance = std::min(std::max(end - lane_index() % 4 * 2, 0), 128);

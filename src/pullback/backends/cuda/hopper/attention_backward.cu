@@ -16,8 +16,17 @@ struct Tiling {
   enum : int { qk_size = Dqk, v_size = Dv, step = Step, adds_dq = Fused };
 
   template <int Rows>
-  struct Maps {
+  struct QueryMaps {
+    // NOLINTNEXTLINE(google-explicit-constructor)
+    QueryMaps(const AttentionTensors& t) : qk(t.q), v(t.d_o) {}
     TileMap<Rows, Dqk> qk;
+    TileMap<Rows, Dv> v;
+  };
+  template <int Rows>
+  struct KeyMaps {
+    // NOLINTNEXTLINE(google-explicit-constructor)
+    KeyMaps(const AttentionTensors& t) : qk(t), v(t.v) {}
+    KeyMap<Rows, Dqk> qk;
     TileMap<Rows, Dv> v;
   };
   template <int Rows>
@@ -25,21 +34,26 @@ struct Tiling {
     Tile<Rows, Dqk> qk;
     Tile<Rows, Dv> v;
 
-    __device__ void load(const Maps<Rows>& from, Place at, Barrier& done) {
+    template <class Maps>
+    __device__ void load(const Maps& from, Place at, Barrier& done) {
       hopper::load(qk, from.qk, at, done);
       hopper::load(v, from.v, at, done);
     }
   };
 
+  template <class RowMaps, class ColumnMaps>
   struct Parameters {
     Arguments a;
     Schedule schedule;
-    Maps<job_rows> rows;
-    Maps<Step> columns;
+    RowMaps rows;
+    ColumnMaps columns;
     int parts = 1;  ///< Each group of query heads is split among this many jobs, which then write partial sums.
     RegisterImage<Dqk>*dq_sums = nullptr, *dk_parts = nullptr;
     RegisterImage<Dv>* dv_parts = nullptr;
+    Heads<BFloat16> dk_tail{};
   };
+  using OfQueries = Parameters<QueryMaps<job_rows>, KeyMaps<Step>>;
+  using OfKeys = Parameters<KeyMaps<job_rows>, QueryMaps<Step>>;
 
   struct Memory {
     Tiles<job_rows> rows;
@@ -62,8 +76,8 @@ struct Tiling {
 };
 
 /// A job of `by_query` meets one head of columns, and one of `by_key` meets several in turn.
-template <class T, bool ByKey>
-__device__ __forceinline__ void feed(const typename T::Parameters& p, typename T::Memory& shared) {
+template <class T, bool ByKey, class Parameters>
+__device__ __forceinline__ void feed(const Parameters& p, typename T::Memory& shared) {
   constexpr int bytes = sizeof(shared.columns[0]) + (ByKey ? 2 * sizeof(shared.lse2[0]) : 0);
   const int heads = ByKey ? p.a.group / p.parts : 1;
   unsigned jobs = 0, n = 0;
@@ -113,8 +127,25 @@ __device__ __forceinline__ void write(const Heads<BFloat16>& to, Place at, int t
   store(rows_of(to, at.batch, at.head, tokens).from(at.token + row), rounded(sum), scratch, row);
 }
 
+/// Likewise, but in two pieces if the sum is as wide as keys that have a tail.
+template <int Cols, class Scratch>
+__device__ __forceinline__ void write(const Heads<BFloat16>& to, const Heads<BFloat16>& tail, Place at, int tokens,
+                                      WarpTile<16, Cols>& sum, float scale, Scratch& scratch, int row) {
+  if constexpr (Cols == key_front + key_tail) {
+    const auto rows = [&](const Heads<BFloat16>& piece) {
+      return rows_of(piece, at.batch, at.head, tokens).from(at.token + row);
+    };
+    sum.for_each([&](float& x, int /*r*/, int /*c*/) { x *= scale; });
+    const Fragments<Cols> whole = rounded(sum);
+    if (to.data) store(rows(to), whole.template cols<key_front>(0), scratch, row);
+    if (tail.data) store(rows(tail), whole.template cols<key_tail>(key_front), scratch, row);
+  } else {
+    write(to, at, tokens, sum, scale, scratch, row);
+  }
+}
+
 template <class T>
-__global__ void __launch_bounds__(block_threads, 1) by_query(const __grid_constant__ typename T::Parameters p) {
+__global__ void __launch_bounds__(block_threads, 1) by_query(const __grid_constant__ typename T::OfQueries p) {
   auto& shared = ptx::shared_memory<typename T::Memory>();
   const Arguments& a = p.a;
   const auto work = [&](int row) {
@@ -156,7 +187,7 @@ __device__ inline Index strip_of(Place at, int heads, int tokens) {
 /// Adds step n's share of dQ to its sums. The warpgroups take turns at this, so each has dS^T of both. That also frees
 /// the buffers in time: who meets the other at step n has finished all that it began at step n - 1.
 template <class T>
-__device__ __forceinline__ void add_dq(const typename T::Parameters& p, typename T::Memory& shared, Place queries,
+__device__ __forceinline__ void add_dq(const typename T::OfKeys& p, typename T::Memory& shared, Place queries,
                                        unsigned n, int row) {
   constexpr int halves = T::step / 64;
   const int warp = row % 64 / 16;
@@ -180,7 +211,7 @@ __device__ __forceinline__ void add_dq(const typename T::Parameters& p, typename
 }
 
 template <class T>
-__global__ void __launch_bounds__(block_threads, 1) by_key(const __grid_constant__ typename T::Parameters p) {
+__global__ void __launch_bounds__(block_threads, 1) by_key(const __grid_constant__ typename T::OfKeys p) {
   auto& shared = ptx::shared_memory<typename T::Memory>();
   const Arguments& a = p.a;
   const auto work = [&](int row) {
@@ -231,7 +262,7 @@ __global__ void __launch_bounds__(block_threads, 1) by_key(const __grid_constant
         p.dk_parts[strip].store(dk);
         p.dv_parts[strip].store(dv);
       } else {
-        write(a.dk, job.rows(), a.by_key.rows, dk, a.scale, shared.scratch[T::adds_dq ? n % 2 : 0], row);
+        write(a.dk, p.dk_tail, job.rows(), a.by_key.rows, dk, a.scale, shared.scratch[T::adds_dq ? n % 2 : 0], row);
         write(a.dv, job.rows(), a.by_key.rows, dv, 1, shared.scratch[T::adds_dq ? n % 2 : 0], row);
       }
     }
@@ -246,6 +277,7 @@ struct Sums {
   int batches, heads, tokens, parts;
   float scale;
   RegisterImage<Cols>* images = nullptr;
+  Heads<BFloat16> tail{};
 
   __host__ __device__ int tiles() const { return (tokens + job_rows - 1) / job_rows; }
   Index blocks() const { return Index{batches} * heads * tiles(); }
@@ -263,12 +295,13 @@ __global__ void __launch_bounds__(32 * working_warps) round_sums(const Sums<Cols
     const Place own{at.batch, at.token + row, at.head * sums.parts + part};
     sums.images[strip_of(own, sums.heads * sums.parts, sums.tokens)].add_to(sum);
   }
-  write(sums.to, at, sums.tokens, sum, sums.scale, scratch, row);
+  write(sums.to, sums.tail, at, sums.tokens, sum, sums.scale, scratch, row);
 }
 
 template <int Cols>
 void round(Stream stream, const Sums<Cols>& sums) {
-  if (sums.images && sums.to.data) launch(round_sums<Cols>, {sums.blocks(), 32 * working_warps}, stream, sums);
+  if (!sums.images || !(sums.to.data || sums.tail.data)) return;
+  launch(round_sums<Cols>, {sums.blocks(), 32 * working_warps}, stream, sums);
 }
 
 /// A job that takes a whole group of query heads is the cheapest, but causal jobs are so unequal that each processor
@@ -282,29 +315,36 @@ int parts_of_a_group(const Arguments& a) {
   return parts;
 }
 
+bool sums_dq(const Arguments& a, bool repeatable) {
+  return !repeatable && a.qk_size <= 128 && a.dq.data && (a.dk.data || a.dv.data);
+}
+
+/// The workspace holds any sums of dq, and then these, which count the jobs drawn.
+constexpr Index counters = 4;
+
 template <class T>
 void run_by_query(Stream stream, const Arguments& a, const AttentionTensors& t, int* drawn) {
   const Schedule schedule{TileOrder::of_queries(a, job_rows), a.by_query, 16, drawn};
-  launch_jobs<typename T::Memory>(by_query<T>, stream, {a, schedule, {{t.q}, {t.d_o}}, {{t.k}, {t.v}}});
+  launch_jobs<typename T::Memory>(by_query<T>, stream, {a, schedule, {t}, {t}});
 }
 
 template <class T>
-void run_by_key(Stream stream, const Arguments& a, const AttentionTensors& t, int* drawn) {
+void run_by_key(Stream stream, const Arguments& a, const AttentionTensors& t, int* drawn, float* dq_sums = nullptr) {
   const int parts = parts_of_a_group(a);
   Sums<T::qk_size> dq{a.dq, a.batches, a.heads, a.by_key.cols, 1, a.scale};
   Sums<T::qk_size> dk{a.dk, a.batches, a.kv_heads, a.by_key.rows, parts, a.scale};
   Sums<T::v_size> dv{a.dv, a.batches, a.kv_heads, a.by_key.rows, parts, 1};
   const TensorOptions fp32 = t.q.options(DType::fp32);
-  const Buffer dq_sums = T::adds_dq ? zeros(dq.shape(), fp32) : Tensor();
   const Buffer dk_parts = parts > 1 ? empty(dk.shape(), fp32) : Tensor();
   const Buffer dv_parts = parts > 1 ? empty(dv.shape(), fp32) : Tensor();
-  dq.images = reinterpret_cast<decltype(dq.images)>(dq_sums.data<float>());
+  dq.images = reinterpret_cast<decltype(dq.images)>(dq_sums);
   dk.images = reinterpret_cast<decltype(dk.images)>(dk_parts.data<float>());
   dv.images = reinterpret_cast<decltype(dv.images)>(dv_parts.data<float>());
+  dk.tail = heads_of<BFloat16>(t.tail.dk);
 
   const Schedule schedule{TileOrder::of_keys(a, job_rows, parts), a.by_key, T::adds_dq ? T::step : 16, drawn};
-  launch_jobs<typename T::Memory>(
-      by_key<T>, stream, {a, schedule, {{t.k}, {t.v}}, {{t.q}, {t.d_o}}, parts, dq.images, dk.images, dv.images});
+  launch_jobs<typename T::Memory>(by_key<T>, stream,
+                                  {a, schedule, {t}, {t}, parts, dq.images, dk.images, dv.images, dk.tail});
   round(stream, dq);
   round(stream, dk);
   round(stream, dv);
@@ -312,15 +352,21 @@ void run_by_key(Stream stream, const Arguments& a, const AttentionTensors& t, in
 
 }  // namespace
 
-void attention_vjp(Stream stream, const Arguments& a, const AttentionTensors& tensors, bool repeatable) {
-  const Buffer drawn = zeros({2}, tensors.q.options(DType::int32));
-  const bool wants_keys = a.dk.data || a.dv.data;
+Index attention_workspace(const Arguments& a, bool repeatable) {
+  const Index queries = Index{a.batches} * a.heads * round_up(a.by_query.rows, job_rows);
+  return (sums_dq(a, repeatable) ? queries * a.qk_size : 0) + counters;
+}
+
+void attention_vjp(Stream stream, const Arguments& a, const AttentionTensors& tensors, bool repeatable,
+                   const Buffer& workspace) {
+  float* sums = workspace.data<float>();
+  int* drawn = reinterpret_cast<int*>(sums + workspace.numel() - counters);
   const auto run = [&]<class ByQuery, class ByKey, class Fused = void>() {
     if constexpr (!std::is_void_v<Fused>) {
-      if (a.dq.data && wants_keys && !repeatable) return run_by_key<Fused>(stream, a, tensors, drawn.data<int>());
+      if (sums_dq(a, repeatable)) return run_by_key<Fused>(stream, a, tensors, drawn, sums);
     }
-    if (a.dq.data) run_by_query<ByQuery>(stream, a, tensors, drawn.data<int>());
-    if (wants_keys) run_by_key<ByKey>(stream, a, tensors, drawn.data<int>() + 1);
+    if (a.dq.data) run_by_query<ByQuery>(stream, a, tensors, drawn);
+    if (a.dk.data || a.dv.data || tensors.tail.dk.defined()) run_by_key<ByKey>(stream, a, tensors, drawn + 1);
   };
   // Each step is the widest that the registers allow: below 128 columns, shared memory limits the tensor cores.
   if (a.qk_size == 64) {

@@ -15,7 +15,7 @@ struct Forward {
   Arguments a;
   Schedule schedule;
   TileMap<job_rows, Dqk> q;
-  TileMap<step, Dqk> k;
+  KeyMap<step, Dqk> k;
   TileMap<step, Dv> v;
 };
 
@@ -165,7 +165,8 @@ void attention(Stream stream, const Arguments& a, const AttentionTensors& tensor
   const Buffer drawn = zeros({1}, tensors.q.options(DType::int32));
   const auto run = [&]<int Dqk, int Dv>() {
     const Schedule schedule{TileOrder::of_queries(a, job_rows), a.by_query, step, drawn.data<int>()};
-    launch_jobs<Memory<Dqk, Dv>>(attend<Dqk, Dv>, stream, {a, schedule, {tensors.q}, {tensors.k}, {tensors.v}});
+    const KeyMap<step, Dqk> k(tensors);
+    launch_jobs<Memory<Dqk, Dv>>(attend<Dqk, Dv>, stream, {a, schedule, {tensors.q}, k, {tensors.v}});
   };
   if (a.qk_size == 64) {
     run.operator()<64, 64>();

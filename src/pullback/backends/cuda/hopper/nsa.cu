@@ -155,7 +155,7 @@ void nsa_vjp(Stream stream, ops::Nsa& op) {
     const Wide keys(dk), values(dv);
     a.dq = heads_of<BFloat16>(dq), a.dk = heads_of<BFloat16>(keys.buffer()), a.dv = heads_of<BFloat16>(values.buffer());
     // A query sees so few tiles that an fp32 buffer for dq would cost more than the second scores.
-    attention_vjp(stream, a, {q, dense.k, dense.v, d_o}, true);
+    attention_vjp(stream, a, {q, dense.k, dense.v, d_o}, true, zeros({attention_workspace(a, true)}, op.lse.options()));
     keys.finish();
     values.finish();
   };
