@@ -230,23 +230,25 @@ DEVICE_TEST_CASE("project_together equals its projections, whether or not they c
   }
 }
 
-DEVICE_TEST_CASE("project_swiglu equals swiglu and then the projection") {
+DEVICE_TEST_CASE("project_swiglu equals its three projections and swiglu") {
   struct Case {
-    const char* traits;
+    const char *traits, *down_traits;
     Index rows;
     int stacked_calls;
   };
-  for (const Case& c : {Case{"b", 70, 1}, Case{"qb", 70, 1}, Case{"ql", 70, 1}, Case{"bl", 70, 1}, Case{"qld", 70, 0},
-                        Case{"", 1, 1}, Case{"l", 1, 0}}) {
+  for (const Case& c :
+       {Case{"b", "b", 70, 2}, Case{"qb", "qb", 70, 2}, Case{"ql", "ql", 70, 2}, Case{"bl", "bl", 70, 2},
+        Case{"qld", "qld", 70, 0}, Case{"ql", "qld", 70, 1}, Case{"q", "", 1, 2}, Case{"l", "l", 1, 0}}) {
     for (const bool x_trains : {true, false}) {
-      INFO(text(c.traits, " on ", c.rows, x_trains ? " rows" : " frozen rows"));
-      const Child<Projection> layer = layer_with(c.traits, 24, device);
-      const Tensor x = normal({c.rows, 80}, {DType::bf16, device}).set_wants_grad(x_trains);
+      INFO(text(c.traits, " and ", c.down_traits, " on ", c.rows, x_trains ? " rows" : " frozen rows"));
+      const Child<Projection> gate = layer_with(c.traits, 40, device), up = layer_with(c.traits, 40, device);
+      const Child<Projection> down = layer_with(c.down_traits, 24, device);
+      const Tensor x = normal({c.rows, 40}, {DType::bf16, device}).set_wants_grad(x_trains);
       const int calls = check_against_parts(
-          x, {layer}, [&] { return project_swiglu(x, layer); },
+          x, {gate, up, down}, [&] { return project_swiglu(x, gate, up, down); },
           [&] {
-            const std::vector<Tensor> halves = split(x, {40, 40}, -1);
-            return layer(swiglu(halves[0], halves[1]));
+            const Tensor gates = gate(x);
+            return down(swiglu(gates, up(x)));
           });
       CHECK_EQ(calls, device == Device::cuda ? c.stacked_calls : 0);
     }
@@ -274,7 +276,8 @@ DEVICE_TEST_CASE("project_together and project_swiglu name what does not fit") {
   CHECK_ERROR(project_together(x, {layer, Child<Projection>()}), "projection 1 is absent");
   CHECK_ERROR(project_together(wider, {layer, layer}), "projection 0 has 40 inputs, but x is bf16[70, 48]");
   CHECK_ERROR(project_together(Tensor(), {layer}), "projection 0 has 40 inputs");
-  CHECK_ERROR(project_swiglu(x, {}), "absent");
-  CHECK_ERROR(project_swiglu(x, layer), "twice the 40 inputs of the projection, got bf16[70, 40]");
+  CHECK_ERROR(project_swiglu(x, layer, layer, {}), "absent");
+  CHECK_ERROR(project_swiglu(wider, layer, layer, layer), "have 40 and 40 inputs, but x is bf16[70, 48]");
+  CHECK_ERROR(project_swiglu(x, layer, layer, layer), "have 24 and 24 outputs, but down has 40 inputs");
   CHECK_ERROR(layer(wider), "nf4_linear");
 }

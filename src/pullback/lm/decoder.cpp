@@ -35,9 +35,7 @@ struct Mlp : Block {
         up_proj(input_projection(site, "up_proj", site.config.ffn, site.config.mlp_bias)),
         down_proj(output_projection(site, "down_proj", site.config.ffn, site.config.mlp_bias)) {}
 
-  Tensor operator()(const Tensor& x) const {
-    return project_swiglu(project_together(x, {gate_proj, up_proj}), down_proj);
-  }
+  Tensor operator()(const Tensor& x) const { return project_swiglu(x, gate_proj, up_proj, down_proj); }
 
   Child<Projection> gate_proj, up_proj, down_proj;
 };

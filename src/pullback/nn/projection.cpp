@@ -111,14 +111,22 @@ Tensor project_together(const Tensor& x, const std::vector<Child<Projection>>& p
   return concat(parts, -1);
 }
 
-Tensor project_swiglu(const Tensor& gate_up, const Child<Projection>& projection) {
-  require(static_cast<bool>(projection), "project_swiglu: the projection is absent");
-  require(has_width(gate_up, 2 * projection->inputs()), "project_swiglu: the last axis of gate_up must hold twice the ",
-          projection->inputs(), " inputs of the projection, got ", gate_up);
-  if (Tensor y = Projection::stacked(gate_up, std::array<const Projection*, 1>{&*projection}, true); y.defined())
-    return y;
-  const std::vector<Tensor> halves = split(gate_up, {projection->inputs(), projection->inputs()}, -1);
-  return projection(swiglu(halves[0], halves[1]));
+Tensor project_swiglu(const Tensor& x, const Child<Projection>& gate, const Child<Projection>& up,
+                      const Child<Projection>& down) {
+  require(gate && up && down, "project_swiglu: a projection is absent");
+  require(has_width(x, gate->inputs()) && has_width(x, up->inputs()), "project_swiglu: gate and up have ",
+          gate->inputs(), " and ", up->inputs(), " inputs, but x is ", x);
+  const Index hidden = down->inputs();
+  require(gate->outputs() == hidden && up->outputs() == hidden, "project_swiglu: gate and up have ", gate->outputs(),
+          " and ", up->outputs(), " outputs, but down has ", hidden, " inputs");
+  const Tensor both = Projection::stacked(x, std::array<const Projection*, 2>{&*gate, &*up}, false);
+  if (!both.defined()) {
+    const Tensor gates = gate(x);  // first, so that dropout draws in one order with every compiler
+    return down(swiglu(gates, up(x)));
+  }
+  if (Tensor y = Projection::stacked(both, std::array<const Projection*, 1>{&*down}, true); y.defined()) return y;
+  const std::vector<Tensor> halves = split(both, {hidden, hidden}, -1);
+  return down(swiglu(halves[0], halves[1]));
 }
 
 Tensor Projection::decoded_weight() const {

@@ -21,7 +21,8 @@ class Projection : public Module {
   void add_lora(Index rank, double scale, double dropout = 0);
 
   Tensor operator()(const Tensor& x) const;
-  friend Tensor project_swiglu(const Tensor& gate_up, const Child<Projection>& projection);
+  friend Tensor project_swiglu(const Tensor& x, const Child<Projection>& gate, const Child<Projection>& up,
+                               const Child<Projection>& down);
   friend Tensor project_together(const Tensor& x, const std::vector<Child<Projection>>& projections);
 
   Index inputs() const { return shape()[1]; }
@@ -53,8 +54,8 @@ class Projection : public Module {
 /// 64 rows of x. Otherwise, and under `Unfused`, each runs in its own `NameScope`.
 Tensor project_together(const Tensor& x, const std::vector<Child<Projection>>& projections);
 
-/// `projection(swiglu(gate, up))`, where those are the halves of the last axis of `gate_up`. It is one op on the same
-/// terms, and then the tape keeps no result of swiglu.
-Tensor project_swiglu(const Tensor& gate_up, const Child<Projection>& projection);
+/// `down(swiglu(gate(x), up(x)))`. It is two ops on the same terms, and then the tape keeps no result of swiglu.
+Tensor project_swiglu(const Tensor& x, const Child<Projection>& gate, const Child<Projection>& up,
+                      const Child<Projection>& down);
 
 }  // namespace pb

@@ -62,6 +62,22 @@ __device__ Eight make(const Plan& p, const Eight (&in)[Arrays], int row, int col
   return g;
 }
 
+__device__ const BFloat16* input_at(const Plan& p, int array, int row, int col) {
+  return array < gated ? p.x.at(row, col) + array * p.cols : p.cotangent.at(row, col);
+}
+
+/// With no product to take, the queues would only hold memory back: 3.6 TB/s for 4.2.
+template <int Arrays>
+__global__ void make_only(const __grid_constant__ Plan p) {
+  const Index pack = thread_index(), row_packs = p.cols / 8;
+  const int row = static_cast<int>(pack / row_packs), col = static_cast<int>(pack % row_packs * 8);
+  if (row >= p.rows) return;
+  Eight in[Arrays];
+#pragma unroll
+  for (int array = 0; array < Arrays; ++array) in[array] = Eight::load(input_at(p, array, row, col));
+  make(p, in, row, col, true);
+}
+
 template <int Arrays>
 struct Queue {
   static constexpr int steps = Arrays == plain ? 4 : 2;
@@ -98,8 +114,8 @@ __global__ void __launch_bounds__(threads, 2) sweep(const __grid_constant__ Plan
   const auto enqueue = [&](int top, int slot) {
 #pragma unroll
     for (int i = 0; i < 4 * Arrays; ++i) {
-      const int row = top + lane / 8 + i % 4 * 4, array = i / 4, at = job.first + col;
-      const BFloat16* from = array < gated ? p.x.at(row, at) + array * p.cols : p.cotangent.at(row, at);
+      const int row = top + lane / 8 + i % 4 * 4, array = i / 4;
+      const BFloat16* from = input_at(p, array, row, job.first + col);
       ptx::copy_async(&pack_of(queue[slot][array], i % 4), is_inside(row) ? from : p.x.data, is_inside(row));
     }
     ptx::commit_copies();
@@ -141,7 +157,7 @@ __global__ void __launch_bounds__(threads, 2) sweep(const __grid_constant__ Plan
         for (int array = 0; array < Arrays; ++array) in[array] = pack_of(arrays[array], i);
         const int row = top + lane / 8 + 4 * i;
         const Eight g = make(p, in, row, job.first + col, job.writes && is_inside(row));
-        if (Arrays != plain && (ByRows || ByCols)) pack_of(arrays[0], i) = g;
+        if (Arrays != plain) pack_of(arrays[0], i) = g;
       }
     }
     __syncwarp();
@@ -253,10 +269,8 @@ std::vector<Job> jobs_of(std::span<const ThinProducts> all) {
 
 /// With the bytes of its queue.
 std::pair<void (*)(Plan), int> kernel_for(const ThinSource& source, bool by_rows, bool by_cols) {
-  if (source.cotangent.defined()) {
-    return {by_cols ? sweep<gated_vjp, false, true> : sweep<gated_vjp, false, false>, sizeof(Queue<gated_vjp>)};
-  }
-  if (source.gated) return {by_rows ? sweep<gated, true, false> : sweep<gated, false, false>, sizeof(Queue<gated>)};
+  if (source.cotangent.defined()) return {sweep<gated_vjp, false, true>, sizeof(Queue<gated_vjp>)};
+  if (source.gated) return {sweep<gated, true, false>, sizeof(Queue<gated>)};
   return {!by_cols  ? sweep<plain, true, false>
           : by_rows ? sweep<plain, true, true>
                     : sweep<plain, false, true>,
@@ -269,6 +283,10 @@ void run(Stream stream, const ThinSource& source, std::span<const Job> jobs) {
   Plan plan{lines_of(source.x),         lines_of(source.copy),
             lines_of(source.cotangent), lines_of(source.gradient),
             static_cast<int>(rows),     static_cast<int>(source.x.cols() / (source.gated ? 2 : 1))};
+  if (!by_rows && !by_cols) {
+    return launch(source.cotangent.defined() ? make_only<gated_vjp> : make_only<gated>, per_item(rows * plan.cols / 8),
+                  stream, plan);
+  }
   for (const Job& job : jobs) plan.tiles += (plan.jobs[plan.job_count++] = job).tiles;
   // One wave of blocks; but a slab's sums over its rows must stay small beside those rows.
   const Index even_share = round_up(ceil_div(rows, std::max(2 * sm_count() / plan.tiles, 1)), 16);
