@@ -15,6 +15,7 @@ PREAMBLE = '''"""A function for each op. The build writes this file from the reg
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
+import torch as _torch
 from torch import Tensor
 
 from pullback.torch._autograd import run
@@ -75,6 +76,8 @@ def keyword(attr: Attr) -> str:
     if attr.type.endswith("float") and isinstance(attr.default, str):
         default = f"float({default})"
     kind = f"Literal{attr.choices}" if attr.type == "choice" else TYPES[attr.type]
+    if attr.type == "choice" and "bf16" in (attr.choices or ()):
+        kind += " | _torch.dtype"
     return f"{attr.name}: {kind} = {default}"
 
 

@@ -81,6 +81,18 @@ class Interface(TestCase):
             pb.sin(x)
         torch.testing.assert_close(pb.sin(x), x.sin())
 
+    def test_a_dtype_is_pytorchs_or_a_word(self) -> None:
+        x = torch.tensor([1.5, -2.0])
+        for dtype in torch.bfloat16, torch.float64, torch.int32, torch.bool:
+            self.assert_same(pb.cast(x, dtype=dtype), x.to(dtype))
+        self.assert_same(pb.cast(x, dtype="bf16"), x.bfloat16())
+        compiled = torch.compile(
+            lambda x: pb.cast(x, dtype=torch.bfloat16), fullgraph=True, backend="eager"
+        )
+        self.assert_same(compiled(x), x.bfloat16())
+        with self.assertRaisesRegex(ValueError, 'one of fp64.*"float16"'):
+            pb.cast(x, dtype=torch.float16)
+
     def test_infinite_attributes(self) -> None:
         x = torch.tensor([-2.0, 3.0])
         self.assert_same(pb.clamp(x, low=0, high=float("inf")), x.relu())

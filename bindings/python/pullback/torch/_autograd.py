@@ -17,6 +17,7 @@ from pullback.torch import _eager, _traced
 from pullback.torch._eager import Call, Tensors
 
 _PLAIN = (Tensor, torch.nn.Parameter)
+_DTYPE_NAMES = {torch.float64: "fp64", torch.float32: "fp32", torch.bfloat16: "bf16"}
 
 
 class PullbackOp(torch.autograd.Function):  # type: ignore[misc, unused-ignore]
@@ -72,6 +73,8 @@ def _plain(value: Any) -> Any:
         return value
     if isinstance(value, (list, tuple)):
         return [_plain(item) for item in value]
+    if isinstance(value, torch.dtype):
+        return _DTYPE_NAMES.get(value, str(value).removeprefix("torch."))
     if isinstance(value, torch.SymBool):
         return bool(value)
     if isinstance(value, (numbers.Integral, torch.SymInt)):
