@@ -169,8 +169,10 @@ DEVICE_TEST_CASE("mla and kda layers and their options reach eval, generate and 
             .out.starts_with("the"));
   for (const Words& model : {Words{"--model", "run"}, Words{"--preset", "tiny", "--layers", "mla,kda"}}) {
     const std::string rows = desk.run(Words{"probe", "--tokens", "5"} + model + on).out;
-    for (const char* op : {"mla_q_rope_", device == Device::cuda ? "kda_qkv" : "causal_conv1d", "kda_gate", " kda "})
+    for (const char* op : {"mla_q_rope_", device == Device::cuda ? "kda_qkv" : "causal_conv1d"})
       CHECK(rows.find(op) != std::string::npos);
+    const bool has_parts = rows.find("kda_gate") != std::string::npos && rows.find(" kda ") != std::string::npos;
+    CHECK((has_parts || (device == Device::cuda && rows.find("gated_kda") != std::string::npos)));
   }
 }
 

@@ -1,8 +1,7 @@
 #include <pullback/lm/kda_mixer.h>
 #include <pullback/ops/arithmetic.h>
 #include <pullback/ops/concat.h>
-#include <pullback/ops/kda.h>
-#include <pullback/ops/kda_gate.h>
+#include <pullback/ops/gated_kda.h>
 #include <pullback/ops/norm.h>
 #include <pullback/ops/random.h>
 #include <pullback/ops/unary.h>
@@ -97,12 +96,12 @@ Tensor KdaMixer::operator()(const Tensor& x, const MixerContext& context) const 
   const std::vector<Tensor> narrow =
       split(project_together(x, {f_a_proj_, g_a_proj_, b_proj_}), {m.value_size, m.value_size, m.value_heads}, -1);
   const Tensor &decay_code = narrow[0], &gate_code = narrow[1], &beta_logits = narrow[2];
-  const Tensor g = kda_gate(as_heads(f_b_proj_(decay_code), m.key_size), a_log_, dt_bias_, m.lower_bound);
+  const KdaGateInputs decay{as_heads(f_b_proj_(decay_code), m.key_size), a_log_, dt_bias_, m.lower_bound};
   const Tensor beta = sigmoid(beta_logits);
 
   KdaOptions options{.cu_seqlens = context.packing.cu_seqlens};
   if (context.state) options.initial_state = (*context.state)["state"];
-  const auto [o, state] = kda(q, k, v, g, beta, options);
+  const auto [o, state] = gated_kda(q, k, v, decay, beta, options);
   if (context.state) (*context.state)["state"] = state;
 
   const Tensor gated = o_norm_(o, as_heads(g_b_proj_(gate_code), m.value_size));

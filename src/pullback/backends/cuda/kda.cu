@@ -9,7 +9,7 @@ namespace pb::ops {
 void Kda::cuda(Stream stream) {
   cuda::check_offsets(stream, *this, q.size(1));
   cuda::clear_padding(stream, cu_seqlens, o);
-  if (cuda::hopper::kda_takes(*this) && use_path(KernelPath::sm90)) return cuda::hopper::kda(stream, *this);
+  if (cuda::hopper::kda_takes(q, v, cu_seqlens) && use_path(KernelPath::sm90)) return cuda::hopper::kda(stream, *this);
   cuda::kda_general(stream, *this);
 }
 

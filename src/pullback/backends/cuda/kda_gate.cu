@@ -1,6 +1,6 @@
 // One pass each way, in strips of the matrix [B T, HV K]. A pack lies within one head.
 #include <pullback/ops/kda_gate.h>
-#include <pullback/backends/cuda/logistic.cuh>
+#include <pullback/backends/cuda/kda_gate.cuh>
 #include <pullback/backends/cuda/strips.cuh>
 
 namespace pb::ops {
@@ -23,7 +23,7 @@ struct Problem {
 template <class T, int N, bool Bounded>
 __global__ void __launch_bounds__(Strips::threads, resident) gate_forward(Problem<T> p, float* g) {
   const Index column = p.strips.pack() * N, end = p.strips.end_row();
-  const float rate = expf(p.a_log[column / p.head_size]);
+  const GateCurve<Bounded> curve{expf(p.a_log[column / p.head_size]), p.lower_bound};
   const auto bias = Pack<float, N>::load(p.dt_bias + column);
   for (Index first = p.strips.first_row(); first < end; first += 2 * batch) {
     Pack<T, N> x[2 * batch];
@@ -31,10 +31,7 @@ __global__ void __launch_bounds__(Strips::threads, resident) gate_forward(Proble
     for (int r = 0; r < 2 * batch; ++r) x[r] = Pack<T, N>::load(p.x + std::min(first + r, end - 1) * p.cols + column);
 #pragma unroll
     for (int r = 0; r < 2 * batch; ++r) {
-      const auto result = make_pack<float, N>([&](int i) {
-        const float z = x[r][i] + bias[i];
-        return Bounded ? p.lower_bound * fast_sigmoid(rate * z) : -rate * Logistic(z).softplus();
-      });
+      const auto result = make_pack<float, N>([&](int i) { return curve(x[r][i] + bias[i]); });
       if (first + r < end) result.store(g + (first + r) * p.cols + column);
     }
   }
@@ -44,7 +41,7 @@ template <class T, int N, bool Bounded>
 __global__ void __launch_bounds__(Strips::threads, resident)
     gate_backward(Problem<T> p, const float* cotangents, T* dx, float* dlogs, float* dbiases) {
   const Index column = p.strips.pack() * N, end = p.strips.end_row();
-  const float rate = expf(p.a_log[column / p.head_size]);
+  const GateCurve<Bounded> curve{expf(p.a_log[column / p.head_size]), p.lower_bound};
   const auto bias = Pack<float, N>::load(p.dt_bias + column);
   float dlog = 0, dbias[N] = {};
   for (Index first = p.strips.first_row(); first < end; first += batch) {
@@ -62,11 +59,9 @@ __global__ void __launch_bounds__(Strips::threads, resident)
       float dz[N];
 #pragma unroll
       for (int i = 0; i < N; ++i) {
-        const float z = x[r][i] + bias[i], scaled = (Bounded ? p.lower_bound : -1) * rate * dg[r][i];
-        const Logistic curve(Bounded ? rate * z : z);
-        dz[i] = scaled * (Bounded ? curve.value() * curve.complement() : curve.value());
-        const float for_log = Bounded ? z * dz[i] : scaled * curve.softplus();
-        dlog += live ? for_log : 0;
+        const auto gradients = curve.pull_back(x[r][i] + bias[i], dg[r][i]);
+        dz[i] = gradients.z;
+        dlog += live ? gradients.a_log : 0;
         dbias[i] += live ? dz[i] : 0;
       }
       if (dx && live) make_pack<T, N>([&](int i) { return dz[i]; }).store(dx + (first + r) * p.cols + column);

@@ -19,6 +19,7 @@
 #include <numbers>
 #include <pullback/backends/cuda/chunks.cuh>
 #include <pullback/backends/cuda/hopper/wgmma.cuh>
+#include <pullback/backends/cuda/kda_gate.cuh>
 #include <pullback/backends/cuda/launch.cuh>
 #include <pullback/backends/cuda/reduce.cuh>
 
@@ -60,10 +61,32 @@ struct Walk {
   Buffer to, last_state;     ///< o and the final state, or the gradients of v and the initial state.
 };
 
-/// All but beta are mappable. dq and dk have a head for each value head.
+/// What `gated_kda` has in place of g; all null for `kda`. The kernels branch on it, to keep the library small.
+struct Gate {
+  Heads<const BFloat16> x;
+  const float *a_log, *dt_bias;
+  float lower_bound;  ///< +0 for none. A tiny bound rounds to -0.
+
+  __host__ __device__ explicit operator bool() const { return a_log != nullptr; }
+
+  template <class F>
+  __device__ __forceinline__ void with_curve(float rate, F f) const {
+    signbit(lower_bound) ? f(GateCurve<true>{rate, lower_bound}) : f(GateCurve<false>{rate, 0});
+  }
+};
+
+/// How many shares of A_log's gradient an item leaves: one for each warp.
+template <int D>
+inline constexpr int gate_shares = D / 16;
+
+/// All but beta are mappable. dq and dk have a head for each value head. With a `gate`, g and dg are its x and dx.
 struct KdaTensors {
-  Tensor q, k, v, g, beta, d_o{};
+  Tensor q, k, v, g, beta;
+  Gate gate{};
+  Tensor d_o{};
   Buffer dq{}, dk{}, dg{}, dbeta{};
+  /// For A_log and dt_bias: [slots, heads, gate_shares] and [slots, heads, D]. Empty slots are not written.
+  Buffer dlogs{}, dbiases{};
   bool starts_empty = true;  ///< There is no initial state.
 };
 

@@ -16,6 +16,7 @@ struct Parameters {
   Heads<const BFloat16> q, k;
   Heads<const float> g;
   const BFloat16* beta;
+  Gate gate;
 };
 
 template <int D>
@@ -124,6 +125,27 @@ __device__ __forceinline__ void climb(Token& t, Dots (&near)[3]) {
   }
 }
 
+/// With a gate, a thread's places for g arrive holding x in [h][0], and the two halves of its dt_bias in [h][1].
+__device__ __forceinline__ void apply_gate(const Gate& gate, float rate, Pack<float> (&g)[2][2][threads],
+                                           const bool (&real)[2]) {
+  const Pack<float> bias[2]{g[0][1][threadIdx.x], g[1][1][threadIdx.x]};
+  gate.with_curve(rate, [&](auto curve) {
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+      const Pack<float> bits = g[h][0][threadIdx.x];
+      Pack<BFloat16> x;
+      memcpy(&x, &bits, sizeof(x));
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        g[h][i][threadIdx.x] = make_pack<float, 4>([&](int c) {
+          const float value = curve(x[4 * i + c] + bias[i][c]);
+          return real[h] ? value : 0;
+        });
+      }
+    }
+  });
+}
+
 /// Thread j finds column j of M by forward substitution in fp32, 16 rows at a time. Products of powers of L would be
 /// quicker, but lose everything where keys repeat.
 template <int D>
@@ -173,7 +195,7 @@ __global__ void __launch_bounds__(threads, 3) factorize(const __grid_constant__ 
   // Tokens past the end read as zeros, which decay nothing and write nothing.
   bool real[2];
   float beta[2];
-  const BFloat16 *queries[2], *keys[2];
+  const BFloat16 *queries[2], *keys[2], *xs[2];
   const float* gates[2];
 #pragma unroll
   for (int h = 0; h < 2; ++h) {
@@ -182,6 +204,7 @@ __global__ void __launch_bounds__(threads, 3) factorize(const __grid_constant__ 
     queries[h] = p.q.at(chunk.batch, token, head / a.group) + 8 * part;
     keys[h] = p.k.at(chunk.batch, token, head / a.group) + 8 * part;
     gates[h] = p.g.at(chunk.batch, token, head) + 4 * part;
+    xs[h] = p.gate.x.at(chunk.batch, token, head) + 8 * part;
     beta[h] = real[h] ? convert<float>(p.beta[(Index{chunk.batch} * a.chunks.tokens + token) * a.heads + head]) : 0;
   }
 #pragma unroll
@@ -190,6 +213,12 @@ __global__ void __launch_bounds__(threads, 3) factorize(const __grid_constant__ 
     for (int h = 0; h < 2; ++h) {
       ptx::copy_async(&shared.inputs.q[s][h][thread], queries[h] + slab * s, real[h]);
       ptx::copy_async(&shared.inputs.k[s][h][thread], keys[h] + slab * s, real[h]);
+      if (p.gate) {
+        const float* const bias = p.gate.dt_bias + Index{head} * D + 8 * part + 4 * h;
+        ptx::copy_async(&shared.inputs.g[s][h][0][thread], xs[h] + slab * s, real[h]);
+        ptx::copy_async(&shared.inputs.g[s][h][1][thread], bias + slab * s, true);
+        continue;
+      }
 #pragma unroll
       for (int i = 0; i < 2; ++i) {  // for a neighbour, so that each instruction takes whole sectors
         const int owner = thread - part + 2 * i + part / 2;
@@ -199,12 +228,14 @@ __global__ void __launch_bounds__(threads, 3) factorize(const __grid_constant__ 
     ptx::commit_copies();
   }
 
+  const float rate = p.gate ? expf(p.gate.a_log[head]) : 0;
   Rows rows;
 #pragma unroll 1
   for (int s = 0; s < D / slab; ++s) {
     ptx::wait_for_groups<D / slab - 1>();
     ptx::commit_copies();  // an empty group, so that the same count serves each slab
     __syncwarp();
+    if (p.gate) apply_gate(p.gate, rate, shared.inputs.g[s], real);
     Token t[2];
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
@@ -284,8 +315,8 @@ __global__ void __launch_bounds__(threads, 3) factorize(const __grid_constant__ 
 template <int D>
 void make_factors(Stream stream, const KdaArguments<D>& a, const KdaTensors& t) {
   launch(factorize<D>, {a.items(), threads, sizeof(Memory<D>)}, stream,
-         {a, heads_of<const BFloat16>(t.q), heads_of<const BFloat16>(t.k), heads_of<const float>(t.g),
-          t.beta.data<BFloat16>()});
+         {a, heads_of<const BFloat16>(t.q), heads_of<const BFloat16>(t.k),
+          t.gate ? Heads<const float>() : heads_of<const float>(t.g), t.beta.data<BFloat16>(), t.gate});
 }
 
 template void make_factors(Stream, const KdaArguments<64>&, const KdaTensors&);

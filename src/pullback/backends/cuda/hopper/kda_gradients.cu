@@ -14,7 +14,7 @@
 // The kernel works on transposes: a warp takes 16 channels of all 64 tokens. The sums over tokens are then products
 // whose left operand is made in registers, and the warps share only P and Z. The dense products run first, on wgmma;
 // the next chunk's operands for them arrive while the levels run, on mma.sync, which can skip the empty blocks.
-#include <pullback/backends/cuda/hopper/kda.cuh>
+#include <pullback/backends/cuda/hopper/kda_gate_passes.cuh>
 
 namespace pb::cuda::hopper {
 namespace {
@@ -31,11 +31,16 @@ template <int D>
 struct Parameters {
   KdaArguments<D> a;
   TileMap<chunk_size, D> q, k, v, d_o;
-  TileMap<chunk_size, 2 * D> g;
+  union Decays {
+    TileMap<chunk_size, 2 * D> g;
+    TileMap<chunk_size, D> x;  ///< With a gate.
+  } decays;
   Heads<BFloat16> dq, dk;
   Heads<float> dg;
   BFloat16* dbeta;
   bool starts_empty;
+  Gate gate;
+  GateGradients gate_gradients;
 };
 
 template <int D>
@@ -441,10 +446,10 @@ __global__ void __launch_bounds__(2 * D, 128 / D) differentiate(const __grid_con
     load(shared.d_o, p.d_o, item.place(), shared.dense_loaded);
   };
   const auto fetch_rest = [&](const Item& item) {
-    shared.rest_loaded.arrive_expecting(2 * sizeof(shared.q) + sizeof(shared.g));
+    shared.rest_loaded.arrive_expecting(2 * sizeof(shared.q) + (p.gate ? 0 : sizeof(shared.g)));
     load(shared.q, p.q, item.place(a.group), shared.rest_loaded);
     load(shared.k, p.k, item.place(a.group), shared.rest_loaded);
-    load(shared.g, p.g, item.place(), shared.rest_loaded);
+    if (!p.gate) load(shared.g, p.decays.g, item.place(), shared.rest_loaded);
   };
   const auto on_one_thread = [&](auto f) {
     if (warp_index() == 0 && elect_lane()) f();
@@ -461,10 +466,13 @@ __global__ void __launch_bounds__(2 * D, 128 / D) differentiate(const __grid_con
     const int count = item.chunk.count;
     __syncthreads();
     on_one_thread([&] { fetch_rest(item); });
+    GatePass<D> before{};  // left unset, its registers would stay live round the loop
+    if (p.gate) before.fetch(p.gate, item.chunk, item.head);
     shared.dense_loaded.wait(n);
     if (count < chunk_size) clear_rows<threads>(count, shared.v, shared.d_o);
     Channels<D> channels(shared, a.scale);
     channels.multiply(a.factors[item.index].beta);
+    if (p.gate) before.write_g(p.gate, shared.g);
     __syncthreads();
     on_one_thread([&] {
       const Item next = Item::find(a, item.index + gridDim.x);
@@ -472,7 +480,7 @@ __global__ void __launch_bounds__(2 * D, 128 / D) differentiate(const __grid_con
       fetch_dense(next);
       prefetch(p.q, next.place(a.group));
       prefetch(p.k, next.place(a.group));
-      prefetch(p.g, next.place());
+      p.gate ? prefetch(p.decays.x, next.place()) : prefetch(p.decays.g, next.place());
     });
 
     shared.rest_loaded.wait(n);
@@ -486,6 +494,8 @@ __global__ void __launch_bounds__(2 * D, 128 / D) differentiate(const __grid_con
     publish_stores();
     __syncthreads();
 
+    GatePass<D> after{};
+    if (p.gate) after.fetch(p.gate, chunk, item.head);
     const auto write = [&]<class T>(const Heads<T>& to, auto& tile) {
       if (!to.data) return;
       auto* first = reinterpret_cast<BFloat16*>(to.at(chunk.batch, chunk.first, item.head));
@@ -501,6 +511,7 @@ __global__ void __launch_bounds__(2 * D, 128 / D) differentiate(const __grid_con
       p.dbeta[(Index{chunk.batch} * a.chunks.tokens + chunk.first + token) * a.heads + item.head] =
           convert<BFloat16>(sum);
     }
+    if (p.gate) after.pull_back(p.gate, p.gate_gradients, shared.g, chunk, item.head, item.index);
     item = Item::find(a, item.index + gridDim.x);
   }
 }
@@ -510,18 +521,21 @@ __global__ void __launch_bounds__(2 * D, 128 / D) differentiate(const __grid_con
 template <int D>
 void make_gradients(Stream stream, const KdaArguments<D>& a, const KdaTensors& t) {
   static_assert(sizeof(Memory<D>) * (128 / D) <= 226 << 10, "more shared memory than a processor has");
+  using Decays = typename Parameters<D>::Decays;
   launch(differentiate<D>, {std::min<Index>(a.items(), sm_count() * (128 / D)), 2 * D, sizeof(Memory<D>)}, stream,
          {a,
           {t.q},
           {t.k},
           {t.v},
           {t.d_o},
-          {t.g},
+          t.gate ? Decays{.x = t.g} : Decays{.g = t.g},
           heads_of<BFloat16>(t.dq),
           heads_of<BFloat16>(t.dk),
-          heads_of<float>(t.dg),
+          t.gate ? Heads<float>() : heads_of<float>(t.dg),
           t.dbeta.data<BFloat16>(),
-          t.starts_empty});
+          t.starts_empty,
+          t.gate,
+          {t.gate ? heads_of<BFloat16>(t.dg) : Heads<BFloat16>(), t.dlogs.data<float>(), t.dbiases.data<float>()}});
 }
 
 template void make_gradients(Stream, const KdaArguments<64>&, const KdaTensors&);
