@@ -1,7 +1,6 @@
 #include <pullback/backends/cuda/gemm.h>
 #include <pullback/backends/cuda/sum.h>
 #include <pullback/ops/cross_entropy.h>
-#include <pullback/backends/cuda/prefetch.cuh>
 #include <pullback/backends/cuda/two_pass.cuh>
 
 namespace pb::ops {
@@ -35,7 +34,7 @@ __global__ void __launch_bounds__(counting_threads) count_targets(Targets target
 /// Each row's term of the mean loss, and `*cotangent` (or 1) times its gradient, unless `dlogits` is null. A
 /// row of `dlogits` may start where that row of `logits` does.
 template <class Z, class T, int N>
-__global__ void __launch_bounds__(two_pass_threads)
+__global__ void __launch_bounds__(two_pass_threads, 2)
     cross_entropy_rows(TwoPass<Pack<Z, N>> passes, Targets targets, const Z* logits, Index stride, float* losses,
                        const float* cotangent, T* dlogits, Index dstride) {
   const Index row = passes.row(), target = passes.live() ? targets.classes[row] : -1;
@@ -44,7 +43,6 @@ __global__ void __launch_bounds__(two_pass_threads)
   const float picked = owns_target ? convert<float>(z[target]) : 0, share = *targets.share;
   const auto load = [&](Index pack) { return Pack<Z, N>::load(z + pack * N); };
   const Normalizer n = Normalizer::of(passes, load);
-  passes.look_ahead([&](Index next, Index pack) { prefetch(logits + next * stride + pack * N); });
   if (owns_target) losses[row] = (logf(n.total) + (n.top - picked)) * share;
   if (!counts && passes.live() && passes.owns(0)) losses[row] = 0;
   if (!dlogits) return;

@@ -7,7 +7,7 @@ namespace {
 using namespace cuda;
 
 template <class T, int N>
-__global__ void __launch_bounds__(two_pass_threads)
+__global__ void __launch_bounds__(two_pass_threads, 2)
     softmax_forward(TwoPass<Pack<T, N>> passes, Index cols, bool logarithm, const T* x, T* y) {
   const Index start = passes.row() * cols;
   const auto load = [&](Index pack) { return Pack<T, N>::load(x + start + pack * N); };
@@ -28,7 +28,7 @@ struct WithCotangent {
 /// With probabilities p: dx = p (g - sum(g p)), or for the logarithm, g - p sum(g). Rounded p no longer sum to 1, which
 /// would swamp the gradient of a confident row, so both sums are divided by that of p.
 template <class T, int N>
-__global__ void __launch_bounds__(two_pass_threads)
+__global__ void __launch_bounds__(two_pass_threads, 2)
     softmax_backward(TwoPass<WithCotangent<T, N>> passes, Index cols, bool logarithm, const T* y, const T* dy, T* dx) {
   using Item = WithCotangent<T, N>;
   const Index start = passes.row() * cols;

@@ -1,6 +1,6 @@
 // The skeleton of softmax and the losses: a team passes over its row to reduce it, and again to write the result. Their
-// rows are as long as a vocabulary, so it is shared memory that keeps them in between (on Hopper, up to 57,344 fp32).
-// The rest of a longer row is read twice.
+// rows are as long as a vocabulary, so it is shared memory that keeps them in between. A block takes at most half of
+// it (on Hopper, 28,672 fp32), so that one can read while another writes. The rest of a longer row is read twice.
 #pragma once
 
 #include <pullback/backends/cuda/fast_math.cuh>
@@ -11,7 +11,7 @@
 
 namespace pb::cuda {
 
-inline constexpr int two_pass_threads = 1024;
+inline constexpr int two_pass_threads = 512;
 
 /// `Item` is what a thread loads at once: a pack, or one from each of several tensors.
 template <class Item>
@@ -20,8 +20,7 @@ class TwoPass {
   /// For `rows` rows of `items` items.
   TwoPass(Index rows, Index items) : team(Team::for_row(items, 8, two_pass_threads)), rows_(rows), items_(items) {
     steps_ = ceil_div(items, team.size);
-    slots_ = static_cast<int>(std::min<Index>(steps_, (shared_memory_limit() - static_bytes) / slot_bytes()));
-    if (slots_ == steps_ && 2 * slots_ * slot_bytes() > shared_memory_limit()) rows_ahead_ = sm_count();
+    slots_ = static_cast<int>(std::min<Index>(steps_, (shared_memory_limit() / 2 - static_bytes) / slot_bytes()));
   }
 
   Grid grid() const {
@@ -52,14 +51,6 @@ class TwoPass {
 #pragma unroll 2
     for (int step = 0; step < own_slots; ++step) use(item_at(step), Item(kept(step)));
     stream<true>(slots_, load, [&](Index step, const Item& item) { use(item_at(step), item); });
-  }
-
-  /// A row that fills shared memory has its multiprocessor to itself, and memory would idle between its passes. This
-  /// calls `fetch(row, item)` for this thread's items of the row that will probably come next there.
-  template <class Fetch>
-  __device__ void look_ahead(Fetch fetch) const {
-    if (rows_ahead_ == 0 || row() + rows_ahead_ >= rows_) return;
-    for (Index item = 2 * team.rank(); item < items_; item += 2 * team.size) fetch(row() + rows_ahead_, item);
   }
 
   Team team;
@@ -105,7 +96,7 @@ class TwoPass {
   }
 
   Index rows_, items_, steps_;
-  int slots_, rows_ahead_ = 0;
+  int slots_;
 };
 
 /// total = sum(exp(z - top)), where top = max(z), built in one pass (Milakov and Gimelshein, "Online normalizer
