@@ -2,8 +2,8 @@
 #include <pullback/backends/cuda/mosaic.h>
 
 #include <bit>
-#include <pullback/backends/cuda/launch.cuh>
 #include <pullback/backends/cuda/nf4.cuh>
+#include <pullback/backends/cuda/overlap.cuh>
 
 namespace pb::cuda {
 namespace {
@@ -13,9 +13,12 @@ constexpr int threads = 256, packs_per_thread = 4, most_pieces = 16;
 struct Pieces {
   Mosaic::Piece at[most_pieces];
   int count;
+  bool beside;
 };
 
 __global__ void __launch_bounds__(threads) write_pieces(const __grid_constant__ Pieces pieces) {
+  if (!pieces.beside) await_previous();
+  admit_next();
   int index = 0;
   while (index + 1 < pieces.count && pieces.at[index + 1].first_block <= blockIdx.x) ++index;
   const Mosaic::Piece& piece = pieces.at[index];
@@ -47,6 +50,7 @@ __global__ void __launch_bounds__(threads) write_pieces(const __grid_constant__ 
     BFloat16* to = piece.to + (first_row + row) * piece.stride + Index{8} * (pack - row * piece.row_packs);
     if (start + p * threads + threadIdx.x < piece.packs) store_whole(to, packs[p]);
   }
+  if (blockIdx.x == gridDim.x - 1) await_previous();
 }
 
 }  // namespace
@@ -61,15 +65,15 @@ void Mosaic::add(const Tensor& to, const void* from, const float* absmax, int bl
                      static_cast<unsigned>(to.cols() / 8), block_bits});
 }
 
-void Mosaic::write(Stream stream) const {
+void Mosaic::write(Stream stream, bool beside) const {
   for (auto next = pieces_.begin(); next != pieces_.end();) {
-    Pieces some{};
+    Pieces some{.beside = beside};
     Index blocks = 0;
     for (; next != pieces_.end() && some.count < most_pieces; ++next) {
       (some.at[some.count++] = *next).first_block = blocks;
       blocks += ceil_div(next->packs, packs_per_thread * threads);
     }
-    launch(write_pieces, {blocks, threads}, stream, some);
+    launch_early(write_pieces, {blocks, threads}, stream, some);
   }
 }
 

@@ -14,7 +14,9 @@ class Mosaic {
   void decode(const Tensor& to, const Tensor& packed, const Tensor& absmax, Index block_size);
   void clear(const Tensor& to) { add(to, nullptr); }
 
-  void write(Stream stream) const;
+  /// With `beside`, it overlaps the kernel ahead, which must touch no target and write no source, and must call
+  /// `await_previous` before `admit_next`.
+  void write(Stream stream, bool beside = false) const;
 
   struct Piece {
     BFloat16* to;

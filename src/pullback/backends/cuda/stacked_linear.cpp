@@ -3,8 +3,8 @@
 //   y = [a | s a A^T] [W | B]^T         da = [g | s g B] [W ; A]
 //
 // So an adapter only widens the one large product, and adds no pass over its result. The right operands are decoded or
-// copied into a workspace, and `thin_products` makes the left ones. All is on one stream: a large product takes every
-// register of the card, so decoding cannot run beside it.
+// copied into a workspace, and `thin_products` makes the left ones. It is beside those thin products that the
+// decoding runs: a large product takes every register of the card.
 #include <pullback/backends/cuda/gemm.h>
 #include <pullback/backends/cuda/mosaic.h>
 #include <pullback/backends/cuda/thin_products.h>
@@ -54,8 +54,7 @@ class Stack {
                           layer.ranks(op_.low_rank, 1), scale()});
     }
     if (op_.gated && r_ == 0) products.push_back({0, k_});
-    mosaic.write(stream_);
-    cuda::thin_products(stream_, {x_, op_.gated, a.narrowed(1, 0, k_)}, products);
+    cuda::thin_products(stream_, {x_, op_.gated, a.narrowed(1, 0, k_)}, products, mosaic);
     gemm(stream_, op_.y.as_matrix(), a, w.transposed(), {.bias = bias.defined() ? bias.reshaped({n_}) : bias});
   }
 
@@ -85,8 +84,7 @@ class Stack {
                         gradient(b).transposed()});
       with_a.push_back({.count = k_, .left = layer.ranks(h, 1), .by_cols = gradient(a)});
     }
-    mosaic.write(stream_);
-    cuda::thin_products(stream_, {.x = g, .copy = widens ? wide.narrowed(1, 0, n_) : Tensor()}, with_g);
+    cuda::thin_products(stream_, {.x = g, .copy = widens ? wide.narrowed(1, 0, n_) : Tensor()}, with_g, mosaic);
 
     Tensor dx = wants_da ? empty({g.rows(), k_}, g.options()) : Tensor();
     if (widens) {

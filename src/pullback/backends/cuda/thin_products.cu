@@ -2,8 +2,8 @@
 // its own in shared memory, 16 rows at a time. Blocks leave partial sums, and a second kernel adds them.
 #include <pullback/backends/cuda/thin_products.h>
 
-#include <pullback/backends/cuda/launch.cuh>
 #include <pullback/backends/cuda/logistic.cuh>
+#include <pullback/backends/cuda/overlap.cuh>
 #include <pullback/backends/cuda/tile.cuh>
 
 namespace pb::cuda {
@@ -71,6 +71,8 @@ template <int Arrays>
 __global__ void make_only(const __grid_constant__ Plan p) {
   const Index pack = thread_index(), row_packs = p.cols / 8;
   const int row = static_cast<int>(pack / row_packs), col = static_cast<int>(pack % row_packs * 8);
+  await_previous();
+  admit_next();
   if (row >= p.rows) return;
   Eight in[Arrays];
 #pragma unroll
@@ -120,6 +122,8 @@ __global__ void __launch_bounds__(threads, 2) sweep(const __grid_constant__ Plan
     }
     ptx::commit_copies();
   };
+  await_previous();
+  admit_next();
 #pragma unroll
   for (int slot = 0; slot < steps; ++slot) enqueue(first + 16 * slot, slot);
 
@@ -217,6 +221,8 @@ __global__ void __launch_bounds__(threads) add_partial_sums(const __grid_constan
   const float* parts = of_rows ? job.row_sums : job.col_sums;
   const int count = of_rows ? job.tiles : at < col_results ? p.slabs : 0, own = threadIdx.x % 32 / 8;
 
+  admit_next();
+  await_previous();
   Pack<float, 4> total{};
 #pragma unroll 8
   for (int part = own; part < count; part += 4) {
@@ -277,15 +283,16 @@ std::pair<void (*)(Plan), int> kernel_for(const ThinSource& source, bool by_rows
           sizeof(Queue<plain>)};
 }
 
-void run(Stream stream, const ThinSource& source, std::span<const Job> jobs) {
+void run(Stream stream, const ThinSource& source, std::span<const Job> jobs, const Mosaic& meanwhile) {
   const Index rows = source.x.rows();
   const bool by_rows = jobs[0].right.data != nullptr, by_cols = jobs[0].left.data != nullptr;
   Plan plan{lines_of(source.x),         lines_of(source.copy),
             lines_of(source.cotangent), lines_of(source.gradient),
             static_cast<int>(rows),     static_cast<int>(source.x.cols() / (source.gated ? 2 : 1))};
   if (!by_rows && !by_cols) {
-    return launch(source.cotangent.defined() ? make_only<gated_vjp> : make_only<gated>, per_item(rows * plan.cols / 8),
-                  stream, plan);
+    launch_early(source.cotangent.defined() ? make_only<gated_vjp> : make_only<gated>, per_item(rows * plan.cols / 8),
+                 stream, plan);
+    return meanwhile.write(stream, rows > 0);
   }
   for (const Job& job : jobs) plan.tiles += (plan.jobs[plan.job_count++] = job).tiles;
   // One wave of blocks; but a slab's sums over its rows must stay small beside those rows.
@@ -304,16 +311,20 @@ void run(Stream stream, const ThinSource& source, std::span<const Job> jobs) {
     most_results = std::max(most_results, ranks * ((by_rows ? rows : 0) + (by_cols ? job.count : 0)));
   }
   const auto [kernel, queue_bytes] = kernel_for(source, by_rows, by_cols);
-  launch(kernel, {Index{plan.slabs} * plan.tiles, threads, queue_bytes}, stream, plan);
-  launch(add_partial_sums, {ceil_div(most_results, threads) * plan.job_count, threads}, stream, plan);
+  launch_early(kernel, {Index{plan.slabs} * plan.tiles, threads, queue_bytes}, stream, plan);
+  meanwhile.write(stream, rows > 0);
+  launch_early(add_partial_sums, {ceil_div(most_results, threads) * plan.job_count, threads}, stream, plan);
 }
 
 }  // namespace
 
-void thin_products(Stream stream, const ThinSource& source, std::span<const ThinProducts> all) {
+void thin_products(Stream stream, const ThinSource& source, std::span<const ThinProducts> all,
+                   const Mosaic& meanwhile) {
   const std::vector<Job> jobs = jobs_of(all);
+  if (jobs.empty()) meanwhile.write(stream);
   for (std::size_t first = 0; first < jobs.size(); first += most_jobs) {
-    run(stream, source, std::span(jobs).subspan(first, std::min<std::size_t>(most_jobs, jobs.size() - first)));
+    run(stream, source, std::span(jobs).subspan(first, std::min<std::size_t>(most_jobs, jobs.size() - first)),
+        first == 0 ? meanwhile : Mosaic());
   }
 }
 

@@ -1,8 +1,7 @@
 // LoRA's products with a large bf16 matrix G, in the one pass over memory that also copies or computes G.
 #pragma once
 
-#include <pullback/backends/cuda/runtime.h>
-#include <pullback/core/tensor.h>
+#include <pullback/backends/cuda/mosaic.h>
 
 namespace pb::cuda {
 
@@ -27,7 +26,9 @@ struct ThinProducts {
 };
 
 /// The items of `all` have the same products, and either the same columns, or columns that follow one another. Together
-/// they cover G. Sums are in fp32, in a fixed order.
-void thin_products(Stream stream, const ThinSource& source, std::span<const ThinProducts> all);
+/// they cover G. Sums are in fp32, in a fixed order. `meanwhile` is written during the pass, and shares no target with
+/// it.
+void thin_products(Stream stream, const ThinSource& source, std::span<const ThinProducts> all,
+                   const Mosaic& meanwhile = {});
 
 }  // namespace pb::cuda
