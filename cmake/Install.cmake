@@ -62,7 +62,7 @@ install(FILES README.md LICENSE DESTINATION ${CMAKE_INSTALL_DATAROOTDIR}/doc/pul
 set(package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/pullback)
 set(generated ${PROJECT_BINARY_DIR}/cmake)
 configure_file(cmake/pullbackConfig.cmake.in ${generated}/pullbackConfig.cmake @ONLY)
-write_basic_package_version_file(${generated}/pullbackConfigVersion.cmake COMPATIBILITY SameMinorVersion)
+write_basic_package_version_file(${generated}/pullbackConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
 install(EXPORT pullback NAMESPACE pullback:: FILE pullbackTargets.cmake DESTINATION ${package_dir})
 install(FILES ${generated}/pullbackConfig.cmake ${generated}/pullbackConfigVersion.cmake cmake/PullbackOps.cmake
               cmake/PullbackFindOps.cmake DESTINATION ${package_dir})
