@@ -15,7 +15,8 @@ namespace {
 
 constexpr Index most_workspace = Index{32} << 20;  // what NVIDIA recommends for Hopper
 constexpr Index best_alignment = 256;
-constexpr Index largest_batch = 1 << 15;  // some kernels put the batch on a grid axis that stops at 65,535
+// Some kernels put the batch, or tiles of as few as 8 rows, on a grid axis that stops at 65,535.
+constexpr Index largest_batch = 1 << 15, most_rows = 1 << 18;
 
 constexpr int most_entrants = 8;
 constexpr Index calls_before_race = 1024;  // a race is about 50 runs
@@ -50,7 +51,7 @@ struct Problem {
   Stored a, b, c;
   std::int32_t batch;
   cublasComputeType_t compute;
-  cublasLtEpilogue_t epilogue;
+  std::uint32_t bias_alignment;  // 0 with no bias. The heuristic takes it from the pointer that it is shown.
   bool accumulate;
   auto operator<=>(const Problem&) const = default;
 };
@@ -62,18 +63,23 @@ Index row_distance(const Tensor& x) {
   return x.stride(1) >= x.size(2) ? x.stride(1) : 0;
 }
 
+/// Of x's address, and of any number of steps of that many bytes from it.
+std::uint32_t alignment_of(const Tensor& x, Index step = 0) {
+  const auto address = reinterpret_cast<std::uintptr_t>(x.address());
+  return 1U << std::countr_zero(address | static_cast<std::uintptr_t>(step | best_alignment));
+}
+
 Stored stored(const Tensor& x) {
   const bool row_major = row_distance(x) != 0;
   const Tensor rows = row_major ? x : x.transposed();
   const Index leading = row_distance(rows), batch_stride = x.size(0) > 1 ? x.stride(0) : 0;
-  const auto steps = static_cast<std::uintptr_t>(((leading | batch_stride) * size_of(x.dtype())) | best_alignment);
   return {.rows = rows.size(2),
           .cols = rows.size(1),
           .leading = leading,
           .batch_stride = batch_stride,
           .type = x.dtype() == DType::bf16 ? CUDA_R_16BF : CUDA_R_32F,
           .operation = row_major ? CUBLAS_OP_N : CUBLAS_OP_T,
-          .alignment = 1U << std::countr_zero(reinterpret_cast<std::uintptr_t>(x.address()) | steps)};
+          .alignment = alignment_of(x, (leading | batch_stride) * size_of(x.dtype()))};
 }
 
 /// [batch, rows, cols] with one contiguous matrix axis: a view if there is one.
@@ -88,7 +94,7 @@ struct Descriptors : Pinned {
     check_blas(cublasLtMatmulDescInit(&matmul, problem.compute, CUDA_R_32F));
     set(CUBLASLT_MATMUL_DESC_TRANSA, problem.b.operation);
     set(CUBLASLT_MATMUL_DESC_TRANSB, problem.a.operation);
-    set(CUBLASLT_MATMUL_DESC_EPILOGUE, problem.epilogue);
+    set(CUBLASLT_MATMUL_DESC_EPILOGUE, bias != nullptr ? CUBLASLT_EPILOGUE_BIAS : CUBLASLT_EPILOGUE_DEFAULT);
     if (bias != nullptr) set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, bias);
     describe(a, problem.a, problem.batch);
     describe(b, problem.b, problem.batch);
@@ -250,7 +256,7 @@ bool try_multiply(Stream stream, const Tensor& c, const Tensor& a, const Tensor&
                         stored(c),
                         static_cast<std::int32_t>(c.size(0)),
                         a.dtype() == DType::fp32 && tf32_allowed() ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F,
-                        bias != nullptr ? CUBLASLT_EPILOGUE_BIAS : CUBLASLT_EPILOGUE_DEFAULT,
+                        bias != nullptr ? alignment_of(options.bias) : 0,
                         options.accumulate};
   Descriptors d(problem, bias);
   const Product product{stream, problem, d, c, a, b, static_cast<float>(options.scale)};
@@ -270,6 +276,20 @@ void start_from_bias(const Tensor& c, const GemmOptions& options) {
   device.copy(c, terms[0]);
 }
 
+/// All three are batches.
+void multiply(Stream stream, const Tensor& c, const Tensor& a, const Tensor& b, const GemmOptions& options) {
+  if (try_multiply(stream, c, a, b, options)) return;
+  // The bias epilogue does not exist for every alignment, but the plain product does.
+  start_from_bias(c, options);
+  require(try_multiply(stream, c, a.copy(), b.copy(), {.accumulate = true, .scale = options.scale}),
+          "cuBLASLt has no kernel for the product of ", a, " and ", b);
+}
+
+/// Up to `most` items of an axis, from `first`.
+Tensor part(const Tensor& x, int axis, Index first, Index most) {
+  return x.size(axis) <= most ? x : x.narrowed(axis, first, std::min(most, x.size(axis) - first));
+}
+
 }  // namespace
 
 void gemm(Stream stream, const Buffer& c, const Tensor& a, const Tensor& b, const GemmOptions& options) {
@@ -277,13 +297,11 @@ void gemm(Stream stream, const Buffer& c, const Tensor& a, const Tensor& b, cons
   if (a.cols() == 0) return start_from_bias(c, options);
   const Tensor all_c = as_batch(c), all_a = as_batch(a), all_b = as_batch(b);
   for (Index first = 0; first < all_c.size(0); first += largest_batch) {
-    const auto part = [&](const Tensor& x) { return x.narrowed(0, first, std::min(largest_batch, x.size(0) - first)); };
-    if (try_multiply(stream, part(all_c), part(all_a), part(all_b), options)) continue;
-    // The bias epilogue does not exist for every alignment, but the plain product does.
-    start_from_bias(part(all_c), options);
-    require(try_multiply(stream, part(all_c), part(all_a).copy(), part(all_b).copy(),
-                         {.accumulate = true, .scale = options.scale}),
-            "cuBLASLt has no kernel for the product of ", a, " and ", b);
+    const auto batch = [&](const Tensor& x) { return part(x, 0, first, largest_batch); };
+    for (Index top = 0; top < all_c.size(1); top += most_rows) {
+      const auto rows = [&](const Tensor& x) { return part(batch(x), 1, top, most_rows); };
+      multiply(stream, rows(all_c), rows(all_a), batch(all_b), options);
+    }
   }
 }
 
