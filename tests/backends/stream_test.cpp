@@ -114,6 +114,16 @@ GPU_TEST_CASE("any number of streams can be lent in turn, the default one too") 
   CHECK(total.item() == 200);
 }
 
+GPU_TEST_CASE("a stream that the host is capturing cannot be lent, and its capture survives") {
+  const HostStream lent;
+  synchronize(Device::cuda);
+  cudaGraph_t graph = nullptr;
+  REQUIRE(cudaStreamBeginCapture(lent.handle, cudaStreamCaptureModeGlobal) == cudaSuccess);
+  CHECK_ERROR(StreamScope(lent.handle), "StreamScope", "being captured");
+  CHECK(cudaStreamEndCapture(lent.handle, &graph) == cudaSuccess);
+  cudaGraphDestroy(graph);
+}
+
 GPU_TEST_CASE("the memory limit covers the cache") {
   constexpr Index mib = 1 << 20;
   const auto cached = [] { return backend(Device::cuda).allocator()->cached_bytes(); };

@@ -14,7 +14,7 @@ namespace pb {
 
 class Tensor;
 
-/// A process uses one GPU: the first that `CUDA_VISIBLE_DEVICES` leaves it.
+/// A process uses one GPU: the one that is current when it first needs one.
 enum class Device : std::uint8_t { cpu, cuda };
 constexpr auto names_of(Device /*tag*/) { return std::array{"cpu", "cuda"}; }
 

@@ -1,3 +1,4 @@
+#include <pullback/core/capability.h>
 #include <pullback/core/capture.h>
 #include <pullback/core/settings.h>
 
@@ -45,9 +46,8 @@ KernelPath kernel_limit() { return limit(); }
 void set_kernel_limit(KernelPath path) { limit() = path; }
 
 bool use_path(KernelPath path) {
-  // Hopper's instructions exist on sm_90 alone, not on later cards.
-  if (path > kernel_limit() || (path == KernelPath::sm90 && backend(Device::cuda).info().capability != 90))
-    return false;
+  if (path > kernel_limit()) return false;
+  if (path > KernelPath::sm80 && path > detail::best_path(backend(Device::cuda).info().capability)) return false;
   path_used = std::max(path_used, path);
   return true;
 }

@@ -26,7 +26,7 @@ class CudaBackend final : public Backend {
     check(cudaGetDevice(&index), "opening the GPU");
     check(cudaGetDeviceProperties(&card, index), "opening the GPU");
     require<InputError>(card.major >= 8, "cuda:", index, " is sm_", card.major, card.minor,
-                        ", and pullback needs sm_80 or later");
+                        ", and pullback needs sm_80 or later\n  choose another with CUDA_VISIBLE_DEVICES");
     info_ = {card.name, card.multiProcessorCount, card.major * 10 + card.minor, static_cast<Index>(card.totalGlobalMem),
              card.l2CacheSize};
     check(cudaMalloc(reinterpret_cast<void**>(&claimed_), sizeof(int)), "opening the GPU");
@@ -39,12 +39,16 @@ class CudaBackend final : public Backend {
 
   const DeviceInfo& info() const override { return info_; }
   std::shared_ptr<Allocator> allocator() override { return lanes_.allocator(); }
-  Stream stream() override { return is_capturing() ? detail::capturing_stream() : eager_stream(); }
+  Stream stream() override {
+    require_opened_gpu();
+    return is_capturing() ? detail::capturing_stream() : eager_stream();
+  }
   std::shared_ptr<CachingAllocator> new_cache() { return lanes_.new_cache(); }
   void release_cache() override { lanes_.release_cache(); }
 
   int open_lane(Stream lent) override {
     refuse_in_capture("open a StreamScope", "replay the graph inside the scope");
+    require_opened_gpu();
     return lanes_.open(lent);
   }
   void close_lane(int lane, int next) noexcept override { lanes_.close(lane, next); }
@@ -158,6 +162,14 @@ CudaBackend& instance() {
 }  // namespace
 
 std::optional<int> opened_gpu() { return gpu < 0 ? std::nullopt : std::optional(gpu.load()); }
+
+void require_opened_gpu() {
+  int current = 0;
+  check(cudaGetDevice(&current), "finding the current GPU");
+  const int opened = opened_gpu().value_or(current);
+  require(current == opened, "this thread's current GPU is cuda:", current, ", but pullback uses cuda:", opened,
+          " in this process\n  call cudaSetDevice on each thread, or set CUDA_VISIBLE_DEVICES");
+}
 
 Fault fault(const char* message) { return instance().fault(message); }
 

@@ -58,12 +58,7 @@ void GuestStream::leave() noexcept {
 
 const GuestStream* GuestStream::current() { return innermost; }
 
-// The question fails on the default stream while a stream that it waits for is captured.
-bool GuestStream::is_captured() const {
-  cudaStreamCaptureStatus status{};
-  if (cudaStreamIsCapturing(stream_, &status) == cudaSuccess) return status != cudaStreamCaptureStatusNone;
-  return cudaGetLastError() == cudaErrorStreamCaptureImplicit;
-}
+bool GuestStream::is_captured() const { return cuda::is_captured(stream_); }
 
 // A new stream may get a destroyed one's handle, but never its id. Nothing tells us of the destruction, so only the
 // caches of the streams that were used last are kept; the others go with their last tensor.

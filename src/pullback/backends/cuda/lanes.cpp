@@ -11,6 +11,7 @@ namespace {
 class DriverAllocator final : public Allocator {
  public:
   void* allocate(Index bytes) override {
+    require_opened_gpu();
     void* data = nullptr;
     const cudaError_t status = (held_ += bytes) > memory_limit(Device::cuda)
                                    ? cudaErrorMemoryAllocation
@@ -49,6 +50,13 @@ class DriverAllocator final : public Allocator {
 
 }  // namespace
 
+// The question fails on the default stream while a stream that it waits for is captured.
+bool is_captured(Stream stream) {
+  cudaStreamCaptureStatus status{};
+  if (cudaStreamIsCapturing(stream, &status) == cudaSuccess) return status != cudaStreamCaptureStatusNone;
+  return cudaGetLastError() == cudaErrorStreamCaptureImplicit;
+}
+
 bool is_recorded() {
   const detail::GuestStream* guest = detail::GuestStream::current();
   return is_capturing() || (guest != nullptr && guest->is_captured());
@@ -56,7 +64,10 @@ bool is_recorded() {
 
 Lanes::Lanes() : driver_(std::make_shared<DriverAllocator>()) {
   const bool cached = detail::caches_gpu_memory();
-  for (Lane& lane : lanes_) lane.allocator = cached ? std::make_shared<CachingAllocator>(driver_) : driver_;
+  for (Lane& lane : lanes_) {
+    lane.allocator = cached ? std::make_shared<CachingAllocator>(driver_) : driver_;
+    check(cudaEventCreateWithFlags(&lane.drained, cudaEventDisableTiming), "opening the GPU");
+  }
   check(cudaStreamCreateWithFlags(&lanes_[0].stream, cudaStreamNonBlocking), "opening the GPU");
   check(cudaEventCreateWithFlags(&event_, cudaEventDisableTiming), "opening the GPU");
   lanes_[0].scopes = 1;
@@ -71,6 +82,8 @@ cudaError_t Lanes::order(Stream earlier, Stream later) const noexcept {
 int Lanes::open(Stream stream) {
   require(stream != cudaStreamPerThread,
           "StreamScope: cudaStreamPerThread names another stream on each thread; create a stream");
+  // Joining a stream outside its capture would ruin the capture.
+  require(!is_captured(stream), "StreamScope: the stream is being captured\n  record the work with pb::Graph instead");
   const std::lock_guard lock(mutex_);
   auto* lane = std::ranges::find_if(lanes_, [&](const Lane& l) { return l.scopes > 0 && l.stream == stream; });
   if (lane == lanes_.end()) lane = std::ranges::find(lanes_, 0, &Lane::scopes);
@@ -96,15 +109,13 @@ void Lanes::wait_for(int lane, std::uint64_t others) noexcept {
   }
 }
 
+// If another thread records the event meanwhile, that is only a later point in the same lane.
 void Lanes::drain(int lane) noexcept {
-  cudaEvent_t done = nullptr;
-  if (cudaEventCreateWithFlags(&done, cudaEventDisableTiming) != cudaSuccess) return;
   {
     const std::lock_guard lock(mutex_);
-    cudaEventRecord(done, stream_of(lane));
+    cudaEventRecord(at(lane).drained, stream_of(lane));
   }
-  cudaEventSynchronize(done);
-  cudaEventDestroy(done);
+  cudaEventSynchronize(at(lane).drained);
 }
 
 void Lanes::release_cache() {

@@ -18,7 +18,11 @@ namespace pb::cuda {
 
 /// The index of the process's GPU: the one that was current when the backend opened, if it has.
 std::optional<int> opened_gpu();
+/// Throws if another GPU is current. CUDA allocates and launches on the current one, and a new thread starts on GPU 0.
+void require_opened_gpu();
 
+/// Whether work queued on `stream` would join, or ruin, a capture.
+bool is_captured(Stream stream);
 /// Whether this thread's work is being captured, by a `Graph` or by the host on a `GuestStream`.
 bool is_recorded();
 
@@ -45,6 +49,7 @@ class Lanes {
     Stream stream = nullptr;
     std::shared_ptr<Allocator> allocator;
     int scopes = 0;
+    cudaEvent_t drained = nullptr;  // made beforehand, since a thread that frees a tensor may be on another GPU
   };
 
   const Lane& at(int lane) const { return lanes_[static_cast<std::size_t>(lane)]; }

@@ -30,8 +30,10 @@ void require_own_gpus(Mpi& mpi) {
   using Uuid = std::array<Index, 2>;
   std::vector<Uuid> gpus(mpi.size());
   if (has_cuda()) {
+    int gpu = 0;
     cudaDeviceProp card{};
-    cuda::check(cudaGetDeviceProperties(&card, 0), "identifying the GPU");
+    cuda::check(cudaGetDevice(&gpu), "finding the current GPU");
+    cuda::check(cudaGetDeviceProperties(&card, gpu), "identifying the GPU");
     std::memcpy(gpus[mpi.rank()].data(), &card.uuid, sizeof(Uuid));
   }
   const Tensor table = borrow(gpus.data(), {mpi.size(), 2}, {DType::int64});

@@ -1,9 +1,11 @@
+#include <pullback/backends/cuda/event.h>
+#include <pullback/backends/cuda/lanes.h>
 #include <pullback/backends/cuda/race.h>
-#include <pullback/backends/cuda/staging.h>
 
 #include <algorithm>
 #include <atomic>
 #include <cmath>
+#include <deque>
 #include <thread>
 
 namespace pb::cuda {
@@ -64,10 +66,7 @@ void hold(Stream stream, std::chrono::microseconds time) {
 
 bool may_race(Stream stream) {
   static const Clock::time_point start = Clock::now();
-  if (Clock::duration(ticks_spent.load()) > 10s + (Clock::now() - start) / 50) return false;
-  cudaStreamCaptureStatus status{};
-  check(cudaStreamIsCapturing(stream, &status), "asking whether the stream is being captured");
-  return status == cudaStreamCaptureStatusNone;
+  return Clock::duration(ticks_spent.load()) <= 10s + (Clock::now() - start) / 50 && !is_captured(stream);
 }
 
 std::size_t run_race(Stream stream, const Race& race) {

@@ -1,19 +1,46 @@
 #include <pullback/backends/cuda/runtime.h>
 
+#include <algorithm>
 #include <map>
 #include <mutex>
 
 namespace pb {
 namespace {
 
+// The answer is kept, and the host may yet select any GPU, so one that is new enough will do.
 std::string find_obstacle() {
-  int count = 0, major = 0, minor = 0, driver = 0;
+  int count = 0, driver = 0, newest = 0;
   if (cudaDriverGetVersion(&driver) != cudaSuccess || driver == 0) return "no NVIDIA driver is installed";
+  if (driver / 1000 < CUDART_VERSION / 1000) {
+    return text("the NVIDIA driver is for CUDA ", driver / 1000, ", and this build needs ", CUDART_VERSION / 1000);
+  }
   if (const cudaError_t status = cudaGetDeviceCount(&count); status != cudaSuccess) return cudaGetErrorString(status);
   if (count == 0) return "no GPU was found";
-  cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, 0);
-  cudaDeviceGetAttribute(&minor, cudaDevAttrComputeCapabilityMinor, 0);
-  return major < 8 ? text("the GPU is sm_", major, minor, ", and pullback needs sm_80 or later") : "";
+  for (int gpu = 0; gpu < count; ++gpu) {
+    int major = 0, minor = 0;
+    cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, gpu);
+    cudaDeviceGetAttribute(&minor, cudaDevAttrComputeCapabilityMinor, gpu);
+    newest = std::max(newest, 10 * major + minor);
+  }
+  return newest < 80 ? text("the newest GPU is sm_", newest, ", and pullback needs sm_80 or later") : "";
+}
+
+const char* remedy_for(cudaError_t status) {
+  switch (status) {
+    case cudaErrorInitializationError: return "\n  CUDA does not survive fork(): in a child, call exec first";
+    case cudaErrorNoKernelImageForDevice:
+    case cudaErrorUnsupportedPtxVersion: return "\n  build again with this GPU in CMAKE_CUDA_ARCHITECTURES";
+    case cudaErrorAssert:
+    case cudaErrorHardwareStackError:
+    case cudaErrorIllegalAddress:
+    case cudaErrorIllegalInstruction:
+    case cudaErrorInvalidAddressSpace:
+    case cudaErrorInvalidPc:
+    case cudaErrorLaunchFailure:
+    case cudaErrorLaunchTimeout:
+    case cudaErrorMisalignedAddress: return "\n  this process cannot use the GPU again; PULLBACK_DEBUG=1 shows the op";
+    default: return "";
+  }
 }
 
 }  // namespace
@@ -28,7 +55,7 @@ namespace cuda {
 void check(cudaError_t status, const char* doing) {
   if (status == cudaSuccess) return;
   cudaGetLastError();  // so that a later call of the host's does not find it
-  const std::string message = text("CUDA failed while ", doing, ": ", cudaGetErrorString(status));
+  const std::string message = text("CUDA failed while ", doing, ": ", cudaGetErrorString(status), remedy_for(status));
   if (status == cudaErrorMemoryAllocation) throw OutOfMemory(message);
   throw Error(message);
 }

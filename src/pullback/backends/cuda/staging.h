@@ -1,28 +1,12 @@
 // Pinned host memory for transfers that do not wait for the GPU.
 #pragma once
 
-#include <pullback/backends/cuda/runtime.h>
+#include <pullback/backends/cuda/event.h>
 #include <pullback/core/caching_allocator.h>
 
 #include <deque>
 
 namespace pb::cuda {
-
-class CudaEvent final : public Event {
- public:
-  /// Marks the end of what is queued now.
-  CudaEvent(Stream stream, bool timed);
-  CudaEvent(const CudaEvent&) = delete;
-  CudaEvent& operator=(const CudaEvent&) = delete;
-  ~CudaEvent() override { cudaEventDestroy(event_); }
-
-  bool reached() const { return cudaEventQuery(event_) != cudaErrorNotReady; }
-  void wait() const { check(cudaEventSynchronize(event_), "running queued work"); }
-  double ms_since(const Event& start) const override;
-
- private:
-  cudaEvent_t event_ = nullptr;
-};
 
 class Staging {
  public:
