@@ -386,6 +386,16 @@ GPU_TEST_CASE("races: nsa and nsa_select over several tiles") {
   }
 }
 
+LARGE_TEST_CASE("nsa: more than 65,535 heads over the batch") {
+  for_each_kernel(Device::cuda, [](const Kernel& kernel) {
+    constexpr Index batches = 66'000, last = 16;
+    const Problem problem = draw(kernel, {.batches = batches, .tokens = 36, .kv_heads = 1, .group = 1});
+    const Problem end = problem.narrowed(0, batches - last, last);
+    CHECK(identical(end["block_idx"], end.select(4)));
+    CHECK_LE(worst_error(narrowed(problem.solve(), 0, batches - last, last), end.reference()), kernel.tolerance());
+  });
+}
+
 LARGE_TEST_CASE("nsa: more than 65,535 tokens, in linear memory") {
   for_each_kernel(Device::cuda, [](const Kernel& kernel) {
     constexpr Index length = 66'000;

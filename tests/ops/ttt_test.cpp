@@ -423,6 +423,21 @@ DEVICE_TEST_CASE("ttt: past 16k tokens, results hold and a wrongly shaped rate i
   });
 }
 
+LARGE_TEST_CASE("ttt: more than 65,535 sequences") {
+  for (const Kernel& kernel : {Kernel{12, 9, {DType::fp32, Device::cuda}}, on_chip}) {
+    constexpr Index others = 66'000;
+    const NamedTensors crowd = draw(kernel, {.length = 6, .batch = others}), x = draw(kernel, {.length = 6});
+    const Function alone = fused({.chunk_size = 4}), behind_the_crowd = [&](NamedTensors all) {
+      for (auto& [name, input] : all) input = concat({crowd.at(name), input}, 0);
+      Outputs y = alone(all);
+      for (Tensor& output : y) output = slice(output, 0, others, output.size(0));
+      return y;
+    };
+    const Loss loss = projection(x);
+    check_close(solve(behind_the_crowd, x, loss), solve(alone, copies(x, on_host), loss), kernel.tolerance());
+  }
+}
+
 DEVICE_TEST_CASE("ttt: a narrow rate and a mixed dtype are refused by name") {
   for (const auto& wrong : {std::pair{"lr1", DType::bf16}, {"ctx_lr0", DType::bf16}, {"w2", DType::fp32}}) {
     NamedTensors x = draw({4, 4, {DType::bf16, device}}, {3, 2});
