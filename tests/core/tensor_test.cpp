@@ -44,6 +44,7 @@ TEST_CASE("impossible shapes are refused") {
   CHECK_ERROR(counting({6}).view({3, 2}, {2, 1}, 1), "leaves the storage");
   CHECK_ERROR(counting({6}).view({2}, {-1}, 3), "leaves the storage");
   CHECK_ERROR(Tensor().shape(), "undefined");
+  CHECK_ERROR(Tensor().set_wants_grad(false), "undefined");
   CHECK_ERROR(counting({2}).data<double>(), "fp32 tensor was read as fp64");
 }
 

@@ -147,6 +147,14 @@ DEVICE_TEST_CASE("an optimizer resumes exactly, whichever part is loaded first")
   }
 }
 
+DEVICE_TEST_CASE("an optimizer of bf16 weights can be made while a tape is recording") {
+  const Tensor w = ones({3}, {DType::bf16, device}).set_wants_grad();
+  Tape tape;
+  Sgd optimizer({{"w", w}}, {.lr = 0.25});
+  optimizer.step(tape.backward({{square(w), ones({3}, w.options())}}));
+  CHECK(w.to_vector() == std::vector{0.5, 0.5, 0.5});
+}
+
 TEST_CASE("schedules warm up and decay") {
   Schedule schedule{.peak = 2, .warmup = 4, .steps = 10, .floor = 0.5};
   CHECK(schedule(1) == 0.5);

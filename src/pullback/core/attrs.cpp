@@ -2,7 +2,6 @@
 #include <pullback/core/op_def.h>
 
 #include <cmath>
-#include <limits>
 #include <nlohmann/json.hpp>
 
 namespace pb {

@@ -92,7 +92,7 @@ bool Tensor::is_sole_owner() const {
 
 Tensor Tensor::set_wants_grad(bool wanted) const {
   require(!wanted || is_float(dtype()), "set_wants_grad: only float tensors have gradients, got ", *this);
-  data_->wants_grad = wanted;
+  self().wants_grad = wanted;
   return *this;
 }
 

@@ -30,6 +30,7 @@ void Optimizer::add_group(const NamedTensors& parameters, const GroupOptions& op
   require_amount("lr_scale", options.lr_scale);
   require_amount("weight_decay", options.weight_decay.value_or(0));
   if (parameters.empty()) return;
+  const Untaped untaped;
   const Device device = (groups_.empty() ? parameters.begin()->second : groups_[0].lr).device();
   std::set<const void*> earlier, seen;
   std::set<std::string> names;
