@@ -73,12 +73,6 @@ void allocate_gradients(std::span<const FieldRef> fields) {
   }
 }
 
-bool has_nan(const Tensor& tensor) {
-  if (!tensor.defined() || !is_float(tensor.dtype())) return false;
-  const std::vector<float> values = tensor.to_vector<float>();
-  return std::any_of(values.begin(), values.end(), [](float value) { return std::isnan(value); });
-}
-
 }  // namespace
 
 KernelOverride::KernelOverride(const OpDef& def, Device device, Pass pass, Kernel kernel)
@@ -121,6 +115,12 @@ void run_kernel(const KernelChoice& choice, OpRef op, std::span<const FieldRef> 
   if (pass == Pass::vjp) allocate_gradients(fields);
   choice.replacement != nullptr ? (*choice.replacement)(op.object()) : choice.kernel(op.object());
   widening.restore();
+}
+
+bool has_nan(const Tensor& tensor) {
+  if (!tensor.defined() || !is_float(tensor.dtype())) return false;
+  const std::vector<float> values = tensor.to_vector<float>();
+  return std::any_of(values.begin(), values.end(), [](float value) { return std::isnan(value); });
 }
 
 bool is_training() { return training; }

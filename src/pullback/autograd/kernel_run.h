@@ -21,6 +21,9 @@ KernelChoice choose_kernel(const OpDef& def, Pass pass, Device device, bool decl
 void run_kernel(const KernelChoice& choice, OpRef op, std::span<const FieldRef> fields, Pass pass,
                 TensorOptions options);
 
+/// It waits for the GPU. False for an undefined tensor.
+bool has_nan(const Tensor& tensor);
+
 /// Whether this thread is inside a VJP, or a forward kernel with an input that wants a gradient.
 bool is_training();
 

@@ -4,8 +4,6 @@
 #include <pullback/check/activations.h>
 #include <pullback/check/judge.h>
 
-#include <cmath>
-
 namespace pb {
 namespace {
 
@@ -48,8 +46,7 @@ Report compare_activations(const std::function<void()>& f, const NamedTensors& e
     unmet.erase(name);
   }
   for (const auto& [name, tensor] : unmet) {
-    report.findings.push_back(
-        {.tensor = name, .status = Status::fail, .error = HUGE_VAL, .detail = "no op ran under this name"});
+    report.findings.push_back(detail::failure("no op ran under this name", name));
   }
   return report;
 }

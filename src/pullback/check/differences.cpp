@@ -1,6 +1,7 @@
 #include <pullback/autograd/observer.h>
 #include <pullback/autograd/tape.h>
 #include <pullback/check/differences.h>
+#include <pullback/check/judge.h>
 
 #include <cfloat>
 #include <cmath>
@@ -48,7 +49,7 @@ class FiniteDifferences::Holder : public Observer {
 };
 
 /// Differences along directions in one input.
-class FiniteDifferences::Probe {
+class FiniteDifferences::Nudger {
  public:
   /// The elements from `begin` to `end` - 1 move, each by its own weight.
   struct Range {
@@ -60,7 +61,7 @@ class FiniteDifferences::Probe {
     double gap() const { return std::isnan(numeric) ? HUGE_VAL : std::abs(numeric - analytic); }
   };
 
-  Probe(FiniteDifferences& owner, const Tensor& input, const Tensor& gradient, double term_size)
+  Nudger(FiniteDifferences& owner, const Tensor& input, const Tensor& gradient, double term_size)
       : owner_(owner),
         input_(input),
         base_(input.to_vector()),
@@ -122,12 +123,6 @@ class FiniteDifferences::Probe {
 
  private:
   static constexpr double usual_step = 1e-6;
-
-  static double root_mean_square(const std::vector<double>& values) {
-    double squares = 0;
-    for (const double value : values) squares += std::isfinite(value) ? value * value : 0;
-    return std::sqrt(squares / static_cast<double>(values.size()));
-  }
 
   std::vector<double> run_at(const std::vector<double>& point) {
     assign(input_, tensor(point, input_.shape()));
@@ -219,19 +214,19 @@ Finding FiniteDifferences::check(const Tensor& input, const Tensor& gradient, do
   const Index count = input.numel();
   if (count == 0) return found;
 
-  Probe probe(*this, input, gradient, term_size);
-  found.detail = probe.non_finite_element();
+  Nudger nudger(*this, input, gradient, term_size);
+  found.detail = nudger.non_finite_element();
   if (!found.detail.empty()) found.error = HUGE_VAL;
   // A direction through all elements notices one wrong among a million. Single elements are not drowned by large ones.
   const auto any = static_cast<Index>(random_() % static_cast<std::uint64_t>(count));
-  const Probe::Range all{0, count};
-  for (const Probe::Range range : {all, all, {0, 1}, {count - 1, count}, {any, any + 1}}) {
+  const Nudger::Range all{0, count};
+  for (const Nudger::Range range : {all, all, {0, 1}, {count - 1, count}, {any, any + 1}}) {
     if (!found.detail.empty()) break;
-    probe.new_direction();
-    found.error = std::max(found.error, probe.slope(range).error);
+    nudger.new_direction();
+    found.error = std::max(found.error, nudger.slope(range).error);
     if (found.error <= tolerance) continue;
     found.detail = text("relative error ", rounded(found.error), " exceeds ", rounded(tolerance), "; ",
-                        probe.worst_element(range));
+                        nudger.worst_element(range));
   }
   found.status = found.detail.empty() ? Status::pass : Status::fail;
   return found;

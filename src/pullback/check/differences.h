@@ -1,4 +1,4 @@
-// Holding gradients to finite differences.
+// Holding gradients to finite differences. Internal.
 #pragma once
 
 #include <pullback/check/report.h>
@@ -23,7 +23,7 @@ class FiniteDifferences {
 
  private:
   class Holder;
-  class Probe;
+  class Nudger;
   /// The outputs, end to end.
   std::vector<double> run();
 

@@ -1,7 +1,7 @@
 #include <pullback/autograd/dispatch.h>
 #include <pullback/check/draw.h>
 #include <pullback/check/exact_call.h>
-#include <pullback/check/probes.h>
+#include <pullback/check/reruns.h>
 #include <pullback/ops/arithmetic.h>
 #include <pullback/ops/nf4.h>
 
@@ -95,12 +95,6 @@ double noise_of(const ExactCall& call, DType dtype) {
   return noise;
 }
 
-double root_mean_square(const Tensor& tensor) {
-  double squares = 0;
-  for (const double value : tensor.to_vector()) squares += value * value;
-  return std::sqrt(squares / static_cast<double>(std::max<Index>(tensor.numel(), 1)));
-}
-
 /// The default, unless all the op's samples allow another.
 double tolerance_of(const Samples& samples, DType dtype) {
   std::optional<double> least;
@@ -112,7 +106,7 @@ double tolerance_of(const Samples& samples, DType dtype) {
   return least.value_or(default_tolerance(dtype));
 }
 
-Probes probes_of(const ExactCall& call) {
+Reruns reruns_of(const ExactCall& call) {
   const auto with_cotangents = [&call](const NamedTensors& cotangents) {
     ExactCall other = call;
     other.subject.cotangents = cotangents;
@@ -120,9 +114,7 @@ Probes probes_of(const ExactCall& call) {
   };
   const auto with_nan_inputs = [&call] {
     ExactCall other = call;
-    for (auto& [name, input] : other.subject.inputs) {
-      if (is_float(input.dtype())) input = full(input.shape(), NAN, input.options());
-    }
+    other.subject.inputs = poisoned(call.subject.inputs);
     return run(other);
   };
   return {call.subject.cotangents, with_cotangents, with_nan_inputs};
@@ -138,27 +130,27 @@ Finding judge_numbers(const ExactCall& call, const std::string& name, const Tens
   const Tensor terms = sensitivity(call, name) * std::min(noise_of(call, dtype) / criteria.tolerance, 1.0);
   criteria.terms = [&] { return Tensor(terms); };
   found = pb::judge(got, expected, criteria);
-  if (found.status == Status::pass) sample.cancels(name, root_mean_square(terms));
+  if (found.status == Status::pass) sample.cancels(name, root_mean_square(terms.to_vector()));
   return found;
 }
 
 ExactCall::Verdict judge_all(const ExactCall& call, const NamedTensors& got, DType dtype) {
   const Samples samples = samples_of(*call.subject.op);
-  Probes probes = probes_of(call);
+  Reruns reruns = reruns_of(call);
   ExactCall::Verdict verdict;
   for (const auto& [name, expected] : call.subject.expected) {
     Finding found;
     const auto result = got.find(name);
     if (result == got.end()) {
-      found = {.status = Status::fail, .error = HUGE_VAL, .detail = "the op did not compute it"};
+      found = failure("the op did not compute it");
     } else if (!samples.comparison || result->second.shape() != expected.shape()) {
       const DType narrowest = is_float(result->second.dtype()) ? std::max(dtype, result->second.dtype()) : dtype;
       Criteria criteria{.tolerance = tolerance_of(samples, narrowest)};
       verdict.sample.tolerance(narrowest, criteria.tolerance);
-      probes.attach(criteria, name);
+      reruns.attach(criteria, name);
       found = judge_numbers(call, name, result->second, narrowest, criteria, verdict.sample);
     } else if (const auto problem = samples.comparison(name, result->second, expected, call.subject.inputs)) {
-      found = {.status = Status::fail, .error = HUGE_VAL, .detail = *problem};
+      found = failure(*problem);
     }
     found.tensor = name;
     verdict.findings.push_back(std::move(found));

@@ -1,4 +1,4 @@
-// One watched run of a case, forward and backward.
+// One watched run of a case, forward and backward. Internal.
 #pragma once
 
 #include <pullback/check/case.h>

@@ -2,7 +2,7 @@
 #include <pullback/check/differences.h>
 #include <pullback/check/draw.h>
 #include <pullback/check/gradcheck.h>
-#include <pullback/check/probes.h>
+#include <pullback/check/reruns.h>
 
 namespace pb {
 namespace {
@@ -119,11 +119,11 @@ Report compare(const CheckedFunction& f, const CheckedFunction& reference, const
   std::ranges::for_each(inputs.tensors, include);
   for (const auto& [name, result] : got) include(result);
 
-  detail::Probes probes(cotangents, run_reference);
+  detail::Reruns reruns(cotangents, run_reference);
   Report report;
   for (const auto& [name, result] : got) {
     Criteria criteria{.tolerance = options.tolerance.value_or(default_tolerance(narrowest.dtype))};
-    probes.attach(criteria, name);
+    reruns.attach(criteria, name);
     Finding& found = report.findings.emplace_back(judge(result, expected.at(name), criteria));
     found.tensor = name;
     found.seed = options.seed;

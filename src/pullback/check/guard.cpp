@@ -1,6 +1,6 @@
 #include <pullback/check/guard.h>
+#include <pullback/core/capture.h>
 
-#include <cstdlib>
 #include <mutex>
 
 namespace pb {
@@ -91,10 +91,7 @@ MemoryGuard::MemoryGuard(Device device) {
   scope_.emplace(device, allocator_);
 }
 
-bool MemoryGuard::enabled() {
-  static const char* const setting = std::getenv("PULLBACK_NO_CACHE");
-  return setting == nullptr || std::string_view(setting) != "1";
-}
+bool MemoryGuard::enabled() { return detail::caches_gpu_memory(); }
 
 std::optional<std::string> MemoryGuard::finish(const NamedTensors& known) {
   if (!scope_) return {};

@@ -1,4 +1,4 @@
-// Catching kernels that stray outside their tensors, or leave them unwritten.
+// Catching kernels that stray outside their tensors, or leave them unwritten. Internal.
 #pragma once
 
 #include <pullback/core/tensor.h>

@@ -6,6 +6,7 @@
 namespace pb {
 namespace {
 
+using detail::failure;
 using detail::rounded;
 using detail::unravel;
 
@@ -26,8 +27,6 @@ Tensor on_host(const Tensor& tensor, DType dtype) {
              ? tensor
              : tensor.copy({dtype, Device::cpu});
 }
-
-Finding failure(std::string detail) { return {.status = Status::fail, .error = HUGE_VAL, .detail = std::move(detail)}; }
 
 /// 0 for equal infinities, and infinite for NaN.
 double distance(double a, double b) {
@@ -225,6 +224,16 @@ Finding judge_bits(const Tensor& got, const Tensor& expected) {
     return failure(text("expected ", expected, ", got ", got));
   }
   return first_difference_as(got.dtype(), got, expected);
+}
+
+Finding detail::failure(std::string what, std::string tensor) {
+  return {.tensor = std::move(tensor), .status = Status::fail, .error = HUGE_VAL, .detail = std::move(what)};
+}
+
+double detail::root_mean_square(const std::vector<double>& values) {
+  double squares = 0;
+  for (const double value : values) squares += std::isfinite(value) ? value * value : 0;
+  return values.empty() ? 0 : std::sqrt(squares / static_cast<double>(values.size()));
 }
 
 }  // namespace pb

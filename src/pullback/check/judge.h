@@ -1,4 +1,4 @@
-// Judging a result against its reference.
+// Judging a result against its reference. Internal.
 #pragma once
 
 #include <pullback/check/report.h>
@@ -33,4 +33,13 @@ Finding judge(const Tensor& got, const Tensor& expected, const Criteria& criteri
 /// Passes only if the shapes, dtypes and bits are the same.
 Finding judge_bits(const Tensor& got, const Tensor& expected);
 
+namespace detail {
+
+/// A failure that no error measures.
+Finding failure(std::string what, std::string tensor = {});
+
+/// Values that are not finite count as 0.
+double root_mean_square(const std::vector<double>& values);
+
+}  // namespace detail
 }  // namespace pb

@@ -13,13 +13,9 @@ namespace pb {
 namespace {
 
 using detail::ExactCall;
+using detail::has_nan;
 
 Tensor host_copy(const Tensor& tensor) { return tensor.detached().copy({tensor.dtype(), Device::cpu}); }
-
-bool has_nan(const Tensor& tensor) {
-  return is_float(tensor.dtype()) &&
-         std::ranges::any_of(tensor.to_vector<float>(), [](float value) { return std::isnan(value); });
-}
 
 /// What the fp64 run has in place of the real run's tensors. It forgets those that are freed.
 class Shadows {

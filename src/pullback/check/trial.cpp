@@ -3,7 +3,6 @@
 #include <pullback/check/draw.h>
 #include <pullback/check/trial.h>
 
-#include <cmath>
 #include <nlohmann/json.hpp>
 
 namespace pb::detail {
@@ -25,10 +24,6 @@ class Switches : Pinned {
   KernelPath limit_ = kernel_limit();
   bool deterministic_ = deterministic();
 };
-
-Finding failure(std::string detail, std::string tensor = {}) {
-  return {.tensor = std::move(tensor), .status = Status::fail, .error = HUGE_VAL, .detail = std::move(detail)};
-}
 
 /// The message, if `f` throws an error that counts as a refusal.
 std::optional<std::string> refusal_of(const std::function<void()>& f) {
@@ -79,12 +74,6 @@ NamedTensors arguments_of(const Case& subject, DType dtype) {
     if (attr.value().is_number()) arguments[attr.key()] = full({}, attr.value().get<double>(), {DType::fp64});
   }
   return arguments;
-}
-
-double root_mean_square(const Tensor& tensor) {
-  double squares = 0;
-  for (const double value : tensor.to_vector()) squares += std::isfinite(value) ? value * value : 0;
-  return std::sqrt(squares / static_cast<double>(std::max<Index>(tensor.numel(), 1)));
 }
 
 }  // namespace
@@ -197,23 +186,18 @@ Finding Trial::judge_result(const std::string& name, const Tensor& got, const Te
 
 Trial::Findings Trial::against_reference(const NamedTensors& got, DType dtype,
                                          const std::function<bool(const std::string&)>& keeps) {
-  if (!probes_) {
+  if (!reruns_) {
     const auto rerun = [this](const NamedTensors& cotangents) {
       return run_reference({case_.op, case_.attrs, case_.inputs, cotangents});
     };
-    probes_.emplace(case_.cotangents, rerun, [this] {
-      Case poisoned{case_.op, case_.attrs, case_.inputs};
-      for (auto& [name, input] : poisoned.inputs) {
-        if (is_float(input.dtype())) input = full(input.shape(), NAN, input.options());
-      }
-      return run_reference(poisoned);
-    });
+    reruns_.emplace(case_.cotangents, rerun,
+                    [this] { return run_reference({case_.op, case_.attrs, poisoned(case_.inputs)}); });
   }
   Findings findings;
   for (const auto& [name, wanted] : expected()) {
     if (keeps && !keeps(name)) continue;
     Criteria criteria;
-    probes_->attach(criteria, name);
+    reruns_->attach(criteria, name);
     findings.push_back(got.contains(name) ? judge_result(name, got.at(name), wanted, criteria, dtype)
                                           : failure("the op did not compute it", name));
   }
@@ -224,7 +208,8 @@ Trial::Findings Trial::against_reference(const NamedTensors& got, DType dtype,
 Trial::Findings Trial::against_own(const NamedTensors& got, const NamedTensors& own, DType dtype) {
   Findings findings;
   for (const auto& [name, wanted] : own) {
-    const Criteria criteria{.term_size = expected().contains(name) ? root_mean_square(expected().at(name)) : 0};
+    const Criteria criteria{.term_size =
+                                expected().contains(name) ? root_mean_square(expected().at(name).to_vector()) : 0};
     findings.push_back(judge_result(name, got.at(name), wanted, criteria, dtype));
   }
   return findings;

@@ -1,8 +1,8 @@
-// Putting one case through the checks.
+// Putting one case through the checks. Internal.
 #pragma once
 
 #include <pullback/check/execute.h>
-#include <pullback/check/probes.h>
+#include <pullback/check/reruns.h>
 
 namespace pb::detail {
 
@@ -58,7 +58,7 @@ class Trial : Pinned {
   Samples samples_;
   std::uint64_t seed_;
   Target reference_;
-  std::optional<Probes> probes_;
+  std::optional<Reruns> reruns_;
 };
 
 }  // namespace pb::detail

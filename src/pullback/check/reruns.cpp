@@ -1,4 +1,4 @@
-#include <pullback/check/probes.h>
+#include <pullback/check/reruns.h>
 
 #include <cmath>
 #include <random>
@@ -6,7 +6,7 @@
 namespace pb::detail {
 namespace {
 
-/// Undefined if the reference refuses the probe.
+/// Undefined if the reference refuses the rerun.
 Tensor cached(std::optional<NamedTensors>& cache, const std::function<NamedTensors()>& compute,
               const std::string& name) {
   if (!cache) {
@@ -21,24 +21,27 @@ Tensor cached(std::optional<NamedTensors>& cache, const std::function<NamedTenso
 
 }  // namespace
 
-void Probes::attach(Criteria& criteria, const std::string& name) {
+NamedTensors poisoned(NamedTensors tensors) {
+  for (auto& [name, tensor] : tensors) {
+    if (is_float(tensor.dtype())) tensor = full(tensor.shape(), NAN, tensor.options());
+  }
+  return tensors;
+}
+
+void Reruns::attach(Criteria& criteria, const std::string& name) {
   if (name.starts_with("grad.")) {
-    criteria.tainted = [this, name] { return cached(tainted_gradients_, [&] { return tainted_gradients(); }, name); };
+    criteria.tainted = [this, name] {
+      return cached(tainted_gradients_, [&] { return rerun_(poisoned(cotangents_)); }, name);
+    };
     criteria.terms = [this, name] { return cached(terms_, [&] { return gradient_terms(); }, name); };
   } else if (with_nan_inputs_) {
     criteria.tainted = [this, name] { return cached(tainted_outputs_, with_nan_inputs_, name); };
   }
 }
 
-NamedTensors Probes::tainted_gradients() const {
-  NamedTensors poison = cotangents_;
-  for (auto& [name, cotangent] : poison) cotangent = full(cotangent.shape(), NAN, cotangent.options());
-  return rerun_(poison);
-}
-
 /// A gradient is a sum of terms J c, one for each element c of the cotangents. With random signs on them, its expected
 /// square is the sum of their squares.
-NamedTensors Probes::gradient_terms() const {
+NamedTensors Reruns::gradient_terms() const {
   constexpr int draws = 6;
   std::mt19937_64 random;  // NOLINT(bugprone-random-generator-seed): a verdict must repeat
   std::map<std::string, std::vector<double>> squares;
