@@ -105,7 +105,7 @@ TEST_CASE("a projection refuses tensors and adapters that do not fit") {
   CHECK_ERROR(Projection(normal({4, 8}), normal({8})), "bias must be fp32[4]");
   Nf4Tensor nf4 = nf4_quantize(normal({4, 8}));
   CHECK_ERROR(Projection(nf4, DType::bf16, normal({4})), "bias must be bf16[4]");
-  CHECK_ERROR(Projection(nf4, DType::int32), "float type");
+  CHECK_ERROR(Projection(nf4, DType::int32), "float dtype");
   nf4.shape = {4, 9};
   CHECK_ERROR(Projection(nf4, DType::fp32), "packed must be uint8[18]");
 

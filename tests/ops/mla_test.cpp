@@ -152,7 +152,7 @@ DEVICE_TEST_CASE("mla_attention: the results of its two parts, whichever inputs 
       const auto run = [&](bool fused) {
         Tape tape;
         const AttentionOptions mask{.causal = true, .window = 100};
-        const auto [k, v] = fused ? KeysAndValues{} : mla_kv_assemble(inputs[1], inputs[2], 128);
+        const auto [k, v] = fused ? MlaKvAssembleResult{} : mla_kv_assemble(inputs[1], inputs[2], 128);
         const Tensor o =
             fused ? mla_attention(inputs[0], inputs[1], inputs[2], mask) : attention(inputs[0], k, v, mask);
         return std::pair{o, tape.backward({{o, cotangent}})};

@@ -30,7 +30,7 @@ Projection::Projection(Tensor weight, Tensor bias) {
 
 Projection::Projection(Nf4Tensor weight, DType dtype, Tensor bias) : quantized_(std::move(weight)) {
   require(quantized_.shape.rank() == 2, "Projection: weight must be a matrix, got the shape ", quantized_.shape);
-  require(is_float(dtype), "Projection: dtype must be a float type, got ", dtype);
+  require(is_float(dtype), "Projection: dtype must be a float dtype, got ", dtype);
   quantized_.validate();
   options_ = quantized_.packed.options(dtype);
   buffer("weight", quantized_.packed);

@@ -1,25 +1,18 @@
 #include <pullback/ops/causal_conv1d.h>
+#include <pullback/ops/detail/samples.h>
 
 namespace pb {
 namespace ops {
-namespace {
 
-Filler offsets(std::vector<double> values) {
-  return [values = std::move(values)](Draw& draw) { draw.values("cu_seqlens", values); };
-}
+using detail::offsets;
 
-}  // namespace
-
-void check_convolution(const Tensor& x, const Tensor& weight, const Tensor& cu_seqlens) {
-  constexpr int max_taps = CausalConv1d::max_taps;
+void CausalConv1d::shapes(Dims& /*d*/) const {
   require(weight.size(1) >= 1 && weight.size(1) <= max_taps, "weight must have 1 to ", max_taps, " taps, got ", weight);
   require(x.size(2) <= INT32_MAX, "x must have fewer than 2^31 channels, got ", x);
   if (!cu_seqlens.defined()) return;
   require(x.size(0) == 1 && x.size(1) <= INT32_MAX, "cu_seqlens needs B = 1 and T below 2^31, got x: ", x);
   require(cu_seqlens.numel() > 0, "cu_seqlens must start at 0, but it is empty");
 }
-
-void CausalConv1d::shapes(Dims& /*d*/) const { check_convolution(x, weight, cu_seqlens); }
 
 void CausalConv1d::samples(Samples& s) {
   for (int taps = 1; taps <= max_taps; ++taps) {
@@ -43,12 +36,7 @@ void CausalConv1d::samples(Samples& s) {
 
   s.refuses("B=1 T=3 D=4 W=0", "weight must have 1 to 8 taps");
   s.refuses("B=1 T=3 D=4 W=9", "weight must have 1 to 8 taps");
-  const std::string packed = " T=9 D=8 W=4 +cu_seqlens";
-  s.refuses("B=2 Offsets=2" + packed, "cu_seqlens needs B = 1");
-  s.refuses("B=1 Offsets=0" + packed, "cu_seqlens must start at 0");
-  s.refuses("B=1 Offsets=3" + packed, "cu_seqlens must start at 0", offsets({1, 4, 9}));
-  s.refuses("B=1 Offsets=4" + packed, "cu_seqlens must never decrease", offsets({0, 6, -2e9, 9}));
-  s.refuses("B=1 Offsets=3" + packed, "cu_seqlens holds 2000000000", offsets({0, 4, 2e9}));
+  detail::refuse_bad_offsets(s, "T=9 D=8 W=4");
 
   constexpr double bytes = 2.0 * 8 * 2048 * 2048;
   s.bench("causal_conv1d", "B=8 T=2048 D=2048 W=4").work({.bytes = 2 * bytes}, {.bytes = 3 * bytes});

@@ -31,9 +31,6 @@ struct CausalConv1d {
   static void samples(Samples& s);
 };
 
-/// What the patterns of an op with such a convolution cannot say.
-void check_convolution(const Tensor& x, const Tensor& weight, const Tensor& cu_seqlens);
-
 }  // namespace ops
 
 struct CausalConv1dOptions {

@@ -1,3 +1,4 @@
+#include <pullback/ops/detail/samples.h>
 #include <pullback/ops/gated_kda.h>
 #include <pullback/ops/kda_gate.h>
 
@@ -6,6 +7,8 @@
 namespace pb {
 namespace ops {
 namespace {
+
+using detail::offsets;
 
 Kda kda_of(const GatedKda& op, const Tensor& g) {
   return {op.q, op.k, op.v, g, op.beta, op.initial_state, op.cu_seqlens, op.scale, op.chunk_size};
@@ -23,10 +26,6 @@ void usual_inputs(Draw& draw) {
 /// A quarter of the channels forget all that they can at each token, and a quarter nothing.
 void extreme_x(Draw& draw) {
   draw.map("x", [](Index i, double x) { return i % 2 ? x : (i % 4 ? -500 : 500) * (1 + std::abs(x)); });
-}
-
-Filler offsets(std::vector<double> values) {
-  return [values = std::move(values)](Draw& draw) { draw.values("cu_seqlens", values); };
 }
 
 /// A head's gradient of A_log is one sum, which may all but cancel. So these have many heads, to judge together.
@@ -74,10 +73,7 @@ void GatedKda::samples(Samples& s) {
 
   s.refuses("B=1 T=3 H=1 HV=1 K=64 V=64 lower_bound=0", "lower_bound");
   s.refuses("B=1 T=3 H=2 HV=3 K=64 V=64", "the heads of v must be a positive multiple of those of q and k");
-  const std::string packed = " T=9 H=1 HV=1 K=64 V=64 +cu_seqlens";
-  s.refuses("B=2 Offsets=2" + packed, "cu_seqlens needs B = 1");
-  s.refuses("B=1 Offsets=4" + packed, "cu_seqlens must never decrease", offsets({0, 6, -2e9, 9}));
-  s.refuses("B=1 Offsets=3" + packed, "cu_seqlens holds 2000000000", offsets({0, 4, 2e9}));
+  detail::refuse_bad_offsets(s, "T=9 H=1 HV=1 K=64 V=64");
 
   constexpr double flop = 8.0 * 2048 * 16 * (6 * 128 * 128 + 3 * 64 * 128 + 64 * 64);  // as for kda_short
   s.bench("gated_kda", "B=8 T=2048 H=16 HV=16 K=128 V=128").work({.flop = flop}, {.flop = 2 * flop}).with_forward();
@@ -88,7 +84,7 @@ void GatedKda::samples(Samples& s) {
 KdaResult gated_kda(const Tensor& q, const Tensor& k, const Tensor& v, const KdaGateInputs& gate, const Tensor& beta,
                     const KdaOptions& options, Location where) {
   const auto& [initial_state, cu_seqlens, scale, chunk_size] = options;
-  const auto op = call(ops::GatedKda{q, k, v, gate.x, gate.a_log, gate.dt_bias, beta, initial_state, cu_seqlens,
+  const auto op = call(ops::GatedKda{q, k, v, gate.x, gate.A_log, gate.dt_bias, beta, initial_state, cu_seqlens,
                                      gate.lower_bound, scale, chunk_size},
                        where);
   return {op.o, op.final_state};

@@ -39,7 +39,7 @@ struct GatedKda {
 
 /// The arguments of `kda_gate`. x has the dtype of q.
 struct KdaGateInputs {
-  Tensor x, a_log, dt_bias;
+  Tensor x, A_log, dt_bias;
   std::optional<double> lower_bound{};
 };
 

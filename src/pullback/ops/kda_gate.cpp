@@ -34,9 +34,9 @@ void KdaGate::samples(Samples& s) {
 
 }  // namespace ops
 
-Tensor kda_gate(const Tensor& x, const Tensor& a_log, const Tensor& dt_bias, std::optional<double> lower_bound,
+Tensor kda_gate(const Tensor& x, const Tensor& A_log, const Tensor& dt_bias, std::optional<double> lower_bound,
                 Location where) {
-  return call(ops::KdaGate{.x = x, .A_log = a_log, .dt_bias = dt_bias, .lower_bound = lower_bound}, where).g;
+  return call(ops::KdaGate{.x = x, .A_log = A_log, .dt_bias = dt_bias, .lower_bound = lower_bound}, where).g;
 }
 
 }  // namespace pb

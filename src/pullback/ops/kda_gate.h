@@ -26,8 +26,8 @@ struct KdaGate {
 
 }  // namespace ops
 
-/// x is [B, T, HV, K]. `a_log` [HV], `dt_bias` [HV, K] and the result are at least fp32.
-Tensor kda_gate(const Tensor& x, const Tensor& a_log, const Tensor& dt_bias, std::optional<double> lower_bound = {},
+/// x is [B, T, HV, K]. `A_log` [HV], `dt_bias` [HV, K] and the result are at least fp32.
+Tensor kda_gate(const Tensor& x, const Tensor& A_log, const Tensor& dt_bias, std::optional<double> lower_bound = {},
                 Location where = {});
 
 }  // namespace pb

@@ -1,5 +1,7 @@
 #include <pullback/ops/causal_conv1d.h>
 #include <pullback/ops/concat.h>
+#include <pullback/ops/detail/checks.h>
+#include <pullback/ops/detail/samples.h>
 #include <pullback/ops/kda_qkv.h>
 #include <pullback/ops/norm.h>
 #include <pullback/ops/view.h>
@@ -8,9 +10,7 @@ namespace pb {
 namespace ops {
 namespace {
 
-Filler offsets(std::vector<double> values) {
-  return [values = std::move(values)](Draw& draw) { draw.values("cu_seqlens", values); };
-}
+using detail::offsets;
 
 std::string heads(Index count, Index key_size, Index value_count, Index value_size, Index taps = 4) {
   const Index keys = count * key_size, values = value_count * value_size;
@@ -27,8 +27,8 @@ void KdaQkv::shapes(Dims& d) const {
           "value_size must divide the channels of v_weight: ", v_weight, ", got ", value_size);
   require(d["Channels"] == 2 * d["Keys"] + d["Values"], "x must have the ", 2 * d["Keys"] + d["Values"],
           " channels of the three weights, got ", x);
-  require(eps >= 0, "eps must not be negative, got ", eps);
-  check_convolution(x, q_weight, cu_seqlens);
+  detail::check_eps(eps);
+  CausalConv1d{.x = x, .weight = q_weight, .cu_seqlens = cu_seqlens}.shapes(d);
   d["H"] = d["Keys"] / key_size;
   d["K"] = key_size;
   d["HV"] = d["Values"] / value_size;
@@ -71,13 +71,9 @@ void KdaQkv::samples(Samples& s) {
   s.refuses(weights + "Channels=22 key_size=3 value_size=3", "key_size must divide");
   s.refuses(weights + "Channels=22 key_size=4 value_size=4", "value_size must divide");
   s.refuses(weights + "Channels=24 key_size=4 value_size=3", "x must have the 22 channels");
-  s.refuses("B=1 T=3 eps=-1" + usual, "eps");
+  for (const char* eps : {"-1", "inf"}) s.refuses(text("B=1 T=3 eps=", eps, usual), "kda_qkv: eps must be finite");
   s.refuses("B=1 T=3" + heads(1, 4, 1, 4, 9), "must have 1 to 8 taps");
-  const std::string packed = " T=9 +cu_seqlens" + usual;
-  s.refuses("B=2 Offsets=2" + packed, "cu_seqlens needs B = 1");
-  s.refuses("B=1 Offsets=0" + packed, "cu_seqlens must start at 0");
-  s.refuses("B=1 Offsets=4" + packed, "cu_seqlens must never decrease", offsets({0, 6, -2e9, 9}));
-  s.refuses("B=1 Offsets=3" + packed, "cu_seqlens holds 2000000000", offsets({0, 4, 2e9}));
+  detail::refuse_bad_offsets(s, "T=9" + usual);
 
   constexpr double bytes = 2.0 * 8 * 2048 * 3 * 2048;
   s.bench("kda_qkv", "B=8 T=2048" + heads(16, 128, 16, 128))

@@ -1,5 +1,7 @@
 #include <pullback/ops/arithmetic.h>
 #include <pullback/ops/concat.h>
+#include <pullback/ops/detail/checks.h>
+#include <pullback/ops/detail/samples.h>
 #include <pullback/ops/mla.h>
 
 namespace pb {
@@ -12,20 +14,7 @@ void check_d_nope(Index d_nope) { require(d_nope >= 0, "d_nope must be given, an
 void check_tables(Dims& d, const Tensor& cos, const Tensor& positions, Index channels, const char* source) {
   require(d["Pairs"] >= 1 && 2 * d["Pairs"] == channels,
           "cos and sin must have R / 2 columns, and at least one, with R = ", channels, " (", source, "), got ", cos);
-  require(positions.defined() || d["P"] >= d["T"], "without positions, cos and sin need a row for each of the ", d["T"],
-          " tokens, got ", cos);
-}
-
-void draw_positions(Draw& draw) {
-  if (draw.has("positions")) draw.integers("positions", 0, draw.size("P"));
-}
-
-/// `spec` has three tokens and tables of four rows.
-void refuse_stray_positions(Samples& s, const char* spec) {
-  for (const int position : {-1, 4}) {
-    s.refuses(spec, text("positions holds ", position),
-              [position](Draw& draw) { draw.values("positions", {0, 1.0 * position, 3}); });
-  }
+  detail::check_table_rows(cos, positions, d["T"]);
 }
 
 }  // namespace
@@ -38,7 +27,7 @@ void MlaQRotary<InPlace>::shapes(Dims& d) const {
 
 template <bool InPlace>
 void MlaQRotary<InPlace>::samples(Samples& s) {
-  s.fill(draw_positions);
+  s.fill(detail::draw_positions);
   s.test("B=2 T=3 H=1 D=2 P=3 Pairs=1 d_nope=0");
   s.test("B=2 T=5 H=3 D=9 P=9 Pairs=3 d_nope=3 +positions");
   s.test("B=2 T=3 H=12 D=192 P=11 Pairs=32 d_nope=128");
@@ -53,7 +42,7 @@ void MlaQRotary<InPlace>::samples(Samples& s) {
   s.refuses("B=1 T=3 H=1 D=6 P=3 Pairs=3 d_nope=2", "R / 2 columns");
   s.refuses("B=1 T=3 H=1 D=6 P=3 Pairs=0 d_nope=6", "R / 2 columns");
   s.refuses("B=1 T=3 H=1 D=6 P=2 Pairs=2 d_nope=2", "a row for each");
-  refuse_stray_positions(s, "B=1 T=3 H=2 D=24 P=4 Pairs=8 d_nope=8 +positions");
+  detail::refuse_stray_positions(s, "B=1 T=3 H=2 D=24 P=4 Pairs=8 d_nope=8 +positions");
 }
 
 template void MlaQRope::shapes(Dims&) const;
@@ -97,7 +86,7 @@ void MlaKvAssemble::vjp() {
 }
 
 void MlaKvAssemble::samples(Samples& s) {
-  s.fill(draw_positions);
+  s.fill(detail::draw_positions);
   s.test("B=2 T=3 H=1 D=1 R=2 d_nope=0");
   s.test("B=2 T=3 H=7 D=8 R=11 d_nope=3");
   s.test("B=1 T=3 H=19 D=256 R=64 d_nope=128");
@@ -115,7 +104,7 @@ void MlaKvAssemble::samples(Samples& s) {
   s.refuses("B=1 T=3 H=1 D=6 R=4 P=3 Pairs=1 d_nope=2 +cos +sin", "R / 2 columns");
   s.refuses("B=1 T=3 H=1 D=6 R=5 P=3 Pairs=2 d_nope=2 +cos +sin", "R / 2 columns");
   s.refuses("B=1 T=3 H=1 D=6 R=4 P=2 Pairs=2 d_nope=2 +cos +sin", "a row for each");
-  refuse_stray_positions(s, "B=1 T=3 H=2 D=16 R=16 P=4 Pairs=8 d_nope=8 +cos +sin +positions");
+  detail::refuse_stray_positions(s, "B=1 T=3 H=2 D=16 R=16 P=4 Pairs=8 d_nope=8 +cos +sin +positions");
 }
 
 }  // namespace ops
@@ -128,8 +117,8 @@ Tensor mla_q_rope_(const Tensor& q, Index d_nope, const RopeTables& tables, cons
   return call(ops::MlaQRopeInPlace{q, tables.cos, tables.sin, positions, d_nope}, where).q_out;
 }
 
-KeysAndValues mla_kv_assemble(const Tensor& kv_latent, const Tensor& k_pe, Index d_nope, const RopeTables& tables,
-                              const Tensor& positions, Location where) {
+MlaKvAssembleResult mla_kv_assemble(const Tensor& kv_latent, const Tensor& k_pe, Index d_nope, const RopeTables& tables,
+                                    const Tensor& positions, Location where) {
   const auto op = call(ops::MlaKvAssemble{kv_latent, k_pe, tables.cos, tables.sin, positions, d_nope}, where);
   return {op.k, op.v};
 }

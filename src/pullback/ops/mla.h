@@ -67,13 +67,13 @@ Tensor mla_q_rope(const Tensor& q, Index d_nope, const RopeTables& tables, const
 Tensor mla_q_rope_(const Tensor& q, Index d_nope, const RopeTables& tables, const Tensor& positions = {},
                    Location where = {});
 
-struct KeysAndValues {
+struct MlaKvAssembleResult {
   Tensor k, v;
 };
 
 /// From kv_latent [B, T, H, d_nope + Dv] and k_pe [B, T, R], which all heads share: k [B, T, H, d_nope + R], and
 /// v [B, T, H, Dv], a view of kv_latent. Without tables, k_pe is taken as it is.
-KeysAndValues mla_kv_assemble(const Tensor& kv_latent, const Tensor& k_pe, Index d_nope, const RopeTables& tables = {},
-                              const Tensor& positions = {}, Location where = {});
+MlaKvAssembleResult mla_kv_assemble(const Tensor& kv_latent, const Tensor& k_pe, Index d_nope,
+                                    const RopeTables& tables = {}, const Tensor& positions = {}, Location where = {});
 
 }  // namespace pb

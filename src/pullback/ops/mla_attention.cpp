@@ -1,15 +1,11 @@
+#include <pullback/ops/detail/samples.h>
 #include <pullback/ops/mla.h>
 #include <pullback/ops/mla_attention.h>
 
 namespace pb {
 namespace ops {
-namespace {
 
-Filler offsets(std::vector<double> values) {
-  return [values = std::move(values)](Draw& draw) { draw.values("cu_seqlens", values); };
-}
-
-}  // namespace
+using detail::offsets;
 
 void MlaAttention::shapes(Dims& d) const {
   require(d_nope() >= 0, "q must have at least the ", d["R"], " channels of k_pe, got ", q);
@@ -43,9 +39,7 @@ void MlaAttention::samples(Samples& s) {
   s.refuses("B=1 Tq=3 Tk=3 Hq=1 Hkv=1 Dqk=6 D=4 R=2", "channels left for v");
   s.refuses(fused("B=1 Tq=3 Tk=3 Hq=3 Hkv=2"), "multiple");
   s.refuses(fused("B=1 Tq=3 Tk=3 Hq=1 Hkv=1 window=-1"), "window");
-  s.refuses(fused("B=2 Tq=3 Tk=3 Hq=1 Hkv=1 Offsets=2 +cu_seqlens"), "cu_seqlens needs B = 1");
-  s.refuses(fused("B=1 Tq=9 Tk=9 Hq=1 Hkv=1 Offsets=3 +cu_seqlens"), "cu_seqlens holds 2000000000",
-            offsets({0, 4, 2e9}));
+  detail::refuse_bad_offsets(s, fused("Tq=9 Tk=9 Hq=1 Hkv=1"));
 
   constexpr double pairs = 2.0 * 16 * 4096 * 4096;  // as in `attention_mla`
   s.bench("mla_attention", fused("B=2 Tq=4096 Tk=4096 Hq=16 Hkv=16 causal=true"))

@@ -69,7 +69,7 @@ void Nf4Quantize::samples(Samples& s) {
 
 void Nf4Dequantize::shapes(Dims& d) const {
   Nf4Tensor{packed, absmax, shape, block_size}.validate();
-  require(is_float(dtype), "dtype must be a float type, got ", dtype);
+  require(is_float(dtype), "dtype must be a float dtype, got ", dtype);
   d.axes("S") = shape;
   d.options.dtype = dtype;
 }

@@ -1,6 +1,5 @@
+#include <pullback/ops/detail/checks.h>
 #include <pullback/ops/norm.h>
-
-#include <cmath>
 
 namespace pb {
 namespace ops {
@@ -11,8 +10,6 @@ constexpr double bench_bytes = 2.0 * 32768 * 4096;
 /// The heads of a batch of the preset hybrid-500m.
 constexpr const char* bench_heads = "N=16384x16 D=128";
 constexpr double bench_head_bytes = 2.0 * 16384 * 16 * 128;
-
-void check_eps(double eps) { require(eps >= 0 && std::isfinite(eps), "eps must be finite and at least 0, got ", eps); }
 
 /// Rows for part of a warp, a warp and a block, with and without 16-byte accesses, and too long for registers.
 void norm_samples(Samples& s, const std::string& parameters) {
@@ -31,7 +28,7 @@ void zero_first_row(Draw& d) {
 
 }  // namespace
 
-void RmsNorm::shapes(Dims& /*d*/) const { check_eps(eps); }
+void RmsNorm::shapes(Dims& /*d*/) const { detail::check_eps(eps); }
 
 void RmsNorm::samples(Samples& s) {
   norm_samples(s, "");
@@ -40,7 +37,7 @@ void RmsNorm::samples(Samples& s) {
   s.bench("rms_norm", "N=32768 D=4096").work({.bytes = 2 * bench_bytes}, {.bytes = 3 * bench_bytes});
 }
 
-void LayerNorm::shapes(Dims& /*d*/) const { check_eps(eps); }
+void LayerNorm::shapes(Dims& /*d*/) const { detail::check_eps(eps); }
 
 void LayerNorm::samples(Samples& s) {
   norm_samples(s, " +weight +bias");
@@ -51,7 +48,7 @@ void LayerNorm::samples(Samples& s) {
   s.bench("layer_norm", "N=32768 D=4096 +weight +bias").work({.bytes = 2 * bench_bytes}, {.bytes = 3 * bench_bytes});
 }
 
-void L2Norm::shapes(Dims& /*d*/) const { check_eps(eps); }
+void L2Norm::shapes(Dims& /*d*/) const { detail::check_eps(eps); }
 
 void L2Norm::samples(Samples& s) {
   norm_samples(s, "");
@@ -60,7 +57,7 @@ void L2Norm::samples(Samples& s) {
   s.bench("l2_norm", bench_heads).work({.bytes = 2 * bench_head_bytes}, {.bytes = 3 * bench_head_bytes});
 }
 
-void GatedRmsNorm::shapes(Dims& /*d*/) const { check_eps(eps); }
+void GatedRmsNorm::shapes(Dims& /*d*/) const { detail::check_eps(eps); }
 
 void GatedRmsNorm::samples(Samples& s) {
   norm_samples(s, "");

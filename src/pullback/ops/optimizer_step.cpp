@@ -1,6 +1,5 @@
 #include <pullback/ops/optimizer_step.h>
 
-#include <cmath>
 #include <limits>
 
 namespace pb::ops {

@@ -1,3 +1,5 @@
+#include <pullback/ops/detail/checks.h>
+#include <pullback/ops/detail/samples.h>
 #include <pullback/ops/rope.h>
 
 #include <cmath>
@@ -9,13 +11,12 @@ template <bool InPlace>
 void Rotary<InPlace>::shapes(Dims& d) const {
   require(d["Pairs"] >= 1 && 2 * d["Pairs"] <= d["D"], "cos and sin must have 1 to D / 2 columns with D = ", d["D"],
           " (from x: ", x, "), got ", cos);
-  require(positions.defined() || d["P"] >= d["T"], "without positions, cos and sin need a row for each of the ", d["T"],
-          " tokens, got ", cos);
+  detail::check_table_rows(cos, positions, d["T"]);
 }
 
 template <bool InPlace>
 void Rotary<InPlace>::samples(Samples& s) {
-  s.fill([](Draw& draw) { draw.integers("positions", 0, draw.size("P")); });
+  s.fill(detail::draw_positions);
   for (const char* style : names_of(RopeStyle{})) {
     for (const char* sizes :
          {"B=2 T=3 H=1 D=2 P=3 Pairs=1", "B=2 T=5 H=3 D=7 P=9 Pairs=3 +positions", "B=2 T=9 H=12 D=64 P=11 Pairs=32",
@@ -29,10 +30,7 @@ void Rotary<InPlace>::samples(Samples& s) {
   s.refuses("B=1 T=3 H=1 D=6 P=3 Pairs=4", "1 to D / 2 columns");
   s.refuses("B=1 T=3 H=1 D=6 P=3 Pairs=0", "1 to D / 2 columns");
   s.refuses("B=1 T=3 H=1 D=6 P=2 Pairs=3", "a row for each");
-  for (const int position : {-1, 4}) {
-    s.refuses("B=1 T=3 H=2 D=16 P=4 Pairs=8 +positions", text("positions holds ", position),
-              [position](Draw& draw) { draw.values("positions", {0, 1.0 * position, 3}); });
-  }
+  detail::refuse_stray_positions(s, "B=1 T=3 H=2 D=16 P=4 Pairs=8 +positions");
   if (!InPlace) s.bench("rope", "B=8 T=4096 H=32 D=128 P=4096 Pairs=64");
 }
 

@@ -1,11 +1,11 @@
 #include <pullback/autograd/observer.h>
 #include <pullback/ops/concat.h>
 #include <pullback/ops/copy.h>
+#include <pullback/ops/detail/checks.h>
+#include <pullback/ops/detail/samples.h>
 #include <pullback/ops/norm.h>
 #include <pullback/ops/split_rope.h>
 #include <pullback/ops/view.h>
-
-#include <cmath>
 
 namespace pb {
 namespace ops {
@@ -18,13 +18,12 @@ void SplitRope::shapes(Dims& d) const {
   const Index size = head_size();
   require(d["Pairs"] >= 1 && 2 * d["Pairs"] <= size, "cos and sin must have 1 to D / 2 columns with D = ", size,
           " (the size of a head), got ", cos);
-  require(positions.defined() || d["P"] >= d["T"], "without positions, cos and sin need a row for each of the ", d["T"],
-          " tokens, got ", cos);
+  detail::check_table_rows(cos, positions, d["T"]);
   require(q_norm.defined() == k_norm.defined(), "q_norm and k_norm must be given together, but ",
           q_norm.defined() ? "k_norm" : "q_norm", " is missing");
   require(!q_norm.defined() || q_norm.numel() == size, "q_norm and k_norm must have the size of a head, ", size,
           ", got ", q_norm);
-  require(eps >= 0 && std::isfinite(eps), "eps must be finite and at least 0, got ", eps);
+  detail::check_eps(eps);
   d["H"] = heads;
   d["G"] = kv_heads;
   d["D"] = size;
@@ -43,7 +42,7 @@ void SplitRope::compose() {
 }
 
 void SplitRope::samples(Samples& s) {
-  s.fill([](Draw& draw) { draw.integers("positions", 0, draw.size("P")); });
+  s.fill(detail::draw_positions);
   struct Sizes {
     int heads, kv_heads, size;
     const char* others;
@@ -73,10 +72,7 @@ void SplitRope::samples(Samples& s) {
   s.refuses(small + "P=3 Pairs=8 Dn=16 +q_norm", "k_norm is missing");
   s.refuses(small + "P=3 Pairs=8 Dn=8 +q_norm +k_norm", "the size of a head");
   s.refuses(small + "P=3 Pairs=8 eps=-1", "eps");
-  for (const int position : {-1, 4}) {
-    s.refuses(small + "P=4 Pairs=8 +positions", text("positions holds ", position),
-              [position](Draw& draw) { draw.values("positions", {0, 1.0 * position, 3}); });
-  }
+  detail::refuse_stray_positions(s, small + "P=4 Pairs=8 +positions");
   s.bench("split_rope", spec({12, 2, 128, "B=4 T=2048 P=2048 Pairs=64"}, "half", false));
   s.bench("split_rope_norm", spec({16, 8, 128, "B=4 T=2048 P=2048 Pairs=64"}, "half", true));
 }

@@ -8,8 +8,6 @@
 #include <pullback/backends/cpu/logistic.h>
 #include <pullback/backends/ttt_schedule.h>
 
-#include <cmath>
-
 namespace pb::ops {
 namespace {
 

@@ -1,0 +1,38 @@
+// What the samples of several ops have in common. Internal.
+#pragma once
+
+#include <pullback/core/samples.h>
+
+namespace pb::detail {
+
+/// Packs the sequences at these offsets.
+inline Filler offsets(std::vector<double> values) {
+  return [values = std::move(values)](Draw& draw) { draw.values("cu_seqlens", values); };
+}
+
+/// Each way for `cu_seqlens` to be wrong. `sizes` gives nine tokens, and every size but B and Offsets.
+inline void refuse_bad_offsets(Samples& s, std::string_view sizes) {
+  const auto packed = [&](int batch, int count) {
+    return text("B=", batch, " Offsets=", count, " +cu_seqlens ", sizes);
+  };
+  s.refuses(packed(2, 2), "cu_seqlens needs B = 1");
+  s.refuses(packed(1, 0), "cu_seqlens must start at 0");
+  s.refuses(packed(1, 3), "cu_seqlens must start at 0", offsets({1, 4, 9}));
+  s.refuses(packed(1, 4), "cu_seqlens must never decrease", offsets({0, 6, -2e9, 9}));
+  s.refuses(packed(1, 3), "cu_seqlens holds 2000000000", offsets({0, 4, 2e9}));
+}
+
+/// Rows of a rotary op's tables.
+inline void draw_positions(Draw& draw) {
+  if (draw.has("positions")) draw.integers("positions", 0, draw.size("P"));
+}
+
+/// `spec` has three tokens and tables of four rows.
+inline void refuse_stray_positions(Samples& s, const std::string& spec) {
+  for (const int position : {-1, 4}) {
+    s.refuses(spec, text("positions holds ", position),
+              [position](Draw& draw) { draw.values("positions", {0, 1.0 * position, 3}); });
+  }
+}
+
+}  // namespace pb::detail
