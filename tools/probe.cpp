@@ -45,7 +45,7 @@ void choose_gradients(const lm::Decoder& decoder, bool frozen_base, const std::v
 }
 
 /// Reads from the folder what a projection of `decoder` was quantised from.
-std::function<Tensor(const Tensor&)> unquantised_weights(const lm::Decoder& decoder, const lm::ModelFolder& folder) {
+std::function<Tensor(const Tensor&)> unquantized_weights(const lm::Decoder& decoder, const lm::ModelFolder& folder) {
   std::map<std::uint64_t, std::string> names;
   for (const auto& [name, tensor] : decoder.state()) names[tensor.storage().serial()] = name;
   return [names, &folder](const Tensor& packed) {
@@ -64,7 +64,7 @@ void print_as_json(const ProbeRow& row) {
                     {"nan", row.has_nan},
                     {"status", text(row.status)},
                     {"detail", row.detail}};
-  if (row.unquantised) object.emplace_back("unquantised", *row.unquantised);
+  if (row.unquantized) object.emplace_back("unquantized", *row.unquantized);
   print_json(object);
 }
 
@@ -79,9 +79,9 @@ void print_as_text(const ProbeRow& row, bool first) {
                                  scientific(row.tolerance),
                                  scientific(row.accumulated),
                                  text(row.status, row.has_nan ? " NaN" : "")};
-  if (row.unquantised) {
-    columns.insert(columns.end() - 1, {"unquantised", 12});
-    cells.insert(cells.end() - 1, scientific(*row.unquantised));
+  if (row.unquantized) {
+    columns.insert(columns.end() - 1, {"unquantized", 12});
+    cells.insert(cells.end() - 1, scientific(*row.unquantized));
   }
   const Table table(std::move(columns));
   if (first) table.print_header();
@@ -141,7 +141,7 @@ struct Probe {
   std::optional<std::string> preset, prompt, ids, layers;
   std::optional<Index> tokens;
   std::filesystem::path failures = "runs/failures";
-  bool no_fusions = false, unquantised = false;
+  bool no_fusions = false, unquantized = false;
   Shared shared;
 
   std::vector<Option> options() {
@@ -157,7 +157,7 @@ struct Probe {
          option("--layers", layers,
                 "Replay only these layers, such as 0,27; or, with --preset, the mixers, such as mla,mla"),
          option("--no-fusions", no_fusions, "Run fused ops as their parts, each with its own rows"),
-         option("--unquantised", unquantised, "With NF4: add a column against the weights before quantisation"),
+         option("--unquantized", unquantized, "With NF4: add a column against the weights before quantisation"),
          option("--against", against, "In place of the replay: compare with a file from tools/dump_activations.py"),
          option("--failures", failures, "Where the first wrong call is saved")});
   }
@@ -169,7 +169,7 @@ struct Probe {
                         "give only one of --prompt, --ids and --data");
     require<InputError>(!tokens || (!prompt && !ids), "--tokens does not apply to --prompt or --ids");
     require<InputError>(!against || (model && !adapter && !quant && !prompt && !ids && !data && !tokens && !layers &&
-                                     !no_fusions && !unquantised),
+                                     !no_fusions && !unquantized),
                         "--against takes only --model: the dump holds the input, and is of the plain model");
     require<InputError>(!against || shared.dtype != DType::bf16, "--against needs fp32 or fp64, since errors add up");
     require<InputError>(tokens.value_or(1) > 0, "--tokens must be at least 1, got ", tokens.value_or(1));
@@ -218,9 +218,9 @@ struct Probe {
     const TensorOptions options = shared.apply();
     std::optional<lm::ModelFiles> files;
     if (model) files.emplace(lm::ModelSource{*model, adapter, quant});
-    require<InputError>(!unquantised || (files && files->quant == lm::Quant::nf4), "--unquantised needs --quant nf4");
-    require<InputError>(!unquantised || (files && !files->base.is_quantized()),
-                        "--unquantised needs the original weights, but this folder holds them only in NF4");
+    require<InputError>(!unquantized || (files && files->quant == lm::Quant::nf4), "--unquantized needs --quant nf4");
+    require<InputError>(!unquantized || (files && !files->base.is_quantized()),
+                        "--unquantized needs the original weights, but this folder holds them only in NF4");
     const lm::ByteTokenizer bytes;
     const lm::Tokenizer& tokenizer = files ? *files->base.tokenizer() : bytes;
     lm::DecoderConfig config = files ? files->base.config() : lm::preset(preset.value_or("")).model;
@@ -245,7 +245,7 @@ struct Probe {
 
     const lm::Decoder decoder = files ? files->load(options).decoder : lm::Decoder(config, options);
     choose_gradients(decoder, files && (adapter || files->quant != lm::Quant::none), probing.scopes);
-    if (files && unquantised) probing.unquantised = unquantised_weights(decoder, files->base);
+    if (files && unquantized) probing.unquantized = unquantized_weights(decoder, files->base);
     const Shape shape{1, std::ssize(input)};
     const ProbeReport report = probe_run(
         [&] { return decoder.loss(tensor(input, shape, options.device), tensor(targets, shape, options.device)); },

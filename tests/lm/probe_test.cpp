@@ -288,10 +288,10 @@ TEST_CASE("the probe's unquantised error is that against a whole run of the plai
     return Tensor();
   };
   for (const bool fusions : {true, false}) {
-    const ProbeReport report = probe_loss(quantised, 15, {.fusions = fusions, .unquantised = original});
+    const ProbeReport report = probe_loss(quantised, 15, {.fusions = fusions, .unquantized = original});
     CHECK_MESSAGE(report.passed(), report.failure());
     CHECK(report.rows.back().accumulated < 1e-4);
-    CHECK(report.rows.back().unquantised.value_or(0) / error == doctest::Approx(1).epsilon(1e-3));
+    CHECK(report.rows.back().unquantized.value_or(0) / error == doctest::Approx(1).epsilon(1e-3));
   }
 }
 

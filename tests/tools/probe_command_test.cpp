@@ -26,20 +26,20 @@ DEVICE_TEST_CASE("the probe command checks both passes, of a frozen base too") {
 
 DEVICE_TEST_CASE("the probe command can turn fusions off, and compare with the unquantised weights") {
   const TempDir desk;
-  const Words command{"probe", "--device", text(device), "--unquantised", "--model"};
+  const Words command{"probe", "--device", text(device), "--unquantized", "--model"};
   const Words quantised = command + Words{tiny_qwen2(), "--quant", "nf4", "--layers", "1", "--no-fusions"};
   const Result result = Process(desk.path, quantised + Words{"--json"}).finish();
   REQUIRE_MESSAGE(result.status == 0, result.errors, result.out);
   const auto decoding = json_lines(result.out).at(1);
   CHECK(decoding.at("op") == "nf4_dequantize");
-  CHECK(decoding.at("unquantised") > 0.05);
-  CHECK(decoding.at("unquantised") < 0.15);
-  CHECK(Process(desk.path, quantised).finish().out.find("accumulated unquantised status") != std::string::npos);
+  CHECK(decoding.at("unquantized") > 0.05);
+  CHECK(decoding.at("unquantized") < 0.15);
+  CHECK(Process(desk.path, quantised).finish().out.find("accumulated unquantized status") != std::string::npos);
 
   for (const auto& folder : {tiny_qwen2(), tiny_qwen2() / "bnb-4bit"}) {
     const Result refused = Process(desk.path, command + Words{folder}).finish();
     CHECK(refused.status == 2);
-    CHECK_MESSAGE(refused.errors.find("--unquantised needs") != std::string::npos, refused.errors);
+    CHECK_MESSAGE(refused.errors.find("--unquantized needs") != std::string::npos, refused.errors);
   }
 }
 

@@ -17,11 +17,11 @@ auto on_fresh_thread(F f) {
   return std::async(std::launch::async, std::move(f)).get();
 }
 
-/// Decoding one of the inputs in `names` gives what `call.unquantised` has for it.
+/// Decoding one of the inputs in `names` gives what `call.unquantized` has for it.
 KernelOverride undo_quantisation(const ExactCall& call, const std::map<const void*, std::string>& names) {
   return replace_kernel<ops::Nf4Dequantize>(Device::cpu, Pass::forward, [&](ops::Nf4Dequantize& op) {
     const auto name = names.find(op.packed.address());
-    const Tensor weight = call.unquantised && name != names.end() ? call.unquantised(name->second) : Tensor();
+    const Tensor weight = call.unquantized && name != names.end() ? call.unquantized(name->second) : Tensor();
     if (!weight.defined()) return op.cpu();
     require<InputError>(weight.shape() == op.shape, "the unquantised weight must have shape ", op.shape, ", got ",
                         weight);

@@ -16,7 +16,7 @@ struct ExactCall {
   Generator random;              ///< As it was before the call.
   NamedTensors saved_outputs{};  ///< What a VJP reads in place of the outputs of its forward in fp64.
   /// If set, it takes an input's name. A tensor that it returns stands for that input wherever it is decoded from NF4.
-  std::function<Tensor(const std::string& input)> unquantised{};
+  std::function<Tensor(const std::string& input)> unquantized{};
 
   /// Every "grad.NAME" if any is wanted, and else every "out.NAME".
   NamedTensors results() const;

@@ -60,7 +60,7 @@ struct Record {
 class Prober : public Observer {
  public:
   Prober(const Tape& tape, const ProbeOptions& options)
-      : tape_(tape), options_(options), runs_(options.unquantised ? 2 : 1) {}
+      : tape_(tape), options_(options), runs_(options.unquantized ? 2 : 1) {}
 
   void before(const OpEvent& event) override {
     file_record();
@@ -194,7 +194,7 @@ class Prober : public Observer {
     for (const auto& [name, shadow] : record.shadows[run]) whole.subject.inputs[name] = shadow;
     if (frame.pass == Pass::vjp) whole.subject.cotangents = frame.exact_cotangents[run];
     if (run > 0) {
-      whole.unquantised = [&](const auto& name) { return options_.unquantised(record.call.subject.inputs.at(name)); };
+      whole.unquantized = [&](const auto& name) { return options_.unquantized(record.call.subject.inputs.at(name)); };
     }
     return whole.results();
   }
@@ -213,7 +213,7 @@ class Prober : public Observer {
     own.subject.expected = own.results();
     const bool same_inputs = event.pass == Pass::forward && record.shadows[0].empty();
     EachRun exact{same_inputs ? own.subject.expected : results_in(0, frame)};
-    if (options_.unquantised) exact.push_back(results_in(1, frame));
+    if (options_.unquantized) exact.push_back(results_in(1, frame));
 
     const ExactCall::Verdict verdict = own.judge(got, record.dtype);
     for (const Finding& found : verdict.findings) {
@@ -225,7 +225,7 @@ class Prober : public Observer {
           return judge(got.at(row.tensor), results.at(row.tensor), {.tolerance = HUGE_VAL}).error;
         };
         row.accumulated = error_against(exact[0]);
-        if (options_.unquantised) row.unquantised = error_against(exact[1]);
+        if (options_.unquantized) row.unquantized = error_against(exact[1]);
         row.has_nan = has_nan(got.at(row.tensor));
       }
       if (row.has_nan) row.detail += nan_source(own.subject);

@@ -16,8 +16,8 @@ struct ProbeRow {
   /// The op's own relative L2 error, on the inputs that it really got, and the most that is allowed.
   double error = 0, tolerance = 0;
   double accumulated = 0;  ///< Against the fp64 run, in which each op takes the fp64 results of those before it.
-  /// The same, against an fp64 run with the weights of `ProbeOptions::unquantised`, if that is set.
-  std::optional<double> unquantised{};
+  /// The same, against an fp64 run with the weights of `ProbeOptions::unquantized`, if that is set.
+  std::optional<double> unquantized{};
   bool has_nan = false;
   std::string detail{};  ///< What is wrong and where.
 };
@@ -30,7 +30,7 @@ struct ProbeOptions {
   bool fusions = true;               ///< If false, the run is `Unfused`: each part of a fused op has its own rows.
   /// From the `packed` bytes of an NF4 weight to the weight before it was quantised; an undefined result leaves it as
   /// decoded. It is asked at each use, from another thread, so it can read the weight from a file.
-  std::function<Tensor(const Tensor& packed)> unquantised{};
+  std::function<Tensor(const Tensor& packed)> unquantized{};
   std::function<void(const ProbeRow&)> on_row{};  ///< Sees each row as soon as it is known.
 };
 
