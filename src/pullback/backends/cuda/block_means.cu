@@ -39,15 +39,15 @@ __global__ void __launch_bounds__(threads, 8)
   make_pack<To, N>([&](int c) { return sum[c] / static_cast<float>(blocks.size); }).store(means + i);
 }
 
-template <class From, class To, int N>
-__global__ void spread(const From* means, To* to, Index elements, const Blocks blocks) {
+template <class T, int N>
+__global__ void spread(const T* means, T* to, Index elements, const Blocks blocks) {
   const Index i = thread_index() * N, width = blocks.heads * blocks.channels;
   if (i >= elements) return;
   const Index token = i / width, batch = token / blocks.tokens, block = token % blocks.tokens / blocks.size;
-  Pack<From, N> mean{};
-  if (block < blocks.count) mean = Pack<From, N>::load(means + (batch * blocks.count + block) * width + i % width);
+  Pack<T, N> mean{};
+  if (block < blocks.count) mean = Pack<T, N>::load(means + (batch * blocks.count + block) * width + i % width);
   const float share = 1 / static_cast<float>(blocks.size);
-  make_pack<To, N>([&](int c) { return convert<float>(mean[c]) * share; }).store(to + i);
+  make_pack<T, N>([&](int c) { return convert<float>(mean[c]) * share; }).store(to + i);
 }
 
 }  // namespace
@@ -55,12 +55,13 @@ __global__ void spread(const From* means, To* to, Index elements, const Blocks b
 Tensor block_means(Stream stream, const Tensor& x, Index block_size, DType dtype) {
   const Blocks blocks(x, block_size);
   const Buffer means = empty({x.size(0), blocks.count, blocks.heads, blocks.channels}, x.options(dtype));
-  with_float(x.dtype(), [&]<class From>() {
-    with_float(dtype, [&]<class To>() {
-      with_pack<From>(has_aligned_heads(x), [&]<int N>() {
-        launch(average<From, To, N>, per_item(means.numel() / N, threads), stream, heads_of<const From>(x),
-               means.data<To>(), means.numel(), blocks);
-      });
+  with_float(x.dtype(), [&]<class T>() {
+    with_pack<T>(has_aligned_heads(x), [&]<int N>() {
+      const auto write = [&]<class To>(To* to) {
+        launch(average<T, To, N>, per_item(means.numel() / N, threads), stream, heads_of<const T>(x), to, means.numel(),
+               blocks);
+      };
+      dtype == x.dtype() ? write(means.data<T>()) : write(means.data<float>());
     });
   });
   return means;
@@ -68,12 +69,10 @@ Tensor block_means(Stream stream, const Tensor& x, Index block_size, DType dtype
 
 void spread_means(Stream stream, const Buffer& to, const Tensor& means, Index block_size) {
   const Tensor dense = means.dense();
-  with_float(means.dtype(), [&]<class From>() {
-    with_float(to.dtype(), [&]<class To>() {
-      with_pack<To>(to.is_aligned() && to.size(3) % pack_size<To> == 0, [&]<int N>() {
-        launch(spread<From, To, N>, per_item(to.numel() / N), stream, dense.data<From>(), to.data<To>(), to.numel(),
-               Blocks(to, block_size));
-      });
+  with_float(to.dtype(), [&]<class T>() {
+    with_pack<T>(to.is_aligned() && to.size(3) % pack_size<T> == 0, [&]<int N>() {
+      launch(spread<T, N>, per_item(to.numel() / N), stream, dense.data<T>(), to.data<T>(), to.numel(),
+             Blocks(to, block_size));
     });
   });
 }

@@ -24,17 +24,14 @@ inline Grid per_item(Index count, int threads = 256) { return {ceil_div(count, t
 
 __device__ inline Index thread_index() { return Index{blockIdx.x} * blockDim.x + threadIdx.x; }
 
+/// The part of `launch` that is the same for all kernels.
+void launch_untyped(const void* kernel, Grid grid, Stream stream, void** arguments);
+
 /// Does nothing for an empty grid, and throws if the launch fails.
 template <class... Parameters>
 void launch(void (*kernel)(Parameters...), Grid grid, Stream stream, std::type_identity_t<Parameters>... arguments) {
-  if (grid.blocks == 0) return;
-  require(grid.blocks <= INT32_MAX, "a kernel needs ", grid.blocks, " blocks, more than a grid holds");
-  const auto* entry = reinterpret_cast<const void*>(kernel);
-  // The default limit is 48 KiB, but static memory counts towards it too.
-  if (grid.shared_bytes > 0) allow_shared_memory(entry, grid.shared_bytes);
   void* pointers[] = {&arguments...};
-  check(cudaLaunchKernel(entry, dim3(grid.blocks), dim3(grid.threads), pointers, grid.shared_bytes, stream),
-        "launching a kernel");
+  launch_untyped(reinterpret_cast<const void*>(kernel), grid, stream, pointers);
 }
 
 }  // namespace pb::cuda

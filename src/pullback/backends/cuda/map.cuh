@@ -134,17 +134,25 @@ Operand<T> operand_of(const Tensor& tensor, Computed<T> constant, const Shape& s
   return operand;
 }
 
-template <int N, class Out, class F, std::size_t... I, class... In>
-void launch_map(Stream stream, const Tensor& out, F f, std::index_sequence<I...> /*operands*/,
-                const Source<In>&... sources) {
+template <class Out, class In>
+struct Plan {
+  Extents extents;
+  Operand<Out> out;
+  In in;
+};
+
+/// Not inlined, so that all functions of the same types share one copy.
+template <int N, class Out, std::size_t... I, class... In>
+[[gnu::noinline]] Plan<Out, Inputs<In...>> plan_of(const Tensor& out, std::index_sequence<I...> /*operands*/,
+                                                   const Source<In>&... sources) {
   const JointLayout layout(std::array<const Tensor*, sizeof...(In) + 1>{&out, &sources.tensor...});
   Extents extents{layout.shape.rank()};
   std::reverse_copy(layout.shape.begin(), layout.shape.end(), extents.sizes);
   extents.packs_in_row = ceil_div(extents.sizes[0], N);
   extents.packs = out.numel() / extents.sizes[0] * extents.packs_in_row;
-  launch(map_kernel<N, F, Out, Inputs<In...>>, per_item(extents.packs), stream, f, extents,
-         operand_of<N, Out>(out, {}, layout.strides[0]),
-         {operand_of<N, In>(sources.tensor, sources.constant, layout.strides[I + 1])...});
+  return {extents,
+          operand_of<N, Out>(out, {}, layout.strides[0]),
+          {operand_of<N, In>(sources.tensor, sources.constant, layout.strides[I + 1])...}};
 }
 
 }  // namespace mapping
@@ -153,7 +161,10 @@ void launch_map(Stream stream, const Tensor& out, F f, std::index_sequence<I...>
 template <class Out, class F, class... In>
 void map(Stream stream, const Tensor& out, F f, const Source<In>&... sources) {
   constexpr int width = sizeof(Out) <= 2 ? 8 : 4;
-  if (out.numel() > 0) mapping::launch_map<width, Out>(stream, out, f, std::index_sequence_for<In...>{}, sources...);
+  if (out.numel() == 0) return;
+  const auto plan = mapping::plan_of<width, Out>(out, std::index_sequence_for<In...>{}, sources...);
+  launch(mapping::map_kernel<width, F, Out, mapping::Inputs<In...>>, per_item(plan.extents.packs), stream, f,
+         plan.extents, plan.out, plan.in);
 }
 
 /// Calls `f.operator()<T>()` with the element type of any dtype that the GPU has.
