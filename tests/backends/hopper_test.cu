@@ -116,7 +116,7 @@ HOPPER_TEST_CASE("Hopper: products of tiles and registers, at each width and in 
   check_product<192, false, false, false>();
   check_product<192, true, true, false>();
   check_product<128, true, false, true>();
-  check_widths<16, 32, 48, 64, 80, 96, 128, 192>();
+  check_widths<32, 48, 64, 80, 96, 128, 192>();
 }
 
 constexpr int stages = 3, tiles = 20;

@@ -25,6 +25,7 @@ class TttSchedule {
         chunk_size_(std::min(op.chunk_size, std::max<Index>(length_, 1))),
         context_updates_(op.context_length() > 0 ? 1 : 0) {}
 
+  Index chunk_size() const { return chunk_size_; }
   Index chunks() const { return ceil_div(length_, chunk_size_); }
   Index updates() const { return context_updates_ + chunks(); }
   bool has_equal_chunks() const { return length_ > 0 && length_ % chunk_size_ == 0; }

@@ -128,9 +128,8 @@ class Call {
  private:
   /// A copy costs far less than leaving the tensor cores.
   Tensor readable(const Tensor& tensor) const {
-    if (path_ == KernelPath::general) return tensor;
-    return (path_ == KernelPath::sm90 ? hopper::is_mappable(tensor) : has_aligned_heads(tensor)) ? tensor
-                                                                                                 : tensor.copy();
+    if (path_ == KernelPath::sm90) return hopper::mappable(tensor);
+    return path_ == KernelPath::general || has_aligned_heads(tensor) ? tensor : tensor.copy();
   }
 
   template <class T>

@@ -8,11 +8,10 @@
 #include <pullback/backends/attention_mask.h>
 #include <pullback/backends/heads.h>
 
-#include <cfloat>
 #include <numbers>
 #include <pullback/backends/cuda/launch.cuh>
+#include <pullback/backends/cuda/online_softmax.cuh>
 #include <pullback/backends/cuda/ptx.cuh>
-#include <pullback/backends/cuda/reduce.cuh>
 
 namespace pb::cuda {
 
@@ -105,51 +104,6 @@ void attention_vjp(Stream stream, const AttentionArguments<BFloat16>& a, const A
 Index attention_workspace(const AttentionArguments<BFloat16>& a, bool repeatable);
 
 }  // namespace hopper
-
-/// 2^(score scale2 - shift), and 0 for a score of -inf. With lse2 as the shift, it is an element of P.
-__device__ inline float softmax_weight(float score, float scale2, float shift) {
-  return ptx::exp2(fmaf(score, scale2, -shift));
-}
-
-/// The softmax of one row, met a tile at a time (Milakov and Gimelshein, "Online normalizer calculation for softmax").
-/// The row is spread over `Lanes` neighbouring lanes, and the whole warp must call. Hidden scores are -inf.
-template <int Lanes>
-class OnlineSoftmax {
- public:
-  /// Makes room for the next scores, and returns the factor for whatever earlier weights gave. The shift need only keep
-  /// weights in range, so it moves when one would pass 2^8, and the factor is nearly always 1.
-  template <int N>
-  __device__ __forceinline__ float rescale(const float (&scores)[N], float scale2) {
-    float largest = scores[0];
-#pragma unroll
-    for (int c = 1; c < N; ++c) largest = fmaxf(largest, scores[c]);
-    largest = warp_reduce<Max, Lanes>(largest) * scale2;
-    const bool moves = largest > shift_ + 8;
-    const float factor = moves ? ptx::exp2(shift_ - largest) : 1;
-    shift_ = moves ? largest : shift_;
-    total_ *= factor;
-    return factor;
-  }
-
-  /// Turns those scores into weights, which are not yet normalised.
-  template <int N>
-  __device__ __forceinline__ void weigh(float (&scores)[N], float scale2) {
-#pragma unroll
-    for (float& x : scores) total_ += x = softmax_weight(x, scale2, shift_);
-  }
-
-  struct Result {
-    float normalizer, lse;  ///< 0 and +inf for an empty row.
-  };
-  __device__ Result finish() const {
-    const float total = warp_reduce<Sum, Lanes>(total_);
-    if (total == 0) return {0, INFINITY};
-    return {__fdividef(1, total), (shift_ + __log2f(total)) * std::numbers::ln2_v<float>};
-  }
-
- private:
-  float shift_ = -FLT_MAX, total_ = 0;  // finite, or a row that has seen nothing yet would compute inf - inf
-};
 
 /// The order in which blocks take tiles of rows. Under a causal mask the tiles differ in work, so the longest go first;
 /// but only within sets of heads whose columns fit the L2 cache together, since each tile of a head reads them again.

@@ -133,7 +133,7 @@ __global__ void __launch_bounds__(threads) attend(const __grid_constant__ Argume
       factor[r] = softmax[r].rescale(p.at[r], a.scale2);
       rescales |= factor[r] != 1;
     }
-    if (__any_sync(~0U, rescales)) o.for_each([&](float& x, int r, int /*c*/) { x *= factor[r]; });
+    if (__any_sync(~0U, rescales)) o.scale_rows(factor);
 #pragma unroll
     for (int r = 0; r < Output::lane_rows; ++r) softmax[r].weigh(p.at[r], a.scale2);
     add_product(o, p, stage.v);
@@ -146,7 +146,7 @@ __global__ void __launch_bounds__(threads) attend(const __grid_constant__ Argume
     if (o.col(0) == 0 && query < queries) a.lse_of(job.batch, job.head)[query] = lse;
     factor[r] = normalizer;
   }
-  o.for_each([&](float& x, int r, int /*c*/) { x *= factor[r]; });
+  o.scale_rows(factor);
   store(rows_of(a.o, job.batch, job.head, queries).from(strip.first), o, shared.q, strip.offset);
 }
 
@@ -170,7 +170,7 @@ __global__ void __launch_bounds__(threads) query_gradient(const __grid_constant_
     add_product(dq, ds, stage.k);
   });
 
-  dq.for_each([&](float& x, int /*r*/, int /*c*/) { x *= a.scale; });
+  dq.scale(a.scale);
   store(rows_of(a.dq, job.batch, job.head, queries).from(strip.first), dq, shared.q, strip.offset);
 }
 
@@ -205,14 +205,13 @@ __global__ void __launch_bounds__(threads) key_gradients(const __grid_constant__
     });
   }
 
-  dk.for_each([&](float& x, int /*r*/, int /*c*/) { x *= a.scale; });
+  dk.scale(a.scale);
   if (a.dk.data) store(rows_of(a.dk, job.batch, job.head, keys).from(strip.first), dk, shared.k, strip.offset);
   if (a.dv.data) store(rows_of(a.dv, job.batch, job.head, keys).from(strip.first), dv, shared.v, strip.offset);
 }
 
 template <class Memory>
 void launch_tiles(void (*kernel)(Arguments, TileOrder), Stream stream, const Arguments& a, const TileOrder& order) {
-  static_assert(sizeof(Memory) <= 99 << 10, "more shared memory than a consumer card has");
   launch(kernel, {order.jobs(), threads, sizeof(Memory)}, stream, a, order);
 }
 

@@ -6,7 +6,7 @@
 #include <pullback/backends/cuda/offsets.h>
 #include <pullback/ops/causal_conv1d.h>
 #include <pullback/backends/cuda/logistic.cuh>
-#include <pullback/backends/cuda/prefetch.cuh>
+#include <pullback/backends/cuda/ptx.cuh>
 #include <pullback/backends/cuda/reduce.cuh>
 #include <pullback/backends/cuda/strips.cuh>
 
@@ -206,8 +206,8 @@ __global__ void __launch_bounds__(Strips::threads, backward_blocks(Taps))
       }
       // The lanes that share a sector take one token of the batch each.
       const int coming = std::min(lookahead + static_cast<int>(threadIdx.x % backward_batch<T>), left);
-      prefetch(inputs.ahead(coming));
-      prefetch(seeds.ahead(coming));
+      ptx::prefetch(inputs.ahead(coming));
+      ptx::prefetch(seeds.ahead(coming));
       inputs.advance(std::min(+backward_batch<T>, left));
       seeds.advance(std::min(+backward_batch<T>, left));
 #pragma unroll
@@ -304,11 +304,11 @@ void Convolution::forward(Stream stream, const Buffer& y) const {
 void Convolution::backward(Stream stream, const Tensor& dy, const Buffer& dx, const Buffer& dweight,
                            const Buffer& dbias) const {
   with_problem(*this, backward_blocks, [&]<class T, int N, int Taps, int Head>(const Problem<T>& p) {
-    const Buffer dweights = p.strips.partials_for(dweight), dbiases = p.strips.partials_for(dbias);
+    const PartialSums dweights = p.strips.partials_for(dweight), dbiases = p.strips.partials_for(dbias);
     launch(conv_backward<T, N, Taps, Head>, p.strips.grid(), stream, p, dy.data<T>(), from_channel(dx.data<T>(), *this),
-           dweights.data<float>(), dbiases.data<float>());
-    Strips::add_up(stream, dweight, dweights);
-    Strips::add_up(stream, dbias, dbiases);
+           dweights.data(), dbiases.data());
+    dweights.add_up(stream);
+    dbiases.add_up(stream);
   });
 }
 

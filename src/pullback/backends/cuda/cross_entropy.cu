@@ -90,10 +90,8 @@ Loss whole_loss(Stream stream, const CrossEntropy& op) {
   Loss loss(stream, op.targets, op.logits.cols(), op.ignore_index,
             fault("cross_entropy: targets holds {0}, outside [0, {1})"));
   const Tensor dlogits = op.logits.grad.defined() ? op.logits.grad.as_matrix() : Tensor();
-  with_float(op.logits.dtype(), [&]<class T>() {
-    with_pack<T>(op.logits.cols() % pack_size<T> == 0,
-                 [&]<int N>() { loss.add<T, T, N>(0, op.logits.as_matrix(), dlogits, op.loss.grad); });
-  });
+  with_row_packs(op.logits.dtype(), op.logits.cols(),
+                 [&]<class T, int N>() { loss.add<T, T, N>(0, op.logits.as_matrix(), dlogits, op.loss.grad); });
   return loss;
 }
 

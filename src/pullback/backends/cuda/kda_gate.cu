@@ -97,13 +97,12 @@ void KdaGate::cuda(Stream stream) {
 void KdaGate::cuda_vjp(Stream stream) {
   with_strip_pack(x.dtype(), x.cols(), [&]<class T, int N>() {
     const Problem<T> p = problem_of<T, N>(*this);
-    const Shape by_pack{p.strips.bands(), A_log.numel(), x.cols() / N};
-    const Buffer dlogs = A_log.grad.defined() ? empty(by_pack, A_log.options()) : Tensor();
-    const Buffer dbiases = p.strips.partials_for(dt_bias.grad);
+    const PartialSums dlogs(A_log.grad, {p.strips.bands(), A_log.numel(), x.cols() / N}, {0, 2});
+    const PartialSums dbiases = p.strips.partials_for(dt_bias.grad);
     launch(lower_bound ? gate_backward<T, N, true> : gate_backward<T, N, false>, p.strips.grid(), stream, p,
-           g.grad.data<float>(), x.grad.data<T>(), dlogs.data<float>(), dbiases.data<float>());
-    if (dlogs.defined()) sum_into(stream, A_log.grad, dlogs, Reduction(by_pack, {0, 2}));
-    Strips::add_up(stream, dt_bias.grad, dbiases);
+           g.grad.data<float>(), x.grad.data<T>(), dlogs.data(), dbiases.data());
+    dlogs.add_up(stream);
+    dbiases.add_up(stream);
   });
 }
 

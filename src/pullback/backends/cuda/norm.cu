@@ -5,7 +5,7 @@
 #include <pullback/ops/norm.h>
 #include <pullback/backends/cuda/logistic.cuh>
 #include <pullback/backends/cuda/pack.cuh>
-#include <pullback/backends/cuda/prefetch.cuh>
+#include <pullback/backends/cuda/ptx.cuh>
 #include <pullback/backends/cuda/team.cuh>
 
 namespace pb::ops {
@@ -221,9 +221,9 @@ __global__ void __launch_bounds__(most_threads, backward_blocks(K, N))
     if (backward_blocks(K, N) == 1 || K == Kind::added || (N > 1 && problem.cols < backward_slots * share.step)) {
       const Index next = row + teams;
       Share<N, backward_slots>(problem, next < problem.rows).for_each_held([&](int /*slot*/, Index column) {
-        prefetch(xs + next * problem.cols + column);
-        prefetch(dy + next * problem.cols + column);
-        if (reads_other) prefetch(others + next * problem.cols + column);
+        ptx::prefetch(xs + next * problem.cols + column);
+        ptx::prefetch(dy + next * problem.cols + column);
+        if (reads_other) ptx::prefetch(others + next * problem.cols + column);
       });
     }
     const float center = center_of<Centered>(x, share, problem);
@@ -269,12 +269,9 @@ __global__ void __launch_bounds__(most_threads, backward_blocks(K, N))
 template <Kind K, class F>
 void with_problem(const Tensor& x, double eps, int slots, const F& f) {
   if (x.cols() == 0) return;
-  with_float(x.dtype(), [&]<class T>() {
-    with_pack<T>(x.cols() % pack_size<T> == 0, [&]<int N>() {
-      f.template operator()<T, N>(Problem{x.rows(), x.cols(), Team::for_row(x.cols() / N, slots, most_threads),
-                                          static_cast<float>(eps),
-                                          K == Kind::l2 ? 1 : 1 / static_cast<float>(x.cols())});
-    });
+  with_row_packs(x.dtype(), x.cols(), [&]<class T, int N>() {
+    f.template operator()<T, N>(Problem{x.rows(), x.cols(), Team::for_row(x.cols() / N, slots, most_threads),
+                                        static_cast<float>(eps), K == Kind::l2 ? 1 : 1 / static_cast<float>(x.cols())});
   });
 }
 
@@ -295,12 +292,11 @@ void pull_back(Stream stream, const Field& x, const Field& other, const Field& w
     grid.blocks = std::min<Index>(grid.blocks, sm_count() * backward_blocks(K, N));
     const int teams = static_cast<int>(grid.blocks) * (most_threads / problem.team.size);
     const Shape by_block{grid.blocks, problem.cols};
-    const Buffer dweights = weight.grad.defined() ? empty(by_block, weight.grad.options()) : Tensor();
-    const Buffer dbiases = bias.grad.defined() ? empty(by_block, bias.grad.options()) : Tensor();
+    const PartialSums dweights(weight.grad, by_block), dbiases(bias.grad, by_block);
     launch(norm_backward<T, N, K>, grid, stream, problem, teams, x.data<T>(), other.data<T>(), weight.data<T>(),
-           dy.data<T>(), x.grad.data<T>(), other.grad.data<T>(), dweights.data<float>(), dbiases.data<float>());
-    if (dweights.defined()) sum_into(stream, weight.grad, dweights, Reduction(by_block, {0}));
-    if (dbiases.defined()) sum_into(stream, bias.grad, dbiases, Reduction(by_block, {0}));
+           dy.data<T>(), x.grad.data<T>(), other.grad.data<T>(), dweights.data(), dbiases.data());
+    dweights.add_up(stream);
+    dbiases.add_up(stream);
   });
 }
 

@@ -8,11 +8,10 @@
 #include <pullback/backends/cuda/block_means.h>
 #include <pullback/backends/cuda/nsa_general.h>
 
-#include <cfloat>
 #include <pullback/backends/cuda/launch.cuh>
 #include <pullback/backends/cuda/logistic.cuh>
+#include <pullback/backends/cuda/online_softmax.cuh>
 #include <pullback/backends/cuda/pack.cuh>
-#include <pullback/backends/cuda/reduce.cuh>
 
 namespace pb::cuda {
 namespace {
@@ -80,22 +79,6 @@ struct Warp {
   }
 };
 
-/// A softmax that meets one score at a time.
-struct Softmax {
-  float shift = -FLT_MAX, total = 0;
-
-  struct Step {
-    float weight, kept;  ///< Of the new score, and the factor for what the earlier ones gave.
-  };
-  __device__ Step meet(float score) {
-    const float smaller = expf(-fabsf(score - shift));
-    const Step step = score > shift ? Step{1, smaller} : Step{smaller, 1};
-    shift = fmaxf(shift, score), total = fmaf(total, step.kept, step.weight);
-    return step;
-  }
-  __device__ float normalizer() const { return total == 0 ? 0 : 1 / total; }
-};
-
 /// Calls `f(key, value)` for each one that query `row` sees, in ascending order.
 template <class T, class F>
 __device__ void for_each_key(const Problem<T>& p, Index row, int branch, const F& f) {
@@ -154,7 +137,7 @@ __global__ void __launch_bounds__(threads, 6) attend(const __grid_constant__ Pro
   float mix[N] = {};
 #pragma unroll 1
   for (int b = 0; b < branches; ++b) {
-    Softmax softmax;
+    SerialSoftmax softmax;
     float sum[N] = {};
     for_each_key(p, warp.row, b, [&](const T* key, const T* value) {
       const auto [weight, kept] = softmax.meet(__fmul_rn(p.scale, warp.dot(p.q + warp.row * p.channels, key)));
@@ -176,7 +159,7 @@ __global__ void __launch_bounds__(threads, 6)
   float sum[N] = {};
 #pragma unroll 1
   for (int b = 0; b < branches; ++b) {
-    Softmax softmax;
+    SerialSoftmax softmax;
     float delta = 0, p_k[N] = {}, p_dp_k[N] = {};
     for_each_key(p, warp.row, b, [&](const T* key, const T* value) {
       const float dp = warp.dot(d_o + warp.row * p.channels, value);

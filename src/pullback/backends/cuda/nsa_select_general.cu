@@ -3,8 +3,8 @@
 #include <pullback/backends/cuda/block_means.h>
 #include <pullback/backends/cuda/nsa_general.h>
 
-#include <cfloat>
 #include <pullback/backends/cuda/launch.cuh>
+#include <pullback/backends/cuda/online_softmax.cuh>
 #include <pullback/backends/cuda/pack.cuh>
 
 namespace pb::cuda {
@@ -66,13 +66,9 @@ __global__ void choose_blocks(const __grid_constant__ Problem<T> p) {
   Best best{slots + first, p.importances + row * p.top_k, p.top_k - first - (begun - local)};
 
   for (Index query = row * p.group; query < (row + 1) * p.group; ++query) {
-    float largest = -FLT_MAX, total = 0;
-    for (Index block = 0; block < complete; ++block) {
-      const float x = score(query, block), smaller = expf(-fabsf(x - largest));
-      total = x > largest ? fmaf(total, smaller, 1) : total + smaller;
-      largest = fmaxf(largest, x);
-    }
-    p.softmaxes[query] = {largest, total};
+    SerialSoftmax softmax;
+    for (Index block = 0; block < complete; ++block) softmax.meet(score(query, block));
+    p.softmaxes[query] = {softmax.shift, softmax.total};
   }
 #pragma unroll 1
   for (Index block = first; block < std::min(local, complete) && best.room > 0; ++block) {

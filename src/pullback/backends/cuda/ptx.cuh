@@ -1,4 +1,4 @@
-// The instructions that tiled kernels need and CUDA C++ lacks, one function each. All but one exist from sm_80 on.
+// The instructions that kernels need and CUDA C++ lacks, one function each. All but one exist from sm_80 on.
 // Those that end in .sync.aligned must be reached by every lane of the warp.
 #pragma once
 
@@ -6,9 +6,16 @@
 
 namespace pb::cuda::ptx {
 
-/// The block's dynamic shared memory.
+/// The most shared memory that a block may take: on Hopper, and on every card (sm_86, sm_89 and sm_120 have least).
+inline constexpr int hopper_shared_bytes = 227 << 10, portable_shared_bytes = 99 << 10;
+
+/// The block's dynamic shared memory. It must fit every card that the file is compiled for.
 template <class Layout>
 __device__ Layout& shared_memory() {
+#if defined(__CUDA_ARCH__) && !defined(__CUDA_ARCH_FEAT_SM90_ALL)
+  static_assert(sizeof(Layout) <= portable_shared_bytes, "more shared memory than a block has on a consumer card");
+#endif
+  static_assert(sizeof(Layout) <= hopper_shared_bytes, "more shared memory than a block has on Hopper");
   extern __shared__ __align__(1024) unsigned char dynamic_shared[];
   return *reinterpret_cast<Layout*>(dynamic_shared);
 }
@@ -24,6 +31,9 @@ __device__ inline unsigned thread_in_block() {
 __device__ inline std::uint32_t shared_address(const void* pointer) {
   return static_cast<std::uint32_t>(__cvta_generic_to_shared(pointer));
 }
+
+/// Starts to bring a line into L2. It keeps memory busy while a kernel computes, and takes no registers.
+__device__ inline void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" : : "l"(address)); }
 
 /// Starts to copy 16 aligned bytes from global to shared memory. Unless `valid`, it reads nothing and writes zeros.
 __device__ inline void copy_async(void* to, const void* from, bool valid) {
@@ -88,13 +98,6 @@ __device__ inline void mma(float& c0, float& c1, float& c2, float& c3, const std
       "{%0, %1, %2, %3};"
       : "+f"(c0), "+f"(c1), "+f"(c2), "+f"(c3)
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
-}
-
-/// 2^x in one instruction, to 2 ulp. Results below 2^-126 are 0.
-__device__ inline float exp2(float x) {
-  float y;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
-  return y;
 }
 
 }  // namespace pb::cuda::ptx

@@ -176,10 +176,8 @@ void reduce_packs(Stream stream, const Reducer& reducer, const T* x, Index outer
 
 template <class Reducer>
 void reduce_floats(Stream stream, const Reducer& reducer, const Tensor& x, const Reduction& r) {
-  with_float(x.dtype(), [&]<class T>() {
-    with_pack<T>((r.inner == 1 ? r.length : r.inner) % pack_size<T> == 0,
-                 [&]<int N>() { reduce_packs<N>(stream, reducer, x.data<T>(), r.outer, r.length, r.inner); });
-  });
+  with_row_packs(x.dtype(), r.inner == 1 ? r.length : r.inner,
+                 [&]<class T, int N>() { reduce_packs<N>(stream, reducer, x.data<T>(), r.outer, r.length, r.inner); });
 }
 
 /// x as a dense [outer, length, inner] of `dtype`.
@@ -219,6 +217,13 @@ void sum_into(Stream stream, const Buffer& y, const Tensor& x, const Reduction& 
   } else {
     reduce_packs<1>(stream, Adder<Index>{Results<Index>(y), divisor}, terms.data<Index>(), r.outer, r.length, r.inner);
   }
+}
+
+PartialSums::PartialSums(const Buffer& gradient, const Shape& shape, const Shape& axes)
+    : gradient_(gradient), parts_(gradient.defined() ? empty(shape, gradient.options()) : Tensor()), axes_(axes) {}
+
+void PartialSums::add_up(Stream stream) const {
+  if (parts_.defined()) sum_into(stream, gradient_, parts_, Reduction(parts_.shape(), axes_));
 }
 
 }  // namespace pb::cuda

@@ -55,24 +55,17 @@ __global__ void __launch_bounds__(two_pass_threads, 2)
   });
 }
 
-/// Calls `f.operator()<T, N>()`, unless `y` is empty.
-template <class F>
-void with_row_packs(const Tensor& y, const F& f) {
-  if (y.numel() == 0) return;
-  with_float(y.dtype(), [&]<class T>() {
-    with_pack<T>(y.cols() % pack_size<T> == 0, [&]<int N>() { f.template operator()<T, N>(); });
-  });
-}
-
 void normalize(Stream stream, const Tensor& x, const Buffer& y, bool logarithm) {
-  with_row_packs(y, [&]<class T, int N>() {
+  if (y.numel() == 0) return;
+  with_row_packs(y.dtype(), y.cols(), [&]<class T, int N>() {
     const TwoPass<Pack<T, N>> passes(y.rows(), y.cols() / N);
     launch(softmax_forward<T, N>, passes.grid(), stream, passes, y.cols(), logarithm, x.data<T>(), y.data<T>());
   });
 }
 
 void pull_back(Stream stream, const Buffer& dx, const Field& y, bool logarithm) {
-  with_row_packs(y, [&]<class T, int N>() {
+  if (y.numel() == 0) return;
+  with_row_packs(y.dtype(), y.cols(), [&]<class T, int N>() {
     const TwoPass<WithCotangent<T, N>> passes(y.rows(), y.cols() / N);
     launch(softmax_backward<T, N>, passes.grid(), stream, passes, y.cols(), logarithm, y.data<T>(), y.grad.data<T>(),
            dx.data<T>());

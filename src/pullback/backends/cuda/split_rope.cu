@@ -244,12 +244,11 @@ void SplitRope::cuda_vjp(Stream stream) {
       grid.blocks = std::min<Index>(grid.blocks, sm_count() * resident_blocks);
     }
     const Shape by_warp{grid.blocks * (block_threads / 32), p.size};
-    const Buffer dq_norms = q_norm.wants_grad() ? empty(by_warp, q_norm.grad.options()) : Tensor();
-    const Buffer dk_norms = k_norm.wants_grad() ? empty(by_warp, k_norm.grad.options()) : Tensor();
+    const PartialSums dq_norms(q_norm.grad, by_warp), dk_norms(k_norm.grad, by_warp);
     launch(join_heads<T, Style, Normed>, grid, stream, p, kept.data<T>(), q.grad.data<T>(), k.grad.data<T>(),
-           v.grad.data<T>(), x.grad.data<T>(), dq_norms.data<float>(), dk_norms.data<float>());
-    if (dq_norms.defined()) sum_into(stream, q_norm.grad, dq_norms, Reduction(by_warp, {0}));
-    if (dk_norms.defined()) sum_into(stream, k_norm.grad, dk_norms, Reduction(by_warp, {0}));
+           v.grad.data<T>(), x.grad.data<T>(), dq_norms.data(), dk_norms.data());
+    dq_norms.add_up(stream);
+    dk_norms.add_up(stream);
   });
 }
 

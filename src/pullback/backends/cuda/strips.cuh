@@ -24,12 +24,8 @@ class Strips {
   Index bands() const { return ceil_div(rows_, run_ * warps); }
   Grid grid() const { return {bands() * strips_, threads}; }
 
-  /// Room for the partial sums of a gradient, if it is wanted.
-  Buffer partials_for(const Tensor& gradient) const {
-    return gradient.defined() ? empty({bands(), gradient.numel()}, gradient.options()) : Tensor();
-  }
-  static void add_up(Stream stream, const Buffer& gradient, const Tensor& partials) {
-    if (gradient.defined()) sum_into(stream, gradient, partials, ops::Reduction(partials.shape(), {0}));
+  PartialSums partials_for(const Buffer& gradient) const {
+    return {gradient, {bands(), gradient.defined() ? gradient.numel() : 0}};
   }
 
   __device__ Index band() const { return blockIdx.x / static_cast<unsigned>(strips_); }

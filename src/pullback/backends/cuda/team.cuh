@@ -2,6 +2,7 @@
 #pragma once
 
 #include <pullback/backends/cuda/launch.cuh>
+#include <pullback/backends/cuda/pack.cuh>
 
 #include <bit>
 
@@ -72,5 +73,13 @@ struct Sums {
     });
   }
 };
+
+/// Calls `f.operator()<T, N>()` with a float type, and full packs of it if they divide `cols`.
+template <class F>
+void with_row_packs(DType dtype, Index cols, const F& f) {
+  with_float(dtype, [&]<class T>() {
+    with_pack<T>(cols % pack_size<T> == 0, [&]<int N>() { f.template operator()<T, N>(); });
+  });
+}
 
 }  // namespace pb::cuda

@@ -99,7 +99,7 @@ __global__ void __launch_bounds__(threads, 2) sweep(const __grid_constant__ Plan
   constexpr int steps = Queue<Arrays>::steps;
   auto& queue = ptx::shared_memory<Queue<Arrays>>().at[threadIdx.x / 32];
   __shared__ float4 shares[2][ByRows ? warps : 1][2][32];
-  static_assert(sizeof(Queue<Arrays>) + sizeof(shares) <= 99 << 10, "consumer cards have no more");
+  static_assert(sizeof(Queue<Arrays>) + sizeof(shares) <= ptx::portable_shared_bytes);
   const int slab = blockIdx.x / p.tiles, lane = threadIdx.x % 32, warp = threadIdx.x / 32;
   int tile = blockIdx.x % p.tiles, index = 0;
   while (tile >= p.jobs[index].tiles) tile -= p.jobs[index++].tiles;

@@ -52,9 +52,21 @@ struct WarpTile {
     }
   }
 
+  __device__ __forceinline__ void scale(float factor) {
+    for_each([&](float& x, int /*r*/, int /*c*/) { x *= factor; });
+  }
+  __device__ __forceinline__ void scale_rows(const float (&factors)[lane_rows]) {
+    for_each([&](float& x, int r, int /*c*/) { x *= factors[r]; });
+  }
+
   /// Elements [r][c] and [r][c + 1] in bf16.
   __device__ std::uint32_t pair(int r, int c) const { return pack_bf16(at[r][c], at[r][c + 1]); }
 };
+
+/// From an array with a value for each column of a `WarpTile`, that of `col(c)`. `own` points to that of `col(0)`.
+__device__ __forceinline__ float column_value(const float* own, int c) {
+  return Pack<float, 2>::load(own + c / 2 * 8)[c % 2];
+}
 
 /// A bf16 matrix in shared memory, as panels of 64 columns. The 16-byte chunk c of a panel's row r lies at place
 /// c ^ (r % 8), so that eight chunks cover all banks whether they come from one row or from one column.

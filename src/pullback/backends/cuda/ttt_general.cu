@@ -136,7 +136,7 @@ class Pass {
     gemm(stream_, u.second, arrays(work, 2, 1).transposed(), v);
 
     const Direction direction(*this, i);
-    on_strips(sum_products<float>, matrices<float>(u), matrices<float>(u), squares(i));
+    on_strips(sum_products, matrices<float>(u), matrices<float>(u), squares(i));
     on_strips(take_step<T>, matrices<float>(in_order(op_.states, i)), direction.step, targets(),
               matrices<float>(in_order(op_.states, i + 1)), matrices<T>(by_chunk(op_.operands, i + 1)));
   }
@@ -164,11 +164,11 @@ class Pass {
     const Buffer sums = wide({strips_.grid().blocks});
     const Three d = d_next.parts();
     const Step update{matrices<float>(in_order(op_.updates, i)), squares(i)};
-    on_strips(take_step_vjp<float>, matrices<float>(in_order(op_.states, i)), direction.step, targets(),
-              matrices<float>(d), matrices<float>(g), sums.data<float>());
+    on_strips(take_step_vjp, matrices<float>(in_order(op_.states, i)), direction.step, targets(), matrices<float>(d),
+              matrices<float>(g), sums.data<float>());
     if (op_.muon_steps > 0) {
       for (int m = 0; m < 3; ++m) backend(sums.device()).copy(d[m], direction.muon[m].vjp(d[m]));
-      on_strips(sum_products<float>, matrices<float>(d), update.direction, sums.data<float>());
+      on_strips(sum_products, matrices<float>(d), update.direction, sums.data<float>());
     }
     on_strips(normalize_vjp<T>, matrices<float>(d), update, sums.data<float>(), matrices<T>(du),
               matrices<T>(by_chunk(op_.operands, i)), matrices<T>(copy_of_w));

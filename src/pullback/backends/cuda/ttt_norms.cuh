@@ -147,9 +147,8 @@ __global__ void __launch_bounds__(strip_threads, strip_blocks)
               [&](int row, float value) { to[row] = convert<To>(value); });
 }
 
-template <class T>
-__global__ void __launch_bounds__(strip_threads, strip_blocks)
-    sum_products(Strips strips, Matrices<T> left, Matrices<T> right, float* sums) {
+static __global__ void __launch_bounds__(strip_threads, strip_blocks)
+    sum_products(Strips strips, Matrices<float> left, Matrices<float> right, float* sums) {
   const Strip strip(strips);
   const auto a = strip.of(left), b = strip.of(right);
   float sum = 0;
@@ -178,10 +177,9 @@ __global__ void __launch_bounds__(strip_threads, strip_blocks)
 
 /// Takes the gradient of the next state to dY, adds that to the gradient of this state, and sums dY times the step's
 /// direction.
-template <class T>
-__global__ void __launch_bounds__(strip_threads, strip_blocks)
-    take_step_vjp(Strips strips, Matrices<T> state, Step step, Matrices<T> targets, Matrices<T> d_next,
-                  Matrices<T> d_state, float* sums) {
+static __global__ void __launch_bounds__(strip_threads, strip_blocks)
+    take_step_vjp(Strips strips, Matrices<float> state, Step step, Matrices<float> targets, Matrices<float> d_next,
+                  Matrices<float> d_state, float* sums) {
   const Strip strip(strips);
   const auto w = strip.of(state), u = strip.of(step.direction), g = strip.of(d_next), dw = strip.of(d_state);
   const float scale = step.scale(strip), target = strip.has_column() ? strip.of(targets)[0] : 0;

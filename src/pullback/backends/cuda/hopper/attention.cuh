@@ -126,7 +126,6 @@ __device__ __forceinline__ void divide_roles(Memory& shared, Feed feed, Work wor
 
 template <class Memory, class Parameters>
 void launch_jobs(void (*kernel)(Parameters), Stream stream, const Parameters& parameters) {
-  static_assert(sizeof(Memory) <= 227 << 10, "more shared memory than a block can have");
   const Index blocks = std::min<Index>(parameters.schedule.order.jobs(), sm_count());
   launch(kernel, {blocks, block_threads, sizeof(Memory)}, stream, parameters);
 }

@@ -58,8 +58,8 @@ struct Tiling {
   struct Memory {
     Tiles<job_rows> rows;
     Tiles<Step> columns[Stages];
-    Tile<job_rows, Fused ? Step : 64>
-        scratch[Fused ? 2 : 1];  ///< Results leave through it. It also holds dS^T, for dQ.
+    /// Results leave through it. It also holds dS^T, for dQ.
+    Tile<job_rows, Fused ? Step : 64> scratch[Fused ? 2 : 1];
     std::conditional_t<Fused, RegisterImage<Dqk>, float4> dq[Fused ? Step / 16 : 1];
     alignas(16) float lse2[Stages][Step], delta[Stages][Step];
     Job job;
@@ -123,7 +123,7 @@ template <int Cols, class Scratch>
 __device__ __forceinline__ void write(const Heads<BFloat16>& to, Place at, int tokens, WarpTile<16, Cols>& sum,
                                       float scale, Scratch& scratch, int row) {
   if (!to.data) return;
-  sum.for_each([&](float& x, int /*r*/, int /*c*/) { x *= scale; });
+  sum.scale(scale);
   store(rows_of(to, at.batch, at.head, tokens).from(at.token + row), rounded(sum), scratch, row);
 }
 
@@ -135,7 +135,7 @@ __device__ __forceinline__ void write(const Heads<BFloat16>& to, const Heads<BFl
     const auto rows = [&](const Heads<BFloat16>& piece) {
       return rows_of(piece, at.batch, at.head, tokens).from(at.token + row);
     };
-    sum.for_each([&](float& x, int /*r*/, int /*c*/) { x *= scale; });
+    sum.scale(scale);
     const Fragments<Cols> whole = rounded(sum);
     if (to.data) store(rows(to), whole.template cols<key_front>(0), scratch, row);
     if (tail.data) store(rows(tail), whole.template cols<key_tail>(key_front), scratch, row);
@@ -230,15 +230,12 @@ __global__ void __launch_bounds__(block_threads, 1) by_key(const __grid_constant
           WarpTile<16, T::step> s, dp;
           start_scores<T>(s, dp, shared, stage, row);
           const float *lse2 = shared.lse2[stage] + s.col(0), *delta = shared.delta[stage] + s.col(0);
-          const auto of_column = [](const float* values, int c) {
-            return Pack<float, 2>::load(values + c / 2 * 8)[c % 2];
-          };
           finish<1>(s);
           mask.hide(s, query);
-          s.for_each([&](float& x, int /*r*/, int c) { x = softmax_weight(x, a.scale2, of_column(lse2, c)); });
+          s.for_each([&](float& x, int /*r*/, int c) { x = softmax_weight(x, a.scale2, column_value(lse2, c)); });
           T::qk_size > 64 ? finish_after<0>(s, dp) : finish<0>(dp);  // short products end before the exponentials
           if (!T::adds_dq && head == heads - 1 && query + T::step >= job.walk.end) shared.row_ring.release(jobs);
-          dp.for_each([&](float& x, int r, int c) { x = s.at[r][c] * (x - of_column(delta, c)); });
+          dp.for_each([&](float& x, int r, int c) { x = s.at[r][c] * (x - column_value(delta, c)); });
           Fragments<T::step> weights = rounded(s), ds = rounded(dp);
           if constexpr (T::adds_dq) store(shared.scratch[n % 2], row, ds);
           start_adding(dv, weights, view(shared.columns[stage].v));

@@ -108,7 +108,7 @@ __device__ __forceinline__ void work(const Forward<Dqk, Dv>& p, Memory<Dqk, Dv>&
       if (o.col(0) == 0 && query < a.by_query.rows) a.lse_of(rows.batch, rows.head)[query] = result.lse;
       normalizer[r] = result.normalizer;
     }
-    o.for_each([&](float& x, int r, int /*c*/) { x *= normalizer[r]; });
+    o.scale_rows(normalizer);
     store(rows_of(a.o, rows.batch, rows.head, a.by_query.rows).from(first), rounded(o), shared.scratch, row);
   };
 
@@ -148,7 +148,7 @@ __device__ __forceinline__ void work(const Forward<Dqk, Dv>& p, Memory<Dqk, Dv>&
       write(rows, so_far);
       o = {};
     } else if (__any_sync(~0U, factor[0] != 1 || factor[1] != 1)) {
-      o.for_each([&](float& x, int r, int /*c*/) { x *= factor[r]; });
+      o.scale_rows(factor);
     }
   }
 }

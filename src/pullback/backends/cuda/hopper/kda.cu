@@ -7,8 +7,6 @@
 namespace pb::cuda::hopper {
 namespace {
 
-Tensor mappable(const Tensor& tensor) { return is_mappable(tensor) ? tensor : tensor.copy(); }
-
 /// The fields of either op. For `gated_kda`, g is x.
 struct Call {
   const Field &q, &k, &v, &g, &beta, &initial_state, &cu_seqlens, &o, &final_state;

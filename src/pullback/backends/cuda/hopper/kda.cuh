@@ -16,7 +16,6 @@
 
 #include <pullback/backends/cuda/hopper/kda.h>
 
-#include <numbers>
 #include <pullback/backends/cuda/chunks.cuh>
 #include <pullback/backends/cuda/hopper/wgmma.cuh>
 #include <pullback/backends/cuda/kda_gate.cuh>
@@ -96,7 +95,5 @@ template <int D, bool Backward>
 void scan(Stream stream, const KdaArguments<D>& a, const Walk& walk);
 template <int D>
 void make_gradients(Stream stream, const KdaArguments<D>& a, const KdaTensors& tensors);
-
-__device__ inline float decay_of(float g) { return ptx::exp2(g * std::numbers::log2e_v<float>); }
 
 }  // namespace pb::cuda::hopper

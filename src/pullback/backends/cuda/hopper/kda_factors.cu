@@ -243,7 +243,7 @@ __global__ void __launch_bounds__(threads, 3) factorize(const __grid_constant__ 
       const Pack<float> g[2]{shared.inputs.g[s][h][0][thread], shared.inputs.g[s][h][1][thread]};
 #pragma unroll
       for (int c = 0; c < 8; ++c) {
-        const float decay = decay_of(g[c / 4][c % 4]), query = a.scale * q[c];
+        const float decay = fast_exp(g[c / 4][c % 4]), query = a.scale * q[c];
         rows.own[h] = fmaf(query, k[c], rows.own[h]);
         t[h].q[c] = query * decay, t[h].k[c] = k[c] * decay, t[h].key[c] = k[c], t[h].total[c] = decay;
       }

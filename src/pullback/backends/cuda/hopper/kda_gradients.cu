@@ -273,7 +273,7 @@ class Channels {
     return shared_.earlier[block][16 * warp_ + Block::row(r)];
   }
   __device__ __forceinline__ Block decays(int block) const {
-    return make_block([&](int r, int c) { return decay_of(g_at(block, r, c)); });
+    return make_block([&](int r, int c) { return fast_exp(g_at(block, r, c)); });
   }
   __device__ __forceinline__ Block block_of(Tile<chunk_size, D>& tile, int block) const {
     return widened(load_transposed<16>(tile, 16 * block, 16 * warp_));
@@ -344,9 +344,7 @@ class Channels {
     keys_[block] = rounded_product(k, decay.through);
 
     const int token = 16 * block + q.col(0);
-    const auto of_token = [&](const float* values, int c) {
-      return Pack<float, 2>::load(values + token + c / 2 * 8)[c % 2];
-    };
+    const auto of_token = [&](const float* values, int c) { return column_value(values + token, c); };
     Block dq, dk, since, until;  // the last two are dg's terms for the tokens after this one, and up to it
     float dbeta[4] = {};
     dq.for_each([&](float& x, int r, int c) {

@@ -41,7 +41,7 @@ struct Memory {
 template <int Cols>
 __device__ __forceinline__ void scale_columns(WarpTile<16, Cols>& tile, const float* factors) {
   factors += tile.col(0);
-  tile.for_each([&](float& x, int /*r*/, int c) { x *= Pack<float, 2>::load(factors + c / 2 * 8)[c % 2]; });
+  tile.for_each([&](float& x, int /*r*/, int c) { x *= column_value(factors, c); });
 }
 
 /// N = M beta (V - Kg S),  O = Qg S + Aqk N,  S' = gamma S + Kd^T N

@@ -24,8 +24,8 @@ struct Lists {
   unsigned group_inverse;             ///< 2^31 / group, rounded up: to divide numbers of up to 2^31 / group.
   const unsigned* list_at = nullptr;  ///< [place]
   const int* starts = nullptr;        ///< [list]: its first place.
-  const unsigned* entries =
-      nullptr;                  ///< [place]: 16 times the token, plus a bit for each quarter of the tile it chose.
+  /// [place]: 16 times the token, plus a bit for each quarter of the tile it chose.
+  const unsigned* entries = nullptr;
   const int* places = nullptr;  ///< [query][slots], by rising tile; then -1.
 
   __host__ __device__ int tiles() const { return (tokens + tile_keys - 1) / tile_keys; }

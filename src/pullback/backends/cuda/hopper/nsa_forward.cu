@@ -102,7 +102,7 @@ __global__ void __launch_bounds__(256, 4) merge_and_mix(const __grid_constant__ 
       if (from >= 0) parts[i] = Pack<BFloat16>::load(p.partial + from * D + own.channel);
     }
     const float largest = fmaxf(shift, warp_reduce<Max, at_once>(scale.x));
-    const float factor = ptx::exp2(shift - largest), own_weight = ptx::exp2(scale.x - largest);
+    const float factor = fast_exp2(shift - largest), own_weight = fast_exp2(scale.x - largest);
     shift = largest;
     total = fmaf(total, factor, warp_reduce<Sum, at_once>(own_weight * scale.y));
 #pragma unroll

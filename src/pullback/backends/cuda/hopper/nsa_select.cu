@@ -157,7 +157,7 @@ __global__ void __launch_bounds__(group_threads, 2) choose_blocks(const __grid_c
         const float shift = fmaxf(old.x, warp_reduce<Max, 4>(largest) * p.scale2);
 #pragma unroll
         for (const float x : s.at[r]) total += softmax_weight(x, p.scale2, shift);
-        total = fmaf(old.y, ptx::exp2(old.x - shift), warp_reduce<Sum, 4>(total));
+        total = fmaf(old.y, fast_exp2(old.x - shift), warp_reduce<Sum, 4>(total));
         __syncwarp();
         if (lane % 4 == 0) kept = {shift, total};
       }

@@ -8,6 +8,8 @@ namespace pb::cuda::hopper {
 
 /// Whether the copy engine can walk this [B, T, H, D] tensor: its heads are aligned, and no axis is broadcast.
 bool is_mappable(const Tensor& heads);
+/// The tensor if it is mappable, else a copy.
+inline Tensor mappable(const Tensor& heads) { return is_mappable(heads) ? heads : heads.copy(); }
 
 /// The map that cuts a mappable tensor, which is not empty, into tiles of `rows` tokens of one head.
 CUtensorMap encode_tiles(const Tensor& heads, int rows, int cols);

@@ -6,6 +6,7 @@
 #pragma once
 
 #include <pullback/backends/cuda/hopper/ttt.h>
+#include <pullback/backends/ttt_schedule.h>
 
 #include <pullback/backends/cuda/hopper/wgmma.cuh>
 #include <pullback/backends/cuda/launch.cuh>
@@ -81,11 +82,11 @@ struct Arguments {
                     v.grad.data<BFloat16>(),
                     {lr[0]->grad.data<float>(), lr[1]->grad.data<float>(), lr[2]->grad.data<float>()}};
     };
-    const Index length = op.q.size(1), chunk_size = std::min(op.chunk_size, std::max<Index>(length, 1));
+    const ops::TttSchedule schedule(op);
     return {tokens(op.k, op.v, {&op.lr0, &op.lr1, &op.lr2}),
             tokens(op.ctx_k, op.ctx_v, {&op.ctx_lr0, &op.ctx_lr1, &op.ctx_lr2}),
-            static_cast<int>(chunk_size),
-            static_cast<int>(ceil_div(length, chunk_size)),
+            static_cast<int>(schedule.chunk_size()),
+            static_cast<int>(schedule.chunks()),
             op.causal,
             op.q.data<BFloat16>(),
             {op.n0.data<float>(), op.n1.data<float>(), op.n2.data<float>()},
@@ -167,9 +168,9 @@ __device__ __forceinline__ void visit_tiles(const Arguments& a, const BFloat16* 
   }
 }
 
-/// Element c of a lane's row, from an array with a value for each column.
+/// `column_value`, from the start of the array.
 __device__ __forceinline__ float of_column(const float* values, int c) {
-  return Pack<float, 2>::load(values + threadIdx.x % 4 * 2 + c / 2 * 8)[c % 2];
+  return column_value(values + threadIdx.x % 4 * 2, c);
 }
 
 /// The left operands of `start_ascent`: (l0 P)^T, (l1 H)^T and (l2 R)^T.
@@ -271,12 +272,6 @@ class Dots {
 __device__ __forceinline__ int column_of(int i, int r, int c) {
   const int lane = static_cast<int>(threadIdx.x % 32), warp = static_cast<int>(threadIdx.x / 32);
   return i == 1 ? c / 2 * 8 + lane % 4 * 2 + c % 2 : 16 * warp + 8 * r + lane / 4;
-}
-
-__device__ inline float root(float x) {
-  float y;
-  asm("sqrt.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
-  return y;
 }
 
 /// Reads the block's three matrices through `tiles`, which are free again on return. An absent one is zero.

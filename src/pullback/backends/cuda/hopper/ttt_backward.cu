@@ -50,13 +50,13 @@ __device__ __forceinline__ void open_update(const Step& step, Memory& shared, Do
 #pragma unroll
   for (int i = 0; i < 3; ++i) {
     Square u = widened(load_rows(shared.du[i], row));
-    const float norm = root(dots.whole(u, u)), normalizer = fast_reciprocal(norm + update_eps);
+    const float norm = fast_sqrt(dots.whole(u, u)), normalizer = fast_reciprocal(norm + update_eps);
     Square y = widened(load_rows(shared.w[i], row));
     y.for_each([&](float& x, int r, int c) { x = fmaf(u.at[r][c], normalizer, x); });
     Square g = shared.cotangent(i, row / 16);
     const Square squares = dots.by_column(i, y, y), along = dots.by_column(i, g, y);
     g.for_each([&](float& x, int r, int c) {
-      const float length = root(squares.at[r][c]), inverse = fast_reciprocal(length + column_eps);
+      const float length = fast_sqrt(squares.at[r][c]), inverse = fast_reciprocal(length + column_eps);
       const float radial = length > 0 ? along.at[r][c] * inverse * fast_reciprocal(length) : 0;
       x = shared.norms[i][column_of(i, r, c)] * inverse * fmaf(-y.at[r][c], radial, x);
     });

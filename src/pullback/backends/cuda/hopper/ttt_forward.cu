@@ -53,7 +53,7 @@ __global__ void __launch_bounds__(group_threads, 2) train_and_apply(const __grid
     Square squares = dots.by_column(i, u[i], u[i]);
     if (!p.norms_given[i] && (i == 1 ? threadIdx.x < 4 : threadIdx.x % 4 == 0)) {
       squares.for_each([&](float x, int r, int c) {
-        if (i == 1 ? r == 0 : c == 0) norms[column_of(i, r, c)] = root(x);
+        if (i == 1 ? r == 0 : c == 0) norms[column_of(i, r, c)] = fast_sqrt(x);
       });
     }
     __syncthreads();
@@ -72,13 +72,13 @@ __global__ void __launch_bounds__(group_threads, 2) train_and_apply(const __grid
 #pragma unroll
     for (int i = 0; i < 3; ++i) {
       if (a.steps) a.step(visit.chunk).u[i].store(rounded(u[i]));
-      const float normalizer = fast_reciprocal(root(dots.whole(u[i], u[i])) + update_eps);
+      const float normalizer = fast_reciprocal(fast_sqrt(dots.whole(u[i], u[i])) + update_eps);
       Square y = u[i];
-      y.for_each([&](float& x, int /*r*/, int /*c*/) { x *= normalizer; });
+      y.scale(normalizer);
       shared.masters[i][warp].add_to(y);
       const Square squares = dots.by_column(i, y, y);
       y.for_each([&](float& x, int r, int c) {
-        x *= shared.norms[i][column_of(i, r, c)] * fast_reciprocal(root(squares.at[r][c]) + column_eps);
+        x *= shared.norms[i][column_of(i, r, c)] * fast_reciprocal(fast_sqrt(squares.at[r][c]) + column_eps);
       });
       set_weight(i, y, visit.chunk + 1);
       u[i] = {};
@@ -94,7 +94,7 @@ __global__ void __launch_bounds__(group_threads, 2) train_and_apply(const __grid
 }  // namespace fast_weights
 
 bool ttt_takes(const ops::Ttt& op) {
-  const Index length = op.q.size(1), context = op.ctx_k.defined() ? op.ctx_k.size(1) : 0;
+  const Index length = op.q.size(1), context = op.context_length();
   return op.q.dtype() == DType::bf16 && op.w0.size(1) == fast_weights::size && op.w0.size(2) == fast_weights::size &&
          op.muon_steps == 0 && op.q.size(0) > 0 && length + context > 0 && std::max(length, context) < 1 << 29;
 }

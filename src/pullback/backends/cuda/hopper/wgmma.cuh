@@ -7,7 +7,7 @@
 // Until a product has finished, its registers must be left alone, and its tiles must not be released.
 #pragma once
 
-#include <pullback/backends/cuda/hopper/copy.cuh>
+#include <pullback/backends/cuda/hopper/fragments.cuh>
 
 namespace pb::cuda::hopper {
 
@@ -88,7 +88,6 @@ struct Instruction;
                    : "l"(b), "n"(Add), "n"(FlipB), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));                      \
     }                                                                                                                \
   }
-PB_INSTRUCTION(16, "%8", "%9", "%10", "%11", "%12", "%13", "%14");
 PB_INSTRUCTION(32, "%16", "%17", "%18", "%19", "%20", "%21", "%22");
 PB_INSTRUCTION(48, "%24", "%25", "%26", "%27", "%28", "%29", "%30");
 PB_INSTRUCTION(64, "%32", "%33", "%34", "%35", "%36", "%37", "%38");
