@@ -5,6 +5,7 @@
 
 #include <limits>
 #include <mutex>
+#include <tuple>
 
 #include "call.h"
 #include "describe.h"
@@ -25,10 +26,25 @@ struct Catalogue {
     add_ops(registry);
     all = registry.ops();
   }
+
+  /// The op with these attributes. Reading them costs as much as the rest of a small call, so recent ones are kept.
+  AnyOp configured(std::string_view name, std::string_view attrs) {
+    constexpr std::size_t most_kept = 1024, longest_kept = 1024;
+    const std::lock_guard lock(mutex);
+    const auto found = recent.find(std::tuple(name, attrs));
+    if (found != recent.end()) return found->second;
+    AnyOp op(registry.at(name));
+    op.set_attrs(attrs);
+    if (recent.size() == most_kept) recent.clear();
+    if (attrs.size() <= longest_kept) recent.emplace(std::tuple(std::string(name), std::string(attrs)), op);
+    return op;
+  }
+
   Registry registry;
   std::vector<const OpDef*> all;
   std::mutex mutex;
   std::map<const OpDef*, std::string> descriptions;
+  std::map<std::tuple<std::string, std::string>, AnyOp, std::less<>> recent;
 };
 
 Catalogue& catalogue() {
@@ -188,8 +204,7 @@ pb_status pb_op_describe(const char* op, const char** json) {
 pb_status pb_call_new(const char* op, const char* attrs, pb_call** call) {
   return guarded([&] {
     pb_call*& out = result(call, "call");
-    out =
-        std::make_unique<pb_call>(catalogue().registry.at(given(op, "op")), attrs != nullptr ? attrs : "{}").release();
+    out = new pb_call(catalogue().configured(given(op, "op"), attrs != nullptr ? attrs : "{}"));
   });
 }
 

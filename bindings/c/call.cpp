@@ -1,7 +1,6 @@
 #include "call.h"
 
 #include <pullback/autograd/invocation.h>
-#include <pullback/backends/guest_stream.h>
 
 namespace pb::c_api {
 namespace {
@@ -49,18 +48,7 @@ TensorList outputs_of(OpRef op) {
   return outputs;
 }
 
-/// A kernel that met any other address would end the whole CUDA context.
-void require_reachable(const Tensor& tensor, std::string_view name) {
-  if (tensor.device() != Device::cuda || tensor.numel() == 0) return;
-  require<InputError>(backend(Device::cuda).can_reach(tensor.address()), "the data of ", name,
-                      " is not in memory that its GPU can reach");
-}
-
 }  // namespace
-
-Call::Call(const OpDef& def, std::string_view attrs) : op_(def) {
-  if (attrs != "{}") op_.set_attrs(attrs);
-}
 
 void Call::set_stream(Stream stream) {
   expect(stage_ != Stage::ran || !gpu_ || allocator_ || stream == stream_,
@@ -75,7 +63,7 @@ void Call::set_allocator(pb_allocate_fn allocate, pb_release_fn release, void* c
 void Call::set(pb_group group, std::string_view name, Managed managed, std::uint32_t flags) {
   expect(group == PB_INPUT || group == PB_SAVED || group == PB_COTANGENT,
          "only PB_INPUT, PB_SAVED and PB_COTANGENT can be set, got the group ", group);
-  const std::uint32_t known = group == PB_INPUT ? PB_WANTS_GRAD | PB_SHAPE_ONLY : 0;
+  const std::uint32_t known = PB_VALID_ADDRESS | (group == PB_INPUT ? PB_WANTS_GRAD | PB_SHAPE_ONLY : 0);
   expect((flags & ~known) == 0, name, " cannot have the flags ", flags);
   expect(stage_ < (group == PB_COTANGENT ? Stage::failed : Stage::ran), "cannot set ", name,
          ", since this call has already run");
@@ -83,15 +71,19 @@ void Call::set(pb_group group, std::string_view name, Managed managed, std::uint
   const Foreign given =
       checking(op_, [&] { return from_dlpack(std::move(managed), name, (flags & PB_SHAPE_ONLY) != 0); });
   const bool on_gpu = given.tensor.device() == Device::cuda;
-  expect(!on_gpu || given.gpu == gpu_.value_or(given.gpu), name, " is on cuda:", given.gpu,
-         ", but other tensors are on cuda:", gpu_.value_or(0));
-  if (given.read_only && !given.tensor.is_placeholder()) read_only_.push_back(given.tensor.storage().serial());
+  const int gpu = gpu_.value_or(any_gpu);
+  expect(!on_gpu || given.gpu == gpu || given.gpu == any_gpu || gpu == any_gpu, name, " is on cuda:", given.gpu,
+         ", but other tensors are on cuda:", gpu);
+  if (!given.tensor.is_placeholder()) {
+    if (given.read_only) read_only_.push_back(given.tensor.storage().serial());
+    if (on_gpu && (flags & PB_VALID_ADDRESS) == 0) doubted_.push_back(given.tensor.storage().serial());
+  }
   if (group == PB_INPUT) {
     set_input(name, given, (flags & PB_WANTS_GRAD) != 0);
   } else {
     (group == PB_SAVED ? restored_ : cotangents_).insert_or_assign(std::string(name), given.tensor);
   }
-  if (on_gpu) gpu_ = given.gpu;
+  if (on_gpu) gpu_ = std::max(gpu, given.gpu);
 }
 
 void Call::set_input(std::string_view name, const Foreign& given, bool wants_grad) {
@@ -128,7 +120,7 @@ Managed Call::get(pb_group group, std::string_view name) const {
   }
   const Tensor& tensor = found->second;
   const bool read_only = !tensor.is_placeholder() && std::ranges::count(read_only_, tensor.storage().serial()) > 0;
-  return to_dlpack({tensor, gpu_.value_or(0), read_only});
+  return to_dlpack({tensor, std::max(gpu_.value_or(0), 0), read_only});
 }
 
 void Call::infer() {
@@ -153,13 +145,20 @@ Device Call::check_inputs() const {
   return signature.options_of({}).device;
 }
 
+// A kernel that met any other address would end the whole CUDA context.
+void Call::require_reachable(const Tensor& tensor, std::string_view name) const {
+  if (tensor.numel() == 0 || std::ranges::count(doubted_, tensor.storage().serial()) == 0) return;
+  require<InputError>(backend(Device::cuda).can_reach(tensor.address()), "the data of ", name,
+                      " is not in memory that its GPU can reach");
+}
+
 void Call::run(Device device, const std::function<void()>& work) {
   const Scoped seeded(generator(), Generator{.seed = seed_});
   if (device == Device::cpu && !gpu_) {
     const AllocatorScope memory(Device::cpu, allocator_);
     return work();
   }
-  const detail::GuestStream guest(gpu_.value_or(detail::GuestStream::any_gpu), stream_);
+  const detail::GuestStream guest(gpu_.value_or(any_gpu), stream_);
   gpu_ = guest.gpu();
   expect(allocator_ || !guest.is_captured(),
          "the stream is being captured, so the call needs an allocator whose memory lasts as long as the graph");
@@ -171,11 +170,13 @@ void Call::forward() {
   expect(stage_ < Stage::ran, "this call has already run; make a new one");
   run(checking(op_, [&] { return check_inputs(); }), [&] {
     const AnyOp op(op_);  // a failure leaves the inputs as they were, for another try
-    checking(op, [&] {
-      for (const FieldRef& field : op.fields()) {
-        if (field->defined() && gpu_) require_reachable(*field, field.name());
-      }
-    });
+    if (!doubted_.empty()) {
+      checking(op, [&] {
+        for (const FieldRef& field : op.fields()) {
+          if (field->defined()) require_reachable(*field, field.name());
+        }
+      });
+    }
     Saved saved = pb::forward(op, from_c);
     outputs_ = outputs_of(op);
     saved_tensors_ = saved_tensors(saved);

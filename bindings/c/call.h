@@ -12,7 +12,8 @@ namespace pb::c_api {
 
 class Call {
  public:
-  Call(const OpDef& def, std::string_view attrs);
+  /// `op` has its attributes, and no tensors.
+  explicit Call(AnyOp op) : op_(std::move(op)) {}
 
   void set_stream(Stream stream);
   void set_allocator(pb_allocate_fn allocate, pb_release_fn release, void* context);
@@ -33,6 +34,7 @@ class Call {
   /// Checks the inputs, and returns the device of the outputs.
   Device check_inputs() const;
   NamedTensors checked_cotangents(OpRef op) const;
+  void require_reachable(const Tensor& tensor, std::string_view name) const;
   /// Runs `work` with this call's stream, allocator and seed.
   void run(Device device, const std::function<void()>& work);
   template <class... Parts>
@@ -45,9 +47,10 @@ class Call {
   std::optional<Saved> saved_;
   NamedTensors restored_, cotangents_;
   TensorList outputs_, saved_tensors_, gradients_;
-  std::vector<std::uint64_t> read_only_;  // serial numbers of storages
+  // Serial numbers of storages. The doubted are on a GPU, and came without PB_VALID_ADDRESS.
+  std::vector<std::uint64_t> read_only_, doubted_;
 
-  std::optional<int> gpu_;
+  std::optional<int> gpu_;  // none while all is on the CPU
   Stream stream_ = nullptr;
   std::shared_ptr<Allocator> allocator_;
   std::uint64_t seed_ = 0;

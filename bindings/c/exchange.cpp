@@ -86,7 +86,8 @@ Foreign from_dlpack(Managed managed, std::string_view name, bool shape_only) {
   const Shape shape(std::span(from.shape, static_cast<std::size_t>(from.ndim)));
   require(std::ranges::all_of(shape, [](Index size) { return size >= 0; }), name, " has a negative size: ", shape);
   const TensorOptions options{dtype_from(from.dtype, name), device_from(from.device, name)};
-  Foreign made{Tensor::placeholder(shape, options), from.device.device_id,
+  Foreign made{Tensor::placeholder(shape, options),
+               from.device.device_type == kDLCUDAManaged ? any_gpu : from.device.device_id,
                (managed->flags & DLPACK_FLAG_BITMASK_READ_ONLY) != 0};
   if (shape_only) return made;
 

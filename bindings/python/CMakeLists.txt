@@ -6,7 +6,7 @@ endif()
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 set(stage ${PROJECT_BINARY_DIR}/python)
 
-add_library(pullback_native MODULE native.cpp)
+add_library(pullback_native MODULE host.cpp native.cpp step.cpp)
 target_compile_features(pullback_native PRIVATE cxx_std_20)
 target_compile_definitions(pullback_native PRIVATE Py_LIMITED_API=0x030A0000)
 target_link_libraries(pullback_native PRIVATE pullback::c pullback::dlpack Python::Module)

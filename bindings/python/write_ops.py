@@ -93,8 +93,8 @@ def parameters(op: Op) -> list[str]:
 def define(op: Op, comment: str | None) -> dict[str, str]:
     """The source of the op's function, and of its result's type if it has several outputs."""
     inputs = "".join(f"{field.name}, " for field in op.inputs)
-    attrs = ", ".join(f'"{attr.name}": {attr.name}' for attr in op.attrs)
-    call = f'run("{op.name}", ({inputs}), {{{attrs}}})'
+    attrs = "".join(f"{attr.name}, " for attr in op.attrs)
+    call = f'run("{op.name}", ({inputs}), ({attrs}))'
     kinds = {f.name: "list[Tensor]" if f.list else "Tensor" for f in op.outputs}
     sources = {}
     if len(kinds) > 1:

@@ -12,6 +12,7 @@ from pullback.torch import _eager
 from support import TestCase, kda_inputs, needs_gpu
 from torch import Tensor
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch._dynamo.utils import counters
 
 
 def kda_loss(*inputs: Tensor) -> Tensor:
@@ -101,9 +102,9 @@ class OnCpu(TestCase):
         kept, forward = [], _eager.forward
 
         def spy(*arguments: Any) -> Any:
-            results = forward(*arguments)()
+            results = forward(*arguments)
             kept.append(weakref.ref(results[1]["lse"].untyped_storage()))
-            return lambda: results
+            return results
 
         compiled = torch.compile(attend, fullgraph=True)
         xs = [self.randn(1, 9, 2, 8) for _ in range(2)]
@@ -135,6 +136,13 @@ class OnCpu(TestCase):
         self.assert_same(y, pb.sin(x))
         with self.assertRaisesRegex(RuntimeError, "no gradients for pullback's ops"):
             y.sum().backward()
+
+    def test_a_caller_that_is_not_compiled_leaves_the_op_uncompiled(self) -> None:
+        skipped = torch.compiler.disable(pb.sin, recursive=False)
+        counter, x = CompileCounterWithBackend("eager"), self.randn(3)
+        counters.clear()
+        self.assert_same(torch.compile(skipped, backend=counter)(x), pb.sin(x))
+        self.assertEqual((counter.frame_count, counters["frames"]["total"]), (0, 0))
 
     def test_an_error_keeps_its_message(self) -> None:
         with self.assertRaisesRegex(

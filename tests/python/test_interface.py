@@ -9,6 +9,7 @@ from unittest import mock
 import pullback.torch as pb
 import torch
 from pullback._registry import OPS
+from pullback.torch import _eager
 from support import TestCase, kda_inputs
 
 
@@ -51,6 +52,40 @@ class Interface(TestCase):
         with self.assertRaisesRegex(ValueError, "x is on meta"):
             pb.rms_norm(x.to("meta"), weight)
 
+    def test_attributes_that_python_holds_equal_are_told_apart(self) -> None:
+        x = torch.tensor([[-1.0, 2.0]])
+        for _ in range(2):
+            for zero in 0.0, -0.0:
+                sign = pb.clamp(x, low=zero)[0, 0].signbit()
+                self.assertEqual(bool(sign), str(zero) == "-0.0")
+            self.assertEqual(pb.slice(x, axis=1, stop=1).shape, (1, 1))
+            with self.assertRaisesRegex(ValueError, "slice: axis must be"):
+                pb.slice(x, axis=True, stop=1)
+
+    def test_a_repeated_call_sees_what_has_changed(self) -> None:
+        x, axes = torch.ones(2, 3), [0]
+        self.assertEqual(pb.sum(x, axes=axes).numel(), 3)
+        axes[0] = 1
+        self.assertEqual(pb.sum(x, axes=axes).numel(), 2)
+
+        self.assertFalse(pb.clone(x).requires_grad)
+        self.assert_same(pb.clone(x.cfloat().mul(1j).conj().imag), -x)
+        self.assertTrue(pb.clone(x.to("meta")).is_meta)
+        with self.assertRaisesRegex(ValueError, "must be a strided tensor"):
+            pb.clone(x.to_sparse())
+        with self.assertRaisesRegex(ValueError, "got a nested one"):
+            pb.clone(torch.nested.nested_tensor([x, x[:1]]))
+        with self.assertRaisesRegex(ValueError, "unsupported torch.complex64"):
+            pb.clone(x.cfloat())
+        self.assertTrue(pb.clone(x.requires_grad_()).requires_grad)
+        with torch.no_grad():
+            self.assertFalse(pb.clone(x).requires_grad)
+
+    def test_an_attribute_may_change_with_every_call(self) -> None:
+        x = torch.zeros(1)
+        lows = list(range(2100))
+        self.assertEqual([int(pb.clamp(x, low=low)) for low in lows], lows)
+
     def test_what_is_no_tensor(self) -> None:
         with self.assertRaisesRegex(TypeError, "sin: x must be a tensor, got list"):
             pb.sin([1.0])
@@ -75,7 +110,7 @@ class Interface(TestCase):
 
         x = torch.ones(3)
         with (
-            mock.patch.object(torch, "UntypedStorage", refuse),
+            mock.patch.object(_eager, "_allocator", return_value=refuse),
             self.assertRaisesRegex(torch.OutOfMemoryError, "none left"),
         ):
             pb.sin(x)

@@ -44,6 +44,11 @@ class Op:
         return {f.name: f.in_place_of for f in self.outputs if f.in_place_of}
 
     @cached_property
+    def has_plain_outputs(self) -> bool:
+        """Whether each is one tensor, and none an input."""
+        return not any(f.list or f.in_place_of for f in self.outputs)
+
+    @cached_property
     def constant_outputs(self) -> set[str]:
         return {f.name for f in self.outputs if not f.differentiable}
 

@@ -5,13 +5,15 @@ from __future__ import annotations
 import json
 import math
 import numbers
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch._C._dynamo import eval_frame
 from torch.autograd import forward_ad
 
+from pullback import _native
 from pullback._registry import OPS, Field, Op
 from pullback.torch import _eager, _traced
 from pullback.torch._eager import Call, Tensors
@@ -20,25 +22,35 @@ _PLAIN = (Tensor, torch.nn.Parameter)
 _DTYPE_NAMES = {torch.float64: "fp64", torch.float32: "fp32", torch.bfloat16: "bf16"}
 
 
+class _Plan(NamedTuple):
+    """All that `run` decides before it has the tensors' sizes."""
+
+    call: Call
+    constants: list[int]  # the inputs that require a gradient and get none
+    is_traced: bool
+
+
+_MOST_PLANS = 1024  # an attribute may change with every call
+_plans: dict[bytes | None, _Plan] = {}
+
+
 class PullbackOp(torch.autograd.Function):  # type: ignore[misc, unused-ignore]
-    """Its arguments are the inputs, then `_eager` or `_traced`, the call, its `forward`, and a list for the outputs' names."""
+    """Its arguments are the inputs, then a tuple: the call, its results unless it is traced, and a list for the outputs' names."""
 
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:
-        *_, runner, call, finish, names = arguments
-        outputs, saved, shapes = finish()
+        call, results, names = arguments[-1]
+        outputs, saved, shapes = results or _traced.forward(call, list(arguments[:-1]))
         names += outputs
-        ctx.record = runner, call, shapes, tuple(saved), names
+        ctx.record = _eager if results else _traced, call, shapes, tuple(saved), names
         ctx.save_for_backward(*saved.values())
         ctx.set_materialize_grads(False)
-        ctx.mark_dirty(*(outputs[name] for name in call.op.in_place))
-        ctx.mark_non_differentiable(
-            *(
-                x
-                for name, x in outputs.items()
-                if _field(name) in call.op.constant_outputs
+        if call.written:
+            ctx.mark_dirty(*(outputs[name] for name in call.op.in_place))
+        if constants := call.op.constant_outputs:
+            ctx.mark_non_differentiable(
+                *(x for name, x in outputs.items() if _field(name) in constants)
             )
-        )
         return tuple(outputs.values())
 
     @staticmethod
@@ -54,13 +66,18 @@ class PullbackOp(torch.autograd.Function):  # type: ignore[misc, unused-ignore]
             dict(zip(saved, ctx.saved_tensors)),
             {n: _readable(x) for n, x in zip(outputs, cotangents) if x is not None},
         )
-        return *map(gradients.get, call.inputs), None, None, None, None
+        return *map(gradients.get, call.inputs), None
+
+
+# Function.apply adds only what torch.func needs.
+_apply: Any = super(torch.autograd.Function, PullbackOp).apply  # type: ignore[misc, unused-ignore]
 
 
 def _readable(cotangent: Tensor) -> Tensor:
     """A sparse one comes from an embedding or a gather with sparse gradients."""
-    is_strided = cotangent.layout is torch.strided
-    return cotangent.resolve_neg() if is_strided else cotangent.to_dense()
+    if cotangent.layout is not torch.strided:
+        return cotangent.to_dense()
+    return cotangent.resolve_neg() if cotangent.is_neg() else cotangent
 
 
 def _field(name: str) -> str:
@@ -119,15 +136,12 @@ def _result(op: Op, field: Field, arguments: tuple[Any, ...], outputs: Tensors) 
     return outputs[field.name]
 
 
-def _run(op_name: str, arguments: tuple[Any, ...], attrs: dict[str, Any]) -> list[Any]:
-    """One result for each of the op's outputs. `arguments` has one entry for each of its inputs."""
-    op = OPS[op_name]
-    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
-        raise RuntimeError(f"{op.name}: torch.func and forward mode are not supported")
+def _prepare(
+    op: Op, arguments: tuple[Any, ...], attrs: tuple[Any, ...], records: bool
+) -> tuple[_Plan, list[Tensor]]:
+    """Checks the arguments, and gives the tensors among them."""
     inputs: Tensors = {}
-    wanted, written = [], []
-    records = torch.is_grad_enabled()
-    is_traced = torch._C._len_torch_dispatch_stack() > 0
+    wanted, written, constants = [], [], []
     for name, field, x in _named(op, arguments):
         if not isinstance(x, Tensor):
             raise TypeError(
@@ -136,7 +150,6 @@ def _run(op_name: str, arguments: tuple[Any, ...], attrs: dict[str, Any]) -> lis
         if x.layout is not torch.strided or x.is_nested:
             kind = "a nested one" if x.is_nested else x.layout
             raise ValueError(f"{op.name}: {name} must be a strided tensor, got {kind}")
-        is_traced = is_traced or type(x) not in _PLAIN or x.is_meta
         if field.mutated or name in op.in_place.values():
             written.append(name)
             if records and x.requires_grad:
@@ -147,27 +160,62 @@ def _run(op_name: str, arguments: tuple[Any, ...], attrs: dict[str, Any]) -> lis
             if records and op.differentiable and field.differentiable:
                 wanted.append(name)
             else:
-                x = x.detach()
+                constants.append(len(inputs))
         inputs[name] = x
 
-    text = json.dumps({name: _plain(value) for name, value in attrs.items()})
+    text = json.dumps({attr.name: _plain(x) for attr, x in zip(op.attrs, attrs)})
     call = Call(op, text, tuple(inputs), tuple(wanted), tuple(written))
-    runner = _traced if is_traced else _eager
-    finish = runner.forward(call, inputs)
-    if wanted:
-        names: list[str] = []
-        results = PullbackOp.apply(*inputs.values(), runner, call, finish, names)  # type: ignore[no-untyped-call, unused-ignore]
-        outputs = dict(zip(names, results))
-    else:
-        outputs = finish()[0]
-    if not is_traced:
-        for name in written:
-            if not (wanted and name in op.in_place.values()):
-                torch.autograd.graph.increment_version(inputs[name])
+    for name, x in inputs.items():
+        _eager.kind_of(call, name, x)
+    is_traced = any(type(x) not in _PLAIN or x.is_meta for x in inputs.values())
+    return _Plan(call, constants, is_traced), list(inputs.values())
 
+
+def run(name: str, arguments: tuple[Any, ...], attrs: tuple[Any, ...]) -> Sequence[Any]:
+    """One result for each of the op's outputs, from one value for each of its inputs and attributes.
+
+    The GPU may be waiting, so a call like an earlier one reaches its kernels first, and keeps the books afterwards.
+    """
+    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+        raise RuntimeError(f"{name}: torch.func and forward mode are not supported")
+    records = torch.is_grad_enabled()
+    key, tensors = _native.summarize(name, records, arguments, attrs)
+    plan = _plans.get(key)
+    if plan is None:
+        found = len(tensors)
+        plan, tensors = _prepare(OPS[name], arguments, attrs, records)
+        # The key does not say whether an input may be overwritten, or what a tensor among the attributes is.
+        if key and not plan.call.written and found == len(tensors):
+            if len(_plans) >= _MOST_PLANS:
+                _plans.clear()
+            _plans[key] = plan
+    call, constants, is_traced = plan
+    for i in constants:
+        tensors[i] = tensors[i].detach()
+    is_traced = is_traced or torch._C._len_torch_dispatch_stack() > 0
+    results = None if is_traced else _eager.forward(call, tensors)
+
+    op = call.op
+    if call.wanted:
+        names: list[str] = []
+        values = _apply(*tensors, (call, results, names))
+        outputs = dict(zip(names, values))
+    else:
+        outputs = (results or _traced.forward(call, tensors))[0]
+    if not is_traced:
+        for target in call.written:
+            if not (call.wanted and target in op.in_place.values()):
+                written = tensors[call.inputs.index(target)]
+                torch.autograd.graph.increment_version(written)
+    if op.has_plain_outputs:
+        return tuple(outputs.values())
     return [_result(op, field, arguments, outputs) for field in op.outputs]
 
 
 # torch.compile does not read this code, but leaves the call to the tracer below it, which makes it on fake tensors.
-run = torch.compiler.disable(_run)  # type: ignore[no-untyped-call, unused-ignore]
+# The strategy is torch.compiler.disable without the cost of its wrapper.
+_SKIP = eval_frame._FrameAction.SKIP
+eval_frame.set_code_exec_strategy(
+    run.__code__, eval_frame._FrameExecStrategy(_SKIP, _SKIP)
+)
 torch.compiler.allow_in_graph(run)  # type: ignore[no-untyped-call, unused-ignore]

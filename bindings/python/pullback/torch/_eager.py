@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import cache, partial
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,14 +15,11 @@ from pullback import _native
 from pullback._registry import Op
 
 if TYPE_CHECKING:
-    from pullback._native import Argument, Result
+    from pullback._native import Inputs, Pair, Sizes
 
 Tensors = dict[str, Tensor]
-T = TypeVar("T")
 
-# From the C API and DLPack.
-INPUT, SAVED, COTANGENT = 0, 2, 3
-WANTS_GRAD, SHAPE_ONLY = 1, 2
+# As DLPack numbers them.
 CPU, CUDA = 1, 2
 # The library does not compute in all of these, and says so itself.
 CODES = {
@@ -50,20 +48,11 @@ class Call(NamedTuple):
 
 
 @cache
-def to_device(device: tuple[int, int]) -> torch.device:
+def to_device(device: Pair) -> torch.device:
     return torch.device("cpu") if device[0] == CPU else torch.device("cuda", device[1])
 
 
-def describe(call: Call, group: int, name: str, tensor: Tensor) -> Argument:
-    flags = WANTS_GRAD if group == INPUT and name in call.wanted else 0
-    dtype, device = kind_of(call, name, tensor)
-    address = tensor.data_ptr()
-    return group, name, flags, address, dtype, device, tensor.shape, tensor.stride()
-
-
-def kind_of(
-    call: Call, name: str, tensor: Tensor
-) -> tuple[tuple[int, int], tuple[int, int]]:
+def kind_of(call: Call, name: str, tensor: Tensor) -> tuple[Pair, Pair]:
     """The dtype and the device, as DLPack numbers them."""
     dtype = CODES.get(tensor.dtype)
     if dtype is None:
@@ -77,92 +66,63 @@ def kind_of(
     )
 
 
-def _working_device(call: Call, arguments: list[Argument]) -> tuple[int, int]:
-    """The GPU, if any input or result is on one."""
-    for argument in arguments:
-        if argument[5][0] == CUDA:
-            return argument[5]
-    if '"device": "cuda"' in call.attrs and torch.cuda.is_available():
-        return CUDA, torch.cuda.current_device()
-    return CPU, 0
+@cache
+def _allocator(gpu: int) -> Callable[[int], torch.UntypedStorage]:
+    device = to_device((CPU, 0) if gpu < 0 else (CUDA, gpu))
+    return partial(torch.UntypedStorage, device=device)
 
 
 _deterministic = False
 
 
-def _run(step: Callable[..., T], call: Call, arguments: list[Argument]) -> T:
+def _enter(attrs: str, gpu: int) -> tuple[Callable[[int], torch.UntypedStorage], int]:
+    """The allocator and the stream for a step whose tensors are on this GPU, or all on the CPU if it is -1."""
     global _deterministic
     if torch.are_deterministic_algorithms_enabled() != _deterministic:
         _deterministic = not _deterministic
         _native.set_option("deterministic", _deterministic)
-    kind, index = device = _working_device(call, arguments)
-    allocate = partial(torch.UntypedStorage, device=to_device(device))
+    if gpu < 0 and '"device": "cuda"' in attrs and torch.cuda.is_available():
+        gpu = torch.cuda.current_device()
     # torch.cuda.current_stream() builds an object, in several microseconds.
-    stream = torch._C._cuda_getCurrentRawStream(index) if kind == CUDA else 0
-    return step(call.op.name, call.attrs, arguments, allocate, stream)
+    return _allocator(gpu), 0 if gpu < 0 else torch._C._cuda_getCurrentRawStream(gpu)
 
 
-class _Results:
-    """Makes PyTorch's tensors of a step's results. Equal results become one tensor, so that autograd sees that."""
+def _make(
+    owner: Any, offset: int, code: Pair, place: Pair, shape: Sizes, strides: Sizes
+) -> Tensor:
+    """A result that starts `offset` bytes into a storage or a tensor.
 
-    def __init__(self, arguments: list[Argument], given: list[Tensor]) -> None:
-        self.given = given
-        self.made: dict[tuple[Any, ...], Tensor] = {}
-        for argument, tensor in zip(arguments, given):
-            self.made[argument[3:]] = tensor
-
-    def shared(self, result: Result) -> Tensor:
-        tensor = self.made.get(result[1:]) if result[0] is not None else None
-        return self.new(result) if tensor is None else tensor
-
-    def new(self, result: Result) -> Tensor:
-        owner, address, code, place, shape, strides = result
-        dtype, device = DTYPES[code], to_device(place)
-        base = self.given[owner] if isinstance(owner, int) else None
-        storage = owner if base is None else base.untyped_storage()
-        if owner is None:
-            tensor = torch.empty(shape, dtype=dtype, device=device)
-        elif not isinstance(storage, torch.UntypedStorage):
-            tensor = from_dlpack(owner)
-        else:
-            offset = (address - storage.data_ptr()) // dtype.itemsize
-            if base is not None and base.dtype == dtype:
-                tensor = base.as_strided(shape, strides, offset)
-            else:
-                tensor = torch.empty(0, dtype=dtype, device=device)
-                tensor.set_(storage, offset, shape, strides)
-        self.made.setdefault(result[1:], tensor)
-        return tensor
-
-
-def forward(
-    call: Call, inputs: Tensors
-) -> Callable[[], tuple[Tensors, Tensors, list[Argument]]]:
-    """Starts the kernels, so that the GPU does not wait for the bookkeeping.
-
-    The function returned gives the outputs, the tensors that the VJP reads, and what it must know of the inputs.
+    Its owner may also be None, if it is empty, or a DLPack capsule, if the memory is the library's.
     """
-    arguments = [describe(call, INPUT, name, x) for name, x in inputs.items()]
-    outputs, saved = _run(_native.forward, call, arguments)
+    dtype, device = DTYPES[code], to_device(place)
+    if type(owner) is not torch.UntypedStorage:
+        if owner is None:
+            return torch.empty(shape, dtype=dtype, device=device)
+        if not isinstance(owner, Tensor):
+            return from_dlpack(owner)
+        offset += int(owner.storage_offset()) * owner.itemsize
+        if owner.dtype == dtype:
+            # Its history is the op's to give.
+            with torch.no_grad() if owner.requires_grad else nullcontext():
+                return owner.as_strided(shape, strides, offset // dtype.itemsize)
+        owner = owner.untyped_storage()
+    tensor = torch.empty(0, dtype=dtype, device=device)
+    return tensor.set_(owner, offset // dtype.itemsize, shape, strides)
 
-    def finish() -> tuple[Tensors, Tensors, list[Argument]]:
-        results, in_place = _Results(arguments, list(inputs.values())), call.op.in_place
-        made = {
-            name: inputs[in_place[name]] if name in in_place else results.new(result)
-            for name, result in outputs.items()
-        }
-        return made, {name: results.shared(r) for name, r in saved.items()}, arguments
 
-    return finish
+_native.connect(Tensor, torch.nn.Parameter, _enter, _make)
 
 
-def vjp(
-    call: Call, inputs: list[Argument], saved: Tensors, cotangents: Tensors
-) -> Tensors:
+def forward(call: Call, tensors: list[Tensor]) -> tuple[Tensors, Tensors, Inputs]:
+    """The outputs, the tensors that the VJP reads, and what it must know of the inputs."""
+    op, attrs, names, wanted, written = call
+    results = _native.forward(op.name, attrs, names, wanted, tensors)
+    if written:
+        for output, name in op.in_place.items():
+            results[0][output] = tensors[names.index(name)]
+    return results
+
+
+def vjp(call: Call, inputs: Inputs, saved: Tensors, cotangents: Tensors) -> Tensors:
     """The wanted gradients, each in its input's dtype or a wider one."""
-    shapes = [(*x[:2], x[2] | SHAPE_ONLY, 0, *x[4:]) for x in inputs]
-    arguments = [describe(call, SAVED, name, x) for name, x in saved.items()]
-    arguments += [describe(call, COTANGENT, name, x) for name, x in cotangents.items()]
-    gradients = _run(_native.vjp, call, shapes + arguments)
-    results = _Results(arguments, [*saved.values(), *cotangents.values()])
-    return {name: results.shared(result) for name, result in gradients.items()}
+    return _native.vjp(call.op.name, call.attrs, inputs, saved, cotangents)

@@ -7,19 +7,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from pullback import _native
-from pullback.torch._eager import (
-    DTYPES,
-    INPUT,
-    SHAPE_ONLY,
-    WANTS_GRAD,
-    Call,
-    Tensors,
-    kind_of,
-    to_device,
-)
+from pullback.torch._eager import DTYPES, Call, Tensors, kind_of, to_device
 
 if TYPE_CHECKING:
-    from pullback._native import Argument, Result
+    from pullback._native import Shapes
 
 
 def _example(size: Any) -> int:
@@ -32,7 +23,7 @@ def _example(size: Any) -> int:
 
 def infer(
     call: Call, inputs: Tensors, moved: dict[int, int] | None = None
-) -> tuple[dict[str, Result], dict[str, Result]]:
+) -> tuple[Shapes, Shapes]:
     """The outputs and the saved tensors. `moved` gives other values to symbolic sizes, by their example values."""
 
     def value(size: Any) -> int:
@@ -40,12 +31,10 @@ def infer(
         is_symbol = isinstance(size, torch.SymInt)
         return moved.get(example, example) if moved and is_symbol else example
 
-    arguments: list[Argument] = []
-    for name, x in inputs.items():
-        flags = SHAPE_ONLY | (WANTS_GRAD if name in call.wanted else 0)
-        dtype, device = kind_of(call, name, x)
-        shape = tuple(map(value, x.shape))
-        arguments.append((INPUT, name, flags, 0, dtype, device, shape, ()))
+    arguments = [
+        (name, name in call.wanted, *kind_of(call, name, x), tuple(map(value, x.shape)))
+        for name, x in inputs.items()
+    ]
     return _native.infer(call.op.name, call.attrs, arguments)
 
 
@@ -59,7 +48,7 @@ def fake_outputs(call: Call, inputs: Tensors) -> Tensors:
     if 0 < len(on_meta) < len(inputs):
         raise ValueError(f"{call.op.name}: {on_meta[0]} is on meta, but others are not")
     outputs = infer(call, inputs)[0]
-    base = [size for result in outputs.values() for size in result[4]]
+    base = [size for result in outputs.values() for size in result[2]]
 
     symbols: dict[int, Any] = {}
     for tensor in inputs.values():
@@ -72,7 +61,7 @@ def fake_outputs(call: Call, inputs: Tensors) -> Tensors:
             results = infer(call, inputs, moved)[0]
         except ValueError:
             return None
-        return [size for result in results.values() for size in result[4]]
+        return [size for result in results.values() for size in result[2]]
 
     def predicted(slopes: dict[int, list[int]], at: dict[int, Any]) -> list[Any]:
         return [
@@ -103,5 +92,5 @@ def fake_outputs(call: Call, inputs: Tensors) -> Tensors:
             dtype=DTYPES[dtype],
             device="meta" if on_meta else to_device(device),
         )
-        for name, (_, _, dtype, device, shape, _) in outputs.items()
+        for name, (dtype, device, shape) in outputs.items()
     }

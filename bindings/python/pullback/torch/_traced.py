@@ -7,8 +7,8 @@ a kernel keeps for its VJP is its own choice, so that travels on the storage of 
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Iterable, Sequence
-from functools import cache, partial
+from collections.abc import Iterable, Sequence
+from functools import cache
 from typing import Any
 
 import torch
@@ -63,7 +63,7 @@ def _forward(text: str, tensors: list[Tensor]) -> list[Tensor]:
     call, _ = _decode(text)
     given = dict(zip(call.inputs, tensors))
     inputs = given | {name: given[name].clone() for name in call.written}
-    outputs, saved, arguments = _eager.forward(call, inputs)()
+    outputs, saved, shapes = _eager.forward(call, list(inputs.values()))
     fresh = {name: x for name, x in outputs.items() if name not in call.op.in_place}
     results = _unaliased([*fresh.values(), *(inputs[x] for x in call.written)], tensors)
     if not call.wanted:
@@ -78,7 +78,7 @@ def _forward(text: str, tensors: list[Tensor]) -> list[Tensor]:
         if not is_visible or name not in known:
             hidden[name] = x.clone() if is_visible else x.detach()
     state = _new_state(tensors)
-    vars(state.untyped_storage())["pullback"] = arguments, hidden
+    vars(state.untyped_storage())["pullback"] = shapes, hidden
     return [*results, state]
 
 
@@ -98,10 +98,10 @@ def _vjp(text: str, state: Tensor, given: list[Tensor], _: list[int]) -> list[Te
         raise RuntimeError(
             f"backward: {call.op.name} has lost its state, which a saved-tensor hook must not copy in compiled code"
         )
-    arguments, hidden = kept
+    shapes, hidden = kept
     gradients = _eager.vjp(
         call,
-        arguments,
+        shapes,
         dict(zip(saved, given)) | hidden,
         dict(zip(outputs, given[len(saved) :])),
     )
@@ -138,16 +138,11 @@ def _refuse_backward(*_: Any) -> None:
 torch.library.register_autograd("pullback::forward", _refuse_backward)
 
 
-def forward(
-    call: Call, inputs: Tensors
-) -> Callable[[], tuple[Tensors, Tensors, Inputs]]:
-    """As `_eager.forward`, but all the work is left to the function returned, which runs below autograd."""
-    return partial(_trace_forward, call, inputs)
-
-
-def _trace_forward(call: Call, inputs: Tensors) -> tuple[Tensors, Tensors, Inputs]:
+def forward(call: Call, tensors: list[Tensor]) -> tuple[Tensors, Tensors, Inputs]:
+    """As `_eager.forward`, but it must run below autograd."""
+    inputs = dict(zip(call.inputs, tensors))
     output_names, saved_names = _shapes.infer(call, inputs)
-    results = iter(torch.ops.pullback.forward(_encode(call), list(inputs.values())))
+    results = iter(torch.ops.pullback.forward(_encode(call), tensors))
     in_place = call.op.in_place
     outputs = {
         name: inputs[in_place[name]] if name in in_place else next(results)
