@@ -34,11 +34,11 @@ Device device_from(const DLDevice& device, std::string_view name) {
 }
 
 /// The stride of an axis of one entry means nothing, so producers put anything there.
-Shape strides_from(const DLTensor& from, const Shape& shape, std::string_view name) {
-  Shape strides = dense_strides(shape);
-  if (from.strides == nullptr || shape.numel() == 0) return strides;
-  for (int axis = 0; axis < shape.rank(); ++axis) {
-    if (shape[axis] > 1) strides[axis] = from.strides[axis];
+Shape strides_from(const DLTensor& from, const Shape& dense, std::string_view name) {
+  if (from.strides == nullptr) return dense;
+  Shape strides = dense;
+  for (int axis = 0; axis < from.ndim; ++axis) {
+    if (from.shape[axis] > 1) strides[axis] = from.strides[axis];
     require(strides[axis] >= 0, name, " has the negative stride ", strides[axis], "; pass a copy");
   }
   return strides;
@@ -46,7 +46,6 @@ Shape strides_from(const DLTensor& from, const Shape& shape, std::string_view na
 
 /// From the first element to the end of the last.
 Index bytes_spanned(const Shape& shape, const Shape& strides, DType dtype, std::string_view name) {
-  if (shape.numel() == 0) return 0;
   Index span = 1;
   bool overflows = false;
   for (int axis = 0; axis < shape.rank(); ++axis) {
@@ -86,20 +85,21 @@ Foreign from_dlpack(Managed managed, std::string_view name, bool shape_only) {
   const Shape shape(std::span(from.shape, static_cast<std::size_t>(from.ndim)));
   require(std::ranges::all_of(shape, [](Index size) { return size >= 0; }), name, " has a negative size: ", shape);
   const TensorOptions options{dtype_from(from.dtype, name), device_from(from.device, name)};
-  Foreign made{Tensor::placeholder(shape, options),
-               from.device.device_type == kDLCUDAManaged ? any_gpu : from.device.device_id,
-               (managed->flags & DLPACK_FLAG_BITMASK_READ_ONLY) != 0};
-  if (shape_only) return made;
+  const int gpu = from.device.device_type == kDLCUDAManaged ? any_gpu : from.device.device_id;
+  const bool read_only = (managed->flags & DLPACK_FLAG_BITMASK_READ_ONLY) != 0;
+  if (shape_only) return {Tensor::placeholder(shape, options), gpu, read_only};
 
-  const Shape strides = strides_from(from, shape, name);
-  const Index bytes = bytes_spanned(shape, strides, options.dtype, name);
+  const bool is_empty = shape.numel() == 0;
+  const Shape dense = dense_strides(shape), strides = is_empty ? dense : strides_from(from, dense, name);
+  const Index bytes = is_empty ? 0 : bytes_spanned(shape, strides, options.dtype, name);
   require(bytes == 0 || from.data != nullptr, "the data of ", name, " is null");
   std::byte* data = bytes == 0 ? nullptr : static_cast<std::byte*>(from.data) + from.byte_offset;
   require(reinterpret_cast<std::uintptr_t>(data) % static_cast<std::uintptr_t>(size_of(options.dtype)) == 0,
           "the data of ", name, " is not aligned for ", options.dtype);
   const auto borrowed = std::make_shared<Borrowed>(std::move(managed), data, bytes, options.device);
-  made.tensor = Tensor::over({borrowed, &borrowed->storage}, {0}, options).view(shape, strides);
-  return made;
+  std::shared_ptr<Storage> storage(borrowed, &borrowed->storage);
+  if (strides == dense) return {Tensor::over(std::move(storage), shape, options), gpu, read_only};
+  return {Tensor::over(std::move(storage), {0}, options).view(shape, strides), gpu, read_only};
 }
 
 Managed to_dlpack(const Foreign& from) {

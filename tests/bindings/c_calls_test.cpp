@@ -315,6 +315,32 @@ TEST_CASE("C API: versions, options and the GPU's absence") {
   CHECK_STATUS(pb_call_forward(call), PB_BAD_INPUT, why_no_cuda());
 }
 
+TEST_CASE("C API: managed memory goes with any GPU") {
+  const auto place = [](const CCall& call, const char* name, DLDevice device) {
+    DLManagedTensorVersioned* tensor = lend(ones({8}));
+    tensor->dl_tensor.device = device;
+    return pb_call_set(call, PB_INPUT, name, tensor, PB_SHAPE_ONLY | PB_VALID_ADDRESS);
+  };
+  for (const auto& [managed, plain] : {std::pair("x", "weight"), std::pair("weight", "x")}) {
+    const CCall call("rms_norm");
+    ok(place(call, managed, {kDLCUDAManaged, 0}));
+    ok(place(call, plain, {kDLCUDA, 1}));
+    ok(place(call, managed, {kDLCUDAManaged, 0}));
+    CHECK_STATUS(place(call, managed, {kDLCUDA, 0}), PB_BAD_INPUT, "other tensors are on cuda:1");
+  }
+}
+
+TEST_CASE("C API: calls with the same attributes share nothing") {
+  for (int i = 0; i < 2200; ++i) {
+    const int low = i / 2;
+    const CCall call("clamp", text("{\"low\": ", low, '}'));
+    CHECK_STATUS(pb_call_forward(call), PB_BAD_INPUT, "x is missing");
+    call.set(PB_INPUT, "x", zeros({1}));
+    ok(pb_call_forward(call));
+    REQUIRE(identical(call.get(PB_OUTPUT, "y"), full({1}, low)));
+  }
+}
+
 DEVICE_TEST_CASE("C API: threads keep their own messages, and can finish each other's calls") {
   constexpr int count = 4;
   std::array<std::unique_ptr<CCall>, count> calls;

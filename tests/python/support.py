@@ -11,6 +11,11 @@ import pullback.torch as pb
 import torch
 from pullback._registry import OPS
 from torch import Tensor
+from torch._inductor import config as inductor
+
+# The ops are opaque to the compiler. Probing the CPU's vector units and precompiling headers would take it a minute.
+inductor.cpp.vec_isa_ok = False
+inductor.cpp_cache_precompile_headers = False
 
 Tensors = dict[str, Tensor]
 CASES = Path(__file__).parent.parent / "cases"

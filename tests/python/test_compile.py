@@ -141,8 +141,10 @@ class OnCpu(TestCase):
         skipped = torch.compiler.disable(pb.sin, recursive=False)
         counter, x = CompileCounterWithBackend("eager"), self.randn(3)
         counters.clear()
-        self.assert_same(torch.compile(skipped, backend=counter)(x), pb.sin(x))
-        self.assertEqual((counter.frame_count, counters["frames"]["total"]), (0, 0))
+        y = torch.compile(lambda x: skipped(x), backend=counter)(x)
+        self.assert_same(y, pb.sin(x))
+        self.assertEqual(counter.frame_count, 0)
+        self.assertEqual(counters["frames"]["total"], 2)  # the lambda, and its rest
 
     def test_an_error_keeps_its_message(self) -> None:
         with self.assertRaisesRegex(
