@@ -1,5 +1,5 @@
 // The assembler includes the text, so a change to it costs no compiling.
-#include <string_view>
+#include "builtin_text.h"
 
 asm(".pushsection .rodata\n"
     "pb_builtin_text_begin:\n"

@@ -1,14 +1,15 @@
 #include <pullback/cli/print.h>
 #include <pullback/lm/evaluate.h>
-#include <pullback/lm/jinja/strings.h>
 #include <pullback/lm/model_files.h>
 #include <pullback/lm/record_dataset.h>
 #include <pullback/lm/text_files.h>
 
 #include <cmath>
 
+#include "data_kind.h"
 #include "lm_commands.h"
 #include "model_options.h"
+#include "notes.h"
 
 namespace pb::cli {
 namespace {
@@ -31,7 +32,7 @@ struct Eval {
     return shared.after(model_options(
         source,
         {option("--data", data, "A JSONL file, a text file or a folder of text").required(),
-         option("--chat-template", template_file, "A Jinja file, in place of the model's template"),
+         option("--chat-template", template_file, chat_template_help),
          option("--seq-len", seq_len, "Tokens predicted in each piece of a text (default: as in training, or 1024)"),
          option("--batch", batch, "Examples scored at once")}));
   }
@@ -81,21 +82,6 @@ struct Eval {
 };
 
 }  // namespace
-
-bool holds_records(const std::filesystem::path& path, std::string_view start) {
-  std::error_code ignored;
-  const std::string extension = lm::jinja::ascii_lower(path.extension().native());
-  if (extension == ".txt" || is_directory(path, ignored)) return false;
-  if (extension == ".jsonl" || extension == ".json" || extension == ".ndjson") return true;
-  const auto take = [&](char mark) {
-    start = lm::jinja::strip_left(start);
-    const bool found = start.starts_with(mark);
-    if (found) start.remove_prefix(1);
-    return found;
-  };
-  take('[');
-  return take('{') && take('"');
-}
 
 Command eval_command() { return command<Eval>("eval", "Measure a model's loss and perplexity on a text or on chats"); }
 

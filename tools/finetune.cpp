@@ -6,6 +6,8 @@
 
 #include "job.h"
 #include "lm_commands.h"
+#include "model_options.h"
+#include "notes.h"
 #include "run_command.h"
 
 // NOLINTBEGIN(bugprone-unchecked-optional-access): a run fills in its settings.
@@ -63,14 +65,15 @@ struct Finetune : RunCommand {
   std::vector<Option> options() {
     lm::RunSettings& s = settings_;
     return with_run_options({
-        option("--model", s.model, "A Hugging Face folder or hub name, or a folder that train wrote"),
-        option("--data", s.data, "A JSONL file of chats, completions or texts"),
-        option("--val", s.val, "A file to validate on, or the fraction of the records to hold out (default: none)"),
-        option("--chat-template", s.chat_template, "A Jinja file, in place of the model's template"),
+        path_option("--model", s.model, model_help),
+        path_option("--data", s.data, "A JSONL file of chats, completions or texts"),
+        path_option("--val", s.val,
+                    "A file to validate on, or the fraction of the records to hold out (default: none)"),
+        path_option("--chat-template", s.chat_template, chat_template_help),
         option("--show-masks", show_masks, "Print the examples, with [[ ]] round what is trained, and exit"),
         option("--quant", s.quant, "nf4 or none (default: as --adapter records, else nf4)"),
         option("--full", full, "Train all the weights, and write a model instead of an adapter"),
-        option("--adapter", s.adapter, "An adapter to continue, with its rank, scale and targets"),
+        path_option("--adapter", s.adapter, "An adapter to continue, with its rank, scale and targets"),
         option("--lora-rank", s.lora_rank, "Of the adapter's matrices (default: 16)"),
         option("--lora-alpha", s.lora_alpha, "The adapter's scale times its rank (default: twice the rank)"),
         option("--lora-dropout", s.lora_dropout, "Of the adapter's inputs (default: 0)"),

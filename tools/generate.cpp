@@ -27,7 +27,7 @@ struct Generate {
                  option("--system", request.system, "A system message"),
                  option("--messages", request.messages, "A JSON file with the conversation so far"),
                  option("--template-vars", request.variables, "Variables for the chat template, as a JSON object"),
-                 option("--chat-template", template_file, "A Jinja file, in place of the model's template"),
+                 option("--chat-template", template_file, chat_template_help),
                  option("--raw", raw, "Continue the prompt as it is, with no chat template"),
                  option("--max-tokens", sampling.max_tokens, "Stop after this many tokens"),
                  option("--temperature", sampling.temperature, "0 always takes the likeliest token"),

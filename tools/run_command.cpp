@@ -10,7 +10,7 @@
 #include <iostream>
 
 #include "job.h"
-#include "lm_commands.h"
+#include "notes.h"
 #include "progress.h"
 #include "stop_signals.h"
 
@@ -50,6 +50,12 @@ std::string describe_job(Device device) {
 
 }  // namespace
 
+Option path_option(const std::string& name, std::optional<std::string>& setting, const std::string& help) {
+  Option made = option(name, setting, help);
+  made.type = "PATH";
+  return made;
+}
+
 std::vector<Option> RunCommand::with_run_options(std::vector<Option> own) {
   lm::RunSettings& s = settings_;
   own.insert(own.end(),
@@ -82,9 +88,6 @@ void RunCommand::prepare() {
 }
 
 int RunCommand::carry_out(lm::Run& run, std::string_view command) {
-  if (const lm::RunSettings& s = run.settings(); !s.model && s.data && holds_records(*s.data, "")) {
-    note("warning: train reads " + *s.data + " as plain text, its JSON syntax included; finetune reads records");
-  }
   if (job()) note(describe_job(*run.settings().device));
   const Index taken = run.trainer().steps_taken();
   note(text(taken > 0 ? text("resuming after step ", taken, " in ") : "writing to ", run.folder().path().string()));
@@ -153,16 +156,6 @@ void RunCommand::summarize(lm::Run& run) const {
 
 void RunCommand::say(const std::string& line) const {
   if (job().rank() == 0) shared_.json ? note(line) : print_line(lm::valid_utf8(line, true));
-}
-
-void note(const std::string& line) {
-  if (job().rank() == 0) std::cerr << lm::valid_utf8(line, true) + '\n';
-}
-
-void report_skipped(const std::vector<std::string>& skipped) {
-  constexpr std::size_t most = 5;
-  for (std::size_t i = 0; i < std::min(most, skipped.size()); ++i) note("skipping " + skipped[i]);
-  if (skipped.size() > most) note(text("skipping ", skipped.size() - most, " more files"));
 }
 
 }  // namespace pb::cli

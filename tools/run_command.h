@@ -8,13 +8,16 @@ namespace pb::cli {
 
 class Progress;
 
+/// For a setting that a run keeps as a string, but that names a file or a folder.
+Option path_option(const std::string& name, std::optional<std::string>& setting, const std::string& help);
+
 class RunCommand {
  protected:
   /// `own`, then the options that mean the same in every run.
   std::vector<Option> with_run_options(std::vector<Option> own);
   /// Completes `settings_` and `run_options_` from the command line, before a run is made of them.
   void prepare();
-  /// Trains, validates and prints the summary. Returns the exit status if a signal stopped the run, else 0.
+  /// Trains, validates and prints the summary. Returns 0, or the exit status if a signal stopped the run.
   int carry_out(lm::Run& run, std::string_view command);
   /// A line of the results, which goes to standard error under --json.
   void say(const std::string& line) const;

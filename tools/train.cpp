@@ -1,8 +1,11 @@
 #include <pullback/lm/generate.h>
 #include <pullback/lm/pretraining.h>
 
+#include "builtin_text.h"
+#include "data_kind.h"
 #include "job.h"
 #include "lm_commands.h"
+#include "notes.h"
 #include "run_command.h"
 
 // NOLINTBEGIN(bugprone-unchecked-optional-access): a run fills in its settings.
@@ -16,6 +19,9 @@ void describe(const lm::PretrainingRun& run) {
             backend(*s.device).info().name));
   note(text(run.training_tokens(), " tokens of ", s.data.value_or("pullback's own sources and docs"), "; ", *s.steps,
             " steps of ", *s.batch * *s.accumulate * *s.ranks, " x ", *s.seq_len, ", peak rate ", *s.lr));
+  if (s.data && holds_records(*s.data, "")) {
+    note("warning: train reads " + *s.data + " as plain text, its JSON syntax included; finetune reads records");
+  }
 }
 
 struct Train : RunCommand {
@@ -43,9 +49,9 @@ struct Train : RunCommand {
         option("--chunk-size", s.chunk_size, "Of ttt layers: tokens for each inner update (default: by --seq-len)"),
         option("--muon-steps", s.muon_steps, "Of ttt layers: Newton-Schulz steps on each update, up to 5 (default: 0)"),
         option("--inter-multi", s.inter_multi, "Of ttt layers: hidden units for each channel of a head (default: 1)"),
-        option("--data", s.data, "A text file or a folder (default: pullback's own sources and docs)"),
-        option("--val", s.val, "A file or a folder to validate on, or the fraction of the data to hold out"),
-        option("--tokenizer", s.tokenizer, "A folder with a tokenizer.json (default: a token for each byte)"),
+        path_option("--data", s.data, "A text file or a folder (default: pullback's own sources and docs)"),
+        path_option("--val", s.val, "A file or a folder to validate on, or the fraction of the data to hold out"),
+        path_option("--tokenizer", s.tokenizer, "A folder with a tokenizer.json (default: a token for each byte)"),
         option("--steps", s.steps, "Updates to make (default: the preset's)"),
         option("--epochs", s.epochs, "Passes over the data, in place of --steps"),
         option("--batch", s.batch, "Rows in a micro-batch (default: the preset's)"),

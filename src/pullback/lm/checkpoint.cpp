@@ -19,6 +19,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
+// Every release must read the formats of all earlier ones: tests/cases/format-1 holds a file of this one.
 constexpr const char *version_key = "pullback_checkpoint", *version = "1";
 
 /// These and `rope_scaling` are stored only where they are on.

@@ -2,17 +2,13 @@
 #include <pullback/lm/folders.h>
 #include <pullback/lm/merge.h>
 
-#include <cmath>
-#include <cstring>
-#include <set>
-
 // NOLINTBEGIN(bugprone-unchecked-optional-access): the settings are filled before anything reads them.
 namespace pb::lm {
 namespace {
 
 namespace fs = std::filesystem;
 
-constexpr Index default_seq_len = 2048, default_batch = 8, default_save_every = 200, most_warmup = 100;
+constexpr Index default_batch = 8, default_save_every = 200, most_warmup = 100;
 constexpr double default_epochs = 3, beta2 = 0.999;
 
 /// The small models that `train` writes take far larger steps than published ones.
@@ -23,92 +19,6 @@ double default_lr(const FinetuningInputs& inputs) {
 /// An adapter learns little in fewer than about 64 steps, so a small file gets a small batch.
 Index batch_for(Index examples) {
   return std::clamp<Index>(static_cast<Index>(default_epochs) * examples / 64, 1, default_batch);
-}
-
-std::set<std::string> split_names(std::string_view list) {
-  std::set<std::string> names;
-  for (std::size_t start = 0; start < list.size();) {
-    const std::size_t end = std::min(list.find_first_of(", ", start), list.size());
-    if (end > start) names.emplace(list.substr(start, end - start));
-    start = end + 1;
-  }
-  return names;
-}
-
-LoraConfig choose_lora(RunSettings& s, const ModelFiles& files) {
-  LoraConfig config = files.adapter ? files.adapter->config() : LoraConfig{.targets = default_targets(files.base)};
-  set_default(s.lora_rank, config.rank);
-  set_default(s.lora_alpha, files.adapter ? config.alpha : 2 * static_cast<double>(*s.lora_rank));
-  set_default(s.lora_dropout, config.dropout);
-  set_default(s.lora_targets, comma_separated(config.targets));
-  const std::set<std::string> targets = split_names(*s.lora_targets);
-  config.dropout = *s.lora_dropout;
-  if (files.adapter) {
-    const auto keep = [&](bool same, const char* name, const auto& value) {
-      require<InputError>(same, name, " cannot change when --adapter is continued: it has ", value);
-    };
-    keep(s.lora_rank == config.rank, "--lora-rank", config.rank);
-    keep(s.lora_alpha == config.alpha, "--lora-alpha", config.alpha);
-    keep(targets == std::set(config.targets.begin(), config.targets.end()), "--lora-targets",
-         comma_separated(config.targets));
-    return config;
-  }
-  config.rank = *s.lora_rank;
-  config.alpha = *s.lora_alpha;
-  config.targets.assign(targets.begin(), targets.end());
-  check_targets(config, files.base);
-  return config;
-}
-
-/// Takes whole records, since the examples of one chat share their text.
-Records hold_out(Records& records, double share, std::uint64_t seed) {
-  const Index total = std::ssize(records.items);
-  const Index count = std::max<Index>(1, std::llround(share * static_cast<double>(total)));
-  require<InputError>(count < total, "--val ", share, " leaves none of the ", total, " records to train on");
-  Shuffler shuffler(total, count, ~seed);
-  const std::span<const Index> drawn = shuffler.at(0);
-  const std::set<Index> chosen(drawn.begin(), drawn.end());
-  Records held{records.source + " (held out)", {}};
-  std::vector<Record> all = std::exchange(records.items, {});
-  for (Index i = 0; i < total; ++i) (chosen.contains(i) ? held : records).items.push_back(std::move(all[i]));
-  return held;
-}
-
-/// Continues `hash`. It takes eight bytes at a time, since a model has billions.
-std::uint64_t hash_bytes(std::string_view bytes, std::uint64_t hash) {
-  const auto add = [&](const char* start, std::size_t count) {
-    std::uint64_t word = 0;
-    std::memcpy(&word, start, count);
-    hash = (hash ^ word) * 0x9E3779B97F4A7C15;
-    hash ^= hash >> 32;
-  };
-  for (; bytes.size() > 8; bytes.remove_prefix(8)) add(bytes.data(), 8);
-  if (!bytes.empty()) add(bytes.data(), bytes.size());
-  return hash;
-}
-
-/// Of the configuration and all the weights that a run starts from.
-std::uint64_t fingerprint_of(const ModelFiles& files) {
-  std::uint64_t hash = 0;
-  const auto add = [&](const fs::path& file) { hash = hash_bytes(MappedFile(file).bytes(), hash); };
-  if (const std::optional<Checkpoint>& checkpoint = files.base.checkpoint()) {
-    add(checkpoint->path());
-  } else {
-    add(files.base.path() / "config.json");
-    const Shards shards(files.base.path());
-    std::set<fs::path> weights;
-    for (const std::string& name : shards.names()) weights.insert(shards.file_of(name).path());
-    std::ranges::for_each(weights, add);
-  }
-  if (!files.adapter) return hash;
-  for (const auto& [weight, shape] : files.base.projections()) {
-    const Lora lora = files.adapter->load(weight.substr(0, weight.rfind('.')));
-    if (!lora.a.defined()) continue;
-    for (const Tensor& matrix : {lora.a, lora.b}) {
-      hash = hash_bytes({static_cast<const char*>(matrix.address()), static_cast<std::size_t>(matrix.bytes())}, hash);
-    }
-  }
-  return hash;
 }
 
 /// A model takes its base's tokenizer, licence and the like along, under the same names.
@@ -136,51 +46,6 @@ NamedTensors matrices_of(const Adapter& adapter, const Decoder& decoder) {
 
 }  // namespace
 
-FinetuningInputs FinetuningInputs::read(RunSettings& s) {
-  s.check();
-  require<InputError>(s.model && !s.model->empty(), "--model is required");
-  require<InputError>(s.data && !s.data->empty(), "--data is required");
-  set_default(s.full, false);
-  set_default(s.seq_len, default_seq_len);
-  if (*s.full) {
-    require<InputError>(s.quant != Quant::nf4, "--full cannot train quantised weights; leave out --quant nf4");
-    require<InputError>(!s.adapter, "--full takes no --adapter; merge it into the model first");
-    require<InputError>(!s.lora_rank && !s.lora_alpha && !s.lora_dropout && !s.lora_targets,
-                        "--full makes no adapter; leave out the --lora options");
-  }
-
-  const std::optional<double> share = s.val_fraction();
-  Records records = read_records(*s.data), held;
-  if (s.val && !share) held = read_records(*s.val);
-  if (share > 0.0) held = hold_out(records, *share, s.seed.value_or(0));
-
-  FinetuningInputs inputs{ModelFiles({*s.model, s.adapter, s.quant})};
-  ModelFiles& files = inputs.files;
-  require<InputError>(!*s.full || !files.base.is_quantized(), *s.model,
-                      ": --full cannot train quantised weights; give the unquantised model");
-  if (!*s.full) {
-    if (!s.quant && !(files.adapter && files.adapter->has_record())) files.quant = Quant::nf4;
-    inputs.lora = choose_lora(s, files);
-  }
-  set_default(s.quant, files.quant);
-
-  std::optional<ChatTemplate> chat;
-  if (records.has_chats() || held.has_chats() || s.chat_template) chat = files.chat_template(s.chat_template);
-  if (files.adapter) inputs.chat_template = files.adapter->base().chat_template;
-  if (chat) inputs.chat_template = chat->source();
-  const auto examples = [&](const Records& from) {
-    return std::make_shared<RecordDataset>(from, *files.base.tokenizer(), chat, *s.seq_len + 1);
-  };
-  inputs.training = examples(records);
-  if (!held.items.empty()) inputs.validation = examples(held);
-
-  // For resuming from another folder. A hub name stays as it is.
-  for (std::optional<std::string>* path : {&s.model, &s.adapter, &s.data, &s.val, &s.chat_template}) {
-    if (*path && is_there(**path) && !(path == &s.val && share)) *path = fs::absolute(**path).string();
-  }
-  return inputs;
-}
-
 FinetuningRun::FinetuningRun(RunSettings settings, const RunOptions& options)
     : Run(std::move(settings), options, RunKind::finetuning), inputs_(read_inputs(options.resume)) {
   RunSettings& s = settings_;
@@ -204,21 +69,13 @@ FinetuningRun::FinetuningRun(RunSettings settings, const RunOptions& options)
 }
 
 FinetuningInputs FinetuningRun::read_inputs(bool resume) {
-  for (const char* name : {"adapter_config.json", "adapter_model.safetensors", "config.json", checkpoint_name}) {
-    require<InputError>(resume || !is_there(folder_.path() / name), folder_.path().string(),
-                        ": the folder already holds a model's or an adapter's ", name, "; choose another --out");
-  }
   FinetuningInputs inputs = FinetuningInputs::read(settings_);
   if (!resume && !inputs.lora) require_room_for_model(folder_, inputs.files.base.path());
-  const auto require_same = [](std::optional<std::uint64_t>& saved, std::uint64_t hash, const char* difference) {
-    require<InputError>(saved.value_or(hash) == hash, difference, " that the run began with");
-    saved = hash;
-  };
-  require_same(settings_.model_hash, fingerprint_of(inputs.files),
-               "--model or --adapter: config.json or the weights differ from those");
-  require_same(settings_.data_hash, inputs.training->fingerprint(), "--data: the examples differ from those");
-  require_same(settings_.val_hash, inputs.validation ? inputs.validation->fingerprint() : 0,
-               "--val: the held-out examples differ from those");
+  keep_fingerprint(settings_.model_hash, inputs.model_fingerprint(),
+                   "--model or --adapter: config.json or the weights differ from those");
+  keep_fingerprint(settings_.data_hash, inputs.training->fingerprint(), "--data: the examples differ from those");
+  keep_fingerprint(settings_.val_hash, inputs.validation ? inputs.validation->fingerprint() : 0,
+                   "--val: the held-out examples differ from those");
   return inputs;
 }
 

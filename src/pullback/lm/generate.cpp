@@ -19,10 +19,10 @@ Index rows_to_sample(const Model& model) {
 }  // namespace
 
 void check(const SamplingOptions& o) {
-  require<InputError>(o.max_tokens >= 0, "max-tokens must not be negative, got ", o.max_tokens);
-  require<InputError>(std::isfinite(o.temperature) && o.temperature >= 0, "temperature must be 0 or more, got ",
-                      o.temperature);
-  require<InputError>(o.top_p > 0 && o.top_p <= 1, "top-p must be above 0 and at most 1, got ", o.top_p);
+  require<InputError>(o.max_tokens >= 0, "--max-tokens must be at least 0, got ", o.max_tokens);
+  require<InputError>(std::isfinite(o.temperature) && o.temperature >= 0,
+                      "--temperature must be finite and at least 0, got ", o.temperature);
+  require<InputError>(o.top_p > 0 && o.top_p <= 1, "--top-p must be above 0 and at most 1, got ", o.top_p);
 }
 
 Token sample(std::span<const double> logits, const SamplingOptions& options, double uniform) {

@@ -2,29 +2,9 @@
 #pragma once
 
 #include <pullback/lm/block.h>
-#include <pullback/ops/rope.h>
-
-#include <mutex>
+#include <pullback/lm/rope_cache.h>
 
 namespace pb::lm {
-
-/// Rotary tables that all layers share, grown on demand.
-class RopeCache {
- public:
-  RopeCache(const DecoderConfig& config, Device device)
-      : theta_(config.rope_theta), scaling_(config.rope_scaling), device_(device) {}
-  /// The rows of positions `start` to `start + count` - 1.
-  RopeTables rows(Index start, Index count, Index rotary_size, const std::optional<Yarn>& yarn = {});
-
- private:
-  std::vector<double> frequencies(Index rotary_size, const std::optional<Yarn>& yarn) const;
-
-  double theta_;
-  std::optional<RopeScaling> scaling_;
-  Device device_;
-  std::mutex mutex_;
-  std::map<std::pair<Index, std::optional<Yarn>>, RopeTables> tables_;
-};
 
 /// Several sequences in one row, which do not see each other. Both tensors are undefined if a row is one sequence.
 struct Packing {

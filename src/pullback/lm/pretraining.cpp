@@ -17,15 +17,14 @@ constexpr Index default_val_rows = 1024;
 
 /// The default text may differ from one build to the next, so a run keeps the one that it began with.
 bool has_own_text(const RunFolder& folder, const RunOptions& options) {
-  std::error_code ignored;
-  return options.resume && fs::exists(folder.default_text(), ignored);
+  return options.resume && is_there(folder.default_text());
 }
 
 /// A resumed run takes its checkpoint's tokenizer, so the folder that it came from need not exist any more.
 std::shared_ptr<const Tokenizer> choose_tokenizer(RunSettings& s, const RunFolder& folder, bool resume) {
   std::shared_ptr<const Tokenizer> kept;
-  if (std::error_code ignored; resume && fs::exists(folder.checkpoint(), ignored)) {
-    kept = Checkpoint(folder.path()).tokenizer();
+  if (resume && folder.has_checkpoint()) {
+    kept = Checkpoint(folder.checkpoint()).tokenizer();
     if (s.tokenizer == RunSettings::load(folder.settings()).tokenizer) return kept;
   }
   if (!s.tokenizer) return std::make_shared<ByteTokenizer>();
@@ -35,6 +34,25 @@ std::shared_ptr<const Tokenizer> choose_tokenizer(RunSettings& s, const RunFolde
                       " differs from the tokenizer that the run began with");
   s.tokenizer = fs::absolute(*s.tokenizer).string();
   return given;
+}
+
+void apply_mla_settings(const RunSettings& s, DecoderConfig& config) {
+  if (!s.query_rank && !s.yarn) return;
+  require<InputError>(config.has_layer("mla"), s.yarn ? "--yarn" : "--query-rank", " needs an mla layer in --layers");
+  MlaConfig mla = mla_config(config);
+  if (s.query_rank) mla.query_rank = *s.query_rank;
+  if (s.yarn) mla.yarn = Yarn{*s.yarn, static_cast<Index>(std::ceil(static_cast<double>(config.context) / *s.yarn))};
+  config.mla = mla;
+}
+
+void apply_kda_settings(const RunSettings& s, DecoderConfig& config) {
+  if (!s.value_heads && !s.lower_bound) return;
+  require<InputError>(config.has_layer("kda"), s.value_heads ? "--value-heads" : "--lower-bound",
+                      " needs a kda layer in --layers");
+  KdaConfig kda = kda_config(config);
+  if (s.value_heads) kda.value_heads = *s.value_heads;
+  if (s.lower_bound) kda.lower_bound = s.lower_bound;
+  config.kda = kda;
 }
 
 void apply_nsa_settings(const RunSettings& s, DecoderConfig& config) {
@@ -63,9 +81,9 @@ void apply_ttt_settings(const RunSettings& s, DecoderConfig& config) {
   }
 }
 
-Model make_model(const RunSettings& s, std::shared_ptr<const Tokenizer> tokenizer) {
+DecoderConfig make_config(const RunSettings& s, const Tokenizer& tokenizer) {
   DecoderConfig config = preset(*s.preset).model;
-  config.vocabulary = std::max(config.vocabulary, round_up(tokenizer->size(), 8));  // rows of logits stay aligned
+  config.vocabulary = std::max(config.vocabulary, round_up(tokenizer.size(), 8));  // rows of logits stay aligned
   config.context = *s.seq_len;
   config.layers = parse_layers(*s.layers);
   if (s.kv_heads) {
@@ -74,23 +92,18 @@ Model make_model(const RunSettings& s, std::shared_ptr<const Tokenizer> tokenize
                         "--kv-heads does not apply to ttt layers, or to kda layers, which have --value-heads");
     config.kv_heads = *s.kv_heads;
   }
-  if (s.query_rank || s.yarn) {
-    require<InputError>(config.has_layer("mla"), s.yarn ? "--yarn" : "--query-rank", " needs an mla layer in --layers");
-    MlaConfig mla = mla_config(config);
-    if (s.query_rank) mla.query_rank = *s.query_rank;
-    if (s.yarn) mla.yarn = Yarn{*s.yarn, static_cast<Index>(std::ceil(static_cast<double>(config.context) / *s.yarn))};
-    config.mla = mla;
-  }
-  if (s.value_heads || s.lower_bound) {
-    require<InputError>(config.has_layer("kda"), s.value_heads ? "--value-heads" : "--lower-bound",
-                        " needs a kda layer in --layers");
-    KdaConfig kda = kda_config(config);
-    if (s.value_heads) kda.value_heads = *s.value_heads;
-    if (s.lower_bound) kda.lower_bound = s.lower_bound;
-    config.kda = kda;
-  }
+  apply_mla_settings(s, config);
+  apply_kda_settings(s, config);
   apply_nsa_settings(s, config);
   apply_ttt_settings(s, config);
+  return config;
+}
+
+/// A resumed run takes its checkpoint's sizes, so it does not depend on this release's presets and defaults.
+Model make_model(const RunSettings& s, std::shared_ptr<const Tokenizer> tokenizer, const RunFolder& folder,
+                 bool resume) {
+  const DecoderConfig config =
+      resume && folder.has_checkpoint() ? Checkpoint(folder.checkpoint()).config() : make_config(s, *tokenizer);
   const Scoped seeded(generator(), Generator{*s.seed});
   return {{config, {*s.dtype, *s.device}}, std::move(tokenizer)};
 }
@@ -115,8 +128,8 @@ PretrainingRun::PretrainingRun(RunSettings settings, const RunOptions& options)
   data_ = read_data(options);
   const fs::path data = s.data.value_or("the built-in text");
   const fs::path name = data.has_filename() ? data.filename() : data.parent_path().filename();
-  start({make_model(s, data_.tokenizer), data_.training, data_.validation, text(*s.preset, " on ", name.string()),
-         p.warmup},
+  start({make_model(s, data_.tokenizer, folder_, options.resume), data_.training, data_.validation,
+         text(*s.preset, " on ", name.string()), p.warmup},
         options);
   if (!writes()) return;
   if (!s.data && !has_own_text(folder_, options)) write_file(folder_.default_text(), options.default_text);
@@ -140,16 +153,11 @@ PretrainingRun::Data PretrainingRun::read_data(const RunOptions& options) {
     writer.end_document();
     return writer.finish();
   };
-  const auto require_same = [](std::optional<std::uint64_t>& saved, const MappedTokens& stream, const auto& what) {
-    const std::uint64_t hash = fingerprint(stream.tokens);
-    require<InputError>(saved.value_or(hash) == hash, what, " differs from the text that the run began with");
-    saved = hash;
-  };
 
   const bool kept = has_own_text(folder_, options);
   const std::string source = s.data.value_or(kept ? folder_.default_text().string() : "the built-in text");
   MappedTokens training = s.data ? read(*s.data) : read_default(kept ? read_file(source) : options.default_text);
-  require_same(s.data_hash, training, text("--data: ", source));
+  keep_fingerprint(s.data_hash, fingerprint(training.tokens), text("--data: ", source, " differs from the text"));
   const Index total = std::ssize(training.tokens) - 1;
   require<InputError>(total >= *s.seq_len, source, ": the text is too short: it has ", total,
                       " tokens, and one row takes ", *s.seq_len, "\n  give more text, or a smaller --seq-len");
@@ -163,7 +171,7 @@ PretrainingRun::Data PretrainingRun::read_data(const RunOptions& options) {
   } else {
     validation = read(*s.val);
   }
-  require_same(s.val_hash, validation, "--val: the held-out text");
+  keep_fingerprint(s.val_hash, fingerprint(validation.tokens), "--val: the held-out text differs from the text");
 
   data.tokens = std::ssize(training.tokens) - 1;
   data.training = cut_into_rows(std::move(training), *s.seq_len);

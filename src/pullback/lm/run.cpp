@@ -73,6 +73,10 @@ Run::Run(RunSettings settings, const RunOptions& options, RunKind kind)
                         "a run can only be resumed with the number of ranks that it began with, which decides the "
                         "examples of each step\n  it was ",
                         saved.ranks.value_or(1), ", and is now ", world_.size());
+    // A run writes its result only after a checkpoint, so starting again from step 1 would replace a better one.
+    require<InputError>(folder_.has_checkpoint() || find_model(folder_.path()).empty(), folder_.path().string(),
+                        ": the run cannot be resumed without its ", folder_.checkpoint().filename().string(),
+                        "\n  to train its result further, give that as --adapter or --model, with another --out");
     s.inherit(saved);
   }
   s.ranks = world_.size();
@@ -126,14 +130,18 @@ void Run::start(Plan plan, const RunOptions& options) {
       });
   if (options.resume) {
     // A run that was killed before its first checkpoint starts again; the log loses what came after the last one.
-    if (std::error_code ignored; fs::exists(folder_.checkpoint(), ignored))
-      trainer_->resume(Checkpoint(folder_.checkpoint()));
+    if (folder_.has_checkpoint()) trainer_->resume(Checkpoint(folder_.checkpoint()));
     saved_step_ = trainer_->steps_taken();
     if (writes()) restore_log();
   }
   const std::string own = text(saved_step_), first = world_.broadcast(own);
   require<InputError>(own == first, "this rank starts after step ", own, ", and rank 0 after step ", first,
                       "\n  to resume, all ranks must see the same ", folder_.path().string());
+}
+
+void Run::keep_fingerprint(std::optional<std::uint64_t>& saved, std::uint64_t hash, std::string_view difference) {
+  require<InputError>(saved.value_or(hash) == hash, difference, " that the run began with");
+  saved = hash;
 }
 
 void Run::restore_log() {

@@ -57,6 +57,8 @@ class Run : Pinned {
   /// Writes the run's product, if the checkpoint is not that already.
   virtual void write_result() {}
 
+  /// Records `hash`, unless a resumed run had another. Then the error is `difference` + " that the run began with".
+  static void keep_fingerprint(std::optional<std::uint64_t>& saved, std::uint64_t hash, std::string_view difference);
   bool writes() const { return world_.rank() == 0; }
   Index examples_per_step(Index batch) const { return batch * settings_.accumulate.value_or(1) * world_.size(); }
 

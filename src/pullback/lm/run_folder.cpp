@@ -25,6 +25,13 @@ void remove_temporaries(const fs::path& folder) {
 
 }  // namespace
 
+fs::path find_model(const fs::path& folder) {
+  for (const char* name : {"adapter_config.json", "adapter_model.safetensors", "config.json", checkpoint_name}) {
+    if (is_there(folder / name)) return folder / name;
+  }
+  return {};
+}
+
 bool is_run_folder(const fs::path& path) { return is_there(path / settings_name); }
 
 RunFolder::RunFolder(fs::path path, bool resume, RunKind kind, const Communicator& world)
@@ -50,10 +57,13 @@ void RunFolder::claim(bool resume) {
     }
   }
   lock();
-  if (const fs::path result = find_result(); !resume && !result.empty()) {
+  const fs::path result = find_result(), model = find_model(path_);
+  if (!resume && !(result.empty() && model.empty())) {
     close(descriptor_);
-    fail<InputError>(path_.string(), ": the folder already holds a run's ", result.filename().string(),
-                     "\n  add --resume to continue that run, or choose another --out");
+    require<InputError>(result.empty(), path_.string(), ": the folder already holds a run's ",
+                        result.filename().string(), "\n  add --resume to continue that run, or choose another --out");
+    fail<InputError>(path_.string(), ": the folder already holds a model's or an adapter's ", model.filename().string(),
+                     "; choose another --out");
   }
   remove_temporaries(path_);
 }
@@ -73,6 +83,8 @@ fs::path RunFolder::checkpoint() const {
   // Some readers of a model's folder take every .safetensors file in it for weights.
   return path_ / (kind_ == RunKind::pretraining ? checkpoint_name : "pullback-run.checkpoint");
 }
+
+bool RunFolder::has_checkpoint() const { return is_there(checkpoint()); }
 
 fs::path RunFolder::find_result() const {
   for (const fs::path& file : {checkpoint(), log(), curve()}) {

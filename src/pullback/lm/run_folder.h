@@ -9,13 +9,17 @@ namespace pb::lm {
 
 enum class RunKind : unsigned char { pretraining, finetuning };
 
+/// A file that shows the folder to hold a model or an adapter; empty if there is none.
+std::filesystem::path find_model(const std::filesystem::path& folder);
+
 bool is_run_folder(const std::filesystem::path& path);
 
 /// Holds the folder locked against other runs. The lock ends with the object or the process, however that ends.
 class RunFolder : Pinned {
  public:
-  /// A new run refuses a folder that holds results; with an empty `path` it takes the next free name under runs/.
-  /// A resumed one needs a folder that holds a run. In a job, rank 0 does all this, and the others learn its path.
+  /// A new run refuses a folder that holds results, a model or an adapter; with an empty `path` it takes the next free
+  /// name under runs/. A resumed one needs a folder that holds a run. In a job, rank 0 does all this, and the others
+  /// learn its path.
   RunFolder(std::filesystem::path path, bool resume, RunKind kind = RunKind::pretraining,
             const Communicator& world = {});
   /// A folder that this object made is removed if it never got a result.
@@ -25,6 +29,7 @@ class RunFolder : Pinned {
   std::filesystem::path settings() const;
   /// What the run resumes from. In pretraining, it is the model as well.
   std::filesystem::path checkpoint() const;
+  bool has_checkpoint() const;
   std::filesystem::path log() const { return path_ / "log.jsonl"; }
   std::filesystem::path curve() const { return path_ / "loss.svg"; }
   /// A copy of the default text, if the run trains on that.

@@ -1,4 +1,5 @@
 #include <pullback/io/file.h>
+#include <pullback/lm/json_text.h>
 #include <pullback/lm/run_settings.h>
 
 #include <charconv>
@@ -13,7 +14,9 @@ namespace {
 
 using Json = nlohmann::ordered_json;
 
-/// Calls `f(name, member, kept)` for each setting.
+constexpr int settings_format = 1;
+
+/// Calls `f(name, member, kept)` for each setting. A resumed run must not change those that are `kept`.
 template <class F>
 void for_each_setting(const F& f) {
   using S = RunSettings;
@@ -66,6 +69,13 @@ void for_each_setting(const F& f) {
   f("data-hash", &S::data_hash, false);
   f("val-hash", &S::val_hash, false);
   f("model-hash", &S::model_hash, false);
+}
+
+template <class T>
+bool has_type(const Json& value) {
+  if (std::is_same_v<T, bool>) return value.is_boolean();
+  if (std::is_integral_v<T>) return value.is_number_integer();
+  return std::is_floating_point_v<T> ? value.is_number() : value.is_string();
 }
 
 template <class T>
@@ -151,7 +161,7 @@ void RunSettings::check_against(const Communicator& world) const {
 }
 
 void RunSettings::save(const std::filesystem::path& file) const {
-  Json json;
+  Json json{{"format", settings_format}};
   for_each_setting([&]<class T>(const char* name, std::optional<T> RunSettings::* member, bool /*kept*/) {
     if (const std::optional<T>& value = this->*member) {
       if constexpr (NamedEnum<T>) {
@@ -168,9 +178,14 @@ RunSettings RunSettings::load(const std::filesystem::path& file) {
   const std::string contents = read_file(file);
   RunSettings settings;
   try {
+    check_json_object(contents);
     const Json json = Json::parse(contents);
+    require<InputError>(json.contains("format"), "format is missing");
+    require<InputError>(json["format"] == settings_format, "format is ", json["format"].dump(),
+                        ", and this version of pullback reads format ", settings_format);
     for_each_setting([&]<class T>(const char* name, std::optional<T> RunSettings::* member, bool /*kept*/) {
       if (!json.contains(name)) return;
+      require<InputError>(has_type<T>(json[name]), name, " has the wrong type: ", json[name].dump());
       if constexpr (NamedEnum<T>) {
         settings.*member = parse_enum<T>(json[name].template get<std::string>(), name);
       } else {
@@ -180,7 +195,7 @@ RunSettings RunSettings::load(const std::filesystem::path& file) {
     require<InputError>(settings.data_hash.has_value(), "data-hash is missing");
     settings.check();
   } catch (const std::exception& error) {
-    fail<InputError>(file.string(), ": the settings are damaged: ", error.what());
+    fail<InputError>(file.string(), ": cannot read the settings: ", error.what());
   }
   return settings;
 }

@@ -1,0 +1,21 @@
+#include "notes.h"
+
+#include <pullback/lm/unicode.h>
+
+#include <iostream>
+
+#include "job.h"
+
+namespace pb::cli {
+
+void note(const std::string& line) {
+  if (job().rank() == 0) std::cerr << lm::valid_utf8(line, true) + '\n';
+}
+
+void report_skipped(const std::vector<std::string>& skipped) {
+  constexpr std::size_t most = 5;
+  for (std::size_t i = 0; i < std::min(most, skipped.size()); ++i) note("skipping " + skipped[i]);
+  if (skipped.size() > most) note(text("skipping ", skipped.size() - most, " more files"));
+}
+
+}  // namespace pb::cli
