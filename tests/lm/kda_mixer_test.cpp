@@ -1,4 +1,3 @@
-#include <pullback/check/gradcheck.h>
 #include <pullback/io/safetensors.h>
 #include <pullback/lm/merge.h>
 #include <pullback/lm/model_folder.h>
@@ -9,31 +8,23 @@
 
 #include <cmath>
 
-#include "lm/small_model.h"
+#include "lm/mixer_checks.h"
 #include "testing.h"
 
 namespace pb::lm {
 namespace {
 
-using testing::identical;
-using testing::lively_decoder;
-using testing::relative_error;
+using namespace testing;
 
 /// The default sizes; grouped heads with keys and values of different sizes; the bounded gate, beside an mla layer.
 std::vector<DecoderConfig> variants() {
-  DecoderConfig config = testing::small_config;
+  DecoderConfig config = small_config;
   config.layers = {"kda"};
   std::vector all(3, config);
   all[1].kda = {.heads = 2, .value_heads = 6, .key_size = 5, .value_size = 3};
   all[2].kda = {.heads = 1, .value_heads = 2, .key_size = 4, .value_size = 8, .lower_bound = -5};
   all[2].layers = {"kda", "mla"};
   return all;
-}
-
-std::shared_ptr<Mixer> new_layer(const DecoderConfig& config, TensorOptions options) {
-  DrawnWeights source(options);
-  Projections projections;
-  return make_mixer("kda", {config, source, projections});
 }
 
 /// The layer from unfused ops, a token at a time, with the weights found by name.
@@ -74,8 +65,6 @@ Tensor plain_layer(const KdaConfig& m, const NamedTensors& weights, const Tensor
   return project(reshape(gated, {b, t, -1}), "o_proj");
 }
 
-Tensor some_ids(Device device) { return tensor(std::vector{1, 4, 4, 9, 0, 3, 10, 2, 7}, {1, 9}, device); }
-
 void check_every_gradient(const NamedTensors& parameters, const Gradients& gradients) {
   for (const auto& [name, parameter] : parameters) {
     INFO(name);
@@ -107,34 +96,18 @@ Model small_hybrid(TensorOptions options) {
 bool stays_fp32(std::string_view name) { return name.ends_with("A_log") || name.ends_with("dt_bias"); }
 
 DEVICE_TEST_CASE("kda layer: it has the output and the gradients of plain ops") {
-  const TensorOptions options{DType::fp32, device};
   for (const DecoderConfig& config : variants()) {
-    const std::shared_ptr<Mixer> layer = new_layer(config, options);
-    const NamedTensors weights = layer->parameters();
-    for (const auto& [name, weight] : weights) assign(weight, normal(weight.shape(), options, 0, 0.5));
-    NamedTensors inputs = weights;
-    const Tensor x = inputs["x"] = normal({2, 7, config.width}, options).set_wants_grad();
-    const Report report =
-        compare([&] { return (*layer)(x, {}); }, [&] { return plain_layer(kda_config(config), weights, x); }, inputs);
-    CHECK_MESSAGE(report.passed(), report.failures());
-    CHECK(report.count(Status::pass) > std::ssize(inputs));
+    check_against_plain_ops("kda", config, device, std::bind_front(plain_layer, kda_config(config)));
   }
 }
 
-TEST_CASE("kda layer: each variant passes gradcheck") {
-  for (const DecoderConfig& config : variants()) {
-    const Decoder model = lively_decoder(config, {DType::fp64});
-    const Report report = gradcheck([&] { return model(some_ids(Device::cpu)); }, model.parameters());
-    CHECK_MESSAGE(report.passed(), report.failures());
-    CHECK(report.count(Status::pass) >= std::ssize(model.parameters()));
-  }
-}
+TEST_CASE("kda layer: each variant passes gradcheck") { check_decoder_gradients(variants(), 9); }
 
 DEVICE_TEST_CASE("kda layer: with grouped heads, A_log and a dt_bias of rank 2 get gradients") {
   const DecoderConfig config{.width = 64,
                              .kda = KdaConfig{.heads = 4, .value_heads = 8, .key_size = 16, .value_size = 16}};
   for (const DType dtype : {DType::fp32, DType::bf16}) {
-    const std::shared_ptr<Mixer> layer = new_layer(config, {dtype, device});
+    const std::shared_ptr<Mixer> layer = new_mixer("kda", config, {dtype, device});
     const NamedTensors weights = layer->parameters();
     Tape tape;
     const Gradients gradients = tape.backward(sum((*layer)(normal({2, 64, 64}, {dtype, device}), {})));
@@ -154,52 +127,28 @@ DEVICE_TEST_CASE("kda layer: a cache of constant size, and packing, give the sta
     for (const DType dtype : {DType::fp32, DType::bf16}) {
       const double tolerance = dtype == DType::bf16 ? 2e-2 : 1e-5;
       const Decoder model = lively_decoder(config, {dtype, device});
-      const Tensor ids = some_ids(device), rows = concat({ids, tensor(std::vector(9, 5), {1, 9}, device)}, 0),
-                   whole = model(rows);
-      Cache cache;
-      std::set<Index> sizes;
-      for (const Index count : {2, 1, 5, 1}) {
-        const Index start = cache.length;
-        CHECK(relative_error(model(rows.narrowed(1, start, count), {.cache = &cache}),
-                             whole.narrowed(1, start, count)) < tolerance);
-        Index bytes = 0;
-        for (const auto& [name, kept] : cache.layers[0]) bytes += kept.bytes();
-        sizes.insert(bytes);
-      }
-      CHECK(sizes.size() == 1);
-
-      const Packing packing{tensor({0, 2, 2, 7, 8}, device),
-                            tensor(std::vector{0, 1, 0, 1, 2, 3, 4, 0, 0}, {1, 9}, device)};
-      const Tensor packed = model(ids, {.packing = packing});
-      for (const auto& [start, count] : {std::pair{0, 2}, {2, 5}, {7, 1}}) {
-        CHECK(relative_error(packed.narrowed(1, start, count), model(ids.narrowed(1, start, count))) < tolerance);
-      }
+      const Tensor ids = some_ids(9, device), rows = concat({ids, tensor(std::vector(9, 5), {1, 9}, device)}, 0);
+      const std::vector<Index> sizes = check_decoder_cache(model, rows, {2, 1, 5, 1}, tolerance);
+      CHECK(sizes == std::vector(4, sizes[0]));
+      check_packing(model, ids, {0, 2, 2, 7, 8}, tolerance);
     }
   }
 }
 
 DEVICE_TEST_CASE("kda layer: packed examples have the gradients of separate ones, and recomputation changes no bit") {
   const Decoder model = lively_decoder(variants()[2], {DType::fp32, device});
-  const Tensor ids = some_ids(device);
-  const Packing packing{tensor({0, 4, 9}, device), tensor(std::vector{0, 1, 2, 3, 0, 1, 2, 3, 4}, {1, 9}, device)};
+  const Tensor ids = some_ids(9, device);
+  const Packing packing = packing_of({0, 4, 9}, 9, device);
   const Report report = compare([&] { return model(ids, {.packing = packing}); },
                                 [&] { return concat({model(ids.narrowed(1, 0, 4)), model(ids.narrowed(1, 4, 5))}, 1); },
                                 model.parameters());
-  CHECK_MESSAGE(report.passed(), report.failures());
-
-  const auto gradients = [&](bool cheap, bool layers) {
-    Tape tape({.recompute_cheap = cheap});
-    return tape.backward(model.loss(ids, ids, {.recompute = layers, .packing = packing}));
-  };
-  const Gradients kept = gradients(false, false), cheap = gradients(true, false), rerun = gradients(false, true);
-  for (const auto& [name, weight] : model.parameters()) {
-    CHECK_MESSAGE((identical(cheap[weight], kept[weight]) && identical(rerun[weight], kept[weight])), name);
-  }
+  check_passed(report, 1);
+  check_recomputation(model, ids, packing);
 }
 
 DEVICE_TEST_CASE("kda layer: initial values") {
   DecoderConfig config{.width = 64, .kda = KdaConfig{.heads = 256, .value_heads = 256, .key_size = 8, .value_size = 8}};
-  const NamedTensors weights = new_layer(config, {DType::bf16, device})->parameters();
+  const NamedTensors weights = new_mixer("kda", config, {DType::bf16, device})->parameters();
   const auto is_uniform = [](const Tensor& drawn, double low, double high) {
     const std::vector<double> values = drawn.to_vector();
     const auto [least, most] = std::ranges::minmax(values);
@@ -217,7 +166,7 @@ DEVICE_TEST_CASE("kda layer: initial values") {
     if (name.ends_with("proj.weight")) CHECK(std::abs(std::sqrt(mean(square(weight)).item()) - 0.02) < 0.003);
   }
   config.kda->lower_bound = -5;
-  CHECK(new_layer(config, {DType::bf16, device})->parameters().at("A_log").to_vector() == std::vector(256, 0.0));
+  CHECK(new_mixer("kda", config, {DType::bf16, device})->parameters().at("A_log").to_vector() == std::vector(256, 0.0));
 }
 
 DEVICE_TEST_CASE("kda layer: A_log, dt_bias and the norms train, and do not decay") {
@@ -237,24 +186,17 @@ DEVICE_TEST_CASE("kda layer: A_log, dt_bias and the norms train, and do not deca
 }
 
 TEST_CASE("kda layer: a checkpoint keeps every setting") {
-  const testing::TempDir folder;
-  for (DecoderConfig config : variants()) {
-    config.vocabulary = 300;
-    const Model model{lively_decoder(config, {}), std::make_shared<ByteTokenizer>()};
-    save_checkpoint(folder.path / checkpoint_name, model);
-    const Tensor ids = some_ids(Device::cpu);
-    CHECK(identical(load_model({folder.path}, {}).decoder(ids), model.decoder(ids)));
-  }
+  for (const DecoderConfig& config : variants()) check_checkpoint(config);
 }
 
 DEVICE_TEST_CASE("kda layer: A_log and dt_bias keep their fp32 bits through every file of a bf16 model") {
-  const testing::TempDir saved, tuned, merged;
+  const TempDir saved, tuned, merged;
   const TensorOptions options{DType::bf16, device};
   const Model model = small_hybrid(options);
   save_checkpoint(saved.path / checkpoint_name, model);
   save_model(tuned.path, model.decoder, ModelFolder(saved.path), {});
   merge({saved.path}, merged.path, DType::bf16);
-  for (const testing::TempDir* folder : {&saved, &tuned, &merged}) {
+  for (const TempDir* folder : {&saved, &tuned, &merged}) {
     const Safetensors file(folder->path / checkpoint_name);
     const NamedTensors loaded = load_model({folder->path}, options).decoder.parameters();
     for (const auto& [name, weight] : model.decoder.parameters()) {

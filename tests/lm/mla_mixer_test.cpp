@@ -1,10 +1,7 @@
-#include <pullback/check/gradcheck.h>
-#include <pullback/lm/checkpoint.h>
 #include <pullback/lm/presets.h>
 #include <pullback/ops/arithmetic.h>
 #include <pullback/ops/concat.h>
 #include <pullback/ops/matmul.h>
-#include <pullback/ops/random.h>
 #include <pullback/ops/reduce.h>
 #include <pullback/ops/softmax.h>
 #include <pullback/ops/unary.h>
@@ -12,14 +9,13 @@
 
 #include <cmath>
 
-#include "lm/small_model.h"
+#include "lm/mixer_checks.h"
 #include "testing.h"
 
 namespace pb::lm {
 namespace {
 
-using testing::lively_decoder;
-using testing::relative_error;
+using namespace testing;
 
 /// A YaRN setting, and what transformers 5.27's DeepSeek-V3 makes of it for 16 rotary channels and theta = 10000.
 struct Stretch {
@@ -45,7 +41,7 @@ const Stretch& stretch = stretches[1];
 
 /// Full-rank queries; a query rank and YaRN; no rotation. All have grouped heads.
 std::vector<DecoderConfig> variants() {
-  DecoderConfig config = testing::small_config;
+  DecoderConfig config = small_config;
   config.layers = {"mla"};
   std::vector all(3, config);
   all[0].mla = {.kv_rank = 5, .nope_size = 3, .rope_size = 4, .value_size = 6};
@@ -95,10 +91,8 @@ Tensor plain_layer(const DecoderConfig& c, const NamedTensors& weights, const Te
   return project(reshape(permute(mixed, {0, 3, 1, 2, 4}), {b, t, -1}), "o_proj");
 }
 
-Tensor some_ids(Device device) { return tensor(std::vector{1, 4, 4, 9, 0, 3, 10}, {1, 7}, device); }
-
 TEST_CASE("yarn: the tables and the scale of transformers") {
-  RopeCache cache(testing::small_config, Device::cpu);
+  RopeCache cache(small_config, Device::cpu);
   for (const Stretch& s : stretches) {
     const RopeTables tables = cache.rows(1, 1, 16, s.yarn);
     for (std::size_t i = 0; i < s.frequencies.size(); ++i) {
@@ -108,37 +102,18 @@ TEST_CASE("yarn: the tables and the scale of transformers") {
     }
     CHECK(std::abs(s.yarn.score_gain() - s.score_gain) < 1e-8);
   }
-  CHECK(testing::identical(cache.rows(0, 5, 16).sin, rope_tables(5, 16, Device::cpu).sin));
+  CHECK(identical(cache.rows(0, 5, 16).sin, rope_tables(5, 16, Device::cpu).sin));
 }
 
-DEVICE_TEST_CASE("mla: the layer has the output and the gradients of plain ops") {
-  const TensorOptions options{DType::fp32, device};
+DEVICE_TEST_CASE("mla layer: it has the output and the gradients of plain ops") {
   for (const DecoderConfig& config : variants()) {
-    DrawnWeights source(options);
-    Projections projections;
-    const std::shared_ptr<Mixer> layer = make_mixer("mla", {config, source, projections});
-    const NamedTensors weights = layer->parameters();
-    for (const auto& [name, weight] : weights) assign(weight, normal(weight.shape(), options, 0, 0.5));
-    NamedTensors inputs = weights;
-    const Tensor x = inputs["x"] = normal({2, 7, config.width}, options).set_wants_grad();
-    const MixerContext context{.rope = std::make_shared<RopeCache>(config, device)};
-    const Report report =
-        compare([&] { return (*layer)(x, context); }, [&] { return plain_layer(config, weights, x); }, inputs);
-    CHECK_MESSAGE(report.passed(), report.failures());
-    CHECK(report.count(Status::pass) > std::ssize(inputs));
+    check_against_plain_ops("mla", config, device, std::bind_front(plain_layer, config));
   }
 }
 
-TEST_CASE("mla: each variant passes gradcheck") {
-  for (const DecoderConfig& config : variants()) {
-    const Decoder model = lively_decoder(config, {DType::fp64});
-    const Report report = gradcheck([&] { return model(some_ids(Device::cpu)); }, model.parameters());
-    CHECK_MESSAGE(report.passed(), report.failures());
-    CHECK(report.count(Status::pass) >= std::ssize(model.parameters()));
-  }
-}
+TEST_CASE("mla layer: each variant passes gradcheck") { check_decoder_gradients(variants(), 7); }
 
-DEVICE_TEST_CASE("mla: a cache, and packing, give the states of the plain forward") {
+DEVICE_TEST_CASE("mla layer: a cache, and packing, give the states of the plain forward") {
   std::vector<DecoderConfig> configs = variants();
   for (const Index head_size : {64, 128}) {
     configs.push_back(configs[0]);
@@ -149,35 +124,17 @@ DEVICE_TEST_CASE("mla: a cache, and packing, give the states of the plain forwar
     for (const DType dtype : {DType::fp32, DType::bf16}) {
       const double tolerance = dtype == DType::bf16 ? 2e-2 : 1e-5;
       const Decoder model = lively_decoder(config, {dtype, device});
-      const Tensor ids = some_ids(device), whole = model(ids);
-      Cache cache;
-      for (const Index count : {2, 1, 3, 1}) {
-        const Index start = cache.length;
-        CHECK(relative_error(model(ids.narrowed(1, start, count), {.cache = &cache}), whole.narrowed(1, start, count)) <
-              tolerance);
-      }
-
-      const Packing packing{tensor({0, 2, 6}, device), tensor(std::vector{0, 1, 0, 1, 2, 3, 0}, {1, 7}, device)};
-      const Tensor packed = model(ids, {.packing = packing});
-      for (const auto& [start, count] : {std::pair{0, 2}, {2, 4}}) {
-        CHECK(relative_error(packed.narrowed(1, start, count), model(ids.narrowed(1, start, count))) < tolerance);
-      }
+      check_decoder_cache(model, some_ids(7, device), {2, 1, 3, 1}, tolerance);
+      check_packing(model, some_ids(7, device), {0, 2, 6}, tolerance);
     }
   }
 }
 
-TEST_CASE("mla: a checkpoint keeps every setting") {
-  const testing::TempDir folder;
-  for (DecoderConfig config : variants()) {
-    config.vocabulary = 300;
-    const Model model{lively_decoder(config, {}), std::make_shared<ByteTokenizer>()};
-    save_checkpoint(folder.path / checkpoint_name, model);
-    const Tensor ids = some_ids(Device::cpu);
-    CHECK(testing::identical(load_model({folder.path}, {}).decoder(ids), model.decoder(ids)));
-  }
+TEST_CASE("mla layer: a checkpoint keeps every setting") {
+  for (const DecoderConfig& config : variants()) check_checkpoint(config);
 }
 
-TEST_CASE("mla: default sizes suit the fast kernels, and senseless ones are refused") {
+TEST_CASE("mla layer: default sizes suit the fast kernels, and senseless ones are refused") {
   const auto head = [](const DecoderConfig& config) {
     const MlaConfig m = mla_config(config);
     return Shape{m.nope_size + m.rope_size, m.value_size};

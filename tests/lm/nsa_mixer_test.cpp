@@ -1,24 +1,22 @@
-#include <pullback/check/gradcheck.h>
-#include <pullback/lm/model_folder.h>
 #include <pullback/lm/text_files.h>
 #include <pullback/lm/trainer.h>
 #include <pullback/pullback.h>
 
 #include <cmath>
+#include <set>
 
-#include "lm/small_model.h"
+#include "lm/mixer_checks.h"
 #include "testing.h"
 
 namespace pb::lm {
 namespace {
 
-using testing::identical;
-using testing::relative_error;
+using namespace testing;
 
 /// Grouped heads with forced blocks; one key head with none forced, so that a selection can be empty; blocks of one
 /// token, with no groups and a window that holds everything.
 std::vector<DecoderConfig> variants() {
-  DecoderConfig config = testing::small_config;
+  DecoderConfig config = small_config;
   config.layers = {"nsa"};
   std::vector all(3, config);
   all[0].nsa = {.block_size = 3, .top_k = 4, .window = 5};
@@ -29,15 +27,9 @@ std::vector<DecoderConfig> variants() {
   return all;
 }
 
-std::shared_ptr<Mixer> new_layer(const DecoderConfig& config, TensorOptions options) {
-  DrawnWeights source(options);
-  Projections projections;
-  return make_mixer("nsa", {config, source, projections});
-}
-
 /// No weight is zero, and scores are far from uniform.
 std::shared_ptr<Mixer> lively_layer(const DecoderConfig& config, TensorOptions options) {
-  std::shared_ptr<Mixer> layer = new_layer(config, options);
+  std::shared_ptr<Mixer> layer = new_mixer("nsa", config, options);
   for (const auto& [name, weight] : layer->parameters()) {
     assign(weight, normal(weight.shape(), options, 0, std::sqrt(2.0 / static_cast<double>(weight.cols()))));
   }
@@ -100,10 +92,6 @@ Tensor plain_layer(const DecoderConfig& c, const NamedTensors& weights, const Te
   return project(reshape(permute(o, {0, 3, 1, 2, 4}), {b, t, -1}), "out_proj");
 }
 
-Tensor some_ids(Device device) {
-  return tensor(std::vector{1, 4, 4, 9, 0, 3, 10, 2, 7, 5, 5, 8, 1, 6, 0, 2, 9, 3, 7}, {1, 19}, device);
-}
-
 DEVICE_TEST_CASE("nsa layer: it has the output and the gradients of plain ops") {
   const TensorOptions options{DType::fp32, device};
   for (const DecoderConfig& config : variants()) {
@@ -117,8 +105,7 @@ DEVICE_TEST_CASE("nsa layer: it has the output and the gradients of plain ops") 
     const Tensor x = inputs["x"] = normal({2, 23, config.width}, options).set_wants_grad();
     const Report report =
         compare([&] { return (*layer)(x, {}); }, [&] { return plain_layer(config, weights, x); }, inputs);
-    CHECK_MESSAGE(report.passed(), report.failures());
-    CHECK(report.count(Status::pass) > std::ssize(inputs));
+    check_passed(report, std::ssize(inputs) + 1);
   }
 }
 
@@ -128,8 +115,7 @@ TEST_CASE("nsa layer: each variant passes gradcheck") {
     NamedTensors inputs = layer->parameters();
     const Tensor x = inputs["x"] = normal({1, 19, config.width}, {DType::fp64}).set_wants_grad();
     const Report report = gradcheck([&] { return (*layer)(x, {}); }, inputs);
-    CHECK_MESSAGE(report.passed(), report.failures());
-    CHECK(report.count(Status::pass) >= std::ssize(inputs));
+    check_passed(report, std::ssize(inputs));
   }
 }
 
@@ -138,15 +124,14 @@ TEST_CASE("nsa layer: gradcheck holds the selection where every block ties") {
   const Tensor queries = layer->parameters().at("q_proj.weight"), x = normal({1, 23, 8}, {DType::fp64});
   fill(queries, 0);
   const Report report = gradcheck([&] { return (*layer)(x, {}); }, {queries});
-  CHECK_MESSAGE(report.passed(), report.failures());
-  CHECK(report.count(Status::pass) > 0);
+  check_passed(report, 1);
 }
 
 DEVICE_TEST_CASE("nsa layer: every parameter of a new layer gets a gradient") {
   const DecoderConfig config{
       .width = 64, .heads = 6, .kv_heads = 2, .head_size = 64, .layers = {"nsa"}, .context = 128};
   for (const DType dtype : {DType::fp32, DType::bf16}) {
-    const std::shared_ptr<Mixer> layer = new_layer(config, {dtype, device});
+    const std::shared_ptr<Mixer> layer = new_mixer("nsa", config, {dtype, device});
     Tape tape;
     const Tensor y = (*layer)(normal({2, 100, 64}, {dtype, device}, 0, 5), {});
     const Gradients gradients = tape.backward({{y, normal(y.shape(), y.options())}});
@@ -180,55 +165,30 @@ DEVICE_TEST_CASE("nsa layer: later tokens do not change one bit of an output") {
   }
 }
 
-/// Feeds x through a cache, first `prompt` tokens and then one, two or three at a time.
-void check_cache(const Mixer& layer, const Tensor& x, Index prompt, double tolerance) {
-  const Tensor whole = layer(x, {});
-  NamedTensors state;
-  for (Index start = 0, count = prompt; start < x.size(1); start += count, count = count % 3 + 1) {
-    CAPTURE(start);
-    count = std::min(count, x.size(1) - start);
-    const Tensor part = layer(x.narrowed(1, start, count), {.start = start, .state = &state});
-    CHECK_LE(relative_error(part, whole.narrowed(1, start, count)), tolerance);
-  }
-}
-
 DEVICE_TEST_CASE("nsa layer: a cache gives the outputs of the whole forward") {
   const TensorOptions options{DType::fp32, device};
   for (const DecoderConfig& config : variants()) {
     const std::shared_ptr<Mixer> layer = lively_layer(config, options);
     const Tensor x = normal({2, 37, config.width}, options);
-    for (const Index prompt : {1, 12, 14}) check_cache(*layer, x, prompt, 1e-5);
+    for (const Index prompt : {1, 12, 14}) check_mixer_cache(*layer, x, prompt, 3, 1e-5);
     fill(layer->parameters().at("q_proj.weight"), 0);  // every block ties
-    check_cache(*layer, x, 1, 1e-5);
+    check_mixer_cache(*layer, x, 1, 3, 1e-5);
   }
 
   // In bf16 a near-tie may go either way, so here every block has the same summary.
   const DecoderConfig fast{.width = 32, .heads = 4, .kv_heads = 2, .head_size = 64, .layers = {"nsa"}, .context = 128};
   const std::shared_ptr<Mixer> layer = lively_layer(fast, {DType::bf16, device});
   fill(layer->parameters().at("k_cmp.weight"), 0);
-  check_cache(*layer, normal({2, 100, 32}, {DType::bf16, device}), 70, 2e-2);
+  check_mixer_cache(*layer, normal({2, 100, 32}, {DType::bf16, device}), 70, 3, 2e-2);
 }
 
 DEVICE_TEST_CASE("nsa layer: a decoder takes a cache and recomputes exactly, but refuses a packing") {
   DecoderConfig config = variants()[0];
   config.layers = {"nsa", "attention", "nsa"};
-  const Decoder model = testing::lively_decoder(config, {DType::fp32, device});
-  const Tensor ids = some_ids(device);
-  Cache cache;
-  model(ids.narrowed(1, 0, 11), {.cache = &cache});
-  CHECK_LE(relative_error(model(ids.narrowed(1, 11, 8), {.cache = &cache}), model(ids).narrowed(1, 11, 8)), 1e-5);
-
-  const auto gradients = [&](bool cheap, bool layers) {
-    Tape tape({.recompute_cheap = cheap});
-    return tape.backward(model.loss(ids, ids, {.recompute = layers}));
-  };
-  const Gradients kept = gradients(false, false), cheap = gradients(true, false), rerun = gradients(false, true);
-  for (const auto& [name, weight] : model.parameters()) {
-    CHECK_MESSAGE((identical(cheap[weight], kept[weight]) && identical(rerun[weight], kept[weight])), name);
-  }
-
-  const Packing packing{tensor({0, 2, 3}, device), tensor(std::vector{0, 1, 0}, {1, 3}, device)};
-  CHECK_ERROR(model(ids.narrowed(1, 0, 3), {.packing = packing}), "nsa layer", "packed");
+  const Decoder model = lively_decoder(config, {DType::fp32, device});
+  check_decoder_cache(model, some_ids(19, device), {11, 8}, 1e-5);
+  check_recomputation(model, some_ids(19, device));
+  CHECK_ERROR(model(some_ids(3, device), {.packing = packing_of({0, 2, 3}, 3, device)}), "nsa layer", "packed");
 }
 
 TEST_CASE("nsa layer: a trainer that is asked to pack pads instead") {
@@ -236,7 +196,7 @@ TEST_CASE("nsa layer: a trainer that is asked to pack pads instead") {
   config.vocabulary = 300;
   const auto data = std::make_shared<TextDataset>(tokenize(read_corpus("LICENSE").documents, ByteTokenizer()), 20);
   const auto first_loss = [&](bool pack) {
-    Trainer trainer({testing::lively_decoder(config, {}), std::make_shared<ByteTokenizer>()}, data,
+    Trainer trainer({lively_decoder(config, {}), std::make_shared<ByteTokenizer>()}, data,
                     {.schedule = {.peak = 0.01, .steps = 1}, .batch = 3, .pack = pack});
     trainer.step();
     return trainer.log().at(0).loss;
@@ -252,15 +212,7 @@ TEST_CASE("nsa layer: the defaults follow the context, and a checkpoint keeps ev
   for (const Index context : {0, 4096, 32768}) CHECK((at(context) == NsaConfig{64, 16, 1, 2, 512}));
   for (const Index context : {1, 700, 1500, 2047}) CHECK(std::set<Index>{16, 32}.contains(at(context).block_size));
 
-  const testing::TempDir folder;
-  for (DecoderConfig config : variants()) {
-    config.vocabulary = 300;
-    const Model model{testing::lively_decoder(config, {}), std::make_shared<ByteTokenizer>()};
-    save_checkpoint(folder.path / checkpoint_name, model);
-    const Decoder loaded = load_model({folder.path}, {}).decoder;
-    CHECK((loaded.config().nsa == config.nsa));
-    CHECK(identical(loaded(some_ids(Device::cpu)), model.decoder(some_ids(Device::cpu))));
-  }
+  for (const DecoderConfig& config : variants()) CHECK((check_checkpoint(config).nsa == config.nsa));
 }
 
 TEST_CASE("nsa layer: senseless settings are refused") {

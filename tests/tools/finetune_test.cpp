@@ -1,6 +1,6 @@
 // finetune, as a user runs it.
 #include "lm/tiny_qwen2.h"
-#include "tools/process.h"
+#include "tools/desk.h"
 
 using namespace pb;
 using namespace pb::testing;
@@ -9,22 +9,13 @@ using nlohmann::json;
 namespace {
 
 /// A folder with the chats of expected.json.
-struct Desk : TempDir {
-  explicit Desk(Device device = Device::cpu) : on{"--device", to_string(device), "--deterministic", "--json"} {
+struct ChatDesk : Desk {
+  explicit ChatDesk(Device device = Device::cpu) : on{"--device", to_string(device), "--deterministic", "--json"} {
     for (const json& chat : expected["chats"]) chats += json{{"messages", chat["messages"]}}.dump() + '\n';
     write_file(path / "chats.jsonl", chats);
   }
 
-  Result run(const Words& arguments) const {
-    Result result = Process(path, arguments + on).finish();
-    REQUIRE_MESSAGE(result.status == 0, comma_separated(arguments), ": ", result.errors);
-    return result;
-  }
-  void refuses(const Words& arguments, const std::string& words) const {
-    const Result result = Process(path, arguments).finish();
-    CHECK(result.status == 2);
-    CHECK_MESSAGE(result.errors.find(words) != std::string::npos, words, " is not in: ", result.errors);
-  }
+  Result run(const Words& arguments) const { return Desk::run(arguments + on); }
   double eval(const Words& model) const {
     return json_lines(run(Words{"eval", "--data", "chats.jsonl", "--dtype", "fp32"} + model).out).back().at("loss");
   }
@@ -43,7 +34,7 @@ double first_loss(const Result& result) { return json_lines(result.out).at(0).at
 }  // namespace
 
 DEVICE_TEST_CASE("finetune's step has PEFT's loss and gradient norm, however it is batched") {
-  const Desk desk(device);
+  const ChatDesk desk(device);
   const json& step = desk.expected["chat_step"];
   const Words start = finetune() + Words{"--adapter", tiny_qwen2() / "adapter", "--steps", "1", "--dtype", "fp32"};
   for (const Words& way : {Words{"--batch", "2"}, Words{"--no-packing"}, Words{"--batch", "1", "--accumulate", "2"},
@@ -59,7 +50,7 @@ DEVICE_TEST_CASE("finetune's step has PEFT's loss and gradient norm, however it 
 }
 
 DEVICE_TEST_CASE("finetune lowers the loss that eval reports, and continues where it ended") {
-  const Desk desk(device);
+  const ChatDesk desk(device);
   const Words base{"--model", tiny_qwen2()};
   for (const std::string quant : {"nf4", "none"}) {
     const Words asked = quant == "none" ? Words{"--quant", "none"} : Words{};
@@ -75,7 +66,7 @@ DEVICE_TEST_CASE("finetune lowers the loss that eval reports, and continues wher
 }
 
 DEVICE_TEST_CASE("finetune keeps an adapter's fp32 values in bf16") {
-  const Desk desk(device);
+  const ChatDesk desk(device);
   desk.run(finetune() + Words{"--adapter", tiny_qwen2() / "adapter", "--out", "a", "--steps", "1", "--lr", "1e-4",
                               "--dtype", "bf16"});
   desk.run(finetune() + Words{"--adapter", "a", "--out", "b", "--steps", "1", "--lr", "0", "--dtype", "bf16"});
@@ -87,7 +78,7 @@ DEVICE_TEST_CASE("finetune keeps an adapter's fp32 values in bf16") {
 }
 
 DEVICE_TEST_CASE("finetune resumes bit for bit") {
-  const Desk desk(device);
+  const ChatDesk desk(device);
   write_file(desk.path / "chats.jsonl", desk.chats + R"({"text": "The tape."})" + '\n' + R"({"text": "A loss."})");
   const Words start =
       finetune() + Words{"--steps", "40",   "--batch",        "2",   "--val",          "0.25",
@@ -106,19 +97,19 @@ DEVICE_TEST_CASE("finetune resumes bit for bit") {
   }
 
   const Words resume{"--resume", "--out", "parts"};
-  desk.refuses(Words{"train"} + resume, "one of pullback finetune");
-  desk.refuses(Words{"finetune", "--lora-rank", "3"} + resume, "--lora-rank was 16");
-  desk.refuses(Words{"finetune", "--model", tiny_qwen2() / "bnb-4bit"} + resume, "the weights differ");
-  desk.refuses(Words{"finetune", "--adapter", "whole"} + resume, "the weights differ");
+  desk.fails(Words{"train"} + resume, "one of pullback finetune");
+  desk.fails(Words{"finetune", "--lora-rank", "3"} + resume, "--lora-rank was 16");
+  desk.fails(Words{"finetune", "--model", tiny_qwen2() / "bnb-4bit"} + resume, "the weights differ");
+  desk.fails(Words{"finetune", "--adapter", "whole"} + resume, "the weights differ");
   const FolderCopy moved, retuned, stretched;
   retuned.edit("model.safetensors", [](NamedTensors& tensors) {
     std::swap(tensors.at("model.layers.0.mlp.up_proj.weight"), tensors.at("model.layers.0.mlp.gate_proj.weight"));
   });
   stretched.patch("config.json", R"({"rope_theta": 100})");
-  desk.refuses(Words{"finetune", "--model", retuned.path} + resume, "the weights differ");
-  desk.refuses(Words{"finetune", "--model", stretched.path} + resume, "config.json");
+  desk.fails(Words{"finetune", "--model", retuned.path} + resume, "the weights differ");
+  desk.fails(Words{"finetune", "--model", stretched.path} + resume, "config.json");
   write_file(desk.path / "other.jsonl", desk.chats);
-  desk.refuses(Words{"finetune", "--data", "other.jsonl"} + resume, "the examples differ");
+  desk.fails(Words{"finetune", "--data", "other.jsonl"} + resume, "the examples differ");
   const std::vector<json> rest =
       json_lines(desk.run(Words{"finetune", "--recompute", "--model", moved.path} + resume).out);
   CHECK(rest.size() < whole.size());
@@ -128,7 +119,7 @@ DEVICE_TEST_CASE("finetune resumes bit for bit") {
 }
 
 DEVICE_TEST_CASE("finetune validates after each epoch, which changes no step, and a resumed run keeps the results") {
-  const Desk desk(device);
+  const ChatDesk desk(device);
   const Words start =
       finetune() + Words{"--batch", "1", "--val", "chats.jsonl", "--lora-dropout", "0.5", "--lr", "3e-3"};
   const auto scores = [](const std::string& lines) {
@@ -152,8 +143,18 @@ DEVICE_TEST_CASE("finetune validates after each epoch, which changes no step, an
   CHECK(read_file(desk.path / "often/log.jsonl") == log);
 }
 
+TEST_CASE("finetune does not start again over a result whose checkpoint was deleted") {
+  const ChatDesk desk;
+  for (const auto& [out, way] : {std::pair{"adapter", Words{}}, {"whole", Words{"--full"}}}) {
+    desk.run(finetune() + way + Words{"--out", out, "--steps", "2"});
+    std::filesystem::remove(desk.path / out / "pullback-run.checkpoint");
+    desk.fails({"finetune", "--resume", "--out", out}, "cannot be resumed without its pullback-run.checkpoint");
+    CHECK(losses_in(read_file(desk.path / out / "log.jsonl")).size() == 2);
+  }
+}
+
 TEST_CASE("a run warns of data that teaches no stop, and of records read as text") {
-  const Desk desk;
+  const ChatDesk desk;
   const auto warns = [&](const Words& arguments, const char* words) {
     return desk.run(arguments + Words{"--steps", "1"}).errors.find(words) != std::string::npos;
   };
@@ -166,7 +167,7 @@ TEST_CASE("a run warns of data that teaches no stop, and of records read as text
 }
 
 DEVICE_TEST_CASE("finetune --full writes a model of its base's kind") {
-  const Desk desk(device);
+  const ChatDesk desk(device);
   desk.run({"train", "--out", "bytes", "--steps", "1", "--layers", "attention", "--batch", "1", "--seq-len", "32",
             "--val", "0", "--max-tokens", "0"});
   for (const std::string& base : {tiny_qwen2().string(), std::string("bytes")}) {
@@ -184,7 +185,7 @@ DEVICE_TEST_CASE("finetune --full writes a model of its base's kind") {
 }
 
 DEVICE_TEST_CASE("a hybrid that train wrote is tuned on packed chats, whole or with an adapter") {
-  const Desk desk(device);
+  const ChatDesk desk(device);
   desk.run({"train", "--out", "hybrid", "--steps", "1", "--layers", "kda,mla", "--batch", "1", "--seq-len", "32",
             "--val", "0", "--max-tokens", "0"});
   const double before = desk.eval({"--model", "hybrid"});
@@ -204,7 +205,7 @@ DEVICE_TEST_CASE("a hybrid that train wrote is tuned on packed chats, whole or w
 
 DEVICE_TEST_CASE("finetune does not pack for a model with nsa or ttt layers, and says so") {
   for (const auto& [layers, adapted] : {std::pair{"nsa,attention", "k_slc"}, {"ttt,attention", "qkv"}}) {
-    const Desk desk(device);
+    const ChatDesk desk(device);
     desk.run({"train", "--out", "base", "--steps", "1", "--layers", layers, "--batch", "1", "--seq-len", "32", "--val",
               "0", "--max-tokens", "0"});
     const double before = desk.eval({"--model", "base"});
@@ -221,7 +222,7 @@ DEVICE_TEST_CASE("finetune does not pack for a model with nsa or ttt layers, and
 }
 
 TEST_CASE("finetune shows masks and counts, and refuses bad input with nothing written") {
-  const Desk desk;
+  const ChatDesk desk;
   CHECK(desk.run(finetune() + Words{"--show-masks"}).out.find("[[The gradient of the loss.<|im_end|>]]") !=
         std::string::npos);
   const Result cut = desk.run(finetune() + Words{"--show-masks", "--seq-len", "63"});
@@ -229,22 +230,22 @@ TEST_CASE("finetune shows masks and counts, and refuses bad input with nothing w
 
   const Words start = finetune() + Words{"--out", "out"};
   write_file(desk.path / "bad.jsonl", desk.chats + "{\n");
-  desk.refuses({"finetune", "--model", "absent", "--data", "bad.jsonl", "--out", "out"}, "line 3");
-  desk.refuses({"finetune", "--data", "chats.jsonl", "--out", "out"}, "--model is required");
-  desk.refuses(start + Words{"--lora-targets", "q_proj,head"}, "no projection \"head\"");
-  desk.refuses(start + Words{"--adapter", tiny_qwen2() / "adapter", "--lora-rank", "8"}, "it has 4");
-  desk.refuses(start + Words{"--full", "--quant", "nf4"}, "--full cannot train quantised");
-  desk.refuses(start + Words{"--val", "0.9"}, "leaves none");
+  desk.fails({"finetune", "--model", "absent", "--data", "bad.jsonl", "--out", "out"}, "line 3");
+  desk.fails({"finetune", "--data", "chats.jsonl", "--out", "out"}, "--model is required");
+  desk.fails(start + Words{"--lora-targets", "q_proj,head"}, "no projection \"head\"");
+  desk.fails(start + Words{"--adapter", tiny_qwen2() / "adapter", "--lora-rank", "8"}, "it has 4");
+  desk.fails(start + Words{"--full", "--quant", "nf4"}, "--full cannot train quantised");
+  desk.fails(start + Words{"--val", "0.9"}, "leaves none");
   CHECK_FALSE(std::filesystem::exists(desk.path / "out"));
   const FolderCopy model;
-  desk.refuses(finetune(model.path) + Words{"--full", "--out", model.path}, "choose another --out");
+  desk.fails(finetune(model.path) + Words{"--full", "--out", model.path}, "choose another --out");
   write_file(desk.path / "tokenizer.json", "mine");
-  desk.refuses(finetune() + Words{"--full", "--out", "."}, "already holds a tokenizer.json");
+  desk.fails(finetune() + Words{"--full", "--out", "."}, "already holds a tokenizer.json");
   CHECK(read_file(desk.path / "tokenizer.json") == "mine");
 }
 
 TEST_CASE("a small file gets enough steps from the defaults") {
-  const Desk desk;
+  const ChatDesk desk;
   std::string lines;
   for (int i = 0; i < 48; ++i) lines += json{{"text", text("line ", i)}}.dump() + '\n';
   write_file(desk.path / "chats.jsonl", lines);
@@ -257,14 +258,13 @@ TEST_CASE("a small file gets enough steps from the defaults") {
 }
 
 TEST_CASE("a whole model stops where the template that it was tuned with ends a turn") {
-  const Desk desk;
+  const ChatDesk desk;
   std::filesystem::copy(tiny_qwen2(), desk.path / "base");
   const int end = read_json(tiny_qwen2() / "generation_config.json").at("eos_token_id"), other = end - 1;
   std::filesystem::remove(desk.path / "base" / "generation_config.json");
   write_file(desk.path / "base" / "generation_config.json", json{{"eos_token_id", other}, {"top_k", 7}}.dump());
   desk.run(finetune("base") + Words{"--out", "adapter", "--steps", "1"});
-  REQUIRE(Process(desk.path, {"merge", "--model", "base", "--adapter", "adapter", "--out", "merged"}).finish().status ==
-          0);
+  desk.Desk::run({"merge", "--model", "base", "--adapter", "adapter", "--out", "merged"});
   CHECK_EQ(read_json(desk.path / "merged" / "generation_config.json"),
            json{{"eos_token_id", {other, end}}, {"top_k", 7}});
 }

@@ -11,7 +11,7 @@
 #include "lm/small_model.h"
 #include "lm/tiny_qwen2.h"
 #include "lm/varied_examples.h"
-#include "tools/process.h"
+#include "tools/desk.h"
 
 using namespace pb;
 using namespace pb::testing;
@@ -31,29 +31,17 @@ const Words train{"train",     "--data",   "text.txt", "--seq-len",    "8", "--b
 /// These models are too small to gain from threads, which only wait for each other on a busy machine.
 Process::Command alone(const Words& arguments) { return {Words{"env", "OMP_NUM_THREADS=1", program()} + arguments}; }
 
-struct Desk : TempDir {
-  Desk() {
-    write_file(path / "text.txt", read_file("LICENSE").substr(500, 1000));
+struct LoneDesk : Desk {
+  LoneDesk() {
     write_file(path / "data.jsonl", "{\"text\": \"The tape.\"}\n{\"text\": \"A loss.\"}\n{\"text\": \"Two steps.\"}\n");
   }
 
-  void run(const Words& arguments) const {
-    const Result result = Process(path, alone(arguments)).finish();
-    REQUIRE_MESSAGE(result.status == 0, comma_separated(arguments), ": ", result.errors);
-  }
+  void run(const Words& arguments) const { succeed(alone(arguments).words); }
   /// `limit` is an option of the shell's ulimit.
   Result run_under(const std::string& limit, const Words& arguments) const {
-    const Words shell{"sh", "-c", "ulimit " + limit + R"( && exec "$0" "$@")"};
-    return Process(path, Process::Command{shell + alone(arguments).words}).finish();
+    return attempt(Words{"sh", "-c", "ulimit " + limit + R"( && exec "$0" "$@")"} + alone(arguments).words);
   }
 };
-
-void check_fails(const Result& result, int status, const Words& all_words) {
-  CHECK(result.status == status);
-  for (const std::string& words : all_words) {
-    CHECK_MESSAGE(result.errors.find(words) != std::string::npos, words, " is not in: ", result.errors);
-  }
-}
 
 std::set<std::string> names_in(const fs::path& folder) {
   std::set<std::string> names;
@@ -86,7 +74,7 @@ void check_same_results(const fs::path& folder, const fs::path& expected) {
 
 /// Of three kills, one comes at any time after a step, one in a save, and one as the run starts.
 void survives_kills(const Words& command, int kills) {
-  const Desk desk;
+  const LoneDesk desk;
   const Words start = command + Words{"--steps", "40", "--save-every", "1", "--val-every", "3", "--deterministic"};
   const Words resume{command[0], "--resume"}, into{"--out", "run", "--json"};
   const fs::path folder = desk.path / "run";
@@ -126,7 +114,7 @@ void survives_kills(const Words& command, int kills) {
 std::optional<Result> run_as_a_user(const Desk& desk, const Words& arguments) {
   const auto run = [&]() -> std::optional<Result> {
     if (geteuid() == 0) prctl(PR_CAPBSET_DROP, CAP_DAC_OVERRIDE, 0, 0, 0);
-    if (Process(desk.path, Process::Command{{"mkdir", "run/probe"}}).finish().status == 0) return std::nullopt;
+    if (desk.attempt({"mkdir", "run/probe"}).status == 0) return std::nullopt;
     return Process(desk.path, arguments).finish();
   };
   return std::async(std::launch::async, run).get();
@@ -146,19 +134,20 @@ struct SmallRun : lm::Run {
 
 TEST_CASE("train resumes bit for bit after 50 kills") { survives_kills(train, 50); }
 
-TEST_CASE("finetune resumes bit for bit after 20 kills") {
-  survives_kills({"finetune", "--model", tiny_qwen2(), "--data", "data.jsonl", "--val", "data.jsonl", "--batch", "2",
-                  "--lora-dropout", "0.1", "--device", "cpu"},
-                 20);
+TEST_CASE("finetune resumes bit for bit after 20 kills, of an adapter or of all the weights") {
+  const Words finetune{"finetune", "--model", tiny_qwen2(), "--batch", "2", "--device", "cpu"};
+  const Words data{"--data", "data.jsonl", "--val", "data.jsonl"};
+  survives_kills(finetune + data + Words{"--lora-dropout", "0.1"}, 14);
+  survives_kills(finetune + data + Words{"--full"}, 6);
 }
 
 TEST_CASE("a run that was killed at its very start or end is left whole") {
-  const Desk desk;
+  const LoneDesk desk;
   const Words start = train + Words{"--steps", "2", "--val", "0", "--deterministic", "--out"};
   desk.run(start + Words{"whole"});
   fs::create_directory(desk.path / "run");
   write_file(desk.path / "run/.pullback-1-0.tmp", "{");
-  check_fails(Process(desk.path, {"train", "--resume", "--out", "run"}).finish(), 2, {"again without --resume"});
+  desk.fails({"train", "--resume", "--out", "run"}, "again without --resume");
   desk.run(start + Words{"run"});
   check_same_results(desk.path / "run", desk.path / "whole");
   fs::remove(desk.path / "run/loss.svg");
@@ -167,11 +156,11 @@ TEST_CASE("a run that was killed at its very start or end is left whole") {
 }
 
 TEST_CASE("a disk that is full or unwritable ends a run with a message, and keeps its checkpoint") {
-  const Desk desk;
+  const LoneDesk desk;
   const fs::path folder = desk.path / "run";
   const Words start = train + Words{"--steps", "1000000", "--save-every", "2", "--out", "run", "--json"};
   const Words resume{"train", "--resume", "--out", "run"};
-  check_fails(desk.run_under("-f 2", start), 1, {"run: cannot write the data's tokens"});
+  check_fails(desk.run_under("-f 2", start), 1, "run: cannot write the data's tokens");
   CHECK(!fs::exists(folder));
 
   Process first(desk.path, alone(start));
@@ -179,13 +168,13 @@ TEST_CASE("a disk that is full or unwritable ends a run with a message, and keep
   REQUIRE(first.finish(SIGTERM).status == 128 + SIGTERM);
   const std::string saved = read_file(folder / "checkpoint.safetensors");
   const std::set<std::string> names = names_in(folder);
-  check_fails(desk.run_under("-f 1000", resume), 1, {"checkpoint.safetensors: cannot write it", "still holds step"});
+  check_fails(desk.run_under("-f 1000", resume), 1, "checkpoint.safetensors: cannot write it", "still holds step");
 
   fs::permissions(folder, fs::perms::owner_read | fs::perms::owner_exec);
   const std::optional<Result> refused = run_as_a_user(desk, resume);
   fs::permissions(folder, fs::perms::owner_all);
   if (refused) {
-    check_fails(*refused, 2, {"run: cannot write in the folder: Permission denied"});
+    check_fails(*refused, 2, "run: cannot write in the folder: Permission denied");
   } else {
     MESSAGE("this user can write anywhere, so an unwritable folder was not tried");
     fs::remove(folder / "probe");
@@ -196,12 +185,12 @@ TEST_CASE("a disk that is full or unwritable ends a run with a message, and keep
   Process last(desk.path, alone(resume + Words{"--json"}));
   last.wait_for_output("\"step\":");
   fs::rename(folder, desk.path / "unmounted");
-  check_fails(last.finish(), 1, {"cannot write it", "still holds step"});
+  check_fails(last.finish(), 1, "cannot write it", "still holds step");
   desk.run({"eval", "--model", "unmounted", "--data", "text.txt", "--device", "cpu"});
 }
 
 TEST_CASE("a corpus larger than the free memory trains" * doctest::skip(has_own_heap)) {
-  const Desk desk;
+  const LoneDesk desk;
   const auto run_in = [&](int mib) {
     const Words model{"--layers", "attention", "--batch", "1", "--seq-len", "256", "--device", "cpu"};
     const Words steps{"--steps", "2", "--val", "0.00001", "--max-tokens", "0"};

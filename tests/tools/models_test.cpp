@@ -4,7 +4,7 @@
 
 #include "lm/small_model.h"
 #include "lm/tiny_qwen2.h"
-#include "tools/process.h"
+#include "tools/desk.h"
 
 using namespace pb;
 using namespace pb::testing;
@@ -12,19 +12,10 @@ using nlohmann::json;
 
 namespace {
 
-struct Desk : TempDir {
-  std::string run(const Words& arguments) const {
-    const Result result = Process(path, arguments).finish();
-    REQUIRE_MESSAGE(result.status == 0, comma_separated(arguments), ": ", result.errors);
-    return result.out;
-  }
-  void refuses(const Words& arguments, const std::string& words) const {
-    const Result result = Process(path, arguments).finish();
-    CHECK(result.status == 2);
-    CHECK_MESSAGE(result.errors.find(words) != std::string::npos, words, " is not in: ", result.errors);
-  }
+struct ChatDesk : Desk {
+  std::string output(const Words& arguments) const { return run(arguments).out; }
   json generate(const Words& arguments) const {
-    return json::parse(run(Words{"generate", "--max-tokens", "6", "--device", "cpu", "--json"} + arguments));
+    return json::parse(output(Words{"generate", "--max-tokens", "6", "--device", "cpu", "--json"} + arguments));
   }
   std::string prompt_of(const Words& arguments) const { return generate(arguments).at("prompt"); }
 };
@@ -38,7 +29,7 @@ constexpr const char* answer = "<|im_start|>assistant\n";
 }  // namespace
 
 DEVICE_TEST_CASE("eval gives transformers' masks and loss on chats, and so does the merged model") {
-  const Desk desk;
+  const ChatDesk desk;
   const json expected = read_json(tiny_qwen2() / "expected.json");
   std::string lines;
   std::vector<json> examples;
@@ -51,7 +42,7 @@ DEVICE_TEST_CASE("eval gives transformers' masks and loss on chats, and so does 
   const Words eval{"eval", "--data", "chats.jsonl", "--json", "--dtype", "fp32", "--device", to_string(device)};
   const double loss = expected["chat_step"]["loss"];
   for (const char* batch : {"1", "16"}) {
-    const std::vector<json> got = json_lines(desk.run(eval + tuned + Words{"--batch", batch}));
+    const std::vector<json> got = json_lines(desk.output(eval + tuned + Words{"--batch", batch}));
     REQUIRE(got.size() == examples.size() + 1);
     for (std::size_t i = 0; i < examples.size(); ++i) {
       for (const char* key : {"ids", "trained"}) CHECK(got[i].at(key).dump() == examples[i].at(key).dump());
@@ -60,17 +51,17 @@ DEVICE_TEST_CASE("eval gives transformers' masks and loss on chats, and so does 
     CHECK(std::abs(got.back().at("loss").get<double>() - loss) < 1e-4);
   }
   desk.run(Words{"merge", "--out", "merged"} + tuned);
-  CHECK(std::abs(json_lines(desk.run(eval + Words{"--model", "merged"})).back().at("loss").get<double>() - loss) <
+  CHECK(std::abs(json_lines(desk.output(eval + Words{"--model", "merged"})).back().at("loss").get<double>() - loss) <
         0.05);
 
   write_file(desk.path / "chats.jsonl", lines + "{\"messages\": 3}\n");
-  desk.refuses(eval + tuned, "line 3");
-  desk.refuses({"merge", "--model", "merged", "--out", "other"}, "--adapter");
-  desk.refuses(eval + Words{"--model", "merged", "--quant", "int8"}, "none, nf4");
+  desk.fails(eval + tuned, "line 3");
+  desk.fails({"merge", "--model", "merged", "--out", "other"}, "--adapter");
+  desk.fails(eval + Words{"--model", "merged", "--quant", "int8"}, "none, nf4");
 }
 
 TEST_CASE("eval tells records from text by their start, and opens a text with one token") {
-  const Desk desk;
+  const ChatDesk desk;
   const FolderCopy model;
   model.patch("tokenizer_config.json", R"({"bos_token": "<|endoftext|>"})");
   model.patch("tokenizer.json",
@@ -80,7 +71,7 @@ TEST_CASE("eval tells records from text by their start, and opens a text with on
                                        {"spaced", "\n{ \"text\": \"a\" }"},
                                        {"array", "[\n  {\n    \"text\": \"a\"\n  }\n]"}}) {
     write_file(desk.path / name, contents);
-    const std::string out = desk.run({"eval", "--model", model.path, "--data", name, "--device", "cpu", "--json"});
+    const std::string out = desk.output({"eval", "--model", model.path, "--data", name, "--device", "cpu", "--json"});
     CHECK(json_lines(out).at(0).at("ids").dump() == "[310,64,312]");
   }
 }
@@ -90,17 +81,18 @@ TEST_CASE("a published model is sampled over all its rows, and its config.json m
   std::string wide = "\xFF\xFE";
   for (const char c : read_file(model.path / "config.json")) wide += {c, '\0'};
   write_file(model.path / "config.json", wide);
-  const json reply = json::parse(Desk().run({"generate", "--model", model.path, "--prompt", "Hi", "--temperature",
-                                             "100", "--top-p", "1", "--device", "cpu", "--json"}));
+  const json reply =
+      json::parse(ChatDesk().output({"generate", "--model", model.path, "--prompt", "Hi", "--temperature", "100",
+                                     "--top-p", "1", "--device", "cpu", "--json"}));
   CHECK(std::ranges::max(reply.at("ids").get<std::vector<int>>()) > 312);
 }
 
 TEST_CASE("generate applies the chat template, and prints only the answer") {
-  const Desk desk;
+  const ChatDesk desk;
   const Words model{"--model", tiny_qwen2()}, ask = model + Words{"--prompt", "Hi"};
   const json reply = desk.generate(ask);
   CHECK(reply.at("prompt") == turn("system", "Be brief.") + turn("user", "Hi") + answer);
-  CHECK(desk.run(Words{"generate", "--max-tokens", "6", "--device", "cpu"} + ask) ==
+  CHECK(desk.output(Words{"generate", "--max-tokens", "6", "--device", "cpu"} + ask) ==
         reply.at("text").get<std::string>() + '\n');
   CHECK(desk.generate(model + Words{"--raw", "--prompt", reply.at("prompt")}).dump() == reply.dump());
 
@@ -118,17 +110,17 @@ TEST_CASE("generate applies the chat template, and prints only the answer") {
   CHECK(desk.prompt_of(model + Words{"--messages", "record.json", "--chat-template", "own.jinja", "--template-vars",
                                      R"({"mood": 7})"}) == "S72");
 
-  desk.refuses(Words{"generate", "--messages", "chat.json", "--system", "S"} + ask, "chat.json: it has a system");
-  desk.refuses(Words{"generate", "--raw", "--system", "S"} + ask, "--raw");
-  desk.refuses(Words{"generate"} + model, "nothing to answer");
+  desk.fails(Words{"generate", "--messages", "chat.json", "--system", "S"} + ask, "chat.json: it has a system");
+  desk.fails(Words{"generate", "--raw", "--system", "S"} + ask, "--raw");
+  desk.fails(Words{"generate"} + model, "nothing to answer");
   const FolderCopy base;
   base.patch("tokenizer_config.json", R"({"chat_template": null})");
   CHECK(desk.prompt_of({"--model", base.path, "--prompt", "Hi"}) == "Hi");
-  desk.refuses({"generate", "--model", base.path, "--system", "S", "--prompt", "Hi"}, "--chat-template");
+  desk.fails({"generate", "--model", base.path, "--system", "S", "--prompt", "Hi"}, "--chat-template");
 }
 
 TEST_CASE("an adapter's template is used, and outlives a merge") {
-  const Desk desk;
+  const ChatDesk desk;
   const lm::Model bytes = small_byte_model({});
   lm::save_checkpoint(desk.path / lm::checkpoint_name, bytes);
   CHECK(desk.prompt_of({"--model", ".", "--prompt", "Hi"}) == "Hi");

@@ -2,6 +2,7 @@
 #include <pullback/lm/checkpoint.h>
 
 #include "lm/tiny_qwen2.h"
+#include "tools/desk.h"
 #include "tools/mpirun.h"
 
 using namespace pb;
@@ -18,8 +19,8 @@ const Words endless = train + on_cpu + Words{"--batch", "2", "--steps", "1000000
 Words finetune() { return {"finetune", "--model", tiny_qwen2(), "--data", "records.jsonl", "--lr", "3e-3"}; }
 
 /// Its text makes 18 rows to train on, the last of them short. Its 11 records all differ in length.
-struct Desk : TempDir {
-  Desk() {
+struct JobDesk : Desk {
+  JobDesk() {
     const std::string prose = read_file("LICENSE").substr(500);
     write_file(path / "text.txt", prose.substr(0, 295));
     std::string records;
@@ -27,13 +28,10 @@ struct Desk : TempDir {
     write_file(path / "records.jsonl", records);
   }
 
-  Result attempt(const Words& command) const { return Process(path, Process::Command{command}).finish(); }
   /// With no ranks, there is no launcher.
   Result run(int count, const Words& arguments) const {
     const Words command = Words{program()} + arguments;
-    Result result = attempt(count > 0 ? mpirun() + ranks(count, command) : command);
-    REQUIRE_MESSAGE(result.status == 0, comma_separated(arguments), ": ", result.errors);
-    return result;
+    return succeed(count > 0 ? mpirun() + ranks(count, command) : command);
   }
 
   /// Each rank first writes its process's number to rankN, and the launcher's to launcher.
@@ -45,15 +43,6 @@ struct Desk : TempDir {
   pid_t id_of(const char* name) const { return std::stoi(read_file(path / name)); }
   Index saved_steps() const { return lm::Checkpoint(path / "run").trainer_tensor("log").size(0); }
 };
-
-void check_says(const Result& result, const std::string& words) {
-  CHECK_MESSAGE(result.errors.find(words) != std::string::npos, words, " is not in: ", result.errors);
-}
-
-void check_fails(const Result& result, int status, const std::string& words) {
-  CHECK(result.status == status);
-  check_says(result, words);
-}
 
 void check_same_steps(const Result& got, const Result& expected, double tolerance = 1e-4) {
   const std::vector<json> lines = json_lines(got.out), wanted = json_lines(expected.out);
@@ -71,7 +60,7 @@ void check_same_steps(const Result& got, const Result& expected, double toleranc
 }  // namespace
 
 MPI_TEST_CASE("ranks train as one process does on all their rows") {
-  const Desk desk;
+  const JobDesk desk;
   const Words common = train + on_cpu + Words{"--steps", "7", "--val-every", "3"};
   const Result alone = desk.run(0, common + Words{"--batch", "8"});
   REQUIRE(json_lines(alone.out).at(2).at("tokens") <= 2 * 16);  // so all but rank 0 have no rows in step 3
@@ -86,7 +75,7 @@ MPI_TEST_CASE("ranks train as one process does on all their rows") {
 }
 
 MPI_TEST_CASE("ranks fine-tune as one process does, on unequal records and with tied weights") {
-  const Desk desk;
+  const JobDesk desk;
   REQUIRE(read_json(tiny_qwen2() / "config.json").at("tie_word_embeddings") == true);
   for (const Words& way : {Words{}, Words{"--full"}}) {
     const Words common = finetune() + on_cpu + way + Words{"--epochs", "3", "--val", "records.jsonl"};
@@ -97,7 +86,7 @@ MPI_TEST_CASE("ranks fine-tune as one process does, on unequal records and with 
 }
 
 MPI_TEST_CASE("ranks draw their own dropout, and a stopped job resumes exactly") {
-  const Desk desk;
+  const JobDesk desk;
   const std::string record = json{{"text", "The same words on every rank."}}.dump() + '\n';
   write_file(desk.path / "records.jsonl", record + record);
   const Words common = finetune() + on_cpu + Words{"--batch", "1", "--steps", "150", "--lora-dropout", "0.5"};
@@ -121,7 +110,7 @@ MPI_TEST_CASE("ranks draw their own dropout, and a stopped job resumes exactly")
 MPI_TEST_CASE("a signal to the launcher stops all ranks at one step, and saves it") {
   for (const int signal : {SIGINT, SIGTERM, SIGUSR1}) {
     CAPTURE(signal);
-    const Desk desk;
+    const JobDesk desk;
     Process job = desk.start(endless + Words{"--save-every", "0"}, signal == SIGUSR1 ? 1 : 4);
     job.wait_for_output("grad_norm");
     kill(desk.id_of("launcher"), signal);
@@ -131,7 +120,7 @@ MPI_TEST_CASE("a signal to the launcher stops all ranks at one step, and saves i
 }
 
 TEST_CASE("a reader that has stalled does not keep a stopped run from saving") {
-  const Desk desk;
+  const JobDesk desk;
   std::array<int, 2> ends{};
   REQUIRE(pipe2(ends.data(), O_CLOEXEC) == 0);
   const std::string filling(fcntl(ends[1], F_SETPIPE_SZ, 4096), ' ');
@@ -149,7 +138,7 @@ TEST_CASE("a reader that has stalled does not keep a stopped run from saving") {
 
 MPI_TEST_CASE("a rank that dies ends the job, and the checkpoint stays whole") {
   for (const char* rank : {"0", "1"}) {
-    const Desk desk;
+    const JobDesk desk;
     Process job = desk.start(endless + Words{"--save-every", "1"});
     job.wait_for_output("\"step\":3,");
     kill(desk.id_of(text("rank", rank).c_str()), SIGKILL);
@@ -160,7 +149,7 @@ MPI_TEST_CASE("a rank that dies ends the job, and the checkpoint stays whole") {
 }
 
 MPI_TEST_CASE("a rank that throws ends the job with its name") {
-  const Desk desk;
+  const JobDesk desk;
   fs::create_directory(desk.path / "elsewhere");
   const Words command = Words{program()} + train + on_cpu + Words{"--steps", "2"};
   const auto with_second = [&](const Words& second) {
@@ -176,7 +165,7 @@ MPI_TEST_CASE("a rank that throws ends the job with its name") {
 
 #ifndef __SANITIZE_ADDRESS__
 MPI_TEST_CASE("a rank that runs out of memory in a step ends the job with its name") {
-  const Desk desk;
+  const JobDesk desk;
   write_file(desk.path / "text.txt", read_file("LICENSE") + std::string(1 << 20, 'a'));
   const Words command{program(), "train", "--data", "text.txt", "--batch", "1024", "--steps", "1", "--device", "cpu"};
   const Words small{"--seq-len", "128", "--layers", "attention"};
@@ -189,7 +178,7 @@ MPI_TEST_CASE("a rank that runs out of memory in a step ends the job with its na
 #endif
 
 TEST_CASE("a launcher that the program cannot join is an error, not a run on its own") {
-  const Desk desk;
+  const JobDesk desk;
   const auto under = [&](const Words& variables) {
     return desk.attempt(Words{"env"} + variables + Words{program()} + train + on_cpu + Words{"--steps", "1"});
   };
@@ -204,7 +193,7 @@ TEST_CASE("a launcher that the program cannot join is an error, not a run on its
 }
 
 MPI_TEST_CASE("ranks that MPI sees fewer of than were started do not train") {
-  const Desk desk;
+  const JobDesk desk;
   const Words command = Words{"env", "OMPI_COMM_WORLD_SIZE=2", program()} + train + on_cpu;
   const Result result = desk.attempt(mpirun() + ranks(1, command));
   CHECK(result.status > 0);
@@ -213,7 +202,7 @@ MPI_TEST_CASE("ranks that MPI sees fewer of than were started do not train") {
 
 TEST_CASE("one rank over NCCL trains as a plain run does" * doctest::test_suite("gpu") *
           doctest::skip(!has_cuda() || !has_mpirun())) {
-  const Desk desk;
+  const JobDesk desk;
   for (const Words& way : {train + Words{"--batch", "4"}, train + Words{"--batch", "2", "--accumulate", "3"},
                            finetune() + Words{"--batch", "2", "--accumulate", "2", "--lora-dropout", "0.1"}}) {
     CAPTURE(comma_separated(way));
@@ -227,7 +216,7 @@ TEST_CASE("one rank over NCCL trains as a plain run does" * doctest::test_suite(
 
 TEST_CASE("too few GPUs, or no NCCL, is an error" * doctest::test_suite("gpu") *
           doctest::skip(!has_cuda() || !has_mpirun())) {
-  const Desk desk;
+  const JobDesk desk;
   const Words command = Words{program()} + train + Words{"--steps", "1"};
   const char* visible = std::getenv("CUDA_VISIBLE_DEVICES");
   const std::string list = visible != nullptr ? visible : "0";

@@ -1,12 +1,12 @@
 // probe, as a user runs it.
 #include "lm/tiny_qwen2.h"
-#include "tools/process.h"
+#include "tools/desk.h"
 
 using namespace pb;
 using namespace pb::testing;
 
 DEVICE_TEST_CASE("the probe command checks both passes, of a frozen base too") {
-  const TempDir desk;
+  const Desk desk;
   write_file(desk.path / "chats.jsonl",
              R"({"messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]})");
   const Words model{"--model", tiny_qwen2()};
@@ -15,31 +15,34 @@ DEVICE_TEST_CASE("the probe command checks both passes, of a frozen base too") {
       {model + Words{"--quant", "nf4", "--ids", "5,17,2"}, 3},
       {model + Words{"--adapter", tiny_qwen2() / "adapter", "--data", "chats.jsonl", "--tokens", "9"}, 9}};
   for (const auto& [arguments, tokens] : runs) {
-    const Result result = Process(desk.path, Words{"probe", "--json", "--device", text(device)} + arguments).finish();
-    REQUIRE_MESSAGE(result.status == 0, result.errors, result.out);
-    const auto lines = json_lines(result.out);
+    const auto lines = json_lines(desk.run(Words{"probe", "--json", "--device", text(device)} + arguments).out);
     CHECK(lines.back().at("tokens") == tokens);
     CHECK(lines.front().at("pass") == "forward");
     CHECK(lines[lines.size() - 2].at("pass") == "vjp");
   }
 }
 
+DEVICE_TEST_CASE("the probe command gives a preset the mixers that it is asked for") {
+  const Desk desk;
+  for (const auto& [layers, tokens, op] :
+       {std::tuple{"mla,kda", "5", "mla_q_rope_"}, {"nsa", "30", "nsa_select"}, {"ttt", "40", " ttt "}}) {
+    const Words probe{"probe", "--preset", "tiny", "--layers", layers, "--tokens", tokens, "--device", text(device)};
+    CHECK_MESSAGE(desk.run(probe).out.find(op) != std::string::npos, layers);
+  }
+}
+
 DEVICE_TEST_CASE("the probe command can turn fusions off, and compare with the unquantised weights") {
-  const TempDir desk;
+  const Desk desk;
   const Words command{"probe", "--device", text(device), "--unquantized", "--model"};
   const Words quantised = command + Words{tiny_qwen2(), "--quant", "nf4", "--layers", "1", "--no-fusions"};
-  const Result result = Process(desk.path, quantised + Words{"--json"}).finish();
-  REQUIRE_MESSAGE(result.status == 0, result.errors, result.out);
-  const auto decoding = json_lines(result.out).at(1);
+  const auto decoding = json_lines(desk.run(quantised + Words{"--json"}).out).at(1);
   CHECK(decoding.at("op") == "nf4_dequantize");
   CHECK(decoding.at("unquantized") > 0.05);
   CHECK(decoding.at("unquantized") < 0.15);
-  CHECK(Process(desk.path, quantised).finish().out.find("accumulated unquantized status") != std::string::npos);
+  CHECK(desk.run(quantised).out.find("accumulated unquantized status") != std::string::npos);
 
   for (const auto& folder : {tiny_qwen2(), tiny_qwen2() / "bnb-4bit"}) {
-    const Result refused = Process(desk.path, command + Words{folder}).finish();
-    CHECK(refused.status == 2);
-    CHECK_MESSAGE(refused.errors.find("--unquantized needs") != std::string::npos, refused.errors);
+    desk.fails(command + Words{folder}, "--unquantized needs");
   }
 }
 
@@ -56,9 +59,7 @@ TEST_CASE("the probe command exits with 1 on a finding, and with 2 on bad usage"
   CHECK(!std::filesystem::is_empty(broken.path / "runs/failures"));
 
   for (const Words& bad : {Words{"--layers", "2"}, Words{"--ids", "320"}, Words{"--preset", "tiny"}}) {
-    const Result refused = run(bad);
-    CHECK(refused.status == 2);
-    CHECK_MESSAGE(refused.errors.find(bad[0]) != std::string::npos, refused.errors);
+    check_fails(run(bad), 2, bad[0]);
   }
 }
 

@@ -5,7 +5,8 @@
 
 #include <set>
 
-#include "tools/process.h"
+#include "lm/tiny_qwen2.h"
+#include "tools/desk.h"
 
 using namespace pb;
 using namespace pb::testing;
@@ -13,31 +14,6 @@ using nlohmann::json;
 namespace fs = std::filesystem;
 
 namespace {
-
-std::vector<double> losses_in(const std::string& all) {
-  std::vector<double> losses;
-  for (const json& line : json_lines(all)) {
-    if (!line.contains("grad_norm")) continue;
-    losses.push_back(line.at("loss"));
-    CHECK(line.at("step") == losses.size());
-  }
-  return losses;
-}
-
-/// A folder to work in, which holds text.txt.
-struct Desk : testing::TempDir {
-  Desk() { write_file(path / "text.txt", read_file("LICENSE").substr(500, 1000)); }
-
-  Result run(const Words& arguments, int status = 0) const {
-    const Result result = Process(path, arguments).finish();
-    CHECK_MESSAGE(result.status == status, comma_separated(arguments), ": ", result.errors);
-    return result;
-  }
-  void fails(const Words& arguments, const std::string& words, int status = 2) const {
-    const std::string errors = run(arguments, status).errors;
-    CHECK_MESSAGE(errors.find(words) != std::string::npos, words, " is not in: ", errors);
-  }
-};
 
 const Words quick{"train", "--data",   "text.txt",  "--seq-len",    "16", "--batch",
                   "2",     "--layers", "attention", "--max-tokens", "8"};
@@ -82,6 +58,22 @@ void learns_english(Device device) {
     CHECK(losses[0] > 5);
     CHECK(*std::max_element(losses.end() - 10, losses.end()) < 2.6);
   }
+}
+
+/// Trains two steps of `model`, and runs eval, generate and probe on it. Returns the sizes that it was saved with, and
+/// the probe's table.
+std::pair<lm::DecoderConfig, std::string> try_every_command(const Words& model, const char* probed, Device device) {
+  const Desk desk;
+  const Words on{"--device", text(device)}, data{"--data", "text.txt"};
+  desk.run(Words{"train", "--steps", "2", "--val", "text.txt", "--max-tokens", "0", "--out", "run"} + model + data +
+           on);
+  const json total = json_lines(desk.run(Words{"eval", "--model", "run", "--json"} + data + on).out).back();
+  const double validated = json_lines(read_file(desk.path / "run/log.jsonl")).back().at("val_loss");
+  CHECK(total.at("loss").get<double>() == doctest::Approx(validated).epsilon(2e-3));
+  const Words generate{"generate", "--model", "run", "--prompt", "the", "--max-tokens", "30"};
+  CHECK(desk.run(generate + on).out.starts_with("the"));
+  return {lm::Checkpoint(desk.path / "run").config(),
+          desk.run(Words{"probe", "--model", "run", "--tokens", probed} + on).out};
 }
 
 }  // namespace
@@ -129,95 +121,35 @@ DEVICE_TEST_CASE("eval and generate read what train wrote") {
 }
 
 DEVICE_TEST_CASE("mla and kda layers and their options reach eval, generate and probe") {
-  const Desk desk;
-  const Words on{"--device", text(device)};
-  desk.run(Words{"train",
-                 "--data",
-                 "text.txt",
-                 "--val",
-                 "text.txt",
-                 "--seq-len",
-                 "16",
-                 "--steps",
-                 "2",
-                 "--layers",
-                 "mla,attention,kda",
-                 "--query-rank",
-                 "24",
-                 "--yarn",
-                 "4",
-                 "--value-heads",
-                 "4",
-                 "--lower-bound",
-                 "-5",
-                 "--max-tokens",
-                 "0",
-                 "--out",
-                 "run"} +
-           on);
-  const lm::MlaConfig saved = lm::mla_config(lm::Checkpoint(desk.path / "run").config());
-  CHECK(saved.query_rank == 24);
-  CHECK((saved.yarn == lm::Yarn{.factor = 4, .original_context = 4}));
-  const lm::KdaConfig kda = lm::kda_config(lm::Checkpoint(desk.path / "run").config());
+  const Words model{"--layers", "mla,attention,kda", "--seq-len", "16"};
+  const Words options{"--query-rank", "24", "--yarn", "4", "--value-heads", "4", "--lower-bound", "-5"};
+  const auto [saved, rows] = try_every_command(model + options, "5", device);
+  const lm::MlaConfig mla = lm::mla_config(saved);
+  CHECK((mla.query_rank == 24 && mla.yarn == lm::Yarn{.factor = 4, .original_context = 4}));
+  const lm::KdaConfig kda = lm::kda_config(saved);
   CHECK((kda.heads == 2 && kda.value_heads == 4 && kda.lower_bound == -5));
-
-  const json total =
-      json_lines(desk.run(Words{"eval", "--model", "run", "--data", "text.txt", "--json"} + on).out).back();
-  const double validated = json_lines(read_file(desk.path / "run/log.jsonl")).back().at("val_loss");
-  CHECK(total.at("loss").get<double>() == doctest::Approx(validated).epsilon(2e-3));
-  CHECK(desk.run(Words{"generate", "--model", "run", "--prompt", "the", "--max-tokens", "8"} + on)
-            .out.starts_with("the"));
-  for (const Words& model : {Words{"--model", "run"}, Words{"--preset", "tiny", "--layers", "mla,kda"}}) {
-    const std::string rows = desk.run(Words{"probe", "--tokens", "5"} + model + on).out;
-    for (const char* op : {"mla_q_rope_", device == Device::cuda ? "kda_qkv" : "causal_conv1d"})
-      CHECK(rows.find(op) != std::string::npos);
-    const bool has_parts = rows.find("kda_gate") != std::string::npos && rows.find(" kda ") != std::string::npos;
-    CHECK((has_parts || (device == Device::cuda && rows.find("gated_kda") != std::string::npos)));
+  for (const char* op : {"mla_q_rope_", device == Device::cuda ? "kda_qkv" : "causal_conv1d"}) {
+    CHECK(rows.find(op) != std::string::npos);
   }
+  const bool has_parts = rows.find("kda_gate") != std::string::npos && rows.find(" kda ") != std::string::npos;
+  CHECK((has_parts || (device == Device::cuda && rows.find("gated_kda") != std::string::npos)));
 }
 
 DEVICE_TEST_CASE("nsa layers and their options reach eval, generate and probe") {
-  const Desk desk;
-  const Words on{"--device", text(device)};
-  const Words model{"--layers", "nsa,attention", "--kv-heads", "1", "--window", "7"};
+  const Words model{"--layers", "nsa,attention", "--seq-len", "32", "--recompute", "--kv-heads", "1", "--window", "7"};
   const Words blocks{"--block-size", "4", "--top-k", "5", "--init-blocks", "2", "--local-blocks", "1"};
-  const Words data{"--data", "text.txt", "--val", "text.txt", "--seq-len", "32"};
-  desk.run(Words{"train", "--steps", "2", "--recompute", "--max-tokens", "0", "--out", "run"} + model + blocks + data +
-           on);
-  const lm::DecoderConfig saved = lm::Checkpoint(desk.path / "run").config();
+  const auto [saved, rows] = try_every_command(model + blocks, "30", device);
   CHECK(saved.kv_heads == 1);
   CHECK((saved.nsa == lm::NsaConfig{.block_size = 4, .top_k = 5, .init_blocks = 2, .local_blocks = 1, .window = 7}));
-
-  const json total =
-      json_lines(desk.run(Words{"eval", "--model", "run", "--data", "text.txt", "--json"} + on).out).back();
-  const double validated = json_lines(read_file(desk.path / "run/log.jsonl")).back().at("val_loss");
-  CHECK(total.at("loss").get<double>() == doctest::Approx(validated).epsilon(2e-3));
-  CHECK(desk.run(Words{"generate", "--model", "run", "--prompt", "the", "--max-tokens", "30"} + on)
-            .out.starts_with("the"));
-  for (const Words& probed : {Words{"--model", "run"}, Words{"--preset", "tiny", "--layers", "nsa"}}) {
-    const std::string rows = desk.run(Words{"probe", "--tokens", "30"} + probed + on).out;
-    for (const char* op : {"nsa_select", " nsa "}) CHECK(rows.find(op) != std::string::npos);
-  }
+  for (const char* op : {"nsa_select", " nsa "}) CHECK(rows.find(op) != std::string::npos);
 }
 
 DEVICE_TEST_CASE("ttt layers and their options reach eval, generate and probe") {
-  const Desk desk;
-  const Words on{"--device", text(device)};
-  const Words model{"--layers", "ttt,attention", "--chunk-size", "12", "--muon-steps", "1", "--inter-multi", "2"};
-  const Words data{"--data", "text.txt", "--val", "text.txt", "--seq-len", "32"};
-  desk.run(Words{"train", "--steps", "2", "--recompute", "--max-tokens", "0", "--out", "run"} + model + data + on);
-  const lm::DecoderConfig saved = lm::Checkpoint(desk.path / "run").config();
+  const Words model{"--layers", "ttt,attention", "--seq-len", "32", "--recompute"};
+  const Words options{"--chunk-size", "12", "--muon-steps", "1", "--inter-multi", "2"};
+  const auto [saved, rows] = try_every_command(model + options, "40", device);
   CHECK((saved.ttt == lm::TttConfig{.chunk_size = 12, .muon_steps = 1, .inter_multi = 2}));
-
-  const json total =
-      json_lines(desk.run(Words{"eval", "--model", "run", "--data", "text.txt", "--json"} + on).out).back();
-  const double validated = json_lines(read_file(desk.path / "run/log.jsonl")).back().at("val_loss");
-  CHECK(total.at("loss").get<double>() == doctest::Approx(validated).epsilon(2e-3));
-  CHECK(desk.run(Words{"generate", "--model", "run", "--prompt", "the", "--max-tokens", "30"} + on)
-            .out.starts_with("the"));
-  for (const Words& probed : {Words{"--model", "run"}, Words{"--preset", "tiny", "--layers", "ttt"}}) {
-    CHECK(desk.run(Words{"probe", "--tokens", "40"} + probed + on).out.find(" ttt ") != std::string::npos);
-  }
+  CHECK(rows.find(" ttt ") != std::string::npos);
 }
 
 LARGE_TEST_CASE("a model of nsa layers trains on rows of 32,768 tokens") {
@@ -231,13 +163,17 @@ LARGE_TEST_CASE("a model of nsa layers trains on rows of 32,768 tokens") {
   CHECK(*std::max_element(losses.end() - 3, losses.end()) < losses[0] - 2);
 }
 
-TEST_CASE("train needs no arguments, and never overwrites a run") {
+TEST_CASE("train needs no arguments, and never overwrites a run or a model") {
   const Desk desk;
   for (int run = 0; run < 2; ++run) desk.run({"train", "--steps", "1", "--val", "0", "--max-tokens", "0"});
   CHECK(fs::exists(desk.path / "runs/002/checkpoint.safetensors"));
   const std::string first = read_file(desk.path / "runs/001/checkpoint.safetensors");
   desk.fails(quick + Words{"--out", "runs/001"}, "--resume");
   CHECK(read_file(desk.path / "runs/001/checkpoint.safetensors") == first);
+
+  const FolderCopy model;  // which a checkpoint beside it would hide
+  desk.fails(quick + Words{"--out", model.path}, "already holds a model's or an adapter's config.json");
+  CHECK_FALSE(fs::exists(model.path / "pullback-run.json"));
 }
 
 DEVICE_TEST_CASE("a run that is stopped or killed resumes bit for bit") {
@@ -302,11 +238,7 @@ TEST_CASE("a run that is out of memory says what to try, and leaves nothing behi
   Process process(desk.path,
                   {"train", "--data", "text.txt", "--seq-len", "1000", "--batch", "7000", "--dtype", "fp64"});
   process.limit_address_space(rlim_t{6} << 30);
-  const Result result = process.finish();
-  CHECK(result.status == 1);
-  for (const char* words : {"out of memory on cpu: asked for 6.68 GiB", "a smaller --batch"}) {
-    CHECK_MESSAGE(result.errors.find(words) != std::string::npos, result.errors);
-  }
+  check_fails(process.finish(), 1, "out of memory on cpu: asked for 6.68 GiB", "a smaller --batch");
   CHECK(fs::is_empty(desk.path / "runs"));
 }
 
