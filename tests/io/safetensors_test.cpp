@@ -77,6 +77,15 @@ TEST_CASE("safetensors: F16 is converted, from any offset") {
   CHECK(file.load("flag").item() == 1);
 }
 
+TEST_CASE("safetensors: a header may have space round it, null metadata, further fields and empty tensors") {
+  const Scratch scratch;
+  const std::string header = text(" \n{\"__metadata__\":null,", entry("a", "F32", R"([],"x":{"y":1})", "[0,4]"), ',',
+                                  entry("b", "F32", "[0]", "[0,0]"), ',', entry("c", "F32", "[0,3]", "[4,4]"), "} \n");
+  const Safetensors file = scratch.open(framed(header, "\x00\x00\x20\x40"s));
+  CHECK(file.load("a").item() == 2.5);
+  CHECK(file.load("c").shape() == Shape{0, 3});
+}
+
 TEST_CASE("safetensors: a file cut anywhere is refused") {
   const Scratch scratch;
   save_safetensors(scratch.file, {{"w", ones({3})}});
@@ -121,6 +130,7 @@ TEST_CASE("safetensors: a malformed header is refused, with the place and the ca
   refuses(sound, 9, "belong to no tensor");
   refuses(sound + ',' + entry("b", "F32", "[2]", "[4,12]"), 12, "\"a\" and \"b\" overlap");
   refuses(sound + ',' + sound, 8, "two tensors");
+  refuses(entry("a", "F32", R"([2],"dtype":"I32")", "[0,8]"), 8, "two fields");
 }
 
 TEST_CASE("safetensors: a save that fails keeps the old file") {

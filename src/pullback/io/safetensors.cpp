@@ -48,8 +48,8 @@ const char* identify(std::string_view bytes) {
   return "this is not a safetensors file: there is no JSON header at byte 8";
 }
 
-/// Bounds the nesting and the values before a parser sees them, and counts the outermost keys, since a parser drops
-/// repeated ones.
+/// Bounds the nesting and the values before a parser sees them, and counts the keys of the outer two levels, since a
+/// parser drops repeated ones.
 std::size_t count_keys(std::string_view header) {
   std::size_t keys = 0, values = 0;
   int depth = 0;
@@ -66,7 +66,7 @@ std::size_t count_keys(std::string_view header) {
       expect(++depth <= max_nesting, "the header is nested more than ", max_nesting, " deep at byte ", size_bytes + i);
     } else if (c == '}' || c == ']') {
       --depth;
-    } else if (c == ':' && depth == 1) {
+    } else if (c == ':' && depth <= 2) {
       ++keys;
     }
   }
@@ -83,7 +83,9 @@ json parse_header(std::string_view header) {
   } catch (const json::out_of_range&) {
     fail<InputError>("the header holds a number that is too large");
   }
-  expect(parsed.size() == keys, "the header gives one name to two tensors");
+  std::size_t kept = parsed.size();
+  for (const json& entry : parsed) kept += entry.is_object() ? entry.size() : 0;
+  expect(kept == keys, "the header gives one name to two tensors, or to two fields of one");
   return parsed;
 }
 
@@ -131,7 +133,8 @@ Safetensors::Safetensors(std::filesystem::path path)
 
 void Safetensors::read_header() {
   const std::string_view bytes = file_->bytes();
-  expect(bytes.size() > size_bytes && bytes[size_bytes] == '{', identify(bytes));
+  const std::size_t start = bytes.find_first_not_of(" \t\r\n", size_bytes);
+  expect(start != bytes.npos && bytes[start] == '{', identify(bytes));
   std::uint64_t size = 0;
   std::memcpy(&size, bytes.data(), size_bytes);
   expect(size <= max_header_bytes, "the header claims ", size, " bytes, more than the limit of ", max_header_bytes);
