@@ -57,6 +57,20 @@ TEST_CASE("a mask holds the stop token, and ends before the next user turn") {
                                         "<|im_start|>user\nc<|im_end|>\n<|im_start|>assistant\n[[d<|im_end|>]]\n"});
 }
 
+TEST_CASE("turns that a cut would lose are not rendered, and the rest are trained as before") {
+  const Example whole = load(two_turns).at(0);
+  for (Index most = std::ranges::find(whole.trained, true) - whole.trained.begin() + 1; most <= std::ssize(whole.ids);
+       ++most) {
+    CHECK(load(two_turns, most).at(0).trained == std::vector(whole.trained.begin(), whole.trained.begin() + most));
+  }
+  const ChatTemplate wary("{{ raise_exception('too far') if messages[-1].content == 'd' }}" +
+                          ChatTemplate::for_bytes().source());
+  std::string three_turns(two_turns);
+  three_turns.insert(three_turns.size() - 2, R"(, {"role": "assistant", "content": "e"})");
+  CHECK_ERROR(load(three_turns, {}, wary), "too far");
+  CHECK(load(three_turns, 25, wary).truncated() == 1);
+}
+
 TEST_CASE("a turn that the template later rewrites is an example of its own") {
   const ChatTemplate forgetful(
       "{% for m in messages %}{{ m.role[0] }}:{{ m.thought if loop.last }}{{ m.content }}. {% endfor %}"

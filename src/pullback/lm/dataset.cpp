@@ -32,15 +32,23 @@ std::uint64_t fingerprint(std::span<const Token> stream) {
   return hash;
 }
 
-TextDataset::TextDataset(std::vector<Token> stream, Index length) : stream_(std::move(stream)), length_(length) {
+void Dataset::check_index(Index index) const {
+  require(index >= 0 && index < size(), "dataset: there is no example ", index, " among ", size());
+}
+
+TextDataset::TextDataset(std::vector<Token> stream, Index length) : TextDataset(stream, nullptr, length) {
+  owner_ = std::make_shared<std::vector<Token>>(std::move(stream));  // moving leaves the tokens where they are
+}
+
+TextDataset::TextDataset(std::span<const Token> stream, std::shared_ptr<const void> owner, Index length)
+    : stream_(stream), owner_(std::move(owner)), length_(std::min(length, std::ssize(stream))) {
   require<InputError>(length > 0, "the length of an example must be positive, got ", length);
-  length_ = std::min(length, std::ssize(stream_));
 }
 
 Index TextDataset::size() const { return stream_.empty() ? 0 : ceil_div(std::ssize(stream_) - 1, length_); }
 
 Index TextDataset::length(Index index) const {
-  require(index >= 0 && index < size(), "dataset: there is no example ", index, " among ", size());
+  check_index(index);
   return std::min(length_ + 1, std::ssize(stream_) - index * length_);
 }
 

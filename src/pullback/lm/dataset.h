@@ -19,6 +19,9 @@ class Dataset {
   virtual Example at(Index index) const = 0;
   /// The number of ids in an example.
   virtual Index length(Index index) const { return std::ssize(at(index).ids); }
+
+ protected:
+  void check_index(Index index) const;
 };
 
 /// The documents in one stream, with an end-of-text token after each, and before the first unless it gets a BOS.
@@ -32,12 +35,15 @@ std::uint64_t fingerprint(std::span<const Token> stream);
 class TextDataset : public Dataset {
  public:
   TextDataset(std::vector<Token> stream, Index length);
+  /// With no copy: `owner` keeps the tokens there.
+  TextDataset(std::span<const Token> stream, std::shared_ptr<const void> owner, Index length);
   Index size() const override;
   Example at(Index index) const override;
   Index length(Index index) const override;
 
  private:
-  std::vector<Token> stream_;
+  std::span<const Token> stream_;
+  std::shared_ptr<const void> owner_;
   Index length_;
 };
 

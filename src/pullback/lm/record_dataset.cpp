@@ -3,6 +3,7 @@
 #include <pullback/lm/unicode.h>
 
 #include <algorithm>
+#include <utility>
 
 namespace pb::lm {
 namespace {
@@ -27,7 +28,8 @@ void train_after(Example& example, const std::vector<Token>& prompt, std::size_t
 
 }  // namespace
 
-std::vector<Example> chat_examples(const Chat& chat, const ChatTemplate& chat_template, const Tokenizer& tokenizer) {
+std::vector<Example> chat_examples(const Chat& chat, const ChatTemplate& chat_template, const Tokenizer& tokenizer,
+                                   std::optional<Index> max_tokens) {
   const auto encode = [&](std::string_view text) { return tokenizer.encode(text, TextKind::chat); };
   std::vector<std::size_t> turns;
   for (std::size_t i = 0; i < chat.size(); ++i) {
@@ -41,6 +43,8 @@ std::vector<Example> chat_examples(const Chat& chat, const ChatTemplate& chat_te
   for (const std::size_t turn : turns) {
     try {
       const std::string prompt = chat_template.render(chat.first(turn), true);
+      const std::vector<Token> prompt_ids = encode(prompt);
+      if (max_tokens && std::cmp_greater_equal(common_prefix(whole.ids, prompt_ids), *max_tokens)) break;
       const std::string full = turn == turns.back() ? whole_text : chat_template.render(chat.first(turn + 1), false);
       if (const std::size_t same = common_prefix(prompt, full); same < prompt.size()) {
         fail<InputError>(
@@ -49,7 +53,7 @@ std::vector<Example> chat_examples(const Chat& chat, const ChatTemplate& chat_te
             jinja::excerpt(full.substr(same)));
       }
       Example& example = whole_text.starts_with(full) ? whole : examples.emplace_back(untrained(encode(full)));
-      train_after(example, encode(prompt), encode(jinja::strip_right(full)).size());
+      train_after(example, prompt_ids, encode(jinja::strip_right(full)).size());
     } catch (InputError& error) {
       error.wrap(turn > 0 ? text("message ", turn + 1, ": ")
                           : "message 1 is the assistant's, with nothing before it: ");
@@ -62,8 +66,9 @@ std::vector<Example> chat_examples(const Chat& chat, const ChatTemplate& chat_te
 
 Example completion_example(std::string_view prompt, std::string_view completion, const Tokenizer& tokenizer) {
   std::vector<Token> ids = tokenizer.encode(text(prompt, completion));
-  if (completion.empty() || ids.empty() || ids.back() != tokenizer.end_of_text())
+  if (completion.empty() || ids.empty() || ids.back() != tokenizer.end_of_text()) {
     ids.push_back(tokenizer.end_of_text());
+  }
   Example example = untrained(std::move(ids));
   train_after(example, tokenizer.encode(prompt), example.ids.size());
   return example;
@@ -92,7 +97,7 @@ RecordDataset::RecordDataset(const Records& records, const Tokenizer& tokenizer,
       if (!record.chat) {
         examples.push_back(completion_example(record.prompt, record.completion, tokenizer));
       } else if (chat_template) {
-        examples = chat_examples(*record.chat, *chat_template, tokenizer);
+        examples = chat_examples(*record.chat, *chat_template, tokenizer, max_tokens);
       } else {
         fail<InputError>("it is a chat, but the model has no chat template; give one with --chat-template");
       }
@@ -124,17 +129,17 @@ void RecordDataset::add(Example example, std::size_t line, std::optional<Index> 
 }
 
 Example RecordDataset::at(Index index) const {
-  require(index >= 0 && index < size(), "dataset: there is no example ", index, " among ", size());
+  check_index(index);
   return examples_[index];
 }
 
 Index RecordDataset::length(Index index) const {
-  require(index >= 0 && index < size(), "dataset: there is no example ", index, " among ", size());
+  check_index(index);
   return std::ssize(examples_[index].ids);
 }
 
 std::size_t RecordDataset::line(Index index) const {
-  require(index >= 0 && index < size(), "dataset: there is no example ", index, " among ", size());
+  check_index(index);
   return lines_[index];
 }
 

@@ -9,8 +9,10 @@ namespace pb::lm {
 
 /// Trains each assistant message with its end-of-turn token, but not its header or the whitespace after it.
 /// A chat is one example, unless the template rewrites a turn once others follow it: each such turn then comes first,
-/// as an example of its own. A chat with no assistant message gives none.
-std::vector<Example> chat_examples(const Chat& chat, const ChatTemplate& chat_template, const Tokenizer& tokenizer);
+/// as an example of its own. A chat with no assistant message gives none. Messages that start after the first
+/// `max_tokens` are passed over, for a caller that will cut them off.
+std::vector<Example> chat_examples(const Chat& chat, const ChatTemplate& chat_template, const Tokenizer& tokenizer,
+                                   std::optional<Index> max_tokens = {});
 
 /// Trains the completion and an end-of-text token after it.
 Example completion_example(std::string_view prompt, std::string_view completion, const Tokenizer& tokenizer);

@@ -26,28 +26,6 @@ int open_nameless(const fs::path& folder) {
 
 bool is_space(char c) { return c == ' ' || c == '\n' || c == '\t'; }
 
-class MappedRows final : public Dataset {
- public:
-  MappedRows(MappedTokens stream, Index length) : stream_(std::move(stream)), length_(length) {}
-
-  Index size() const override { return stream_.tokens.empty() ? 0 : ceil_div(std::ssize(stream_.tokens) - 1, length_); }
-  Index length(Index index) const override { return std::ssize(row(index)); }
-  Example at(Index index) const override {
-    const std::span<const Token> ids = row(index);
-    return TextDataset({ids.begin(), ids.end()}, length_).at(0);
-  }
-
- private:
-  std::span<const Token> row(Index index) const {
-    require(index >= 0 && index < size(), "dataset: there is no example ", index, " among ", size());
-    const std::span<const Token> rest = stream_.tokens.subspan(index * length_);
-    return rest.first(std::min(length_ + 1, std::ssize(rest)));
-  }
-
-  MappedTokens stream_;
-  Index length_;
-};
-
 }  // namespace
 
 TokenWriter::TokenWriter(const Tokenizer& tokenizer, fs::path folder, std::size_t piece)
@@ -147,8 +125,7 @@ void TokenWriter::fail_to(const char* verb) const {
 }
 
 std::shared_ptr<const Dataset> cut_into_rows(MappedTokens stream, Index length) {
-  require<InputError>(length > 0, "the length of an example must be positive, got ", length);
-  return std::make_shared<MappedRows>(std::move(stream), length);
+  return std::make_shared<TextDataset>(stream.tokens, std::move(stream.mapping), length);
 }
 
 }  // namespace pb::lm

@@ -41,7 +41,7 @@ class TokenWriter final : public DocumentSink, Pinned {
   int descriptor_ = -1;
 };
 
-/// The examples that a `TextDataset` makes of the same tokens.
+/// A `TextDataset` that shares the mapping.
 std::shared_ptr<const Dataset> cut_into_rows(MappedTokens stream, Index length);
 
 }  // namespace pb::lm
