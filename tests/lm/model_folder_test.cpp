@@ -102,6 +102,11 @@ const std::vector<Family> families{
                    "rope_type": "llama3", "rope_theta": 100, "low_freq_factor": 1, "high_freq_factor": 4,
                    "original_max_position_embeddings": 64}})",
      .loss = 6.441919210731278},
+    {.config =
+         R"({"model_type": "llama", "num_key_value_heads": 2, "hidden_act": "swish", "max_position_embeddings": 64,
+                   "rope_parameters": {"rope_type": "llama3", "rope_theta": 100, "factor": 8, "low_freq_factor": 1,
+                   "high_freq_factor": 4}})",
+     .loss = 6.441919210731278},
     {.config = R"({"model_type": "llama", "attention_bias": true, "mlp_bias": true})",
      .loss = 6.734918450680091,
      .kv_heads = 4,
@@ -229,6 +234,9 @@ TEST_CASE("a configuration that would not run exactly is refused by name") {
   for (const auto& [changes, words] : std::vector<std::pair<const char*, std::string>>{
            {R"({"model_type": "gemma2"})", "model_type is \"gemma2\""},
            {R"({"hidden_act": "gelu"})", "hidden_act is \"gelu\""},
+           {R"({"is_causal": false})", "is_causal is false"},
+           {R"({"rope_scaling": {"type": "default"}, "rope_parameters": {"rope_theta": 5}})",
+            "rope_scaling replaces it"},
            {R"({"use_sliding_window": true})", "use_sliding_window is true"},
            {R"({"layer_types": ["full_attention", "sliding_attention"]})", "sliding_attention is not"},
            {R"({"rope_scaling": {"type": "yarn", "factor": 4}})", "rope_scaling.type is \"yarn\""},
@@ -366,8 +374,12 @@ TEST_CASE("an adapter's settings are followed or refused by name") {
     adapter.patch("adapter_config.json", changes);
     return loss_from({tiny_qwen2(), adapter.path, Quant::nf4});
   };
-  for (const char* same : {R"({"use_rslora": true, "lora_alpha": 4})", R"({"target_modules": ".*_proj"})",
-                           R"({"lora_dropout": 0.5, "from_the_future": [1]})"}) {
+  for (const char* same :
+       {R"({"use_rslora": true, "lora_alpha": 4})", R"({"target_modules": ".*_proj"})",
+        R"({"lora_dropout": 0.5, "from_the_future": [1]})", R"({"init_lora_weights": "eva"})",
+        R"({"fan_in_fan_out": true})", R"({"layers_to_transform": [0, 1], "exclude_modules": ["lm_head"]})",
+        R"({"target_modules": ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj",
+                                                  "down_proj", "query_key_value"]})"}) {
     CHECK(loss_with(same) == loss_from(tuned()));
   }
   CHECK_ERROR(loss_with(R"({"use_dora": true})"), "adapter_config.json: use_dora");
@@ -375,7 +387,16 @@ TEST_CASE("an adapter's settings are followed or refused by name") {
   CHECK_ERROR(loss_with(R"({"modules_to_save": ["lm_head"]})"), "modules_to_save");
   CHECK_ERROR(loss_with(R"({"rank_pattern": {"q_proj": 2}})"), "rank_pattern");
   CHECK_ERROR(loss_with(R"({"alpha_pattern": {"q_proj": 2}})"), "alpha_pattern");
-  CHECK_ERROR(loss_with(R"({"init_lora_weights": "pissa"})"), "pissa");
+  for (const char* start : {"pissa", "pissa_niter_4", "OLoRA", "corda", "astra", "loftq", "lora_ga", "unheard_of"}) {
+    CHECK_ERROR(loss_with(json{{"init_lora_weights", start}}.dump().c_str()), "init_lora_weights", start);
+  }
+  for (const char* key :
+       {"layer_replication", "trainable_token_indices", "target_parameters", "alora_invocation_tokens", "arrow_config",
+        "kasa_config", "monteclora_config", "velora_config", "use_bdlora"}) {
+    CHECK_ERROR(loss_with(json{{key, {1}}}.dump().c_str()), key, "only plain LoRA");
+  }
+  CHECK_ERROR(loss_with(R"({"layers_to_transform": 0})"), "layers_to_transform is 0", "matrices for model.layers.1");
+  CHECK_ERROR(loss_with(R"({"exclude_modules": ["up_proj"]})"), "exclude_modules", "layers.0.mlp.up_proj");
   CHECK_ERROR(loss_with(R"({"peft_type": "IA3"})"), "IA3");
   CHECK_ERROR(loss_with(R"({"r": 8})"), "lora_A.weight must be fp32[8, 128]", "made for tiny-qwen2");
   CHECK_ERROR(loss_with(R"({"target_modules": ["q_proj"]})"), "down_proj.lora_A.weight is not expected");

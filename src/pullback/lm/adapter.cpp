@@ -1,6 +1,7 @@
 #include <pullback/core/generator.h>
 #include <pullback/lm/adapter.h>
 #include <pullback/lm/folders.h>
+#include <pullback/lm/jinja/strings.h>
 #include <pullback/lm/other_weights.h>
 
 #include <cmath>
@@ -30,14 +31,14 @@ void refuse_variants(const JsonFields& fields) {
   fields.expect(fields.string("bias", "none") == "none", "bias", "only \"none\" is supported");
   for (const char* key :
        {"use_dora", "use_qalora", "lora_bias", "modules_to_save", "rank_pattern", "alpha_pattern", "layer_replication",
-        "trainable_token_indices", "target_parameters", "alora_invocation_tokens", "arrow_config"}) {
+        "trainable_token_indices", "target_parameters", "alora_invocation_tokens", "arrow_config", "kasa_config",
+        "monteclora_config", "velora_config", "use_bdlora"}) {
     fields.expect(!fields.is_set(key), key, "only plain LoRA is supported");
   }
-  const std::string start = fields.has_string("init_lora_weights") ? fields.string("init_lora_weights") : "";
-  for (const char* method : {"pissa", "olora", "corda", "loftq", "lora_ga"}) {
-    fields.expect(!start.starts_with(method), "init_lora_weights",
-                  "that changes the base's weights; have PEFT convert the adapter to plain LoRA");
-  }
+  if (!fields.has_string("init_lora_weights")) return;
+  const std::set<std::string> leave_the_base{"gaussian", "eva", "orthogonal", "mica", "nora"};
+  fields.expect(leave_the_base.contains(jinja::ascii_lower(fields.string("init_lora_weights"))), "init_lora_weights",
+                "that may change the base's weights; have PEFT convert the adapter to plain LoRA");
 }
 
 LoraConfig read_config(const JsonFields& fields) {
@@ -57,6 +58,31 @@ AdapterBase read_base(const JsonFields& fields, const fs::path& record_file) {
   base.quant = parse_enum<Quant>(record.string("quant"), record_file.string() + ": quant");
   if (record.has("chat_template")) base.chat_template = record.string("chat_template");
   return base;
+}
+
+/// The projections that `file` has matrices for. The lists in `fields` must agree; its patterns are taken on trust.
+std::vector<std::string> stored_targets(const Safetensors& file, const JsonFields& fields) {
+  const auto listed = [&](const char* key) {
+    return fields.has_string(key) ? std::vector<std::string>() : fields.strings(key);
+  };
+  const LoraConfig targeted{.targets = listed("target_modules")}, excluded{.targets = listed("exclude_modules")};
+  const std::vector<Index> layers = fields.integers("layers_to_transform");
+  std::vector<std::string> all;
+  for (const std::string& tensor : file.names()) {
+    if (!tensor.starts_with(peft_prefix)) continue;
+    std::string name = tensor.substr(peft_prefix.size());
+    if (!name.ends_with(a_suffix)) continue;
+    name.resize(name.size() - a_suffix.size());
+    const std::string reason = "the adapter has matrices for " + name;
+    const auto holds = [&](Index layer) { return name.starts_with(text("model.layers.", layer, '.')); };
+    const bool is_named_in_full = std::ranges::count(targeted.targets, name) > 0;
+    fields.expect(targeted.targets.empty() || targeted.adapts(name), "target_modules", reason);
+    fields.expect(!excluded.adapts(name), "exclude_modules", reason);
+    fields.expect(layers.empty() || is_named_in_full || std::ranges::any_of(layers, holds), "layers_to_transform",
+                  reason);
+    all.push_back(std::move(name));
+  }
+  return all;
 }
 
 void check_targets(const LoraConfig& config, const std::vector<std::string>& projections) {
@@ -160,17 +186,12 @@ Safetensors Adapter::open(const fs::path& folder) {
   // Where PEFT chose the targets by a pattern or by layer, the tensors say which they were.
   if (fields.has_string("target_modules") || config_.targets.empty() || fields.is_set("layers_to_transform") ||
       fields.is_set("exclude_modules")) {
-    config_.targets.clear();
-    for (const std::string& name : file.names()) {
-      if (!name.starts_with(peft_prefix)) continue;
-      const std::string inner = name.substr(peft_prefix.size());
-      if (inner.ends_with(a_suffix)) config_.targets.push_back(inner.substr(0, inner.size() - a_suffix.size()));
-    }
+    config_.targets = stored_targets(file, fields);
   }
   return file;
 }
 
-void Adapter::check_fits(const ModelFolder& model) const {
+void Adapter::fit_to(const ModelFolder& model) {
   NamedTensors wanted, stored;
   for (const auto& [weight, shape] : model.projections()) {
     const std::string name = weight.substr(0, weight.rfind('.'));
@@ -187,10 +208,7 @@ void Adapter::check_fits(const ModelFolder& model) const {
     if (!base_.model.empty()) error.wrap("", "\n  the adapter was made for " + base_.model);
     throw;
   }
-  for (const std::string& target : config_.targets) {
-    require<InputError>(has_target(model, target), file_.path().parent_path().native(), ": the target \"", target,
-                        "\" is none of the model's projections");
-  }
+  std::erase_if(config_.targets, [&](const std::string& target) { return !has_target(model, target); });
   require<InputError>(!wanted.empty(), file_.path().native(), ": the adapter has no matrices");
 }
 

@@ -23,8 +23,8 @@ struct AdapterBase {
   std::optional<std::string> chat_template{};
 };
 
-/// The kinds of projection that this model has, of those that `LoraConfig` lists and those of `mla` layers. The narrow
-/// ones of `kda`'s gates are left out.
+/// The kinds of projection that this model has, of those that `LoraConfig` lists and those of the other mixers. The
+/// narrow ones of `kda`'s gates are left out.
 std::vector<std::string> default_targets(const ModelFolder& model);
 
 /// A target that names no projection of the model is an `InputError`. No weight is read.
@@ -50,8 +50,9 @@ class Adapter {
   /// Whether `save_adapter` wrote it, so that `base()` tells the quantisation.
   bool has_record() const { return has_record_; }
 
-  /// Throws unless each matrix belongs to a projection of the model and fits it, and no target lacks one.
-  void check_fits(const ModelFolder& model) const;
+  /// Throws unless each matrix belongs to a projection of the model and fits it, and no targeted one lacks a matrix.
+  /// As in PEFT, targets that the model does not have are then dropped.
+  void fit_to(const ModelFolder& model);
   /// The matrices A and B of a projection, in fp32 on the CPU; undefined if it has none.
   Lora load(std::string_view projection) const;
   /// `add_lora` with the stored values, for a decoder that it fits.

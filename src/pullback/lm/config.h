@@ -59,6 +59,8 @@ struct TttConfig {
 };
 
 struct DecoderConfig {
+  static constexpr Index max_size = 1 << 24;  ///< Of any one size, so that no product of them overflows.
+
   Index vocabulary = 0;
   Index width = 0;
   Index ffn = 0;  ///< The inner width of each layer's MLP.

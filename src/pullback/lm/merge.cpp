@@ -72,8 +72,9 @@ void write_model(const fs::path& out, const ModelFolder& base, const std::map<st
                  DType dtype, const std::function<Tensor(const std::string&)>& weight) {
   const std::optional<Checkpoint>& checkpoint = base.checkpoint();
   NamedTensors outline;
-  for (const auto& [name, shape] : base.tensors())
+  for (const auto& [name, shape] : base.tensors()) {
     outline[name] = Tensor::placeholder(shape, {base.dtype_in(dtype, name)});
+  }
   for (const auto& [name, bytes] : others) write_file(out / name, bytes);
   // Last, so that a folder with weights is complete.
   stream_safetensors(out / (checkpoint ? checkpoint_name : "model.safetensors"), outline, weight,

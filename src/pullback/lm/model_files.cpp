@@ -3,7 +3,7 @@
 namespace pb::lm {
 
 ModelFiles::ModelFiles(const ModelSource& source) : base(source.model) {
-  if (source.adapter) adapter.emplace(*source.adapter).check_fits(base);
+  if (source.adapter) adapter.emplace(*source.adapter).fit_to(base);
   quant = base.is_quantized() ? Quant::nf4 : source.quant.value_or(adapter ? adapter->base().quant : Quant::none);
 }
 

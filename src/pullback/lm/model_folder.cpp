@@ -125,7 +125,8 @@ Nf4Tensor ModelFolder::load_nf4(const std::string& name, Device device) const {
   } catch (const OutOfMemory&) {
     throw;
   } catch (const Error& error) {
-    fail<InputError>(file.path().native(), ": cannot quantise ", name, ": ", error.what());
+    const std::string_view what = error.what();  // its second line is the call site
+    fail<InputError>(file.path().native(), ": cannot quantise ", name, ": ", what.substr(0, what.find('\n')));
   }
 }
 
