@@ -144,9 +144,16 @@ TEST_CASE("a chat template is found in a model's folder") {
   configure(R"({"chat_template": "{{ bos_token }}|{{ eos_token }}", "bos_token": null, "eos_token": "E"})");
   CHECK_EQ(found(), "|E");
   write_file(dir.path / "special_tokens_map.json", R"({"bos_token": "b", "eos_token": {"content": "e"}})");
-  CHECK_EQ(found(), "|E");
-  configure(R"({"chat_template": "{{ bos_token }}|{{ eos_token }}"})");
   CHECK_EQ(found(), "b|e");
+  configure(R"({"chat_template": "{{ bos_token }}|{{ eos_token }}|{{ sep_token }}", "eos_token": "E", "sep_token": "S",
+                "added_tokens_decoder": {}})");
+  CHECK_EQ(found(), "b|E|S");
+  std::filesystem::remove(dir.path / "special_tokens_map.json");
+  configure(R"({"chat_template": ""})");
+  CHECK_EQ(found(), "none");
+  configure(R"({"chat_template": [{"name": "default", "template": "d"}, {"name": "tool_use", "template": "t"}]})");
+  CHECK_EQ(found(), "d");
+  CHECK_ERROR(ChatTemplate::from_folder(dir.path).value().render(Chat("", "[{}]"), false), "tool_use");
   configure(R"({"chat_template": [{"name": "rag", "template": "r"}]})");
   CHECK_ERROR(found(), "tokenizer_config.json", "default");
   configure(R"({"chat_template": [{"name": "rag", "template": "r"}, {"name": "default", "template": "{{ bos_token }}"}],

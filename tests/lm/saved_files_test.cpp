@@ -63,6 +63,7 @@ TEST_CASE("every reader of JSON names the common slips") {
       CHECK_ERROR(ModelFolder(folder.path), name, cause);
     }
   }
+  CHECK_ERROR(parse_records("// a, note\n[\n  {\"text\": \"a\"}\n]", "data.json"), "line 1", "JSON has no comments");
   CHECK_ERROR(check_json_object("{\n\"a\": 1\n  ]"), "line 3, column 3: unexpected ']'");
   CHECK_ERROR(check_json_object(" \n"), "it is empty");
   CHECK_ERROR(check_json_object("[]"), "expected a JSON object, got a list");

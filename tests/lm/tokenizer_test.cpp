@@ -106,11 +106,11 @@ TEST_CASE("added tokens are cut out leftmost, then longest, and before NFC unles
   const Token ab = files.add_token("<a"), abc = files.add_token("<ab"), raw = files.add_token("o\u0301");
   const Token late = files.add_token("\u0155", true);
   files.add_token("bcdef");
-  files.config["added_tokens_decoder"] = {{"312", {{"content", "<|im_end|>"}}}, {"400", {{"content", "<new>"}}}};
+  files.config["added_tokens_decoder"] = {{"312", {{"content", "<|im_end|>"}}}, {"318", {{"content", "<new>"}}}};
   const auto tokenizer = files.load();
   CHECK(tokenizer->encode("<a<abcdef") == Tokens{ab, abc, files.id("c"), files.id("d"), files.id("e"), files.id("f")});
-  CHECK(tokenizer->encode("o\u0301r\u0301<new>") == Tokens{raw, late, 400});
-  CHECK(tokenizer->decode(Tokens{late, 399, 400}) == "\u0155<new>");
+  CHECK(tokenizer->encode("o\u0301r\u0301<new>") == Tokens{raw, late, 318});
+  CHECK(tokenizer->decode(Tokens{late, 399, 318}) == "\u0155<new>");
 }
 
 TEST_CASE("a post-processor's tokens go round whole texts only") {
@@ -123,6 +123,9 @@ TEST_CASE("a post-processor's tokens go round whole texts only") {
   CHECK(tokenizer->encode("a") == Tokens{310, 64, 311, 312});
   CHECK(tokenizer->encode("a", TextKind::part) == Tokens{64});
   CHECK(tokenizer->encode("<|im_start|>a", TextKind::chat) == Tokens{311, 64});
+  json& stages = files.file["post_processor"]["processors"];
+  stages[0] = stages[1];
+  CHECK_ERROR(files.load(), "a second TemplateProcessing");
 }
 
 TEST_CASE("BOS and EOS are found in each of the places where folders name them") {
@@ -136,8 +139,43 @@ TEST_CASE("BOS and EOS are found in each of the places where folders name them")
   CHECK(!files.load()->start_of_text());
   write_file(files.path / "special_tokens_map.json", R"({"eos_token": "<|im_start|>"})");
   CHECK(files.load()->end_of_text() == 311);
+  files.config["eos_token"] = "<|im_end|>";
+  CHECK(files.load()->end_of_text() == 311);
+  files.config["added_tokens_decoder"] = json::object();  // which marks the newer layout
+  CHECK(files.load()->end_of_text() == 312);
   files.config["eos_token"] = "</s>";
   CHECK_ERROR(files.load(), "eos_token", "</s>", "not in the vocabulary");
+}
+
+TEST_CASE("tokens that only the other files mention get transformers' ids") {
+  const auto encode = [](const char* config, const char* text, const char* older_list = nullptr) {
+    Files files;
+    files.config.update(json::parse(config));
+    if (older_list) write_file(files.path / "added_tokens.json", older_list);
+    return parse_tokenizer(files.load()->definition())->encode(text);
+  };
+  for (const char* config :
+       {R"({"pad_token": "<new>", "unk_token": ""})", R"({"additional_special_tokens": ["<new>"]})",
+        R"({"extra_special_tokens": {"image_token": "<new>"}})"}) {
+    CHECK(encode(config, "<new>") == Tokens{313});
+  }
+  CHECK(encode("{}", "<b><a>", R"({"<a>": 314, "<b>": 313})") == Tokens{313, 314});
+  CHECK(encode("{}", "  in") == Tokens{220, 220, 268});
+  CHECK(encode(R"({"eos_token": "in"})", "  in") == Tokens{258, 268});
+  CHECK(encode(R"({"added_tokens_decoder": {"313": {"content": "e\u0301"}}})", "\u00E9") == Tokens{313});
+  CHECK(encode(R"({"add_bos_token": true, "bos_token": "<|im_start|>"})", "a") == Tokens{64});
+  CHECK_ERROR(encode(R"({"added_tokens_decoder": {"312": {"content": "<|im_end|>", "rstrip": true}}})", ""),
+              "tokenizer_config.json", "rstrip");
+  CHECK_ERROR(encode(R"({"added_tokens_decoder": {"318": {"content": "<new>"}}})", ""), "next free one is 313");
+  CHECK_ERROR(encode(R"({"added_tokens_decoder": {"x": {"content": "<new>"}}})", ""), "'x' is not an id");
+  CHECK_ERROR(encode(R"({"pad_token": 3})", ""), "tokenizer_config.json: pad_token", "must be a string");
+}
+
+TEST_CASE("merges may start with the version line of merges.txt") {
+  Files files;
+  json& merges = files.file["model"]["merges"];
+  merges.insert(merges.begin(), "#version: 0.2");
+  CHECK(files.load()->encode("in") == Tokens{268});
 }
 
 TEST_CASE("ignore_merges takes a whole piece from the vocabulary") {
@@ -178,7 +216,15 @@ TEST_CASE("a pattern keeps matches and gaps") {
   CHECK(split("x*", "éxxa") == Pieces{"é", "xx", "a"});
   CHECK(split(R"(\s+)", "\u180E\u0085\u3000\x1C") == Pieces{"\u180E", "\u0085\u3000", "\x1C"});
   CHECK(split(R"([^\s]+)", "a\u180E b") == Pieces{"a\u180E", " ", "b"});
+  CHECK(split(R"([^\S\n]+)", "a \u180E\n") == Pieces{"a", " ", "\u180E\n"});
   CHECK(split("(?:a|bc)+", repeated("abc", 30'000)).size() == 1);  // too deep for the stack of compiled patterns
+}
+
+TEST_CASE("a pattern that PCRE2 would read otherwise than Oniguruma is refused") {
+  for (const char* pattern : {R"(\b)", R"([\w])", R"(\pL)", R"(\Qa\E)", R"(\xC3\xA9)", R"(\h)", "(?m)..", "t(?i)he|a",
+                              "a{,2}", "a{2}?", "[[:alpha:]]"}) {
+    CHECK_ERROR(Pattern{pattern}, "is not supported");
+  }
 }
 
 TEST_CASE("merges go by rank, then from the left, in linear work") {

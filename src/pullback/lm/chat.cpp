@@ -1,6 +1,7 @@
 #include <pullback/lm/chat.h>
 #include <pullback/lm/jinja/json.h>
 #include <pullback/lm/jinja/strings.h>
+#include <pullback/lm/naming.h>
 #include <pullback/lm/unicode.h>
 
 #include <algorithm>
@@ -35,8 +36,9 @@ bool is_text_part(const Value& part) { return part["type"].str().ends_with("text
 Value standard_content(const Value& content, bool from_tool) {
   const bool parts = content.is(Kind::list) && content.truthy();
   if (content.is(Kind::string)) return content;
-  if (from_tool && !content.is_absent() && !(parts && std::ranges::all_of(content.as_list(), is_text_part)))
+  if (from_tool && !content.is_absent() && !(parts && std::ranges::all_of(content.as_list(), is_text_part))) {
     return content;
+  }
   if (!parts) fail<InputError>("\"content\" (or \"value\") must be a string, got ", content.description());
   std::string joined;
   for (const Value& part : content.as_list()) {
@@ -71,12 +73,7 @@ Value standard_message(const Value& message) {
 }
 
 Value parse_argument(std::string_view json, std::string_view name) {
-  try {
-    return json.empty() ? Value() : parse_json(json);
-  } catch (InputError& error) {
-    error.wrap(text(name, ": "));
-    throw;
-  }
+  return json.empty() ? Value() : naming(name, [&] { return parse_json(json); });
 }
 
 }  // namespace
@@ -106,12 +103,7 @@ Chat Chat::first(std::size_t count) const {
 void Chat::add_messages(const Value& messages) {
   if (!messages.is(Kind::list)) fail<InputError>("the messages must be a list, got ", messages.description());
   for (const Value& message : messages.as_list()) {
-    try {
-      messages_.push_back(standard_message(message));
-    } catch (InputError& error) {
-      error.wrap(text("message ", size() + 1, ": "));
-      throw;
-    }
+    messages_.push_back(naming(text("message ", size() + 1), [&] { return standard_message(message); }));
   }
 }
 

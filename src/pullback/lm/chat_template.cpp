@@ -1,35 +1,19 @@
-#include <pullback/io/file.h>
 #include <pullback/lm/chat_template.h>
 #include <pullback/lm/folders.h>
 #include <pullback/lm/jinja/evaluator.h>
-#include <pullback/lm/jinja/json.h>
 #include <pullback/lm/jinja/strings.h>
 #include <pullback/lm/json_text.h>
+#include <pullback/lm/naming.h>
 #include <pullback/lm/text_files.h>
+#include <pullback/lm/tokenizer_config.h>
+
+#include <algorithm>
 
 namespace pb::lm {
 namespace {
 
 namespace fs = std::filesystem;
 using namespace jinja;
-
-constexpr const char *config_name = "tokenizer_config.json", *older_name = "special_tokens_map.json";
-
-template <class F>
-auto naming(const std::string& name, F work) {
-  try {
-    return work();
-  } catch (InputError& error) {
-    error.wrap(name + ": ");
-    throw;
-  }
-}
-
-Value read_if_there(const fs::path& path) {
-  if (!is_there(path)) return {};
-  const std::string json = read_description(path);
-  return naming(path.string(), [&] { return Value(parse_json(json).as_object()); });
-}
 
 /// The entry is a string, or a list of {name, template}.
 std::string default_template(const Value& entry) {
@@ -47,12 +31,19 @@ ChatTemplate::ChatTemplate(std::string source, std::string name) : source_(std::
 }
 
 std::optional<ChatTemplate> ChatTemplate::from_folder(const fs::path& folder) {
-  if (const fs::path file = folder / "chat_template.jinja"; is_there(file)) return from_file(file, folder);
-  const Value entry = read_if_there(folder / config_name)["chat_template"];
-  if (entry.is_absent()) return std::nullopt;
-  const std::string name = (folder / config_name).string() + ": chat_template";
+  if (const fs::path file = folder / "chat_template.jinja"; is_there(file)) {
+    ChatTemplate found = from_file(file, folder);
+    found.has_tool_variant_ = is_there(folder / "additional_chat_templates/tool_use.jinja");
+    return found;
+  }
+  const TokenizerConfig config(folder);
+  const Value entry = config.settings["chat_template"];
+  if (!entry.truthy()) return std::nullopt;
+  const std::string name = config.path.string() + ": chat_template";
   ChatTemplate found(naming(name, [&] { return default_template(entry); }), name);
   found.read_special_tokens(folder);
+  const auto is_for_tools = [](const Value& named) { return named["name"] == Value(std::string("tool_use")); };
+  found.has_tool_variant_ = entry.is(Kind::list) && std::ranges::any_of(entry.as_list(), is_for_tools);
   return found;
 }
 
@@ -78,16 +69,8 @@ ChatTemplate ChatTemplate::for_bytes() {
 }
 
 void ChatTemplate::read_special_tokens(const fs::path& folder) {
-  const Value config = read_if_there(folder / config_name), older = read_if_there(folder / older_name);
-  special_tokens_.clear();
-  for (const char* name : {"bos_token", "eos_token", "pad_token", "unk_token"}) {
-    const bool is_older = config[name].is(Kind::undefined);
-    const Value entry = (is_older ? older : config)[name], token = entry.is(Kind::object) ? entry["content"] : entry;
-    if (entry.is_absent()) continue;
-    require<InputError>(token.is(Kind::string), (folder / (is_older ? older_name : config_name)).string(), ": ", name,
-                        " must be a string, null or {\"content\": a string}");
-    special_tokens_.emplace_back(name, token);
-  }
+  special_tokens_ = TokenizerConfig(folder).named;
+  std::erase_if(special_tokens_, [](const auto& token) { return token.second.is_absent(); });
 }
 
 void ChatTemplate::take_special_tokens(const Tokenizer& tokenizer) {
@@ -97,6 +80,9 @@ void ChatTemplate::take_special_tokens(const Tokenizer& tokenizer) {
 }
 
 std::string ChatTemplate::render(const Chat& chat, bool add_generation_prompt) const {
+  require<InputError>(
+      !has_tool_variant_ || chat.tools_.is_absent(), name_,
+      ": a chat with tools needs the model's template named \"tool_use\"; give it with --chat-template");
   Members variables = special_tokens_;
   variables.emplace_back("tools", chat.tools_);
   variables.emplace_back("documents", Value::none());

@@ -26,7 +26,7 @@ class ChatTemplate {
   /// ChatML, whose markers are the special tokens of `ByteTokenizer`.
   static ChatTemplate for_bytes();
 
-  /// Defines `bos_token`, `eos_token` and the like from the tokenizer_config.json in `folder`, if it has one.
+  /// Defines `bos_token`, `eos_token` and the like from the tokenizer's files in `folder`, if it has any.
   void read_special_tokens(const std::filesystem::path& folder);
   /// `bos_token` and `eos_token` for a model with no such file.
   void take_special_tokens(const Tokenizer& tokenizer);
@@ -40,6 +40,7 @@ class ChatTemplate {
   std::string source_, name_;
   std::shared_ptr<const jinja::Node> root_;
   jinja::Members special_tokens_;
+  bool has_tool_variant_ = false;  // the model has another template, for chats with tools
 };
 
 }  // namespace pb::lm

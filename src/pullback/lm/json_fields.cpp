@@ -1,6 +1,7 @@
 #include <pullback/lm/folders.h>
 #include <pullback/lm/json_fields.h>
 #include <pullback/lm/json_text.h>
+#include <pullback/lm/naming.h>
 
 #include <nlohmann/json.hpp>
 
@@ -37,12 +38,7 @@ struct JsonFields::Tree {
 JsonFields::JsonFields() : tree_(std::make_shared<Tree>(Tree{json::object()})) {}
 
 JsonFields::JsonFields(std::string_view source, const std::string& origin) : place_(origin + ": ") {
-  try {
-    check_json_object(source);
-  } catch (InputError& error) {
-    error.wrap(place_);
-    throw;
-  }
+  naming(origin, [&] { check_json_object(source); });
   tree_ = std::make_shared<Tree>(Tree{json::parse(source)});
 }
 

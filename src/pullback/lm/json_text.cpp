@@ -1,5 +1,6 @@
 #include <pullback/io/file.h>
 #include <pullback/lm/json_text.h>
+#include <pullback/lm/naming.h>
 #include <pullback/lm/text_files.h>
 #include <pullback/lm/unicode.h>
 
@@ -70,13 +71,9 @@ const char* common_slip(std::string_view before, std::string_view rest) {
 
 std::string read_description(const std::filesystem::path& file) {
   const MappedFile mapped(file);
-  try {
-    require<InputError>(mapped.bytes().size() <= max_file_bytes, "it is larger than ", max_file_bytes >> 20, " MiB");
-    return decode_text(mapped.bytes());
-  } catch (InputError& error) {
-    error.wrap(file.string() + ": ");
-    throw;
-  }
+  require<InputError>(mapped.bytes().size() <= max_file_bytes, file.native(), ": it is larger than ",
+                      max_file_bytes >> 20, " MiB");
+  return naming(file.native(), [&] { return decode_text(mapped.bytes()); });
 }
 
 void check_json_object(std::string_view json) {

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cctype>
 
 #define PCRE2_CODE_UNIT_WIDTH 8
 #include <pcre2.h>
@@ -19,25 +20,37 @@ std::string message(int error) {
   return buffer.data();
 }
 
+/// Whether `rest` starts with an escape or an operator that PCRE2 reads as Oniguruma does. The two disagree on what a
+/// word is, on options that are not in a group of their own, and on what may follow a count.
+bool means_the_same(std::string_view rest, bool in_class) {
+  const auto starts = [&](auto... words) { return (rest.starts_with(words) || ...); };
+  if (rest.size() > 1 && rest[0] == '\\') {
+    return std::isalnum(static_cast<unsigned char>(rest[1])) == 0 ||
+           std::string_view("dDsSfnrtAzZ").find(rest[1]) != rest.npos || starts("\\p{", "\\P{", "\\x{");
+  }
+  if (in_class) return !starts('[', "&&");
+  if (starts("(?", "(*")) return starts("(?:", "(?i:", "(?=", "(?!", "(?<=", "(?<!", "(?>");
+  return !starts("[]", "[^]", "{,", "}+", "}?");
+}
+
 /// PCRE2's own \s includes U+180E, which Unicode's does not, so the spaces are spelt out.
 std::string to_pcre2(std::string_view source) {
   constexpr std::string_view spaces = R"(\t-\r\x{85}\p{Z})";
   std::string out;
   bool in_class = false;
   for (std::string_view rest = source; !rest.empty();) {
+    require<InputError>(means_the_same(rest, in_class), "the Regex has \"", rest.substr(0, 2), "\" at offset ",
+                        source.size() - rest.size(), ", which is not supported");
     std::string_view item = rest.substr(0, rest[0] == '\\' ? 2 : 1);
-    if (rest.starts_with("\\p{") || rest.starts_with("\\P{") || rest.starts_with("\\x{")) {
+    if (item == "\\p" || item == "\\P" || item == "\\x")
       item = rest.substr(0, std::min(rest.find('}'), rest.size()) + 1);
-    }
-    const bool differs = item == "\\h" || item == "\\H" || item == "\\v" ||
-                         (in_class ? item == "[" || rest.starts_with("&&") : rest.starts_with("}+"));
-    require<InputError>(!differs, "the Regex has \"", rest.substr(0, 2), "\" at offset ", source.size() - rest.size(),
-                        ", which is not supported");
     if (item == "[" || item == "]") in_class = item == "[";
     if (item == "\\s") {
       out += in_class ? text(spaces) : text('[', spaces, ']');
+    } else if (item == "\\S") {
+      out += in_class ? R"(\x{180E}\S)" : text("[^", spaces, ']');
     } else {
-      out += item == "\\S" && !in_class ? text("[^", spaces, ']') : text(item);
+      out += item;
     }
     rest.remove_prefix(item.size());
   }

@@ -156,7 +156,9 @@ class Splitter {
 void refuse_other_formats(std::string_view text, const std::string& source) {
   text = strip_left(text);
   const std::string_view first_line = text.substr(0, text.find('\n'));
-  if (text.empty() || text[0] == '{' || text[0] == '[' || text.find("\n{") != text.npos) return;
+  if (text.empty() || text[0] == '{' || text[0] == '[') return;
+  // JSON under a comment or a Markdown fence, which the parser names.
+  if (text.find("\n{") != text.npos || text.substr(first_line.size()).starts_with("\n[")) return;
   const std::string name = ascii_lower(source);
   const bool table = name.ends_with(".csv") || name.ends_with(".tsv") || first_line.find_first_of(",;\t") != text.npos;
   fail<InputError>(source, ": it is not JSON Lines: it starts with ", excerpt(first_line),

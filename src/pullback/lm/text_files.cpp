@@ -1,4 +1,5 @@
 #include <pullback/io/file.h>
+#include <pullback/lm/naming.h>
 #include <pullback/lm/text_files.h>
 #include <pullback/lm/text_pieces.h>
 
@@ -22,12 +23,7 @@ std::string decode_text(std::string_view bytes) { return TextDecoder().push(byte
 
 std::string read_text(const fs::path& path) {
   const std::string bytes = read_file(path);
-  try {
-    return decode_text(bytes);
-  } catch (InputError& error) {
-    error.wrap(path.string() + ": ");
-    throw;
-  }
+  return naming(path.native(), [&] { return decode_text(bytes); });
 }
 
 Corpus read_corpus(const fs::path& path) {

@@ -2,11 +2,12 @@
 #include <pullback/lm/bpe_tokenizer.h>
 #include <pullback/lm/folders.h>
 #include <pullback/lm/json_text.h>
+#include <pullback/lm/naming.h>
 #include <pullback/lm/nfc.h>
+#include <pullback/lm/tokenizer_config.h>
 #include <pullback/lm/unicode.h>
 
 #include <nlohmann/json.hpp>
-#include <set>
 
 namespace pb::lm {
 namespace {
@@ -18,17 +19,14 @@ constexpr Token most_tokens = 1 << 22;
 constexpr std::size_t most_stages = 32;
 constexpr const char* gpt2_split = R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
 
-/// Runs `read`, and says where its errors arose.
+/// `naming`, which also turns nlohmann's errors into ours.
 template <class F>
 auto within(std::string_view place, const F& read) {
   try {
-    return read();
+    return naming(place, read);
   } catch (const Json::exception& error) {
     const std::string_view what = error.what();
     fail<InputError>(place, ": ", valid_utf8(what.substr(what.find("] ") + 2, 300), true));
-  } catch (InputError& error) {
-    error.wrap(text(place, ": "));
-    throw;
   }
 }
 
@@ -75,7 +73,7 @@ void refuse_if_set(const Json& object, std::initializer_list<const char*> keys) 
 }
 
 Token as_token(const Json& id) {
-  if (!id.is_number_unsigned() || id.get<std::uint64_t>() >= most_tokens) {
+  if (!id.is_number_integer() || id.get<std::uint64_t>() >= most_tokens) {
     fail<InputError>("an id must be a whole number from 0 to ", most_tokens - 1, ", got ", shown(id));
   }
   return id.get<Token>();
@@ -188,6 +186,7 @@ class Reader {
   }
 
   void read_merge(const Json& merge) {
+    if (merge.is_string() && merge.get_ref<const std::string&>().starts_with("#version")) return;  // from merges.txt
     std::string left, right;
     if (merge.is_array() && merge.size() == 2) {
       merge[0].get_to(left);
@@ -231,7 +230,11 @@ class Reader {
     const auto content = added.at("content").get<std::string>();
     require<InputError>(!content.empty(), "a token's content is empty");
     within(shown(content), [&] { refuse_if_set(added, {"lstrip", "rstrip", "single_word"}); });
-    const Token token = as_token(added.at("id"));
+    // Hugging Face's library passes over the id in the file, and gives a new token the next one.
+    const auto next = static_cast<Token>(parts_.spellings.size());
+    const Token token =
+        as_token(added.contains("id") ? added["id"] : Json(ids_.contains(content) ? id_of(content) : next));
+    require<InputError>(token <= next, shown(content), " has the id ", token, ", but the next free one is ", next);
     define(token, content, content);
     BpeSteps& steps = parts_.steps;
     if (flag(added, "normalized")) {
@@ -244,7 +247,8 @@ class Reader {
   void read_post_processor(const Json& stage) {
     if (stage.at("type") == "ByteLevel") return;  // it only adjusts offsets
     if (stage.at("type") != "TemplateProcessing") refuse("the type", stage.at("type"));
-    std::vector<Token> before, after;
+    require<InputError>(!std::exchange(templated_, true), "a second TemplateProcessing is not supported");
+    BpeSteps& steps = parts_.steps;
     int texts = 0;
     for (const Json& item : list(stage, "single")) {
       if (item.contains("Sequence")) {
@@ -252,12 +256,9 @@ class Reader {
         continue;
       }
       const Json& special = stage.at("special_tokens").at(item.at("SpecialToken").at("id").get<std::string>());
-      for (const Json& id : list(special, "ids")) (texts == 0 ? before : after).push_back(known_token(id));
+      for (const Json& id : list(special, "ids")) (texts == 0 ? steps.before : steps.after).push_back(known_token(id));
     }
     require<InputError>(texts == 1, "single must hold one Sequence, got ", texts);
-    BpeSteps& steps = parts_.steps;
-    steps.before.insert(steps.before.begin(), before.begin(), before.end());
-    steps.after.insert(steps.after.end(), after.begin(), after.end());
   }
 
   // NOLINTNEXTLINE(readability-convert-member-functions-to-static): `read_stages` takes a member.
@@ -267,38 +268,43 @@ class Reader {
 
   BpeTokenizer::Parts parts_;
   std::unordered_map<std::string, Token> ids_;
-  bool byte_level_ = false;
+  bool byte_level_ = false, templated_ = false;
 };
 
-Json read_if_there(const fs::path& file) { return is_there(file) ? read_object(file) : Json::object(); }
-
 /// The name or the id of `key`, "bos_token" or "eos_token"; null if there is none. Older folders, such as GPT-2's,
-/// leave it out of tokenizer_config.json.
-Json special_token(const fs::path& folder, const Json& config, const char* key) {
-  Json token = field(config.contains(key) ? config : read_if_there(folder / "special_tokens_map.json"), key);
-  if (token.is_object()) return field(token, "content");
-  if (token.is_null() && !config.contains(key)) {
-    token = field(read_if_there(folder / "config.json"), text(key, "_id").c_str());
+/// have only the id, in config.json.
+Json special_token(const fs::path& folder, const TokenizerConfig& config, const char* key) {
+  for (const auto& [name, spelling] : config.named) {
+    if (name == key) return spelling.is_absent() ? Json() : Json(spelling.as_string());
   }
-  return token.is_array() && !token.empty() ? token[0] : token;
+  if (!is_there(folder / "config.json")) return {};
+  const Json id = field(read_object(folder / "config.json"), text(key, "_id").c_str());
+  return id.is_array() && !id.empty() ? id[0] : id;
 }
 
-/// transformers also adds the tokens that only tokenizer_config.json lists.
-void add_configured_tokens(const Json& config, Json& added) {
-  std::set<Json> known;
-  for (const Json& token : added) known.insert(field(token, "content"));
-  for (const auto& entry : field(config, "added_tokens_decoder").items()) {
-    Json token = entry.value();
-    if (!known.insert(token.at("content")).second) continue;
-    token["id"] = Json::parse(entry.key());
-    added.push_back(std::move(token));
+/// transformers also adds the tokens that only the other files mention.
+void add_configured_tokens(const TokenizerConfig& config, Json& file) {
+  Json& added = file["added_tokens"];
+  std::map<Json, std::size_t> places;
+  for (std::size_t i = 0; i < added.size(); ++i) places.emplace(field(added[i], "content"), i);
+  for (const TokenizerConfig::AddedToken& token : config.added) {
+    // A BOS or an EOS that the model never saw is a slip, and is left to be reported.
+    const bool is_end = token.content == file["bos_token"] || token.content == file["eos_token"];
+    if (is_end && !token.id && !field(field(file, "model"), "vocab").contains(token.content)) continue;
+    const auto [place, is_new] = places.emplace(token.content, added.size());
+    if (!is_new && !token.overrides) continue;
+    if (token.unsupported) fail<InputError>(shown(token.content), ": ", token.unsupported, " true is not supported");
+    Json& entry = added[place->second];
+    entry["content"] = token.content;
+    entry["normalized"] = token.normalized;
+    if (is_new && token.id) entry["id"] = *token.id;
   }
 }
 
 }  // namespace
 
 std::shared_ptr<const Tokenizer> load_tokenizer(const fs::path& folder) {
-  const fs::path path = folder / "tokenizer.json", config_path = folder / "tokenizer_config.json";
+  const fs::path path = folder / "tokenizer.json";
   std::error_code ignored;
   require<InputError>(!fs::is_regular_file(folder, ignored), folder.string(),
                       ": expected the folder that holds tokenizer.json, got a file");
@@ -308,20 +314,24 @@ std::shared_ptr<const Tokenizer> load_tokenizer(const fs::path& folder) {
                         "`AutoTokenizer.from_pretrained(DIR).save_pretrained(DIR)`");
   }
   Json file = read_object(path);
-  const Json config = read_if_there(config_path);
+  if (!file["added_tokens"].is_null()) within(path.native(), [&] { list(file, "added_tokens"); });
+  const TokenizerConfig config(folder);
   for (const char* key : {"bos_token", "eos_token"}) file[key] = special_token(folder, config, key);
-  within(config_path.string(), [&] {
+  within(config.path.native(), [&] {
     require<InputError>(!file["eos_token"].is_null(),
                         R"(no eos_token is named; add one, as in {"eos_token": "<|endoftext|>"})");
-    refuse_if_set(config, {"add_prefix_space", "split_special_tokens"});
-    within("added_tokens_decoder", [&] { add_configured_tokens(config, file["added_tokens"]); });
+    for (const char* key : {"add_prefix_space", "split_special_tokens"}) {
+      if (config.settings[key].truthy()) refuse(key, true);
+    }
+    add_configured_tokens(config, file);
   });
   return within(path.string(), [&] { return Reader(file).finish(); });
 }
 
 std::shared_ptr<const Tokenizer> parse_tokenizer(std::string_view definition) {
-  if (definition.starts_with('{'))
+  if (definition.starts_with('{')) {
     return within("the tokenizer", [&] { return Reader(parse_object(definition)).finish(); });
+  }
   auto bytes = std::make_shared<ByteTokenizer>();
   require<InputError>(definition == bytes->definition(), "the tokenizer \"", definition.substr(0, 40), "\" is unknown");
   return bytes;

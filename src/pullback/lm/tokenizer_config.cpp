@@ -1,0 +1,104 @@
+#include <pullback/lm/folders.h>
+#include <pullback/lm/jinja/json.h>
+#include <pullback/lm/jinja/strings.h>
+#include <pullback/lm/json_text.h>
+#include <pullback/lm/naming.h>
+#include <pullback/lm/tokenizer_config.h>
+
+#include <algorithm>
+#include <charconv>
+#include <set>
+
+namespace pb::lm {
+namespace {
+
+namespace fs = std::filesystem;
+using namespace jinja;
+using AddedToken = TokenizerConfig::AddedToken;
+
+struct File {
+  explicit File(fs::path file) : path(std::move(file)) {
+    if (!is_there(path)) return;
+    const std::string json = read_description(path);
+    fields = naming(path.native(), [&] { return Value(parse_json(json).as_object()); });
+  }
+
+  /// Passes on the value of `key`, unless it is absent or null.
+  template <class F>
+  void with(std::string_view key, const F& read) const {
+    if (const Value value = fields[key]; !value.is_absent())
+      naming(text(path.native(), ": ", key), [&] { read(value); });
+  }
+
+  fs::path path;
+  Value fields{Members()};
+};
+
+AddedToken read_token(const Value& entry) {
+  const Value content = entry.is(Kind::object) ? entry["content"] : entry;
+  require<InputError>(content.is(Kind::string), R"(a token must be a string or {"content": a string})");
+  AddedToken token{.content = content.as_string(), .normalized = entry["normalized"].truthy()};
+  for (const char* option : {"lstrip", "rstrip", "single_word"}) {
+    if (entry[option].truthy()) token.unsupported = option;
+  }
+  return token;
+}
+
+AddedToken read_listed_token(const std::string& key, const Value& entry) {
+  AddedToken token = read_token(entry);
+  const char* end = key.data() + key.size();
+  const auto [stop, error] = std::from_chars(key.data(), end, token.id.emplace());
+  if (stop != end || error != std::errc()) fail<InputError>("the key ", excerpt(key), " is not an id");
+  if (entry["normalized"].is_absent()) token.normalized = !entry["special"].truthy();
+  token.overrides = true;
+  return token;
+}
+
+}  // namespace
+
+TokenizerConfig::TokenizerConfig(const fs::path& folder) : path(folder / "tokenizer_config.json") {
+  const File config(path), map(folder / "special_tokens_map.json");
+  settings = config.fields;
+  // A folder with no added_tokens_decoder has the older layout, in which the map has the last word.
+  const bool is_older = settings["added_tokens_decoder"].is_absent();
+  const auto home_of = [&](const char* key) -> const File& {
+    const auto has = [&](const File& file) { return !file.fields[key].is(Kind::undefined); };
+    return has(map) && (is_older || !has(config)) ? map : config;
+  };
+
+  std::vector<AddedToken> special;
+  const auto name = [&](const std::string& key, const Value& entry) {
+    named.emplace_back(key, entry.is_absent() ? entry : Value(special.emplace_back(read_token(entry)).content));
+  };
+  for (const char* key : {"bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"}) {
+    if (home_of(key).fields[key].is(Kind::none)) name(key, Value::none());
+    home_of(key).with(key, [&](const Value& entry) { name(key, entry); });
+  }
+  for (const char* key : {"extra_special_tokens", "additional_special_tokens"}) {
+    home_of(key).with(key, [&](const Value& tokens) {
+      if (tokens.is(Kind::object)) {
+        for (const auto& member : tokens.as_object()) name(member.first, member.second);
+      } else {
+        for (const Value& entry : tokens.as_list()) special.push_back(read_token(entry));
+      }
+    });
+  }
+
+  config.with("added_tokens_decoder", [&](const Value& tokens) {
+    for (const auto& [key, entry] : tokens.as_object()) added.push_back(read_listed_token(key, entry));
+  });
+  if (is_older) {
+    std::set<std::string_view> spellings;
+    for (const AddedToken& token : special) spellings.insert(token.content);
+    const File list(folder / "added_tokens.json");
+    naming(list.path.native(), [&] {
+      for (const auto& [content, id] : list.fields.as_object()) {
+        added.push_back({content, id.as_integer(), !spellings.contains(content)});
+      }
+    });
+  }
+  std::ranges::stable_sort(added, {}, &AddedToken::id);
+  std::ranges::copy_if(special, std::back_inserter(added), [](const AddedToken& one) { return !one.content.empty(); });
+}
+
+}  // namespace pb::lm
