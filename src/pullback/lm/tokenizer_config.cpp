@@ -97,7 +97,7 @@ TokenizerConfig::TokenizerConfig(const fs::path& folder) : path(folder / "tokeni
       }
     });
   }
-  std::ranges::stable_sort(added, {}, &AddedToken::id);
+  std::ranges::sort(added, {}, &AddedToken::id);
   std::ranges::copy_if(special, std::back_inserter(added), [](const AddedToken& one) { return !one.content.empty(); });
 }
 

@@ -289,7 +289,7 @@ void add_configured_tokens(const TokenizerConfig& config, Json& file) {
   for (std::size_t i = 0; i < added.size(); ++i) places.emplace(field(added[i], "content"), i);
   for (const TokenizerConfig::AddedToken& token : config.added) {
     // A BOS or an EOS that the model never saw is a slip, and is left to be reported.
-    const bool is_end = token.content == file["bos_token"] || token.content == file["eos_token"];
+    const bool is_end = file["bos_token"] == token.content || file["eos_token"] == token.content;
     if (is_end && !token.id && !field(field(file, "model"), "vocab").contains(token.content)) continue;
     const auto [place, is_new] = places.emplace(token.content, added.size());
     if (!is_new && !token.overrides) continue;
