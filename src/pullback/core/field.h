@@ -61,21 +61,30 @@ struct Literal {
   char chars[N] = {};
 };
 
-template <Flag F, Literal Input>
+/// The name is spelt out, since nvcc 12.4 cannot pass a `Literal` in a flag's type on to the host compiler.
+template <Flag F, char... Input>
 struct LinkFlag {
   static constexpr Flag flag = F;
-  static constexpr auto input = Input;
+  static constexpr char input[] = {Input...};
 };
+
+template <Flag F, Literal Input, std::size_t... I>
+constexpr LinkFlag<F, Input.chars[I]...> spell_link(std::index_sequence<I...> /*positions*/) {
+  return {};
+}
+
+template <Flag F, Literal Input>
+inline constexpr auto link_flag = spell_link<F, Input>(std::make_index_sequence<sizeof(Input.chars)>());
 
 /// The kernel sets this output to a view of the named input. Both are `strided`.
 template <Literal Input>
-inline constexpr LinkFlag<Flag::view_of, Input> view_of{};
+inline constexpr auto view_of = link_flag<Flag::view_of, Input>;
 /// In place: this output is the named input, and the kernel overwrites it. Both are `strided`.
 template <Literal Input>
-inline constexpr LinkFlag<Flag::reused, Input> reused{};
+inline constexpr auto reused = link_flag<Flag::reused, Input>;
 /// Saved only if the named input wants a gradient.
 template <Literal Input>
-inline constexpr LinkFlag<Flag::saved_for, Input> saved_for{};
+inline constexpr auto saved_for = link_flag<Flag::saved_for, Input>;
 
 enum class Role : std::uint8_t { input, output, aux };
 
@@ -110,7 +119,7 @@ struct FieldSpec {
   template <class Link>
   constexpr void add(Link /*flag*/) {
     add(Link::flag);
-    link = Link::input.chars;
+    link = Link::input;
   }
 };
 
