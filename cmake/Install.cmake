@@ -20,8 +20,10 @@ endif()
 list(TRANSFORM folders PREPEND src/pullback/)
 set(include_dir ${CMAKE_INSTALL_INCLUDEDIR}/pullback)
 install(DIRECTORY ${folders} DESTINATION ${include_dir} FILES_MATCHING PATTERN *.h
-        REGEX "/autograd/(gradient_sum|invocation|kernel_run|recording|signature)\\.h$" EXCLUDE
-        REGEX "/check/(differences|execute|guard|judge|reruns|trial)\\.h$" EXCLUDE
+        REGEX "/core/(capability|capture)\\.h$" EXCLUDE
+        REGEX "/autograd/(gradient_sum|invocation|kernel_run|nvtx_range|recording|signature)\\.h$" EXCLUDE
+        REGEX "/ops/detail$" EXCLUDE
+        REGEX "/check/(differences|exact_call|execute|guard|judge|reruns|trial)\\.h$" EXCLUDE
         REGEX "/nn/launcher\\.h$" EXCLUDE
         REGEX "/lm/(bpe_tokenizer|merges|nfc|pattern)\\.h$" EXCLUDE
         REGEX "/lm/jinja/(evaluator|filters|json|lexer|operators|parser|strings)\\.h$" EXCLUDE)
