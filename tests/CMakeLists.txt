@@ -1,6 +1,7 @@
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
 file(GLOB fixtures package/*.cpp) # a project of its own, which .ci/package builds
-list(REMOVE_ITEM sources ${fixtures})
+file(GLOB fuzzer_sources fuzz/main.cpp fuzz/mutate.cpp)
+list(REMOVE_ITEM sources ${fixtures} ${fuzzer_sources})
 file(GLOB c_api_sources CONFIGURE_DEPENDS bindings/c_*.cpp)
 if(NOT PULLBACK_C_API)
   list(REMOVE_ITEM sources ${c_api_sources})
@@ -28,3 +29,9 @@ get_source_file_property(mpi ${PROJECT_SOURCE_DIR}/src/pullback/backends/cpu/mpi
                          COMPILE_DEFINITIONS)
 set_source_files_properties(nn/communicator_test.cpp tools/parallel_test.cpp
                             PROPERTIES COMPILE_DEFINITIONS PB_TESTS_WITH_MPI=$<IF:$<BOOL:${mpi}>,true,false>)
+if(PULLBACK_SANITIZE AND CMAKE_CXX_COMPILER_ID STREQUAL "Clang")
+  add_executable(pullback_fuzz ${fuzzer_sources} fuzz/readers.cpp)
+  target_include_directories(pullback_fuzz PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
+  target_link_libraries(pullback_fuzz PRIVATE pullback::lm pullback_deps::json)
+  target_link_options(pullback_fuzz PRIVATE -fsanitize=fuzzer)
+endif()

@@ -1,7 +1,6 @@
 #include "testing.h"
 
 #include <cmath>
-#include <cstdlib>
 #include <limits>
 
 namespace pb::testing {
@@ -35,17 +34,6 @@ bool identical(const Tensor& a, const Tensor& b) {
   if (a.shape() != b.shape() || a.dtype() != b.dtype()) return false;
   const Tensor x = a.detached().copy({a.dtype(), Device::cpu}), y = b.detached().copy({b.dtype(), Device::cpu});
   return x.bytes() == 0 || std::memcmp(x.address(), y.address(), static_cast<std::size_t>(x.bytes())) == 0;
-}
-
-TempDir::TempDir() {
-  std::string name = (std::filesystem::temp_directory_path() / "pullback-test-XXXXXX").string();
-  require(mkdtemp(name.data()) != nullptr, "cannot create ", name);
-  path = name;
-}
-
-TempDir::~TempDir() {
-  std::error_code ignored;
-  std::filesystem::remove_all(path, ignored);
 }
 
 }  // namespace pb::testing

@@ -4,7 +4,7 @@
 #include <doctest/doctest.h>
 #include <pullback/core/tensor.h>
 
-#include <filesystem>
+#include "temp_dir.h"
 
 /// A test that needs a GPU, and is reported as skipped without one.
 #define GPU_TEST_CASE(name) TEST_CASE(name* doctest::test_suite("gpu") * doctest::skip(!pb::has_cuda()))
@@ -35,11 +35,11 @@ double relative_error(const Tensor& got, const Tensor& expected);
 /// The same shape, dtype and bits, on any devices.
 bool identical(const Tensor& a, const Tensor& b);
 
-/// A new folder, removed with its contents when the scope ends.
-struct TempDir : Pinned {
-  TempDir();
-  ~TempDir();
-  std::filesystem::path path;
-};
+/// AddressSanitizer has a heap of its own and reserves terabytes, so tests that measure or cap memory skip themselves.
+#ifdef PB_SANITIZE
+inline constexpr bool sanitized = true;
+#else
+inline constexpr bool sanitized = false;
+#endif
 
 }  // namespace pb::testing

@@ -5,7 +5,7 @@ target_include_directories(pullback_cli PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT
 target_link_libraries(pullback_cli PUBLIC pullback::pullback
                       PRIVATE "$<BUILD_INTERFACE:pullback_deps::cli11;pullback_deps::json;pullback_deps::fmt>")
 # Parsing and printing take no time worth a longer build.
-target_compile_options(pullback_cli PRIVATE -Og)
+target_compile_options(pullback_cli PRIVATE ${pullback_barely_optimised})
 
 if(NOT PULLBACK_PROGRAM)
   return()
@@ -26,4 +26,4 @@ file(GLOB program_sources CONFIGURE_DEPENDS *.cpp)
 add_executable(pullback_program ${program_sources})
 set_target_properties(pullback_program PROPERTIES OUTPUT_NAME pullback)
 target_link_libraries(pullback_program PRIVATE pullback::cli pullback::lm pullback_deps::fmt)
-target_compile_options(pullback_program PRIVATE -Og)
+target_compile_options(pullback_program PRIVATE ${pullback_barely_optimised})

@@ -46,7 +46,7 @@ Pieces pieces(const Tokenizer& tokenizer, std::string_view text) {
 
 Pieces split(std::string_view pattern, std::string_view text) {
   Pieces all;
-  Pattern(pattern).split(text, [&](std::string_view piece) { all.emplace_back(piece); });
+  lm::Pattern(pattern).split(text, [&](std::string_view piece) { all.emplace_back(piece); });
   return all;
 }
 

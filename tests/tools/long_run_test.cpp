@@ -19,12 +19,6 @@ namespace fs = std::filesystem;
 
 namespace {
 
-#ifdef __SANITIZE_ADDRESS__
-constexpr bool has_own_heap = true;
-#else
-constexpr bool has_own_heap = false;
-#endif
-
 const Words train{"train",     "--data",   "text.txt", "--seq-len",    "8", "--batch", "1", "--layers",
                   "attention", "--device", "cpu",      "--max-tokens", "0"};
 
@@ -189,7 +183,7 @@ TEST_CASE("a disk that is full or unwritable ends a run with a message, and keep
   desk.run({"eval", "--model", "unmounted", "--data", "text.txt", "--device", "cpu"});
 }
 
-TEST_CASE("a corpus larger than the free memory trains" * doctest::skip(has_own_heap)) {
+TEST_CASE("a corpus larger than the free memory trains" * doctest::skip(sanitized)) {
   const LoneDesk desk;
   const auto run_in = [&](int mib) {
     const Words model{"--layers", "attention", "--batch", "1", "--seq-len", "256", "--device", "cpu"};
@@ -224,6 +218,6 @@ DEVICE_TEST_CASE("a run's memory is flat over 10,000 steps, but for its log") {
   };
   const Index heap = heap_after(1000), tensors = memory_stats(device).live;
   const Index growth = heap_after(11'000) - heap;
-  if (!has_own_heap) CHECK(growth < 160'000);  // half of what the smallest block would come to, if each step leaked one
+  if (!sanitized) CHECK(growth < 160'000);  // half of what the smallest block would come to, if each step leaked one
   CHECK(memory_stats(device).live == tensors);
 }

@@ -27,6 +27,7 @@ inline Words mpirun() {
                                     {"oob_tcp_if_include", "lo"}}) {
     words = words + Words{"--mca", name, value};
   }
+  if (sanitized) words = words + Words{"-x", "LSAN_OPTIONS=detect_leaks=0"};  // Open MPI leaks
   return Words{"env", "NCCL_SOCKET_IFNAME=lo", "NCCL_IB_DISABLE=1"} + words;
 }
 

@@ -163,8 +163,8 @@ MPI_TEST_CASE("a rank that throws ends the job with its name") {
   check_fails(with_second(command + Words{"--seed", "5"}), 2, "rank 1 of 2: --seed is 5, but on rank 0 it is 0");
 }
 
-#ifndef __SANITIZE_ADDRESS__
-MPI_TEST_CASE("a rank that runs out of memory in a step ends the job with its name") {
+TEST_CASE("a rank that runs out of memory in a step ends the job with its name" * doctest::test_suite("mpi") *
+          doctest::skip(!has_mpirun() || sanitized)) {
   const JobDesk desk;
   write_file(desk.path / "text.txt", read_file("LICENSE") + std::string(1 << 20, 'a'));
   const Words command{program(), "train", "--data", "text.txt", "--batch", "1024", "--steps", "1", "--device", "cpu"};
@@ -175,7 +175,6 @@ MPI_TEST_CASE("a rank that runs out of memory in a step ends the job with its na
   check_fails(result, 1, "rank 1 of 2: ");
   check_says(result, "a smaller --batch");
 }
-#endif
 
 TEST_CASE("a launcher that the program cannot join is an error, not a run on its own") {
   const JobDesk desk;

@@ -20,12 +20,6 @@ const Words quick{"train", "--data",   "text.txt",  "--seq-len",    "16", "--bat
 
 const Words endless = quick + Words{"--steps", "1000000", "--save-every", "0", "--out", "run", "--json"};
 
-#ifdef __SANITIZE_ADDRESS__
-constexpr bool reserves_terabytes = true;
-#else
-constexpr bool reserves_terabytes = false;
-#endif
-
 /// Sets what the programs that start in this scope do on SIGHUP.
 struct Hangups : Pinned {
   explicit Hangups(sighandler_t action) : previous(std::signal(SIGHUP, action)) {}
@@ -230,8 +224,7 @@ DEVICE_TEST_CASE("a run whose output is closed or full saves before it ends") {
   }
 }
 
-TEST_CASE("a run that is out of memory says what to try, and leaves nothing behind" *
-          doctest::skip(reserves_terabytes)) {
+TEST_CASE("a run that is out of memory says what to try, and leaves nothing behind" * doctest::skip(sanitized)) {
   const Desk desk;
   write_file(desk.path / "text.txt", std::string(8'000'000, 'x'));
   // The first activation takes 1 KiB for each token.

@@ -91,10 +91,8 @@ NamedTensors OpRef::tensors(Role role) const {
 
 void OpRef::set(std::string_view name, Tensor tensor) const {
   constexpr std::size_t longest_list = 1 << 16;
-  std::vector<std::string> valid;
   for (const FieldDef& def : def_->fields) {
     if (!is_settable(def)) continue;
-    valid.push_back(def.is_list ? def.name + ".N" : def.name);
     if (!def.is_list && name == def.name) return member_at<Field>(object_, def).set(std::move(tensor));
     if (!def.is_list || !name.starts_with(def.name + '.')) continue;
     std::size_t item = 0;
@@ -103,6 +101,10 @@ void OpRef::set(std::string_view name, Tensor tensor) const {
     auto& list = member_at<std::vector<Field>>(object_, def);
     if (item >= list.size()) list.resize(item + 1);
     return list[item].set(std::move(tensor));
+  }
+  std::vector<std::string> valid;
+  for (const FieldDef& def : def_->fields) {
+    if (is_settable(def)) valid.push_back(def.is_list ? def.name + ".N" : def.name);
   }
   fail<InputError>(def_->name, ": there is no input \"", name, "\"; the inputs are ", comma_separated(valid));
 }

@@ -21,7 +21,7 @@ using Rows = Eigen::Map<Matrix<T>, Eigen::Unaligned, Eigen::OuterStride<>>;
 /// One head of a tensor whose channels are neighbours, as tokens x channels.
 template <class T>
 Rows<T> head_of(const Buffer& tensor, Index batch, Index head) {
-  T* first = tensor.data<T>() + batch * tensor.stride(0) + head * tensor.stride(2);
+  T* first = tensor.numel() == 0 ? nullptr : tensor.data<T>() + batch * tensor.stride(0) + head * tensor.stride(2);
   return {first, tensor.size(1), tensor.size(3), Eigen::OuterStride<>(tensor.stride(1))};
 }
 

@@ -16,6 +16,13 @@ class HostAllocator final : public Allocator {
   // Eigen's sums peel elements up to an aligned address, so repeatable results need repeatable alignment.
   static constexpr std::uintptr_t alignment = 64;
 
+#ifdef PB_SANITIZE  // no padding, in which a stray access would go unseen
+  void* allocate(Index bytes) override {
+    void* data = nullptr;
+    return posix_memalign(&data, alignment, static_cast<std::size_t>(bytes)) == 0 ? data : nullptr;
+  }
+  void release(void* data, Index /*bytes*/) noexcept override { std::free(data); }
+#else
   // malloc has a fast path that its aligned forms lack. The byte before the data says how far back the block starts.
   void* allocate(Index bytes) override {
     auto* block = static_cast<std::uint8_t*>(std::malloc(static_cast<std::size_t>(bytes) + alignment));
@@ -28,6 +35,7 @@ class HostAllocator final : public Allocator {
     auto* bytes = static_cast<std::uint8_t*>(data);
     std::free(bytes - bytes[-1]);
   }
+#endif
 };
 
 class HostEvent final : public Event {

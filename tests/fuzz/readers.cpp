@@ -1,0 +1,127 @@
+#include "readers.h"
+
+#include <pullback/check/replay.h>
+#include <pullback/lm/record_dataset.h>
+#include <pullback/lm/text_files.h>
+#include <pullback/lm/text_pieces.h>
+#include <pullback/lm/unicode.h>
+
+#include <algorithm>
+#include <fstream>
+#include <stdexcept>
+
+#include "temp_dir.h"
+
+namespace pb::fuzz {
+namespace {
+
+/// Not `write_file`, which waits for the disk.
+std::filesystem::path as_file(const char* name, std::string_view bytes) {
+  static const testing::TempDir folder;
+  std::filesystem::remove(folder.path / name);
+  std::ofstream(folder.path / name, std::ios::binary) << bytes;
+  return folder.path / name;
+}
+
+void promised(bool holds, const char* what) { require<std::logic_error>(holds, "a broken promise: ", what); }
+
+std::string read_safetensors(std::string_view input) {
+  const Safetensors file(as_file("input.safetensors", input));
+  std::vector<std::string> tensors;
+  for (const std::string& name : file.names()) {
+    const Tensor tensor = file.load(name);
+    promised(tensor.shape() == file.shape(name) && tensor.dtype() == file.dtype(name), "a tensor is as listed");
+    promised(std::ssize(tensor.to_vector()) == tensor.numel(), "a tensor can be read");
+    tensors.push_back(text(name, ' ', tensor));
+  }
+  return comma_separated(tensors);
+}
+
+std::string read_tokenizer(std::string_view input) {
+  const std::vector<std::string_view> parts = split(input, divider);
+  as_file("config.json", R"({"eos_token_id": [0]})");
+  as_file("tokenizer_config.json", parts.size() > 1 ? parts[1] : "{}");
+  const auto tokenizer = lm::load_tokenizer(as_file("tokenizer.json", parts[0]).parent_path());
+
+  const std::string_view sample = parts.size() > 2 ? parts[2] : "ab it's 12 e\u0301\u4e16\r\n  <|im_end|>";
+  const std::vector<lm::Token> tokens = tokenizer->encode(sample);
+  promised(std::ranges::all_of(tokens, [&](lm::Token t) { return t >= 0 && t < tokenizer->size(); }), "ids in range");
+  try {
+    promised(lm::parse_tokenizer(tokenizer->definition())->encode(sample) == tokens, "a definition gives the same ids");
+  } catch (const InputError& error) {
+    throw std::logic_error(text("a tokenizer's own definition is refused: ", error.what()));
+  }
+  return text(comma_separated(tokens), ": ", tokenizer->decode(tokens));
+}
+
+std::string read_template(std::string_view input) {
+  static const lm::Chat usual(R"([{"role": "user", "content": " Hi, \u00e9 "}, {"role": "assistant", "content": "a\nb",
+                                  "tool_calls": [{"function": {"name": "f", "arguments": {"x": [1.5, null]}}}]}])",
+                              R"([{"name": "f"}])");
+  const std::vector<std::string_view> parts = split(input, divider);
+  const lm::ChatTemplate parsed = lm::ChatTemplate::from_file(as_file("input.jinja", parts[0]));
+  if (parts.size() == 1) return parsed.render(usual, true);
+  return parsed.render(lm::parse_records(lm::decode_text(parts[1]), "chat").items[0].chat.value_or(usual), true);
+}
+
+/// Nothing if the bytes are refused.
+std::optional<std::string> decode_in_pieces(std::string_view bytes, std::size_t first, std::size_t others) {
+  lm::TextDecoder decoder;
+  try {
+    std::string all = decoder.push(bytes.substr(0, first));
+    for (std::size_t at = first; at < bytes.size(); at += others) all += decoder.push(bytes.substr(at, others));
+    return all;
+  } catch (const InputError&) {
+    return {};
+  }
+}
+
+std::string read_data(std::string_view input) {
+  const std::optional<std::string> whole = decode_in_pieces(input, input.size(), 1);
+  promised(whole == decode_in_pieces(input, 32, 1 + input.size() % 7), "pieces decode as the whole does");
+  promised(!whole || lm::valid_utf8(*whole) == *whole, "decoded text is UTF-8");
+
+  const std::filesystem::path file = as_file("input.jsonl", input);
+  promised(lm::read_corpus(file).documents.at(0) == whole, "a corpus holds its file's text");
+  static const auto chat_template = lm::ChatTemplate::for_bytes();
+  const lm::ByteTokenizer tokenizer;
+  const lm::RecordDataset data(lm::read_records(file), tokenizer, chat_template, 256);
+  std::string shown;
+  for (Index i = 0; i < data.size(); ++i) shown += show_mask(data.at(i), tokenizer);
+  return shown;
+}
+
+/// A case may ask for results of any size, as `zeros` does, so they are held to what is quick to compute.
+struct SmallMemory : Pinned {
+  SmallMemory() { set_memory_limit(Device::cpu, memory_stats(Device::cpu).live + (Index{4} << 20)); }
+  ~SmallMemory() { set_memory_limit(Device::cpu, 0); }  // NOLINT(bugprone-exception-escape): 0 is never refused
+};
+
+std::string read_case(std::string_view input) {
+  static const Registry registry = builtin_ops();
+  const SmallMemory limit;
+  const Report report = replay(load_case(as_file("case.safetensors", input), registry), {.device = Device::cpu}).report;
+  return report.count(Status::fail) > 0 ? report.failures() : text(report.findings.size(), " findings, none failed");
+}
+
+}  // namespace
+
+const std::map<std::string, Reader, std::less<>>& readers() {
+  static const std::map<std::string, Reader, std::less<>> all{{"safetensors", read_safetensors},
+                                                              {"tokenizer", read_tokenizer},
+                                                              {"template", read_template},
+                                                              {"data", read_data},
+                                                              {"case", read_case}};
+  return all;
+}
+
+std::vector<std::string_view> split(std::string_view input, std::string_view separator) {
+  std::vector<std::string_view> parts;
+  for (std::size_t end = 0; (end = input.find(separator)) != input.npos; input.remove_prefix(end + separator.size())) {
+    parts.push_back(input.substr(0, end));
+  }
+  parts.push_back(input);
+  return parts;
+}
+
+}  // namespace pb::fuzz
