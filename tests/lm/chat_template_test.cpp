@@ -129,6 +129,12 @@ TEST_CASE("a template's depth, steps and output are bounded") {
   CHECK_ERROR(render("{{ 'a' * 9000000000000000000 }}"), "32 MiB");
   CHECK_ERROR(render("{{ range(9000000000000000000)|length }}"), "items");
   CHECK_ERROR(render("{% for i in range(99999) %}" + repeat("text ", 200) + "{% endfor %}"), "output");
+
+  // A pass over a large operand for each item would take hours.
+  CHECK_EQ(render("{{ range(500000)|selectattr('a' * 9000000)|list }}"), "[]");
+  CHECK_EQ(render("{% set s = namespace(x=[{'a': 0, 'b': 0}]) %}{% for i in range(18) %}{% set s.x = s.x + s.x %}"
+                  "{% endfor %}{% set k = 'a' * 5000000 %}{{ {k ~ 'a': 0, k ~ 'b': 0} in s.x }}"),
+           "False");
 }
 
 TEST_CASE("a chat template is found in a model's folder") {

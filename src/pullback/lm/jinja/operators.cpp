@@ -89,7 +89,8 @@ Value item(const Value& owner, const Value& key) {
     const std::int64_t index = key.as_integer() + (key.as_integer() < 0 ? std::ssize(items) : 0);
     if (index >= 0 && index < std::ssize(items)) return items[index];
   }
-  return Value::undefined(key.is_integral() ? "item " + key.str() : key.str().substr(0, 64));
+  if (key.is(Kind::string)) return Value::undefined(key.as_string().substr(0, 64));
+  return Value::undefined(key.is_integral() ? "item " + key.str() : "item");
 }
 
 Value attribute(const Value& owner, const Value& key) {

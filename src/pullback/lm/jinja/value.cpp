@@ -128,6 +128,7 @@ bool Value::operator==(const Value& other) const {
   if (is_absent() || is(Kind::space)) return bits_ == other.bits_;
   if (!is(Kind::object)) return data_->string == other.data_->string && data_->items == other.data_->items;
   if (data_->members.size() != other.data_->members.size()) return false;
+  if (bytes() < other.bytes()) return other == *this;  // so that the smaller one bounds the work
   std::map<std::string_view, const Value*> theirs;
   for (const auto& [key, value] : other.data_->members) theirs.emplace(key, &value);
   return std::ranges::all_of(data_->members, [&](const auto& member) {
