@@ -103,13 +103,6 @@ Shape whole_numbers(const json& object, const char* key) {
   return Shape(list.get<std::vector<Index>>());
 }
 
-/// An axis of size 0 does not excuse the others: the strides must fit too.
-bool overflows(const Shape& shape) {
-  Index bytes = size_of(DType::fp64);
-  return std::any_of(shape.begin(), shape.end(),
-                     [&](Index size) { return __builtin_mul_overflow(bytes, std::max<Index>(size, 1), &bytes); });
-}
-
 float from_half(std::uint16_t bits) {
   const std::uint32_t rest = bits & 0x7FFFU;
   // In an fp32's place, the exponent is short of its bias by 112. Multiplying also normalises subnormals.
@@ -161,15 +154,13 @@ void Safetensors::read_header() {
       const bool is_half = known == &stored_names.back();
       const DType dtype = is_half ? DType::fp32 : static_cast<DType>(known - stored_names.begin());
       const Shape shape = whole_numbers(value, "shape"), span = whole_numbers(value, "data_offsets");
-      expect(!overflows(shape), "the size of shape ", shape, " overflows");
       expect(span.rank() == 2 && span[0] <= span[1], "data_offsets must be a start and an end, got ", span);
       const Index needed = shape.numel() * (is_half ? 2 : size_of(dtype));
       expect(span[1] - span[0] == needed, *known, shape, " takes ", needed, " bytes, but data_offsets ", span, " span ",
              span[1] - span[0]);
       entries_[name] = {shape, dtype, is_half, span[0], span[1]};
-    } catch (Error& error) {
-      error.wrap(text("tensor ", excerpt(name), ": "));
-      throw;
+    } catch (const Error& error) {  // `Shape`'s too, which are the file's fault here
+      fail<InputError>("tensor ", excerpt(name), ": ", error.what());
     }
   }
 }
