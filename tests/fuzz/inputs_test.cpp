@@ -11,6 +11,14 @@ namespace {
 /// By its path under inputs/: a part of the result, or of "refused: " and the message.
 const std::map<std::string, std::string> outcomes{
     {"case/add", "1 findings, none failed"},
+    {"data/array", "a[[]<|endoftext|>]]<|im_start|>user\nb<|im_end|>\n<|im_start|>assistant\n[[c<|im_end|>]]"},
+    {"data/each_form", "e\n\nf<|im_end|>\n<|im_start|>assistant\n[[g<|im_end|>]]\nh[[\U0001F600<|endoftext|>]]i[["},
+    {"data/utf16", "[[\u00e9\U0001F600<|endoftext|>]]b[[<|endoftext|>]]"},
+    {"safetensors/each_kind", "a fp32[2], b bool[1, 3], c fp64[], d int32[0, 2], e bf16[1]"},
+    {"safetensors/too_many_elements", "tensor \"a\": the shape [32, 36028797018963967] has too many elements"},
+    {"template/own_chat", "{\n \"role\": \"tool\",\n \"content\": [\n  1e-07\n ]\n}99999999999999999999"},
+    {"template/tools", "{\"x\": [1.5, null]}}}]\u00e9\u00e9\n[{'name': 'f'}] 1 1000.0"},
+    {"tokenizer/each_stage", "6, 4, 5, 3, 3, 2, 7, 8: <s>ab ab11 \u00e9</s>"},
 };
 
 std::string outcome_of(fuzz::Reader read, const std::string& input) {
