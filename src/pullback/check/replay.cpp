@@ -113,11 +113,16 @@ Replay replay(const Case& subject, const ReplayOptions& options) {
   const std::optional<Check> failed = notes.get<Check>("check");
   if (!failed) require_fitting(subject, target.options.dtype);
 
-  detail::Trial trial(subject, notes.sample(), notes.get<std::uint64_t>("seed").value_or(0));
+  // These judge the reference itself, so results that the file states cannot stand in for it.
+  const bool of_reference = failed == Check::reference || failed == Check::gradcheck || failed == Check::shapes;
+  const bool in_fp64 = target.options.dtype == DType::fp64;
+  Case tried = subject;
+  if (of_reference && in_fp64) tried.expected.clear();
+
+  detail::Trial trial(std::move(tried), notes.sample(), notes.get<std::uint64_t>("seed").value_or(0));
   Replay replayed;
   if (failed) {
-    const bool fp64_only = failed == Check::reference || failed == Check::gradcheck || failed == Check::shapes;
-    replayed.report = trial.run(fp64_only && target.options.dtype != DType::fp64 ? Check::parity : *failed, target);
+    replayed.report = trial.run(of_reference && !in_fp64 ? Check::parity : *failed, target);
     trial.run_as_given(target, replayed.results);
   } else {
     replayed.report = trial.run_as_given(target, replayed.results);
