@@ -223,7 +223,7 @@ TEST_CASE("a pattern keeps matches and gaps") {
 TEST_CASE("a pattern that PCRE2 would read otherwise than Oniguruma is refused") {
   for (const char* pattern : {R"(\b)", R"([\w])", R"(\pL)", R"(\Qa\E)", R"(\xC3\xA9)", R"(\h)", "(?m)..", "t(?i)he|a",
                               "a{,2}", "a{2}?", "[[:alpha:]]"}) {
-    CHECK_ERROR(Pattern{pattern}, "is not supported");
+    CHECK_ERROR(lm::Pattern{pattern}, "is not supported");
   }
 }
 
