@@ -18,6 +18,7 @@ constexpr std::array slow_when_sanitized{
     "a corpus has the same tokens in pieces as it has whole",
     "a megabyte in one piece meets no limit",
     "a model's files are refused beyond their limits*",
+    "a run that is stopped or killed *",
     "a run's memory is flat over 10*",
     "a signal to the launcher stops all ranks *",
     "a template's depth* steps and output are bounded",
@@ -26,12 +27,13 @@ constexpr std::array slow_when_sanitized{
     "memory stays flat over steps of varying length*",
     "merges go by rank* in linear work",
     "nsa: the benchmarks' blocks *",
+    "ranks draw their own dropout*",
     "the probe shows 13 points of a Qwen2-1.5B layer *",
     "the work of tokenising is linear *",
     "thousands of steps of varying length *",
     "tiny learns 200 kB of English *",
     "ttt: past 16k tokens*",
-    "* resumes bit for bit after * kills",
+    "* resumes bit for bit after * kills*",
 };
 
 }  // namespace
