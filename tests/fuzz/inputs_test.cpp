@@ -11,6 +11,7 @@ namespace {
 /// By its path under inputs/: a part of the result, or of "refused: " and the message.
 const std::map<std::string, std::string> outcomes{
     {"case/add", "1 findings, none failed"},
+    {"case/empty_but_vast", "tensor \"in.kv_latent\": an empty tensor's other sizes may multiply to at most 1048576"},
     {"case/gradcheck_of_stated_results", "2 findings, none failed"},
     {"data/array", "a[[]<|endoftext|>]]<|im_start|>user\nb<|im_end|>\n<|im_start|>assistant\n[[c<|im_end|>]]"},
     {"data/each_form", "e\n\nf<|im_end|>\n<|im_start|>assistant\n[[g<|im_end|>]]\nh[[\U0001F600<|endoftext|>]]i[["},

@@ -100,7 +100,12 @@ struct SmallMemory : Pinned {
 std::string read_case(std::string_view input) {
   static const Registry registry = builtin_ops();
   const SmallMemory limit;
-  const Report report = replay(load_case(as_file("case.safetensors", input), registry), {.device = Device::cpu}).report;
+  const Case loaded = load_case(as_file("case.safetensors", input), registry);
+  for (const auto& [name, tensor] : loaded.inputs) {
+    const bool is_long = std::ranges::any_of(tensor.shape(), [](Index size) { return size > 4096; });
+    if (is_long && tensor.numel() == 0) return "not run: the memory limit would not bound its time";
+  }
+  const Report report = replay(loaded, {.device = Device::cpu}).report;
   return report.count(Status::fail) > 0 ? report.failures() : text(report.findings.size(), " findings, none failed");
 }
 

@@ -3,11 +3,21 @@
 namespace pb {
 namespace {
 
+/// An empty tensor takes no room in the file, yet an op may loop over its other axes.
+void require_bounded(const Tensor& tensor) {
+  constexpr Index most = Index{1} << 20;
+  if (tensor.numel() > 0) return;
+  Index others = 1;
+  for (const Index size : tensor.shape()) others *= std::max<Index>(size, 1);
+  require<InputError>(others <= most, "an empty tensor's other sizes may multiply to at most ", most, ", got ", tensor);
+}
+
 void add_tensor(Case& loaded, const std::string& key, const Tensor& tensor) {
   const std::size_t dot = key.find('.');
   const std::string kind = key.substr(0, dot), name = key.substr(dot + 1);
   require<InputError>(dot != std::string::npos && (kind == "in" || kind == "cot" || kind == "out" || kind == "grad"),
                       "its name must start with in., cot., out. or grad.");
+  require_bounded(tensor);
   const FieldDef& field = loaded.field(name);
   const bool is_input = field.role == Role::input, is_output = field.role == Role::output;
   if (kind == "in") {
@@ -98,6 +108,7 @@ void save_case(const std::filesystem::path& path, const Case& saved) {
   NamedTensors tensors = saved.expected;
   for (const auto& [name, tensor] : saved.inputs) tensors["in." + name] = tensor;
   for (const auto& [name, tensor] : saved.cotangents) tensors["cot." + name] = tensor;
+  for (const auto& [name, tensor] : tensors) require_bounded(tensor);
   Metadata metadata = saved.notes;
   metadata["format_version"] = text(Case::format_version);
   metadata["op"] = saved.op->name;
