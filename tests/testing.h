@@ -7,10 +7,10 @@
 #include "temp_dir.h"
 
 /// A test that needs a GPU, and is reported as skipped without one.
-#define GPU_TEST_CASE(name) TEST_CASE(name* doctest::test_suite("gpu") * doctest::skip(!pb::has_cuda()))
+#define GPU_TEST_CASE(name) TEST_CASE((name) * doctest::test_suite("gpu") * doctest::skip(!pb::has_cuda()))
 
 /// A GPU test too big for a sanitizer or a small card. It runs only with `--large`.
-#define LARGE_TEST_CASE(name) TEST_CASE(name* doctest::test_suite("large") * doctest::skip(!pb::has_cuda()))
+#define LARGE_TEST_CASE(name) TEST_CASE((name) * doctest::test_suite("large") * doctest::skip(!pb::has_cuda()))
 
 /// Two tests with one body, which sees `device`: one on the CPU and one on the GPU.
 #define DEVICE_TEST_CASE(name) PB_DEVICE_TEST_CASE(name, DOCTEST_ANONYMOUS(device_test))

@@ -77,6 +77,6 @@ TEST_CASE("any text comes back from BPE, up to NFC, and any other bytes are refu
     REQUIRE(tokenizer->encode(tokenizer->decode(tokens)) == tokens);
     const std::string normal = nfc(given);
     REQUIRE(tokenizer->decode(tokenizer->encode(normal)) == normal);
-    CHECK_ERROR(tokenizer->encode(given + random_damage(random) + after), text("UTF-8 at byte ", given.size()));
+    CHECK_ERROR(tokenizer->encode(text(given, random_damage(random), after)), text("UTF-8 at byte ", given.size()));
   }
 }
