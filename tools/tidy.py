@@ -2,7 +2,6 @@
 
 Most of its time goes on the standard headers, so files with the same flags are joined
 into one translation unit. Those whose private names clash wait for the next unit.
-misc-unused-using-decls reads only a unit's main file, so it misses the joined ones.
 """
 
 import argparse
@@ -17,7 +16,9 @@ from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-TIDY, CLANG = "clang-tidy-19", "clang++-19"
+TIDY, CLANG = ("clang-tidy-19", "--quiet"), "clang++-19"
+JOINED = "--checks=-misc-unused-using-decls"  # it reads only a unit's main file
+TESTS = Path(__file__).resolve().parents[1] / "tests"
 Flags = tuple[str, ...]
 
 
@@ -34,18 +35,34 @@ def run(*command: str | Path) -> tuple[bool, str]:
     return done.returncode == 0, done.stdout + done.stderr
 
 
-def join(files: list[Path], flags: Flags, unit: Path) -> list[Path]:
-    """Writes `unit` from the first file and those that compile with it, and returns them."""
+def write_unit(files: list[Path], unit: Path) -> Path:
+    unit.write_text("".join(f'#include "{file}"  // NOLINT\n' for file in files))
+    return unit
+
+
+def without_clashes(files: list[Path], errors: str) -> list[Path]:
+    """The first file and those that the errors do not name; if they name none, half."""
+    blamed = set(re.findall(r"^(.+?):\d+:\d+: error:", errors, re.MULTILINE))
+    kept = files[:1] + [file for file in files[1:] if str(file) not in blamed]
+    return kept if kept != files else files[: len(files) // 2]
+
+
+def lint_some(
+    files: list[Path], flags: Flags, build: Path, unit: Path
+) -> tuple[list[Path], bool, str]:
+    """Lints the first file and those that compile with it, and says which and how it went."""
+    flags = (*flags, "-ferror-limit=0")
+    if len(files) > 4:  # so many often clash, and the compiler finds that out sooner
+        compiles, errors = run(CLANG, *flags, "-fsyntax-only", write_unit(files, unit))
+        if not compiles:
+            files = without_clashes(files, errors)
     while len(files) > 1:
-        lines = (f'#include "{file}"  // NOLINT\n' for file in files)
-        unit.write_text("".join(lines))
-        compiles, output = run(CLANG, *flags, "-fsyntax-only", "-ferror-limit=0", unit)
-        if compiles:
-            break
-        blamed = set(re.findall(r"^(.+?):\d+:\d+: error:", output, re.MULTILINE))
-        kept = files[:1] + [file for file in files[1:] if str(file) not in blamed]
-        files = kept if kept != files else files[: len(files) // 2]
-    return files
+        passed, output = run(*TIDY, JOINED, write_unit(files, unit), "--", *flags)
+        errors = "\n".join(re.findall(r".*\[clang-diagnostic-.*", output))
+        if not errors:
+            return files, passed, output
+        files = without_clashes(files, errors)
+    return files, *run(*TIDY, "-p", build, *files)
 
 
 def findings(files: list[Path], flags: Flags, build: Path) -> str:
@@ -54,15 +71,16 @@ def findings(files: list[Path], flags: Flags, build: Path) -> str:
     with tempfile.TemporaryDirectory(dir=build) as folder:
         unit = Path(folder) / "unit.cpp"
         while files:
-            joined = join(files, flags, unit)
-            if len(joined) > 1:
-                passed, output = run(TIDY, "--quiet", unit, "--", *flags)
-            else:
-                passed, output = run(TIDY, "--quiet", "-p", build, *joined)
+            done, passed, output = lint_some(files, flags, build, unit)
             if not passed:
-                found += output or f"{TIDY} failed on {joined[0]}\n"
-            files = [file for file in files if file not in joined]
+                found += output or f"clang-tidy failed on {done[0]}\n"
+            files = [file for file in files if file not in done]
     return found
+
+
+def family(file: Path) -> Path:
+    """The folder whose files may be joined. The folders of tests are small, and count as one."""
+    return TESTS if file.is_relative_to(TESTS) else file.parent
 
 
 def main() -> None:
@@ -75,7 +93,9 @@ def main() -> None:
     groups: dict[tuple[Path, Flags], list[Path]] = defaultdict(list)
     for file in map(Path.resolve, options.files):
         # clang-tidy guesses the flags of a file that the build leaves out.
-        groups[(file.parent, known[file]) if file in known else (file, ())].append(file)
+        groups[(family(file), known[file]) if file in known else (file, ())].append(
+            file
+        )
     largest_first = sorted(groups, key=lambda key: -len(groups[key]))
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         found = "".join(

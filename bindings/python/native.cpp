@@ -150,7 +150,7 @@ constexpr PyMethodDef method(const char* name) {
 }  // namespace
 }  // namespace pb::python
 
-PyMODINIT_FUNC PyInit__native() {  // NOLINT(bugprone-reserved-identifier, readability-identifier-naming)
+PyMODINIT_FUNC PyInit__native() {  // NOLINT(clang-diagnostic-reserved-identifier)
   using namespace pb::python;
   static PyMethodDef methods[] = {method<connect>("connect"),
                                   method<summarize>("summarize"),

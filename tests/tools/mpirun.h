@@ -4,7 +4,7 @@
 #include "tools/process.h"
 
 /// A test that starts a job, and is reported as skipped where it cannot.
-#define MPI_TEST_CASE(name) TEST_CASE(name* doctest::test_suite("mpi") * doctest::skip(!pb::testing::has_mpirun()))
+#define MPI_TEST_CASE(name) TEST_CASE((name) * doctest::test_suite("mpi") * doctest::skip(!pb::testing::has_mpirun()))
 
 namespace pb::testing {
 
