@@ -38,17 +38,20 @@ struct Eval {
   }
 
   std::unique_ptr<lm::Dataset> read_examples(const lm::ModelFiles& files) const {
-    const lm::Tokenizer& tokenizer = *files.base.tokenizer();
+    if (holds_records(data, "")) return as_examples(lm::read_records(data), files);
     const lm::Corpus corpus = lm::read_corpus(data);
     report_skipped(corpus.skipped);
-    if (!holds_records(data, corpus.documents[0])) {
-      const Index context = files.base.config().context;
-      return std::make_unique<lm::TextDataset>(tokenize(corpus.documents, tokenizer),
-                                               seq_len.value_or(context > 0 ? context : 1024));
+    if (holds_records(data, corpus.documents[0])) {
+      return as_examples(lm::parse_records(corpus.documents[0], data.string()), files);
     }
-    const lm::Records records = lm::parse_records(corpus.documents[0], data.string());
+    const Index context = files.base.config().context;
+    return std::make_unique<lm::TextDataset>(tokenize(corpus.documents, *files.base.tokenizer()),
+                                             seq_len.value_or(context > 0 ? context : 1024));
+  }
+
+  std::unique_ptr<lm::Dataset> as_examples(const lm::Records& records, const lm::ModelFiles& files) const {
     auto examples = std::make_unique<lm::RecordDataset>(
-        records, tokenizer, records.has_chats() ? files.chat_template(template_file) : std::nullopt);
+        records, *files.base.tokenizer(), records.has_chats() ? files.chat_template(template_file) : std::nullopt);
     if (seq_len) note("--seq-len applies to plain text only: records are scored whole");
     if (examples->dropped() > 0) note(text("examples left out, with nothing to score: ", examples->dropped()));
     return examples;

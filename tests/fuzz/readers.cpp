@@ -70,6 +70,7 @@ std::optional<std::string> decode_in_pieces(std::string_view bytes, std::size_t 
   try {
     std::string all = decoder.push(bytes.substr(0, first));
     for (std::size_t at = first; at < bytes.size(); at += others) all += decoder.push(bytes.substr(at, others));
+    decoder.finish();
     return all;
   } catch (const InputError&) {
     return {};

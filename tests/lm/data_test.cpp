@@ -21,6 +21,9 @@ TEST_CASE("text is read as people save it") {
     CHECK(decode_text(saved) == clean);
   }
   CHECK_ERROR(decode_text("one\ncaf\xE9 noir"), "line 2", "iconv");
+  CHECK_ERROR(decode_text("\xA3 is a pound"), "first character", "iconv");
+  CHECK_ERROR(decode_text("in the caf\xE9"), "last character", "iconv");
+  CHECK_ERROR(decode_text("\x9E\x8A\0\x4E\x02\x30"sv), "UTF-16");
   CHECK_ERROR(decode_text("o\0n\0e\0"sv), "UTF-16");
   CHECK_ERROR(decode_text("\xFF\xFE\0\xDCx\0"sv), "byte 2", "UTF-16");
   CHECK_ERROR(decode_text("\x7F"

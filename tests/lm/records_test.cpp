@@ -108,7 +108,8 @@ TEST_CASE("records are read as people save them") {
   const std::string indented = text("{\n  ", exchange.substr(1, exchange.size() - 2), ",\n  \"note\": \"}\\\"]\"\n}");
   for (const std::string& saved :
        {text("\xEF\xBB\xBF", exchange, "\r\n \r\n\r\n\xEF\xBB\xBF", exchange), text('[', exchange, ',', exchange, ']'),
-        text("[\n", indented, ",\n", indented, "\n]\n"), text(indented, '\n', indented)}) {
+        text("[\n", indented, ",\n", indented, "\n]\n"), text(indented, '\n', indented),
+        text(exchange.substr(0, 14), '\n', exchange.substr(14), '\n', exchange)}) {
     write_file(file, saved);
     CHECK(masks(RecordDataset(read_records(file), ByteTokenizer(), ChatTemplate::for_bytes())) ==
           Texts(2, std::string(exchange_mask)));
@@ -120,7 +121,18 @@ TEST_CASE("records are read as people save them") {
   write_file(file, "PAR1\x15");
   CHECK_ERROR(read_records(file), "données", "Parquet");
   CHECK_ERROR(load("prompt,completion\na,b\n"), "data.jsonl", "CSV", "to_json");
+  CHECK_ERROR(parse_records("code\n\"f()\n{\n}\"\n", "a.csv"), "CSV");
   CHECK_ERROR(load(" \n"), "no examples");
+}
+
+TEST_CASE("a message's keys and parts may be in any case, and further keys never replace them") {
+  for (const char* answer : {R"({"Role": "assistant", "Content": "Yes.", "from": "user", "value": "5 stars"})",
+                             R"({"From": "gpt", "Value": [{"Type": "TEXT", "Text": "Ye"}, {"text": "s."}]})"}) {
+    CHECK(masks(load(text(R"({"messages": [{"role": "user", "content": "é?"}, )", answer, "]}"))) ==
+          Texts{std::string(exchange_mask)});
+  }
+  const Chat calling(R"([{"role": "assistant", "Tool_Calls": ["f"]}])");
+  CHECK(ChatTemplate("{{ messages[0].tool_calls[0] }}", "").render(calling, false) == "f");
 }
 
 TEST_CASE("bad records are reported by line") {
@@ -137,9 +149,11 @@ TEST_CASE("bad records are reported by line") {
            {R"({"messages": [{"role": "assistent", "content": "a"}]})", "message 1: the role 'assistent'"},
            {R"({"messages": [{"role": "user"}]})", "\"content\""},
            {R"({"messages": [{"role": "user", "content": [{"type": "image"}]}]})", "'image'"},
+           {R"({"messages": [{"role": "user", "content": [{"type": "text"}]}]})", "\"text\" must be a string"},
        }) {
     CHECK_ERROR(parse_records(text(exchange, "\n\n", line, '\n', exchange), "a.jsonl"), "a.jsonl: line 3: ", cause);
   }
+  CHECK_ERROR(load(text(exchange, ",\n", exchange, ',')), "line 1: ", "line 2: ");
   CHECK_ERROR(load(text("{}\n", exchange, "\n{}")), "line 1: ", "line 3: ");
   CHECK_ERROR(load(text("[\n", exchange, ",\n{}]")), "line 3, item 2: ");
   CHECK_ERROR(load(text('[', exchange, ",\n")), "ends inside");

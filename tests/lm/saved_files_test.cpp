@@ -142,3 +142,16 @@ TEST_CASE("tables and pickles are not taken for text") {
   CHECK(corpus.documents == std::vector<std::string>{"a,b\n1,2\n"});
   CHECK(corpus.skipped.size() == 5);
 }
+
+TEST_CASE("a bad file is refused at its fault, and the rest is not read") {
+  const TempDir dir;
+  const fs::path file = dir.path / "data";
+  // A reader that went on would meet this zero, and call the file binary.
+  const auto start_with = [&](const std::string& bytes) { write_file(file, bytes + '\0'); };
+  start_with("a,b\n" + std::string(1 << 17, 'x'));
+  CHECK_ERROR(read_records(file), "CSV");
+  CHECK_ERROR(read_text(file, 1000), "data: it is longer than 1000 bytes");
+  if (sanitized) return;
+  start_with("{}\n{\"text\": \"" + std::string(33 << 20, 'x'));
+  CHECK_ERROR(read_records(file), "data: line 2: it is longer than 32 MiB");
+}

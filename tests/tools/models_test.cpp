@@ -109,6 +109,10 @@ TEST_CASE("generate applies the chat template, and prints only the answer") {
   write_file(desk.path / "own.jinja", "{{ messages[0].content }}{{ mood }}{{ pace }}");
   CHECK(desk.prompt_of(model + Words{"--messages", "record.json", "--chat-template", "own.jinja", "--template-vars",
                                      R"({"mood": 7})"}) == "S72");
+  write_file(desk.path / "record.json", R"({"System": [{"type": "text", "text": "S"}], "Messages": []})");
+  CHECK(desk.prompt_of(ask + Words{"--messages", "record.json"}) == turn("system", "S") + turn("user", "Hi") + answer);
+  write_file(desk.path / "record.json", R"({"system": 5, "messages": []})");
+  desk.fails(Words{"generate", "--messages", "record.json"} + ask, "record.json: \"system\": ");
 
   desk.fails(Words{"generate", "--messages", "chat.json", "--system", "S"} + ask, "chat.json: it has a system");
   desk.fails(Words{"generate", "--raw", "--system", "S"} + ask, "--raw");

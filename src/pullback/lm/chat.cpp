@@ -30,7 +30,18 @@ Value standard_role(const Value& role) {
   fail<InputError>("the role ", excerpt(role.as_string()), " is not system, user, assistant or tool");
 }
 
-bool is_text_part(const Value& part) { return part["type"].str().ends_with("text") && part["text"].is(Kind::string); }
+bool has_text_type(const Value& part) { return ascii_lower(in_any_case(part, "type").str()).ends_with("text"); }
+bool is_text_part(const Value& part) { return has_text_type(part) && in_any_case(part, "text").is(Kind::string); }
+
+std::string text_of_part(const Value& part) {
+  if (part.is(Kind::string)) return part.as_string();
+  const Value type = in_any_case(part, "type"), words = in_any_case(part, "text");
+  if (!type.is_absent() && !has_text_type(part)) {
+    fail<InputError>("only text is supported, but the content has a part of type ", excerpt(type.str()));
+  }
+  if (!words.is(Kind::string)) fail<InputError>("a part's \"text\" must be a string, got ", words.description());
+  return words.as_string();
+}
 
 /// A tool's result may be any JSON. Everything else is text.
 Value standard_content(const Value& content, bool from_tool) {
@@ -41,32 +52,26 @@ Value standard_content(const Value& content, bool from_tool) {
   }
   if (!parts) fail<InputError>("\"content\" (or \"value\") must be a string, got ", content.description());
   std::string joined;
-  for (const Value& part : content.as_list()) {
-    if (!part.is(Kind::string) && !is_text_part(part)) {
-      fail<InputError>("only text is supported, but the content has a part of type ", excerpt(part["type"].str()));
-    }
-    joined += (part.is(Kind::string) ? part : part["text"]).as_string();
-  }
+  for (const Value& part : content.as_list()) joined += text_of_part(part);
   return Value(std::move(joined));
 }
 
 Value standard_message(const Value& message) {
-  Value role, content;
+  const std::string_view role_key = in_any_case(message, "role").is_absent() ? "from" : "role";
+  const std::string_view content_key = in_any_case(message, "content").is_absent() ? "value" : "content";
   Members members(2);
   for (const auto& [key, value] : message.as_object()) {
     // Tables give every message every key, but templates ask `'tool_calls' in message`.
-    if (value.is_absent() || (key == "tool_calls" && !value.truthy())) continue;
     const std::string name = ascii_lower(key);
-    if (name == "role" || (name == "from" && message["role"].is_absent())) {
-      role = value;
-    } else if (name == "content" || (name == "value" && message["content"].is_absent())) {
-      content = value;
-    } else {
-      members.emplace_back(key, value);
-    }
+    if (value.is_absent() || name == role_key || name == content_key || name == "tool_calls") continue;
+    members.emplace_back(key, value);
   }
-  role = standard_role(role);
-  if (message["tool_calls"].truthy() && !content.truthy()) content = Value(std::string());
+  const Value role = standard_role(in_any_case(message, role_key));
+  Value content = in_any_case(message, content_key);
+  if (const Value calls = in_any_case(message, "tool_calls"); calls.truthy()) {
+    members.emplace_back("tool_calls", calls);
+    if (!content.truthy()) content = Value(std::string());
+  }
   members[0] = {"role", role};
   members[1] = {"content", standard_content(content, role.as_string() == "tool" || role.as_string() == "ipython")};
   return Value(std::move(members));

@@ -50,7 +50,7 @@ std::optional<ChatTemplate> ChatTemplate::from_folder(const fs::path& folder) {
 ChatTemplate ChatTemplate::from_file(const fs::path& file, const fs::path& folder) {
   std::error_code ignored;
   const bool piped = fs::is_fifo(file, ignored) && file != folder / file.filename();  // as from a shell's <(...)
-  ChatTemplate found(piped ? read_text(file) : read_description(file), file.string());
+  ChatTemplate found(piped ? read_text(file, jinja::max_bytes) : read_description(file), file.string());
   require<InputError>(!strip_left(found.source_).empty(), found.name_, ": the template is empty");
   if (!folder.empty()) found.read_special_tokens(folder);
   return found;

@@ -1,4 +1,5 @@
 #include <pullback/lm/jinja/json.h>
+#include <pullback/lm/naming.h>
 #include <pullback/lm/prompt.h>
 #include <pullback/lm/record_dataset.h>
 #include <pullback/lm/text_files.h>
@@ -21,19 +22,26 @@ Chat make_chat(const ChatRequest& request) {
   std::string tools;
   Members variables;
   if (request.messages) {
-    const std::string json = read_text(*request.messages);
+    const std::string json = read_text(*request.messages, max_bytes);
     try {
-      const Value all = parse_json(json), list = all.is(Kind::object) ? all["messages"] : all;
+      const Value all = parse_json(json);
+      const auto field = [&](std::string_view name) { return in_any_case(all, name); };
+      const Value list =
+          all.is(Kind::object) ? field(field("messages").is_absent() ? "conversations" : "messages") : all;
       require<InputError>(list.is(Kind::list), "expected a list of messages, or an object with \"messages\"");
-      if (!all["tools"].is_absent()) tools = dump_json(all["tools"]);
+      if (!field("tools").is_absent()) tools = dump_json(field("tools"));
       const Chat alone(dump_json(list), tools);  // so that errors count the messages as the file does
-      require<InputError>(!request.system || alone.size() == 0 || alone.role(0) != "system",
-                          "it has a system message already; leave out --system");
+      const bool has_system = alone.size() > 0 && alone.role(0) == "system";
+      require<InputError>(!request.system || !has_system, "it has a system message already; leave out --system");
       messages = list.as_list();
-      if (all["system"].truthy() && !request.system && (alone.size() == 0 || alone.role(0) != "system")) {
-        messages.insert(messages.begin(), message("system", all["system"].as_string()));
+      if (field("system").truthy() && !request.system && !has_system) {
+        const Value system(Members{{"role", Value(std::string("system"))}, {"content", field("system")}});
+        naming("\"system\"", [&] { return Chat(dump_json(Value(List{system}))); });
+        messages.insert(messages.begin(), system);
       }
-      if (const Value given = all["chat_template_kwargs"]; !given.is_absent()) variables = given.as_object();
+      if (const Value given = field("chat_template_kwargs"); !given.is_absent()) {
+        variables = naming("\"chat_template_kwargs\"", [&] { return given.as_object(); });
+      }
     } catch (InputError& error) {
       error.wrap(request.messages->string() + ": ");
       throw;

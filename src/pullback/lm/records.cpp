@@ -1,7 +1,7 @@
 #include <pullback/lm/jinja/json.h>
 #include <pullback/lm/jinja/strings.h>
 #include <pullback/lm/records.h>
-#include <pullback/lm/text_files.h>
+#include <pullback/lm/text_pieces.h>
 
 #include <algorithm>
 
@@ -47,13 +47,7 @@ class RecordParser {
   }
 
  private:
-  Value field(std::string_view name) const {
-    if (Value exact = object_[name]; !exact.is_absent()) return exact;
-    for (const auto& [key, value] : object_.as_object()) {
-      if (ascii_lower(key) == name && !value.is_absent()) return value;
-    }
-    return object_[name];
-  }
+  Value field(std::string_view name) const { return in_any_case(object_, name); }
   bool has(std::string_view name) const { return !field(name).is_absent(); }
 
   std::string string(std::string_view name) const {
@@ -88,8 +82,10 @@ class Splitter {
  public:
   explicit Splitter(std::string_view text) : rest_(text) {
     skip_space();
-    // An object that opens on a line of its own was written with indentation.
-    indented_ = strip_right(rest_.substr(0, rest_.find('\n'))) == "{";
+    // An object whose first line breaks off where more must follow was written with indentation.
+    const std::string_view first_line = strip_right(rest_.substr(0, rest_.find('\n')));
+    indented_ = first_line.starts_with('{') && strip_right(first_line, "{[,:") != first_line &&
+                value_length() >= first_line.size();
     in_array_ = rest_.starts_with('[');
     if (in_array_) take(1);
   }
@@ -157,10 +153,11 @@ void refuse_other_formats(std::string_view text, const std::string& source) {
   text = strip_left(text);
   const std::string_view first_line = text.substr(0, text.find('\n'));
   if (text.empty() || text[0] == '{' || text[0] == '[') return;
-  // JSON under a comment or a Markdown fence, which the parser names.
-  if (text.find("\n{") != text.npos || text.substr(first_line.size()).starts_with("\n[")) return;
   const std::string name = ascii_lower(source);
-  const bool table = name.ends_with(".csv") || name.ends_with(".tsv") || first_line.find_first_of(",;\t") != text.npos;
+  const bool named_table = name.ends_with(".csv") || name.ends_with(".tsv");
+  // JSON under a comment or a Markdown fence, which the parser names.
+  if (!named_table && (text.find("\n{") != text.npos || text.substr(first_line.size()).starts_with("\n["))) return;
+  const bool table = named_table || first_line.find_first_of(",;\t") != text.npos;
   fail<InputError>(source, ": it is not JSON Lines: it starts with ", excerpt(first_line),
                    table ? "\n  if it is a CSV table, write each row as an object, as pandas does with "
                            "`read_csv(IN).to_json(OUT, orient=\"records\", lines=True)`"
@@ -173,7 +170,25 @@ bool Records::has_chats() const {
   return std::ranges::any_of(items, [](const Record& record) { return record.chat.has_value(); });
 }
 
-Records read_records(const std::filesystem::path& path) { return parse_records(read_text(path), path.string()); }
+Records read_records(const std::filesystem::path& path) {
+  // Another format, or a line without end, is refused before the rest is read.
+  std::string all;
+  std::size_t line_start = 0;
+  std::optional<bool> is_array;
+  decode_file(path, [&](std::string_view piece) {
+    if (const std::size_t end = piece.rfind('\n'); end != piece.npos) line_start = all.size() + end + 1;
+    all += piece;
+    if (!is_array && !strip_left(piece).empty()) {
+      refuse_other_formats(all, path.string());
+      is_array = strip_left(all).starts_with('[');
+    }
+    if (is_array != true && all.size() - line_start > max_bytes) {
+      fail<InputError>(path.string(), ": line ", std::ranges::count(all, '\n') + 1, ": it is longer than ",
+                       max_bytes >> 20, " MiB");
+    }
+  });
+  return parse_records(all, path.string());
+}
 
 Records parse_records(std::string_view text, std::string source) {
   refuse_other_formats(text, source);

@@ -1,5 +1,4 @@
-#include <pullback/io/file.h>
-#include <pullback/lm/naming.h>
+#include <pullback/core/error.h>
 #include <pullback/lm/text_files.h>
 #include <pullback/lm/text_pieces.h>
 
@@ -19,11 +18,21 @@ struct WholeDocuments final : DocumentSink {
 
 }  // namespace
 
-std::string decode_text(std::string_view bytes) { return TextDecoder().push(bytes); }
+std::string decode_text(std::string_view bytes) {
+  TextDecoder decoder;
+  std::string all = decoder.push(bytes);
+  decoder.finish();
+  return all;
+}
 
-std::string read_text(const fs::path& path) {
-  const std::string bytes = read_file(path);
-  return naming(path.native(), [&] { return decode_text(bytes); });
+std::string read_text(const fs::path& path, std::size_t most_bytes) {
+  std::string all;
+  decode_file(path, [&](std::string_view piece) {
+    require<InputError>(piece.size() <= most_bytes - all.size(), path.native(), ": it is longer than ", most_bytes,
+                        " bytes");
+    all += piece;
+  });
+  return all;
 }
 
 Corpus read_corpus(const fs::path& path) {

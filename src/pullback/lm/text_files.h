@@ -7,11 +7,12 @@
 
 namespace pb::lm {
 
-/// `bytes` as UTF-8 with "\n" line ends. A byte-order mark is dropped, UTF-16 is converted, and a character that the
-/// start or the end of the file cuts in two is dropped. Anything else is an `InputError` that says what it is.
+/// `bytes` as UTF-8 with "\n" line ends. A byte-order mark is dropped, and UTF-16 is converted. A character that the
+/// start or the end cuts in two is dropped, if others show the text to be UTF-8. Anything else is an `InputError` that
+/// says what it is.
 std::string decode_text(std::string_view bytes);
-/// The same for a file, whose path the errors name.
-std::string read_text(const std::filesystem::path& path);
+/// The same for a file or a pipe, whose path the errors name. It stops at the first fault, or after `most_bytes`.
+std::string read_text(const std::filesystem::path& path, std::size_t most_bytes = std::string::npos);
 
 struct Corpus {
   std::vector<std::string> documents;  ///< One for each file.

@@ -18,6 +18,8 @@ using namespace std::string_view_literals;
 
 constexpr const char* arrow = "an Arrow table; export it as text or JSON Lines";
 constexpr const char* pickle = "a pickle; export it as text or JSON Lines";
+constexpr const char* from_latin1 =
+    "if the file is Windows or Latin-1 text, convert it with `iconv -f WINDOWS-1252 -t UTF-8`";
 
 /// Formats that are mistaken for text, by their first bytes.
 constexpr std::array<std::pair<std::string_view, const char*>, 16> signatures{{
@@ -60,42 +62,52 @@ void list_files(const fs::path& folder, std::vector<fs::path>& files) {
   require<InputError>(!error, folder.string(), ": cannot list it: ", error.message());
 }
 
+/// Why the file cannot be read as text, or nothing. The errors of `take` are not the file's fault, and are thrown.
+std::string try_decoding(const fs::path& path, const std::function<void(std::string_view)>& take) {
+  const auto unreadable = [] { return "cannot read it: " + std::generic_category().message(errno); };
+  const auto close = [](std::FILE* file) { std::fclose(file); };
+  const std::unique_ptr<std::FILE, decltype(close)> file(std::fopen(path.c_str(), "rbe"), close);
+  if (!file) return unreadable();
+
+  std::string buffer(std::size_t{1} << 16, '\0'), piece;
+  TextDecoder decoder;
+  while (std::feof(file.get()) == 0) {
+    const std::size_t count = std::fread(buffer.data(), 1, buffer.size(), file.get());
+    if (std::ferror(file.get()) != 0) return unreadable();
+    try {
+      piece = decoder.push({buffer.data(), count});
+      if (std::feof(file.get()) != 0) decoder.finish();
+    } catch (const InputError& error) {
+      return error.what();
+    }
+    take(piece);
+  }
+  return "";
+}
+
 struct Outcome {
   bool has_text = false;
   std::string fault;  ///< "path: why", if the file cannot be read as text.
 };
 
-/// The sink's errors are not the file's fault, and are thrown.
-Outcome read_document(const fs::path& path, std::string& buffer, DocumentSink& sink) {
-  const auto refuse = [&](std::string_view why) {
-    sink.drop_document();
-    return Outcome{.fault = text(path.string(), ": ", why)};
-  };
-  const auto unreadable = [&] { return refuse("cannot read it: " + std::generic_category().message(errno)); };
-  const auto close = [](std::FILE* file) { std::fclose(file); };
-  const std::unique_ptr<std::FILE, decltype(close)> file(std::fopen(path.c_str(), "rbe"), close);
-  if (!file) return unreadable();
-  if (const std::string extension = jinja::ascii_lower(path.extension().native());
-      extension == ".csv" || extension == ".tsv") {
-    return refuse("it is a CSV table; export it as text or JSON Lines, or name it .txt to have it read as it is");
-  }
-
-  TextDecoder decoder;
-  Outcome outcome;
-  while (std::feof(file.get()) == 0) {
-    const std::size_t count = std::fread(buffer.data(), 1, buffer.size(), file.get());
-    if (std::ferror(file.get()) != 0) return unreadable();
-    std::string piece;
-    try {
-      piece = decoder.push({buffer.data(), count});
-    } catch (const InputError& error) {
-      return refuse(error.what());
-    }
-    outcome.has_text |= !piece.empty();
+Outcome read_document(const fs::path& path, DocumentSink& sink) {
+  bool has_text = false;
+  const auto take = [&](std::string_view piece) {
+    has_text |= !piece.empty();
     sink.add(piece);
+  };
+  const std::string extension = jinja::ascii_lower(path.extension().native());
+  std::error_code ignored;
+  const std::string why =
+      (extension == ".csv" || extension == ".tsv") && fs::exists(path, ignored)
+          ? "it is a CSV table; export it as text or JSON Lines, or name it .txt to have it read as it is"
+          : try_decoding(path, take);
+  if (!why.empty()) {
+    sink.drop_document();
+    return {.fault = text(path.string(), ": ", why)};
   }
-  if (outcome.has_text) sink.end_document();
-  return outcome;
+  if (has_text) sink.end_document();
+  return {.has_text = has_text};
 }
 
 }  // namespace
@@ -113,6 +125,13 @@ std::string TextDecoder::push(std::string_view bytes) {
   std::string piece = encoding_ == Encoding::utf8 ? clean(bytes, first) : clean(from_utf16(bytes), first);
   offset_ += bytes.size() - pending_.size();
   return piece;
+}
+
+void TextDecoder::finish() const {
+  // A tool such as `split` cuts characters in two. Only whole ones elsewhere tell that from another encoding.
+  if (encoding_ != Encoding::utf8 || beyond_ascii_) return;
+  require<InputError>(!cut_at_start_ && pending_.empty(), "its ", cut_at_start_ ? "first" : "last",
+                      " character is cut in two, or is not UTF-8; ", from_latin1);
 }
 
 std::string TextDecoder::from_utf16(std::string_view bytes) {
@@ -141,10 +160,16 @@ std::string TextDecoder::from_utf16(std::string_view bytes) {
 std::string TextDecoder::clean(std::string_view utf8, bool first) {
   if (const std::size_t zero = utf8.find('\0'); zero != std::string_view::npos) {
     require<InputError>(!looks_like_utf16(utf8), "it looks like UTF-16 with no byte-order mark; save it as UTF-8");
-    fail<InputError>("it is binary, not text: byte ", offset_ + zero, " is zero");
+    fail<InputError>("it is binary, or UTF-16 with no byte-order mark: byte ", offset_ + zero, " is zero");
   }
-  if (first && utf8.starts_with("\xEF\xBB\xBF")) utf8.remove_prefix(3);
-  for (int i = 0; first && i < 3 && !utf8.empty() && (utf8[0] & 0xC0) == 0x80; ++i) utf8.remove_prefix(1);
+  if (first && utf8.starts_with("\xEF\xBB\xBF")) {
+    utf8.remove_prefix(3);
+    beyond_ascii_ = true;
+  }
+  for (int i = 0; first && i < 3 && !utf8.empty() && (utf8[0] & 0xC0) == 0x80; ++i) {
+    utf8.remove_prefix(1);
+    cut_at_start_ = true;
+  }
 
   std::string piece;
   piece.reserve(utf8.size());
@@ -154,11 +179,8 @@ std::string TextDecoder::clean(std::string_view utf8, bool first) {
       pending_ = utf8;
       break;
     }
-    if (c.status == Utf8Char::Status::invalid) {
-      fail<InputError>("line ", lines_ + 1,
-                       " is not UTF-8; if the file is Windows or Latin-1 text, convert it with "
-                       "`iconv -f WINDOWS-1252 -t UTF-8`");
-    }
+    if (c.status == Utf8Char::Status::invalid) fail<InputError>("line ", lines_ + 1, " is not UTF-8; ", from_latin1);
+    beyond_ascii_ |= c.bytes > 1;
     if (c.code != '\r' && c.code != '\n') {
       piece += utf8.substr(0, c.bytes);
     } else if (c.code == '\r' || !after_return_) {
@@ -171,10 +193,14 @@ std::string TextDecoder::clean(std::string_view utf8, bool first) {
   return piece;
 }
 
+void decode_file(const fs::path& path, const std::function<void(std::string_view)>& take) {
+  const std::string why = try_decoding(path, take);
+  require<InputError>(why.empty(), path.string(), ": ", why);
+}
+
 std::vector<std::string> read_in_pieces(const fs::path& path, DocumentSink& sink) {
-  std::string buffer(std::size_t{1} << 16, '\0');
   if (std::error_code ignored; !fs::is_directory(path, ignored)) {
-    const Outcome outcome = read_document(path, buffer, sink);
+    const Outcome outcome = read_document(path, sink);
     require<InputError>(outcome.fault.empty(), outcome.fault);
     require<InputError>(outcome.has_text, path.string(), ": the file is empty");
     return {};
@@ -185,7 +211,7 @@ std::vector<std::string> read_in_pieces(const fs::path& path, DocumentSink& sink
   std::vector<std::string> skipped;
   bool has_text = false;
   for (const fs::path& file : files) {
-    Outcome outcome = read_document(file, buffer, sink);
+    Outcome outcome = read_document(file, sink);
     has_text |= outcome.has_text;
     if (!outcome.fault.empty()) skipped.push_back(std::move(outcome.fault));
   }

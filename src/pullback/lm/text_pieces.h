@@ -2,6 +2,7 @@
 #pragma once
 
 #include <filesystem>
+#include <functional>
 #include <optional>
 #include <string>
 #include <vector>
@@ -13,6 +14,8 @@ class TextDecoder {
  public:
   /// The whole characters that `bytes` complete.
   std::string push(std::string_view bytes);
+  /// After the last piece. It throws if what was dropped as half a character may as well be Latin-1.
+  void finish() const;
 
  private:
   enum class Encoding : unsigned char { utf8, utf16_little, utf16_big };
@@ -23,8 +26,11 @@ class TextDecoder {
   std::optional<Encoding> encoding_;
   std::string pending_;                 // the start of a character
   std::size_t offset_ = 0, lines_ = 0;  // before that
-  bool after_return_ = false;
+  bool after_return_ = false, cut_at_start_ = false, beyond_ascii_ = false;
 };
+
+/// Gives `take` the text of one file, a piece at a time. Faults of the file name its path.
+void decode_file(const std::filesystem::path& path, const std::function<void(std::string_view)>& take);
 
 /// Takes the documents of a corpus in turn.
 class DocumentSink {

@@ -1,4 +1,5 @@
 #include <pullback/lm/jinja/json.h>
+#include <pullback/lm/jinja/strings.h>
 #include <pullback/lm/json_text.h>
 
 #include <cmath>
@@ -132,6 +133,15 @@ Value parse_json(std::string_view json) {
   Builder builder(json);
   nlohmann::json::sax_parse(json.data(), json.data() + json.size(), &builder);
   return builder.result;
+}
+
+Value in_any_case(const Value& object, std::string_view name) {
+  Value exact = object[name];
+  if (!exact.is_absent() || !object.is(Kind::object)) return exact;
+  for (const auto& [key, value] : object.as_object()) {
+    if (ascii_lower(key) == name && !value.is_absent()) return value;
+  }
+  return exact;
 }
 
 std::string dump_json(const Value& value, std::optional<std::size_t> indent) {

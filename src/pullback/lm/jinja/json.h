@@ -10,6 +10,9 @@ namespace pb::lm::jinja {
 /// Objects keep the order of their keys. Bad text is an `InputError`.
 Value parse_json(std::string_view json);
 
+/// As `object[name]` for a `name` in lower case, but a key in another case stands in for a missing or null one.
+Value in_any_case(const Value& object, std::string_view name);
+
 /// Python's `json.dumps` with `ensure_ascii=False`.
 std::string dump_json(const Value& value, std::optional<std::size_t> indent = {});
 
