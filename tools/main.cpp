@@ -1,5 +1,7 @@
+#include <fcntl.h>
 #include <pullback/check/bench.h>
 #include <pullback/lm/benchmarks.h>
+#include <unistd.h>
 
 #include <csignal>
 
@@ -21,11 +23,19 @@ void keep_freed_memory() {
 #endif
 }
 
+/// A file that took the number of a closed standard stream would receive all that the program prints.
+void fill_closed_streams() {
+  for (const int stream : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO}) {
+    if (fcntl(stream, F_GETFD) < 0) open("/dev/null", O_RDWR);
+  }
+}
+
 }  // namespace
 
 int main(int argc, char** argv) {
   using namespace pb::cli;
   std::signal(SIGXFSZ, SIG_IGN);  // a write past `ulimit -f` then fails with a message, as on a full disk
+  fill_closed_streams();
   keep_freed_memory();
   std::vector<pb::Benchmark> benchmarks = pb::runtime_benchmarks();
   for (const pb::Benchmark& benchmark : pb::lm::step_benchmarks()) benchmarks.push_back(benchmark);

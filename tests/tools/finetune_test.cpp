@@ -99,6 +99,7 @@ DEVICE_TEST_CASE("finetune resumes bit for bit") {
   const Words resume{"--resume", "--out", "parts"};
   desk.fails(Words{"train"} + resume, "one of pullback finetune");
   desk.fails(Words{"finetune", "--lora-rank", "3"} + resume, "--lora-rank was 16");
+  desk.fails(Words{"finetune", "--val", "0.5"} + resume, "--val was 0.25, and is now 0.5");
   desk.fails(Words{"finetune", "--model", tiny_qwen2() / "bnb-4bit"} + resume, "the weights differ");
   desk.fails(Words{"finetune", "--adapter", "whole"} + resume, "the weights differ");
   const FolderCopy moved, retuned, stretched;
@@ -110,8 +111,9 @@ DEVICE_TEST_CASE("finetune resumes bit for bit") {
   desk.fails(Words{"finetune", "--model", stretched.path} + resume, "config.json");
   write_file(desk.path / "other.jsonl", desk.chats);
   desk.fails(Words{"finetune", "--data", "other.jsonl"} + resume, "the examples differ");
-  const std::vector<json> rest =
-      json_lines(desk.run(Words{"finetune", "--recompute", "--model", moved.path} + resume).out);
+  const std::vector<json> rest = json_lines(
+      desk.run(Words{"finetune", "--recompute", "--model", moved.path, "--lora-targets", "down_proj, q_proj"} + resume)
+          .out);
   CHECK(rest.size() < whole.size());
   CHECK(rest.back().at("val_loss") == whole.back().at("val_loss"));
   CHECK(read_file(desk.path / "parts/adapter_model.safetensors") ==
@@ -242,6 +244,24 @@ TEST_CASE("finetune shows masks and counts, and refuses bad input with nothing w
   write_file(desk.path / "tokenizer.json", "mine");
   desk.fails(finetune() + Words{"--full", "--out", "."}, "already holds a tokenizer.json");
   CHECK(read_file(desk.path / "tokenizer.json") == "mine");
+}
+
+TEST_CASE("a whole model's small files are checked before it trains, and written as UTF-8") {
+  const ChatDesk desk;
+  const FolderCopy model;
+  const json config = read_json(model.path / "tokenizer_config.json");
+  std::string utf16 = "\xFF\xFE";
+  for (const char c : config.dump(-1, ' ', true)) utf16 += {c, '\0'};
+  write_file(model.path / "tokenizer_config.json", utf16);
+  const Words whole = finetune(model.path) + Words{"--full", "--steps", "1", "--out"};
+  desk.run(whole + Words{"whole"});
+  CHECK(read_json(desk.path / "whole/tokenizer_config.json") == config);
+  desk.succeed({program(), "merge", "--model", model.path, "--adapter", tiny_qwen2() / "adapter", "--out", "merged"});
+  CHECK(read_json(desk.path / "merged/tokenizer_config.json") == config);
+
+  std::filesystem::create_symlink("absent", model.path / "vocab.json");
+  desk.fails(whole + Words{"broken"}, "vocab.json: cannot read");
+  CHECK_FALSE(std::filesystem::exists(desk.path / "broken"));
 }
 
 TEST_CASE("a small file gets enough steps from the defaults") {

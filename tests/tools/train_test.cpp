@@ -253,6 +253,31 @@ TEST_CASE("a folder takes one run at a time, which resumes only as it began") {
   CHECK(again.finish(SIGINT).status == 130);
 }
 
+TEST_CASE("a run resumes whatever its data's path, or is refused at its start") {
+  const Desk desk;
+  const Words start{"train", "--steps", "2", "--batch", "1", "--seq-len", "16", "--max-tokens", "0", "--device", "cpu"};
+  const std::string latin1 = "caf\xE9";
+  fs::create_directories(desk.path / latin1 / "more");
+  fs::copy(desk.path / "text.txt", desk.path / latin1 / "more");
+  for (const std::string& out : {latin1, latin1 + "/more"}) {
+    desk.fails(start + Words{"--data", latin1, "--out", out}, "part of the text");
+  }
+  desk.run(start + Words{"--data", latin1, "--out", latin1 + "/run", "--layers", "attention,mla"});
+  desk.run({"train", "--resume", "--out", latin1 + "/run", "--max-tokens", "0", "--layers", "attention, mla"});
+}
+
+TEST_CASE("a run with no standard streams prints nothing into its log") {
+  const Desk desk;
+  desk.succeed({"sh",       "-c",      R"(exec "$0" "$@" <&- >&- 2>&-)",
+                program(),  "train",   "--data",
+                "text.txt", "--steps", "2",
+                "--batch",  "1",       "--seq-len",
+                "16",       "--val",   "0",
+                "--device", "cpu",     "--json",
+                "--out",    "run"});
+  CHECK(json_lines(read_file(desk.path / "run/log.jsonl")).size() == 2);
+}
+
 TEST_CASE("bad usage and bad files are named, and leave nothing behind") {
   const Desk desk;
   write_file(desk.path / "empty.txt", "");

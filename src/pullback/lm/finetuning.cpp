@@ -71,9 +71,12 @@ FinetuningRun::FinetuningRun(RunSettings settings, const RunOptions& options)
 FinetuningInputs FinetuningRun::read_inputs(bool resume) {
   FinetuningInputs inputs = FinetuningInputs::read(settings_);
   if (!resume && !inputs.lora) require_room_for_model(folder_, inputs.files.base.path());
+  if (!inputs.lora) detail::check_small_files(inputs.files.base, inputs.chat_template);
   keep_fingerprint(settings_.model_hash, inputs.model_fingerprint(),
                    "--model or --adapter: config.json or the weights differ from those");
-  keep_fingerprint(settings_.data_hash, inputs.training->fingerprint(), "--data: the examples differ from those");
+  keep_fingerprint(settings_.data_hash, inputs.training->fingerprint(),
+                   settings_.chat_template ? "--data or --chat-template: the examples differ from those"
+                                           : "--data: the examples differ from those");
   keep_fingerprint(settings_.val_hash, inputs.validation ? inputs.validation->fingerprint() : 0,
                    "--val: the held-out examples differ from those");
   return inputs;

@@ -13,23 +13,13 @@ namespace fs = std::filesystem;
 
 constexpr Index default_seq_len = 2048;
 
-std::set<std::string> split_names(std::string_view list) {
-  std::set<std::string> names;
-  for (std::size_t start = 0; start < list.size();) {
-    const std::size_t end = std::min(list.find_first_of(", ", start), list.size());
-    if (end > start) names.emplace(list.substr(start, end - start));
-    start = end + 1;
-  }
-  return names;
-}
-
 LoraConfig choose_lora(RunSettings& s, const ModelFiles& files) {
   LoraConfig config = files.adapter ? files.adapter->config() : LoraConfig{.targets = default_targets(files.base)};
   set_default(s.lora_rank, config.rank);
   set_default(s.lora_alpha, files.adapter ? config.alpha : 2 * static_cast<double>(*s.lora_rank));
   set_default(s.lora_dropout, config.dropout);
   set_default(s.lora_targets, comma_separated(config.targets));
-  const std::set<std::string> targets = split_names(*s.lora_targets);
+  const std::set<std::string> targets = s.lora_target_names();
   config.dropout = *s.lora_dropout;
   if (files.adapter) {
     const auto keep = [&](bool same, const char* name, const auto& value) {

@@ -1,5 +1,6 @@
 #include <pullback/io/safetensors_stream.h>
 #include <pullback/lm/folders.h>
+#include <pullback/lm/json_text.h>
 #include <pullback/lm/merge.h>
 #include <pullback/lm/model_files.h>
 #include <pullback/lm/prompt.h>
@@ -45,7 +46,11 @@ std::map<std::string, std::string> small_files(const ModelFolder& base, const st
   const fs::path& folder = base.path();
   std::map<std::string, std::string> all;
   for (const char* name : companions) {
-    if (is_there(folder / name)) all[name] = read_file(folder / name);
+    const fs::path file = folder / name;
+    if (!is_there(file)) continue;
+    // Other programs read only plain UTF-8.
+    const bool is_parsed = file.extension() == ".json" || file.extension() == ".jinja";
+    all[name] = is_parsed ? read_description(file) : std::string(MappedFile(file).bytes());
   }
   if (chat) {
     all["chat_template.jinja"] = *chat;
@@ -90,6 +95,10 @@ void save_model(const fs::path& out, const Decoder& decoder, const ModelFolder& 
   make_folder(out);
   write_model(out, base, small_files(base, chat_template, dtype), dtype,
               [&](const std::string& name) { return weights.at(name).detached().copy({base.dtype_in(dtype, name)}); });
+}
+
+void detail::check_small_files(const ModelFolder& base, const std::optional<std::string>& chat_template) {
+  small_files(base, chat_template, DType::fp32);
 }
 
 void merge(const ModelSource& source, const fs::path& out, DType dtype) {

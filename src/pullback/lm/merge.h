@@ -17,4 +17,9 @@ class ModelFolder;
 void save_model(const std::filesystem::path& out, const Decoder& decoder, const ModelFolder& base,
                 const std::optional<std::string>& chat_template = {});
 
+namespace detail {
+/// Throws what `save_model` would of the base's files beside the weights, so that a run can fail before it trains.
+void check_small_files(const ModelFolder& base, const std::optional<std::string>& chat_template);
+}  // namespace detail
+
 }  // namespace pb::lm

@@ -20,6 +20,16 @@ bool has_own_text(const RunFolder& folder, const RunOptions& options) {
   return options.resume && is_there(folder.default_text());
 }
 
+/// A corpus leaves out the folders of runs, and a run's own files are no data, so the text would differ on resuming.
+void require_apart(const fs::path& out, const fs::path& data) {
+  std::error_code ignored;
+  if (!fs::is_directory(out, ignored) || fs::is_empty(out, ignored) || !fs::is_directory(data, ignored)) return;
+  const fs::path below = fs::relative(out, data, ignored);
+  const bool is_read = below == "." || (!is_run_folder(out) && !below.native().starts_with('.'));
+  require<InputError>(below.empty() || !is_read, out.string(), ": the folder's files are part of the text in ",
+                      data.string(), "; choose another --out");
+}
+
 /// A resumed run takes its checkpoint's tokenizer, so the folder that it came from need not exist any more.
 std::shared_ptr<const Tokenizer> choose_tokenizer(RunSettings& s, const RunFolder& folder, bool resume) {
   std::shared_ptr<const Tokenizer> kept;
@@ -142,6 +152,7 @@ PretrainingRun::Data PretrainingRun::read_data(const RunOptions& options) {
   // Only rank 0 is sure to see the run's folder.
   const fs::path scratch = is_there(folder_.path()) ? folder_.path() : fs::temp_directory_path();
   const auto read = [&](std::string& path) {
+    require_apart(folder_.path(), path);
     TokenWriter writer(*data.tokenizer, scratch);
     std::ranges::move(read_in_pieces(path, writer), std::back_inserter(data.skipped));
     path = fs::absolute(path).string();  // for resuming from another folder

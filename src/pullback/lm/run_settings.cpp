@@ -1,6 +1,7 @@
 #include <pullback/io/file.h>
 #include <pullback/lm/json_text.h>
 #include <pullback/lm/run_settings.h>
+#include <pullback/lm/unicode.h>
 
 #include <charconv>
 #include <cmath>
@@ -13,6 +14,7 @@ using pb::to_string;  // so that `text` finds it for a `Quant`
 namespace {
 
 using Json = nlohmann::ordered_json;
+using Bytes = std::vector<unsigned char>;
 
 constexpr int settings_format = 1;
 
@@ -71,6 +73,17 @@ void for_each_setting(const F& f) {
   f("model-hash", &S::model_hash, false);
 }
 
+std::vector<std::string> split_names(const std::optional<std::string>& names) {
+  const std::string list = names.value_or("");
+  std::vector<std::string> all;
+  for (std::size_t start = 0; start < list.size();) {
+    const std::size_t end = std::min(list.find_first_of(", ", start), list.size());
+    if (end > start) all.push_back(list.substr(start, end - start));
+    start = end + 1;
+  }
+  return all;
+}
+
 template <class T>
 bool has_type(const Json& value) {
   if (std::is_same_v<T, bool>) return value.is_boolean();
@@ -96,15 +109,25 @@ std::optional<double> RunSettings::val_fraction() const {
   return share;
 }
 
+std::set<std::string> RunSettings::lora_target_names() const {
+  const std::vector<std::string> names = split_names(lora_targets);
+  return {names.begin(), names.end()};
+}
+
 void RunSettings::inherit(const RunSettings& saved) {
+  // The same list may be spelt another way.
+  if (split_names(layers) == split_names(saved.layers)) layers = saved.layers;
+  if (lora_target_names() == saved.lora_target_names()) lora_targets = saved.lora_targets;
   std::string differences;
+  const auto refuse = [&](const char* name, const auto& old, const auto& value) {
+    differences += text("\n  --", name, " was ", old ? text(*old) : "not given", ", and is now ", value);
+  };
+  if (val && val_fraction() != saved.val_fraction()) refuse("val", saved.val, *val);  // only a file may move
   for_each_setting([&](const char* name, auto member, bool kept) {
     auto& value = this->*member;
     const auto& old = saved.*member;
     if (!value) value = old;
-    if (kept && value != old) {
-      differences += text("\n  --", name, " was ", old ? text(*old) : "not given", ", and is now ", *value);
-    }
+    if (kept && value && value != old) refuse(name, old, *value);
   });
   require<InputError>(differences.empty(), "a run can only be resumed with the settings that it began with",
                       differences);
@@ -166,12 +189,15 @@ void RunSettings::save(const std::filesystem::path& file) const {
     if (const std::optional<T>& value = this->*member) {
       if constexpr (NamedEnum<T>) {
         json[name] = to_string(*value);
+      } else if constexpr (std::is_same_v<T, std::string>) {
+        // A path may be in another encoding, which JSON can hold only as a list of bytes.
+        json[name] = valid_utf8(*value) == *value ? Json(*value) : Json(Bytes(value->begin(), value->end()));
       } else {
         json[name] = *value;
       }
     }
   });
-  write_file(file, json.dump(2, ' ', false, Json::error_handler_t::replace) + '\n');
+  write_file(file, json.dump(2) + '\n');
 }
 
 RunSettings RunSettings::load(const std::filesystem::path& file) {
@@ -185,6 +211,13 @@ RunSettings RunSettings::load(const std::filesystem::path& file) {
                         ", and this version of pullback reads format ", settings_format);
     for_each_setting([&]<class T>(const char* name, std::optional<T> RunSettings::* member, bool /*kept*/) {
       if (!json.contains(name)) return;
+      if constexpr (std::is_same_v<T, std::string>) {
+        if (json[name].is_array() && std::ranges::all_of(json[name], &Json::is_number_unsigned)) {
+          const auto bytes = json[name].template get<Bytes>();
+          (settings.*member).emplace(bytes.begin(), bytes.end());
+          return;
+        }
+      }
       require<InputError>(has_type<T>(json[name]), name, " has the wrong type: ", json[name].dump());
       if constexpr (NamedEnum<T>) {
         settings.*member = parse_enum<T>(json[name].template get<std::string>(), name);

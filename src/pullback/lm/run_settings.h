@@ -6,6 +6,7 @@
 
 #include <filesystem>
 #include <optional>
+#include <set>
 
 namespace pb::lm {
 
@@ -39,6 +40,8 @@ struct RunSettings {
 
   /// `val`, if it is a number. One outside [0, 1) is an `InputError`.
   std::optional<double> val_fraction() const;
+  /// The names that `lora_targets` lists.
+  std::set<std::string> lora_target_names() const;
 
   /// Takes what is empty from `saved`. A setting that must be kept and differs is an `InputError` that names it.
   void inherit(const RunSettings& saved);
