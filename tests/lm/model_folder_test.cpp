@@ -454,6 +454,8 @@ TEST_CASE("a hub name is looked up in the cache, whose files are links") {
   const std::string previous = before ? before : "";
   setenv("HF_HUB_CACHE", cache.path.c_str(), 1);
   CHECK_ERROR(ModelFolder("some/tiny"), "hf download some/tiny");
+  write_file(snapshot / "tiny.gguf", "");
+  CHECK_ERROR(ModelFolder("some/tiny"), "tiny.gguf is a GGUF file");
   for (const auto& file : fs::directory_iterator(tiny_qwen2()))
     fs::create_symlink(file, snapshot / file.path().filename());
   CHECK(loss_from({"some/tiny"}) == loss_from({tiny_qwen2()}));

@@ -1,5 +1,6 @@
 #include <pullback/io/file.h>
 #include <pullback/lm/folders.h>
+#include <pullback/lm/other_weights.h>
 
 #include <algorithm>
 #include <cstdlib>
@@ -32,14 +33,6 @@ fs::path hub_cache() {
   return home + "/.cache/huggingface/hub";
 }
 
-bool holds_weights(const fs::path& folder) {
-  std::error_code error;
-  for (fs::directory_iterator entry(folder, error), end; !error && entry != end; entry.increment(error)) {
-    if (entry->path().extension() == ".safetensors" || entry->path().extension() == ".bin") return true;
-  }
-  return false;
-}
-
 }  // namespace
 
 bool is_there(const fs::path& path) {
@@ -62,8 +55,9 @@ fs::path find_folder(const fs::path& name) {
   const fs::path cache = hub_cache(), entry = cache / text("models--", owner, "--", repository);
   std::string revision = is_there(entry / "refs/main") ? read_file(entry / "refs/main") : "";
   revision.erase(revision.find_last_not_of(" \r\n") + 1);
+  // Weights in any format count, since the reader of the folder names those that it cannot use.
   fs::path snapshot = entry / "snapshots" / revision;
-  require<InputError>(is_hub_word(revision) && holds_weights(snapshot), name.string(),
+  require<InputError>(is_hub_word(revision) && !other_weights(snapshot).empty(), name.string(),
                       ": there is no such folder, and no such model in the Hugging Face cache (", cache.string(),
                       ")\n  if it is on the hub, download it with: hf download ", name.string());
   return snapshot;
