@@ -1,4 +1,4 @@
-// Folders that bitsandbytes has quantised.
+// Folders that bitsandbytes has quantised. Internal.
 #pragma once
 
 #include <pullback/lm/json_fields.h>

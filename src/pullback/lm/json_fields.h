@@ -1,4 +1,4 @@
-// Reading and editing the JSON files that describe models.
+// Reading and editing the JSON files that describe models. Internal.
 #pragma once
 
 #include <pullback/core/dtype.h>

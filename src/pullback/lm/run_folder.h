@@ -1,4 +1,4 @@
-// The folder of a training run.
+// The folder of a training run. Internal.
 #pragma once
 
 #include <pullback/nn/communicator.h>

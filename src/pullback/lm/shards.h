@@ -1,4 +1,4 @@
-// A model's tensors, in one safetensors file or several.
+// A model's tensors, in one safetensors file or several. Internal.
 #pragma once
 
 #include <pullback/io/safetensors.h>

@@ -1,4 +1,4 @@
-// The values of JSON and of templates, which behave as Python's do.
+// The values of JSON and of templates, which behave as Python's do. Internal.
 #pragma once
 
 #include <pullback/core/error.h>
