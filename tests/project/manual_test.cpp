@@ -23,7 +23,7 @@ supply arguments. `./run ops NAME` adds an op's samples and benchmarks.
 | --- | --- |
 | `x[B, D]`, `x[*N, D]`, `x[]` | a tensor's [axes](writing-an-op.md#fields); `*N` is any number of them, and `[]` is rank 0 |
 | `bias?`, `parts...` | an optional tensor; a list of tensors |
-| `; eps=1e-06` | the attributes, with their defaults |
+| `; eps=1e-06` | the attributes, with their defaults; a size that shows -1 must be given |
 | `a?, b?; number` | two operands that broadcast, of which `number` can replace either |
 | `key[2]` | the int64 key of a draw of random numbers |
 | a name that ends in `_` | the op works [in place](architecture.md#writing-in-place) |

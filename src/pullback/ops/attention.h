@@ -8,6 +8,9 @@ namespace ops {
 
 /// o = softmax(scale q k^T) v, over the keys that each query sees (Vaswani et al., "Attention is all you need").
 /// Query head h uses key and value head h / (Hq / Hkv). A query that sees nothing gives zeros.
+/// Query i sits at p = i + Tk - Tq, level with the keys at their end. If `causal`, it sees key j only if j <= p; with
+/// a `window` above 0, only if |p - j| < window. `cu_seqlens` packs sequences, for B = 1 and Tq = Tk: it starts at 0,
+/// tokens cu_seqlens[n] to cu_seqlens[n + 1] - 1 see only each other, and those after the last sequence are padding.
 struct Attention {
   In<"B Tq Hq Dqk", saved, strided> q;
   In<"B Tk Hkv Dqk", saved, strided> k;

@@ -6,7 +6,8 @@
 namespace pb {
 namespace ops {
 
-/// y = x in `dtype`, by the rule of `convert`. The VJP passes the cotangent straight through the rounding.
+/// y = x in `dtype`. Conversions to integers truncate and saturate, and NaN becomes 0. The VJP passes the cotangent
+/// straight through the rounding.
 struct Cast {
   In<"*S", any_dtype, strided> x;
   DType dtype = DType::fp32;

@@ -9,6 +9,7 @@ namespace ops {
 /// A linear attention whose K x V state decays by channel and is corrected by the delta rule (Kimi Team, "Kimi
 /// Linear"). For each sequence and value head, which reads head h / (HV / H) of q and k:
 ///   S = diag(exp g_t) S;   S += beta_t k_t (v_t - S^T k_t)^T;   o_t = scale S^T q_t
+/// `chunk_size` (16, 32 or 64) is a hint for tiling, which a kernel may ignore.
 struct Kda {
   In<"B T H K", saved, strided> q;
   In<"B T H K", saved, strided> k;

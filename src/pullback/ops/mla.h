@@ -7,7 +7,7 @@
 namespace pb {
 namespace ops {
 
-/// Turns the last R = 2 Pairs channels as `Rotary` does. It reads pair i from channels (2i, 2i + 1) of those, and
+/// Turns the last R = 2 Pairs channels as `rope` does. It reads pair i from channels (2i, 2i + 1) of those, and
 /// writes it to (i, i + R/2).
 template <bool InPlace>
 struct MlaQRotary {

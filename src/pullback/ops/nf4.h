@@ -57,7 +57,7 @@ struct Nf4Dequantize {
   static void samples(Samples& s);
 };
 
-/// `LoraLinear` with a weight [out_features, K] in NF4. Each pass decodes it into a workspace, which no tape keeps.
+/// `lora_linear` with a weight [out_features, K] in NF4. Each pass decodes it into a workspace, which no tape keeps.
 struct Nf4Linear {
   In<"*M K", own_grad, saved_for<"lora_a">> x;
   In<"P", DType::uint8, saved_for<"x">> packed;

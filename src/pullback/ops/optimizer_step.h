@@ -42,7 +42,7 @@ struct AdamWStep {
   static void samples(Samples& s);
 };
 
-/// One step of SGD. `masters`, `clip_norm` and `norm` act as in `AdamWStep`. With no `velocities`, u = g.
+/// One step of SGD. `masters`, `clip_norm` and `norm` act as in `adamw`. With no `velocities`, u = g.
 ///   g = gradient min(1, clip_norm / norm) + weight_decay w     u = momentum u + g     w = w - lr u
 struct SgdStep {
   InList<"...", mutated> weights;

@@ -58,7 +58,7 @@ struct Unfold {
   static void samples(Samples& s);
 };
 
-/// The adjoint of `Unfold`: each pixel of images of `size` is the sum, in a fixed order, of the taps that cover it.
+/// The adjoint of `unfold`: each pixel of images of `size` is the sum, in a fixed order, of the taps that cover it.
 struct Fold {
   In<"P N L"> columns;
   Shape size, kernel, stride = {1}, padding = {0}, dilation = {1};
