@@ -78,7 +78,7 @@ struct Finetune : RunCommand {
         option("--lora-alpha", s.lora_alpha, "The adapter's scale times its rank (default: twice the rank)"),
         option("--lora-dropout", s.lora_dropout, "Of the adapter's inputs (default: 0)"),
         option("--lora-targets", s.lora_targets,
-               "Projections to adapt, such as q_proj,v_proj (default: all but gates, compressors and inner rates)"),
+               "Projections to adapt, such as q_proj,v_proj (default: all but a mixer's gates, compressors and rates)"),
         option("--epochs", s.epochs, "Passes over the data (default: 3)"),
         option("--steps", s.steps, "Updates to make, in place of --epochs"),
         option("--batch", s.batch, "Examples in a micro-batch (default: 8, or fewer for a small file)"),

@@ -82,7 +82,7 @@ class Table(unittest.TestCase):
         self.assertIn("no luck", cells([failure(1)])[-1])
         self.assertEqual(cells([])[-1], "Not measured.")
         self.assertIn("no public peer", cells([], "hybrid_500m")[-1])
-        self.assertIn("faster peer was not rerun", cells([], "ttt_lm")[-1])
+        self.assertIn("faster peer was not timed", cells([], "ttt_lm")[-1])
 
     def test_a_message_stays_text(self):
         shown = cells([failure(1, f"a | b\n*c* {table.END}")])

@@ -69,7 +69,7 @@ PEFT = Peer(
     "qlora.finetuning",
     ("torch", "triton", "transformers", "peft"),
     note="pullback's base is NF4. The peer's is bf16, which is faster than bitsandbytes' NF4 and takes more memory. "
-    "Unsloth was not rerun.",
+    "Unsloth was not timed.",
 )
 
 QWEN2_1_5B = {"width": 1536, "heads": 12, "kv_heads": 2, "ffn": 8960}

@@ -52,7 +52,7 @@ def svg(rows: list[Row]) -> str:
         axes.set_title(f"The peer's time over pullback's: {', '.join(cards)}")
         legend = "Right of the line, pullback is faster."
         if any(" *" in peer for peer in peers):
-            legend += "   * A faster peer exists, and was not rerun."
+            legend += "   * A faster peer exists, and was not timed."
         axes.set_xlabel(legend)
         text = io.StringIO()
         figure.savefig(text, format="svg", metadata={"Date": None, "Creator": None})

@@ -53,7 +53,7 @@ def remarks(case: Case, rows: list[Row]) -> str:
     if not case.peer:
         said.append("There is no public peer.")
     elif case.peer.faster:
-        said.append(f"A faster peer was not rerun: {case.peer.faster}.")
+        said.append(f"A faster peer was not timed: {case.peer.faster}.")
     return " ".join(said)
 
 
