@@ -6,6 +6,7 @@
 #include <pullback/lm/unicode.h>
 
 #include <nlohmann/json.hpp>
+#include <random>
 
 #include "testing.h"
 
@@ -241,6 +242,39 @@ TEST_CASE("merges go by rank, then from the left, in linear work") {
   CHECK(tokens == Tokens{30});
   CHECK(work >= (1 << 20) - 1);
   CHECK(work < 3 << 20);
+}
+
+TEST_CASE("short and long pieces merge as the definition says, whatever the order of the ranks") {
+  for (unsigned seed = 0; seed < 300; ++seed) {
+    std::mt19937 random(seed);
+    std::vector<std::array<Token, 3>> rules;
+    for (Token merged = 2; merged < 30; ++merged) {
+      const auto earlier = [&] { return static_cast<Token>(random() % std::min(merged, 8)); };
+      const Token left = earlier(), right = earlier();
+      const auto is_known = [&](const auto& rule) { return rule[0] == left && rule[1] == right; };
+      if (std::ranges::none_of(rules, is_known)) rules.push_back({left, right, merged});
+    }
+    std::ranges::shuffle(rules, random);  // so that a merge may lead to one of a better rank
+    Merges merges;
+    for (const auto& [left, right, merged] : rules) merges.add(left, right, merged);
+
+    for (const std::size_t length : {rules.size(), std::size_t{100}}) {
+      Tokens tokens(length);
+      for (Token& token : tokens) token = static_cast<Token>(random() % 2);
+      Tokens expected = tokens;
+      for (std::size_t rank = 0; rank < rules.size();) {
+        const auto pair = std::ranges::search(expected, std::span(rules[rank]).first(2));
+        if (pair.empty()) {
+          ++rank;
+          continue;
+        }
+        pair.front() = rules[std::exchange(rank, 0)][2];
+        expected.erase(pair.begin() + 1);
+      }
+      merges.apply(tokens);
+      CHECK_MESSAGE(tokens == expected, "seed ", seed, ", length ", length);
+    }
+  }
 }
 
 TEST_CASE("a megabyte in one piece meets no limit") {

@@ -1,11 +1,16 @@
 #include <pullback/lm/merges.h>
 
+#include <algorithm>
 #include <queue>
 
 namespace pb::lm {
 
 // The tokens form a linked list, and a merge empties the right one's place. Candidates that a merge has spoilt stay
 // in the heap, and are recognised when they come out.
+//
+// The heap of a long piece would outgrow the cache. So there the ranks are swept in turn, from left to right, and a
+// place waits in its rank's list until then. The order is the same, since all that one merge leads to starts at or
+// before its place.
 Index Merges::apply(std::vector<Token>& tokens) const {
   const Index count = std::ssize(tokens);
   if (count < 2) return 0;
@@ -23,30 +28,51 @@ Index Merges::apply(std::vector<Token>& tokens) const {
   };
   std::vector<Links> links(count);
   std::priority_queue<Candidate> heap;
+  const bool sweeps = count > added_;  // which pays for a list for each rank
+  std::vector<std::vector<Index>> waiting(sweeps ? added_ : 0);
+  std::int32_t reached = sweeps ? -1 : added_;
+  Index candidates = 0;
+
+  const auto find = [&](Index at) {
+    return at < 0 || links[at].after == count ? table_.end() : table_.find(key(tokens[at], tokens[links[at].after]));
+  };
   const auto offer = [&](Index at) {
-    if (at < 0 || links[at].after == count) return;
-    const Token left = tokens[at], right = tokens[links[at].after];
-    if (const auto found = table_.find(key(left, right)); found != table_.end()) {
-      heap.push({found->second, at, left, right});
+    const auto found = find(at);
+    if (found == table_.end()) return;
+    ++candidates;
+    if (found->second.rank > reached) return waiting[found->second.rank].push_back(at);
+    heap.push({found->second, at, tokens[at], tokens[links[at].after]});
+  };
+  const auto drain = [&] {
+    while (!heap.empty()) {
+      const auto [merge, at, left, right] = heap.top();
+      heap.pop();
+      const Index next = links[at].after;
+      if (tokens[at] != left || next == count || tokens[next] != right) continue;
+      tokens[at] = merge.merged;
+      tokens[next] = gone;
+      links[at].after = links[next].after;
+      if (links[at].after < count) links[links[at].after].before = at;
+      offer(links[at].before);
+      offer(at);
     }
   };
+
   for (Index at = 0; at < count; ++at) {
     links[at] = {at - 1, at + 1};
     offer(at);
   }
-
-  Index candidates = 0;
-  for (; !heap.empty(); ++candidates) {
-    const auto [merge, at, left, right] = heap.top();
-    heap.pop();
-    const Index next = links[at].after;
-    if (tokens[at] != left || next == count || tokens[next] != right) continue;
-    tokens[at] = merge.merged;
-    tokens[next] = gone;
-    links[at].after = links[next].after;
-    if (links[at].after < count) links[links[at].after].before = at;
-    offer(links[at].before);
-    offer(at);
+  drain();
+  for (std::vector<Index>& list : waiting) {
+    ++reached;
+    std::vector<Index> places = std::move(list);
+    std::ranges::stable_sort(places);  // a merge sort suits them, since they are a few sorted runs
+    for (const Index at : places) {
+      const auto found = find(at);
+      if (found == table_.end() || found->second.rank != reached) continue;
+      heap.push({found->second, at, tokens[at], tokens[links[at].after]});
+      drain();
+    }
   }
   std::erase(tokens, gone);
   return candidates;

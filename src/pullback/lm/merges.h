@@ -13,7 +13,7 @@ class Merges {
   void add(Token left, Token right, Token merged) { table_[key(left, right)] = {added_++, merged}; }
 
   /// Merges the best-ranked pair of neighbours, leftmost first, until none is left. Returns how many candidates
-  /// passed through its heap, which is under three for each token.
+  /// it weighed, which is under three for each token.
   Index apply(std::vector<Token>& tokens) const;
 
  private:
