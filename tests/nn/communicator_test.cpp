@@ -115,8 +115,8 @@ void in_job(int count, const char* name, const std::function<void(const Communic
     body(world);
     return world.leave();
   }
-  const Words command{"env", "PULLBACK_TEST_RANK=1", std::filesystem::read_symlink("/proc/self/exe"),
-                      text("-tc=", name)};
+  // The link, unlike the path that it holds, still leads to this program once a build has replaced the file.
+  const Words command{"env", "PULLBACK_TEST_RANK=1", text("/proc/", getpid(), "/exe"), text("-tc=", name)};
   const Result result = Process(".", Process::Command{mpirun() + ranks(count, command)}).finish();
   CHECK_MESSAGE(result.status == 0, result.out, result.errors);
   CHECK_MESSAGE(result.out.find(" 1 passed") != std::string::npos, result.out);
