@@ -1,4 +1,6 @@
 #include <pullback/io/file.h>
+#include <pullback/lm/record_dataset.h>
+#include <pullback/lm/settled_tokens.h>
 #include <pullback/lm/text_files.h>
 #include <pullback/lm/token_file.h>
 
@@ -22,6 +24,11 @@ std::string awkward_text(std::size_t bytes, unsigned seed) {
   return all;
 }
 
+std::string without_spaces(std::string all) {
+  std::erase_if(all, [](char c) { return c == ' ' || c == '\n' || c == '\t'; });
+  return all;
+}
+
 std::string repeated(std::string_view unit, std::size_t bytes) {
   std::string all;
   while (all.size() < bytes) all += unit;
@@ -39,6 +46,23 @@ MappedTokens in_pieces(const std::vector<std::string>& documents, const Tokenize
   }
   CHECK(std::filesystem::is_empty(folder.path));
   return writer.finish();
+}
+
+std::vector<std::shared_ptr<const Tokenizer>> varied_tokenizers() {
+  std::vector<std::shared_ptr<const Tokenizer>> tokenizers{std::make_shared<ByteTokenizer>()};
+  for (const char* change : {"{}", R"({"pre_tokenizer": {"type": "ByteLevel"}})",
+                             R"({"pre_tokenizer": {"type": "ByteLevel", "use_regex": false}})",
+                             R"({"pre_tokenizer": {"pretokenizers": [
+           {"type": "Split", "behavior": "Isolated", "pattern": {"Regex": ".{1,7}"}},
+           {"type": "ByteLevel", "use_regex": false}]}})",
+                             R"({"post_processor": {"type": "TemplateProcessing",
+           "special_tokens": {"s": {"ids": [310]}, "e": {"ids": [311, 312]}},
+           "single": [{"SpecialToken": {"id": "s"}}, {"Sequence": {"id": "A"}}, {"SpecialToken": {"id": "e"}}]}})"}) {
+    const testing::FolderCopy folder;
+    folder.patch("tokenizer.json", change);
+    tokenizers.push_back(load_tokenizer(folder.path));
+  }
+  return tokenizers;
 }
 
 /// Counts the work that another tokenizer is given.
@@ -78,20 +102,9 @@ TEST_CASE("text decodes the same wherever it is cut") {
 
 TEST_CASE("a corpus has the same tokens in pieces as it has whole") {
   const std::vector<std::string> documents{awkward_text(200'000, 1), "short", read_text("LICENSE"),
+                                           without_spaces(awkward_text(60'000, 3)),
                                            repeated("the", 30'000) + repeated(" ", 30'000) + repeated("語.\n", 30'000)};
-  std::vector<std::shared_ptr<const Tokenizer>> tokenizers{std::make_shared<ByteTokenizer>()};
-  for (const char* change : {"{}", R"({"pre_tokenizer": {"type": "ByteLevel"}})",
-                             R"({"pre_tokenizer": {"type": "ByteLevel", "use_regex": false}})",
-                             R"({"pre_tokenizer": {"pretokenizers": [
-           {"type": "Split", "behavior": "Isolated", "pattern": {"Regex": ".{1,7}"}},
-           {"type": "ByteLevel", "use_regex": false}]}})",
-                             R"({"post_processor": {"type": "TemplateProcessing",
-           "special_tokens": {"s": {"ids": [310]}, "e": {"ids": [311, 312]}},
-           "single": [{"SpecialToken": {"id": "s"}}, {"Sequence": {"id": "A"}}, {"SpecialToken": {"id": "e"}}]}})"}) {
-    const testing::FolderCopy folder;
-    folder.patch("tokenizer.json", change);
-    tokenizers.push_back(load_tokenizer(folder.path));
-  }
+  const auto tokenizers = varied_tokenizers();
   for (std::size_t i = 0; i < tokenizers.size(); ++i) {
     INFO("tokenizer ", i);
     CHECK(std::ranges::equal(in_pieces(documents, *tokenizers[i]).tokens, tokenize(documents, *tokenizers[i])));
@@ -101,11 +114,44 @@ TEST_CASE("a corpus has the same tokens in pieces as it has whole") {
 TEST_CASE("the work of tokenising is linear in the text, and its pieces do not grow") {
   for (const std::size_t bytes : {50'000, 500'000}) {
     const Counting words, one_word;
-    in_pieces({awkward_text(bytes, 2)}, words);
+    in_pieces({awkward_text(bytes / 2, 2), repeated(R"({"key":123},)", bytes / 2)}, words);
     CHECK(words.total < 3 * bytes);
     CHECK(words.longest < 10'000);
     in_pieces({repeated("a", bytes)}, one_word);
-    CHECK(one_word.total < 4 * bytes);
+    CHECK(one_word.total < bytes + 100);
+  }
+}
+
+TEST_CASE("each rendering of a growing chat has the tokens that it has alone") {
+  const std::string first = awkward_text(30'000, 4), rewritten = first.substr(0, first.find(' ', 9'000)) + first;
+  for (const auto& tokenizer : varied_tokenizers()) {
+    GrowingChat growing(*tokenizer);
+    for (const std::string_view all : {std::string_view(first), std::string_view(rewritten)}) {
+      for (std::size_t end = all.find('t', all.size() - first.size()); end != all.npos;
+           end = all.find('t', end + 2'500)) {
+        const std::string_view start = all.substr(0, end);
+        CHECK_MESSAGE(growing.encode(start) == tokenizer->encode(start, TextKind::chat), end, " bytes");
+      }
+    }
+  }
+}
+
+TEST_CASE("the work of tokenising a chat is linear in its turns") {
+  const std::string answer = repeated("Yes, it is. ", 2'000);
+  for (const std::size_t turns : {6, 60}) {
+    Chat chat;
+    for (std::size_t turn = 0; turn < turns; ++turn) {
+      chat.add("user", text(turn, '?'));
+      chat.add("assistant", answer);
+    }
+    const Counting tokenizer;
+    const Example example = chat_examples(chat, ChatTemplate::for_bytes(), tokenizer).at(0);
+    CHECK(tokenizer.total < turns * 2 * least_to_settle);
+    std::string expected;
+    for (std::size_t turn = 0; turn < turns; ++turn) {
+      expected += text("<|im_start|>user\n", turn, "?<|im_end|>\n<|im_start|>assistant\n[[", answer, "<|im_end|>]]\n");
+    }
+    CHECK(show_mask(example, tokenizer) == expected);
   }
 }
 

@@ -1,5 +1,6 @@
 #include <pullback/lm/jinja/strings.h>
 #include <pullback/lm/record_dataset.h>
+#include <pullback/lm/settled_tokens.h>
 #include <pullback/lm/unicode.h>
 
 #include <algorithm>
@@ -40,10 +41,11 @@ std::vector<Example> chat_examples(const Chat& chat, const ChatTemplate& chat_te
   const std::string whole_text = chat_template.render(chat.first(turns.back() + 1), false);
   Example whole = untrained(encode(whole_text));
   std::vector<Example> examples;
+  GrowingChat growing(tokenizer);
   for (const std::size_t turn : turns) {
     try {
       const std::string prompt = chat_template.render(chat.first(turn), true);
-      const std::vector<Token> prompt_ids = encode(prompt);
+      const std::vector<Token> prompt_ids = growing.encode(prompt);
       if (max_tokens && std::cmp_greater_equal(common_prefix(whole.ids, prompt_ids), *max_tokens)) break;
       const std::string full = turn == turns.back() ? whole_text : chat_template.render(chat.first(turn + 1), false);
       if (const std::size_t same = common_prefix(prompt, full); same < prompt.size()) {
@@ -53,7 +55,7 @@ std::vector<Example> chat_examples(const Chat& chat, const ChatTemplate& chat_te
             jinja::excerpt(full.substr(same)));
       }
       Example& example = whole_text.starts_with(full) ? whole : examples.emplace_back(untrained(encode(full)));
-      train_after(example, prompt_ids, encode(jinja::strip_right(full)).size());
+      train_after(example, prompt_ids, growing.encode(jinja::strip_right(full)).size());
     } catch (InputError& error) {
       error.wrap(turn > 0 ? text("message ", turn + 1, ": ")
                           : "message 1 is the assistant's, with nothing before it: ");

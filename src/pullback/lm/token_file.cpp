@@ -1,5 +1,6 @@
 #include <fcntl.h>
 #include <pullback/core/error.h>
+#include <pullback/lm/settled_tokens.h>
 #include <pullback/lm/token_file.h>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -12,10 +13,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-/// A cut is tested on at least this many bytes after it.
-constexpr std::size_t lookahead = 2048;
-constexpr int most_cuts_tried = 16;
-
 int open_nameless(const fs::path& folder) {
   if (const int file = open(folder.c_str(), O_TMPFILE | O_RDWR | O_CLOEXEC, 0600); file >= 0) return file;
   std::string name = folder / ".pullback-XXXXXX.tmp";  // for file systems such as NFS
@@ -24,12 +21,10 @@ int open_nameless(const fs::path& folder) {
   return file;
 }
 
-bool is_space(char c) { return c == ' ' || c == '\n' || c == '\t'; }
-
 }  // namespace
 
 TokenWriter::TokenWriter(const Tokenizer& tokenizer, fs::path folder, std::size_t piece)
-    : tokenizer_(tokenizer), folder_(std::move(folder)), piece_(std::max(piece, 4 * lookahead)), due_(piece_) {
+    : tokenizer_(tokenizer), folder_(std::move(folder)), piece_(std::max(piece, least_to_settle)), due_(piece_) {
   constexpr std::string_view sample = "a 1.\né";
   const std::vector<Token> framed = tokenizer.encode(sample);
   const auto bare = std::ranges::search(framed, tokenizer.encode(sample, TextKind::part));
@@ -61,25 +56,12 @@ void TokenWriter::add(std::string_view text) {
   due_ = std::max(piece_, 2 * waiting_.size());  // doubling keeps the work linear in text that cannot be cut
 }
 
-// The last tokens of the waiting text may change with what follows, so its tail is kept. The tail starts at the edge of
-// a word, and only where encoding it alone gives the tokens that it has after the text before it.
 void TokenWriter::encode_most() {
-  const std::vector<Token> all = tokenizer_.encode(waiting_, TextKind::part);
-  if (dynamic_cast<const ByteTokenizer*>(&tokenizer_) != nullptr) {
-    write_text(all);
-    waiting_.clear();
-    return;
-  }
-  int tried = 0;
-  for (std::size_t cut = waiting_.size() - lookahead; cut > 0 && tried < most_cuts_tried; --cut) {
-    if (is_space(waiting_[cut - 1]) == is_space(waiting_[cut])) continue;
-    ++tried;
-    const std::vector<Token> tail = tokenizer_.encode(std::string_view(waiting_).substr(cut), TextKind::part);
-    if (tail.size() > all.size() || !std::equal(tail.rbegin(), tail.rend(), all.rbegin())) continue;
-    write_text(std::span(all).first(all.size() - tail.size()));
-    waiting_.erase(0, cut);
-    return;
-  }
+  const bool is_bytes = dynamic_cast<const ByteTokenizer*>(&tokenizer_) != nullptr;  // which may be cut anywhere
+  const auto [bytes, tokens] = is_bytes ? Settled{waiting_.size(), tokenizer_.encode(waiting_, TextKind::part)}
+                                        : settle(tokenizer_, waiting_, TextKind::part);
+  if (!tokens.empty()) write_text(tokens);
+  waiting_.erase(0, bytes);
 }
 
 void TokenWriter::end_document() {
