@@ -123,15 +123,13 @@ TEST_CASE("the work of tokenising is linear in the text, and its pieces do not g
 }
 
 TEST_CASE("each rendering of a growing chat has the tokens that it has alone") {
-  const std::string first = awkward_text(30'000, 4), rewritten = first.substr(0, first.find(' ', 9'000)) + first;
   for (const auto& tokenizer : varied_tokenizers()) {
     GrowingChat growing(*tokenizer);
-    for (const std::string_view all : {std::string_view(first), std::string_view(rewritten)}) {
-      for (std::size_t end = all.find('t', all.size() - first.size()); end != all.npos;
-           end = all.find('t', end + 2'500)) {
-        const std::string_view start = all.substr(0, end);
-        CHECK_MESSAGE(growing.encode(start) == tokenizer->encode(start, TextKind::chat), end, " bytes");
-      }
+    std::string rendering;
+    for (unsigned turn = 0; turn < 12; ++turn) {
+      rendering += awkward_text(2'500, turn);
+      if (turn == 8) rendering.insert(rendering.find(' ', 1'000), "rewritten");
+      CHECK_MESSAGE(growing.encode(rendering) == tokenizer->encode(rendering, TextKind::chat), "turn ", turn);
     }
   }
 }

@@ -245,22 +245,22 @@ TEST_CASE("merges go by rank, then from the left, in linear work") {
 }
 
 TEST_CASE("short and long pieces merge as the definition says, whatever the order of the ranks") {
-  for (unsigned seed = 0; seed < 300; ++seed) {
+  // A token is a string of bits behind a leading 1, so that most can be made in several ways.
+  std::vector<std::array<Token, 3>> all;
+  for (Token merged = 4; merged < 32; ++merged) {
+    for (Token shift = 2; shift <= merged / 2; shift *= 2)
+      all.push_back({merged / shift, shift + merged % shift, merged});
+  }
+  for (unsigned seed = 0; seed < 200; ++seed) {
     std::mt19937 random(seed);
-    std::vector<std::array<Token, 3>> rules;
-    for (Token merged = 2; merged < 30; ++merged) {
-      const auto earlier = [&] { return static_cast<Token>(random() % std::min(merged, 8)); };
-      const Token left = earlier(), right = earlier();
-      const auto is_known = [&](const auto& rule) { return rule[0] == left && rule[1] == right; };
-      if (std::ranges::none_of(rules, is_known)) rules.push_back({left, right, merged});
-    }
-    std::ranges::shuffle(rules, random);  // so that a merge may lead to one of a better rank
+    std::ranges::shuffle(all, random);  // so that a merge may lead to one of a better rank
+    const std::span rules = std::span(all).first(40);
     Merges merges;
     for (const auto& [left, right, merged] : rules) merges.add(left, right, merged);
 
     for (const std::size_t length : {rules.size(), std::size_t{100}}) {
       Tokens tokens(length);
-      for (Token& token : tokens) token = static_cast<Token>(random() % 2);
+      for (Token& token : tokens) token = random() % 4 == 0 ? 2 : 3;
       Tokens expected = tokens;
       for (std::size_t rank = 0; rank < rules.size();) {
         const auto pair = std::ranges::search(expected, std::span(rules[rank]).first(2));

@@ -1,7 +1,7 @@
 #include <pullback/lm/merges.h>
 
-#include <algorithm>
 #include <queue>
+#include <utility>
 
 namespace pb::lm {
 
@@ -10,7 +10,7 @@ namespace pb::lm {
 //
 // The heap of a long piece would outgrow the cache. So there the ranks are swept in turn, from left to right, and a
 // place waits in its rank's list until then. The order is the same, since all that one merge leads to starts at or
-// before its place.
+// before its place. The lists need no sorting: a token is always made by the same merges, so one sweep fills each list.
 Index Merges::apply(std::vector<Token>& tokens) const {
   const Index count = std::ssize(tokens);
   if (count < 2) return 0;
@@ -65,9 +65,7 @@ Index Merges::apply(std::vector<Token>& tokens) const {
   drain();
   for (std::vector<Index>& list : waiting) {
     ++reached;
-    std::vector<Index> places = std::move(list);
-    std::ranges::stable_sort(places);  // a merge sort suits them, since they are a few sorted runs
-    for (const Index at : places) {
+    for (const Index at : std::exchange(list, {})) {
       const auto found = find(at);
       if (found == table_.end() || found->second.rank != reached) continue;
       heap.push({found->second, at, tokens[at], tokens[links[at].after]});

@@ -9,7 +9,8 @@ namespace pb::lm {
 
 class Merges {
  public:
-  /// Ranks the pair after all that were added before it.
+  /// Ranks the pair after all that were added before it. `merged` is spelt as the two together, and has no other
+  /// spelling.
   void add(Token left, Token right, Token merged) { table_[key(left, right)] = {added_++, merged}; }
 
   /// Merges the best-ranked pair of neighbours, leftmost first, until none is left. Returns how many candidates
