@@ -175,12 +175,42 @@ TEST_CASE("a disk that is full or unwritable ends a run with a message, and keep
   }
   CHECK(names_in(folder) == names);
   CHECK((read_file(folder / "checkpoint.safetensors") == saved));
+}
 
-  Process last(desk.path, alone(resume + Words{"--json"}));
-  last.wait_for_output("\"step\":");
-  fs::rename(folder, desk.path / "unmounted");
-  check_fails(last.finish(), 1, "cannot write it", "still holds step");
-  desk.run({"eval", "--model", "unmounted", "--data", "text.txt", "--device", "cpu"});
+TEST_CASE("a run follows its folder, and leaves alone another run that takes its name") {
+  const LoneDesk desk;
+  const fs::path folder = desk.path / "run";
+  const Words endless = train + Words{"--steps", "1000000", "--save-every", "0", "--out", "run", "--json"};
+  for (const bool is_moved : {true, false}) {
+    Process first(desk.path, alone(endless));
+    first.wait_for_output("\"step\":2,");
+    fs::rename(folder, desk.path / (is_moved ? "moved" : "deleted"));
+    fs::remove_all(desk.path / "deleted");
+    desk.run(train + Words{"--steps", "2", "--out", "run"});
+    const std::string saved = read_file(folder / "checkpoint.safetensors");
+
+    const Result result = first.finish(SIGTERM);
+    if (is_moved) {
+      check_fails(result, 128 + SIGTERM, "--resume --out " + fs::canonical(desk.path / "moved").string());
+      desk.run({"eval", "--model", "moved", "--data", "text.txt", "--device", "cpu"});
+    } else {
+      check_fails(result, 1, "run: the run's folder was deleted");
+    }
+    CHECK((read_file(folder / "checkpoint.safetensors") == saved));
+    CHECK(losses_in(read_file(folder / "log.jsonl")).size() == 2);
+    fs::remove_all(folder);
+  }
+}
+
+TEST_CASE("a run whose checkpoint was taken away does not start again over its log") {
+  const LoneDesk desk;
+  for (const auto& [out, way] : {std::pair{"often", Words{"--save-every", "2", "--val", "0"}}, {"once", Words{}}}) {
+    desk.run(train + way + Words{"--steps", "3", "--out", out});
+    fs::remove(desk.path / out / "checkpoint.safetensors");
+    const std::string log = read_file(desk.path / out / "log.jsonl");
+    desk.fails({"train", "--resume", "--out", out}, "cannot be resumed without its checkpoint.safetensors");
+    CHECK(read_file(desk.path / out / "log.jsonl") == log);
+  }
 }
 
 TEST_CASE("a corpus larger than the free memory trains" * doctest::skip(sanitized)) {

@@ -46,6 +46,15 @@ std::map<Index, Validation> read_validations(const fs::path& log) {
   return found;
 }
 
+/// Whether the log goes on after a checkpoint was due.
+bool has_saved(const fs::path& log, const RunSettings& s) {
+  if (s.steps && read_validations(log).contains(*s.steps)) return true;
+  std::ifstream lines(log);
+  Index steps = 0;
+  for (std::string line; std::getline(lines, line);) steps += line.starts_with("{\"step\":") ? 1 : 0;
+  return s.save_every > 0 && steps > s.save_every;
+}
+
 }  // namespace
 
 std::string to_json(const Validation& v) {
@@ -73,10 +82,15 @@ Run::Run(RunSettings settings, const RunOptions& options, RunKind kind)
                         "a run can only be resumed with the number of ranks that it began with, which decides the "
                         "examples of each step\n  it was ",
                         saved.ranks.value_or(1), ", and is now ", world_.size());
-    // A run writes its result only after a checkpoint, so starting again from step 1 would replace a better one.
-    require<InputError>(folder_.has_checkpoint() || find_model(folder_.path()).empty(), folder_.path().string(),
-                        ": the run cannot be resumed without its ", folder_.checkpoint().filename().string(),
-                        "\n  to train its result further, give that as --adapter or --model, with another --out");
+    // Only a run that never saved may start again from step 1, since that replaces its result and its log.
+    if (!folder_.has_checkpoint()) {
+      const bool has_result = !find_model(folder_.path()).empty();
+      require<InputError>(!has_result && !has_saved(folder_.log(), saved), folder_.path().string(),
+                          ": the run cannot be resumed without its ", folder_.checkpoint().filename().string(),
+                          has_result
+                              ? "\n  to train its result further, give that as --adapter or --model, with another --out"
+                              : "\n  put that back, or start a new run with another --out");
+    }
     s.inherit(saved);
   }
   s.ranks = world_.size();
@@ -171,7 +185,9 @@ void Run::train(const std::function<bool()>& stop) {
     model_->decoder.set_training(false);
     save();
   } catch (Error& error) {
-    if (saved_step_ > 0) error.wrap("", text("\n  ", folder_.checkpoint().string(), " still holds step ", saved_step_));
+    if (saved_step_ > 0 && !folder_.is_deleted()) {
+      error.wrap("", text("\n  ", folder_.checkpoint().string(), " still holds step ", saved_step_));
+    }
     throw;
   }
 }

@@ -3,6 +3,7 @@
 #include <pullback/lm/folders.h>
 #include <pullback/lm/run_folder.h>
 #include <sys/file.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <cerrno>
@@ -69,19 +70,36 @@ void RunFolder::claim(bool resume) {
 }
 
 RunFolder::~RunFolder() {
-  if (made_ && find_result().empty()) {
-    std::error_code ignored;
-    fs::remove(settings(), ignored);
-    fs::remove(default_text(), ignored);
-    fs::remove(path_, ignored);
+  try {
+    if (made_ && find_result().empty()) {
+      for (const fs::path& entry : {settings(), default_text(), path()}) fs::remove(entry);
+    }
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): it is gone, or holds something of the user's
   }
   if (descriptor_ >= 0) close(descriptor_);
 }
 
-fs::path RunFolder::settings() const { return path_ / settings_name; }
+fs::path RunFolder::locate() const {
+  if (descriptor_ < 0) return path_;
+  struct stat held{}, named{};
+  if (fstat(descriptor_, &held) != 0) return {};
+  std::error_code ignored;
+  for (const fs::path& name : {path_, fs::read_symlink(text("/proc/self/fd/", descriptor_), ignored)}) {
+    if (stat(name.c_str(), &named) == 0 && named.st_dev == held.st_dev && named.st_ino == held.st_ino) return name;
+  }
+  return held.st_nlink == 0 ? fs::path() : path_;  // some network file systems renumber a folder that has not moved
+}
+
+fs::path RunFolder::path() const {
+  fs::path now = locate();
+  require(!now.empty(), path_.string(), ": the run's folder was deleted while it ran");
+  return now;
+}
+
+fs::path RunFolder::settings() const { return path() / settings_name; }
 fs::path RunFolder::checkpoint() const {
   // Some readers of a model's folder take every .safetensors file in it for weights.
-  return path_ / (kind_ == RunKind::pretraining ? checkpoint_name : "pullback-run.checkpoint");
+  return path() / (kind_ == RunKind::pretraining ? checkpoint_name : "pullback-run.checkpoint");
 }
 
 bool RunFolder::has_checkpoint() const { return is_there(checkpoint()); }

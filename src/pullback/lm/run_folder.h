@@ -25,17 +25,21 @@ class RunFolder : Pinned {
   /// A folder that this object made is removed if it never got a result.
   ~RunFolder();
 
-  const std::filesystem::path& path() const { return path_; }
+  /// Where the folder is now: it may be moved, and another run may take its name. If it was deleted, this throws.
+  std::filesystem::path path() const;
+  bool is_deleted() const { return locate().empty(); }
   std::filesystem::path settings() const;
   /// What the run resumes from. In pretraining, it is the model as well.
   std::filesystem::path checkpoint() const;
   bool has_checkpoint() const;
-  std::filesystem::path log() const { return path_ / "log.jsonl"; }
-  std::filesystem::path curve() const { return path_ / "loss.svg"; }
+  std::filesystem::path log() const { return path() / "log.jsonl"; }
+  std::filesystem::path curve() const { return path() / "loss.svg"; }
   /// A copy of the default text, if the run trains on that.
-  std::filesystem::path default_text() const { return path_ / "pullback-text.txt"; }
+  std::filesystem::path default_text() const { return path() / "pullback-text.txt"; }
 
  private:
+  /// `path`, or empty.
+  std::filesystem::path locate() const;
   /// The first result that the folder holds; empty if there is none.
   std::filesystem::path find_result() const;
   void claim(bool resume);
