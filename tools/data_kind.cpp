@@ -2,6 +2,8 @@
 
 #include <pullback/lm/jinja/strings.h>
 
+#include "notes.h"
+
 namespace pb::cli {
 
 bool holds_records(const std::filesystem::path& path, std::string_view start) {
@@ -17,6 +19,18 @@ bool holds_records(const std::filesystem::path& path, std::string_view start) {
   };
   take('[');
   return take('{') && take('"');
+}
+
+void warn_of_records(const std::filesystem::path& path) {
+  std::filesystem::path found = holds_records(path, "") ? path : "";
+  std::error_code error;
+  for (std::filesystem::directory_iterator entry(path, error), end; !error && entry != end && found.empty();
+       entry.increment(error)) {
+    if (!entry->path().filename().native().starts_with('.') && holds_records(entry->path(), "")) found = entry->path();
+  }
+  if (found.empty()) return;
+  note("warning: " + found.native() +
+       " is read as plain text, its JSON syntax included\n  finetune and eval read records, from one file");
 }
 
 }  // namespace pb::cli

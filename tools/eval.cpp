@@ -44,6 +44,7 @@ struct Eval {
     if (holds_records(data, corpus.documents[0])) {
       return as_examples(lm::parse_records(corpus.documents[0], data.string()), files);
     }
+    warn_of_records(data);
     const Index context = files.base.config().context;
     return std::make_unique<lm::TextDataset>(tokenize(corpus.documents, *files.base.tokenizer()),
                                              seq_len.value_or(context > 0 ? context : 1024));

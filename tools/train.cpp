@@ -19,9 +19,7 @@ void describe(const lm::PretrainingRun& run) {
             backend(*s.device).info().name));
   note(text(run.training_tokens(), " tokens of ", s.data.value_or("pullback's own sources and docs"), "; ", *s.steps,
             " steps of ", *s.batch * *s.accumulate * *s.ranks, " x ", *s.seq_len, ", peak rate ", *s.lr));
-  if (s.data && holds_records(*s.data, "")) {
-    note("warning: train reads " + *s.data + " as plain text, its JSON syntax included; finetune reads records");
-  }
+  if (s.data) warn_of_records(*s.data);
 }
 
 struct Train : RunCommand {

@@ -266,6 +266,21 @@ TEST_CASE("a run resumes whatever its data's path, or is refused at its start") 
   desk.run({"train", "--resume", "--out", latin1 + "/run", "--max-tokens", "0", "--layers", "attention, mla"});
 }
 
+TEST_CASE("held-out text within the data is not trained on, and a broken link there is reported") {
+  const Desk desk;
+  fs::create_directories(desk.path / "all/held");
+  fs::copy(desk.path / "text.txt", desk.path / "all");
+  write_file(desk.path / "all/held/val.txt", std::string(100, 'v'));
+  fs::create_symlink("absent", desk.path / "all/link");
+  const Words start{"train", "--steps", "1", "--batch", "1", "--seq-len", "16", "--max-tokens", "0", "--device", "cpu"};
+  for (const auto& [data, val] : {std::pair{"all", "all/held"}, {"all", "all/held/val.txt"}, {"all/text.txt", "all"}}) {
+    const Result result = desk.run(start + Words{"--data", data, "--val", val, "--json"});
+    check_says(result, "\n1001 tokens of");
+    check_says(result, "skipping all/link: cannot read it");
+    CHECK(json_lines(result.out).back().at("val_tokens") == 101);
+  }
+}
+
 TEST_CASE("a run with no standard streams prints nothing into its log") {
   const Desk desk;
   desk.succeed({"sh",       "-c",      R"(exec "$0" "$@" <&- >&- 2>&-)",
@@ -337,7 +352,8 @@ TEST_CASE("a run carries the tokenizer that it was given") {
   const std::vector<double> losses = losses_in(desk.run(start).out);
   CHECK(Safetensors(desk.path / "run/checkpoint.safetensors").load("model.embed_tokens.weight").shape()[0] == 320);
 
-  fs::remove(desk.path / "run/checkpoint.safetensors");  // as if the run had been killed before it saved
+  for (const char* name : {"checkpoint.safetensors", "log.jsonl"})
+    fs::remove(desk.path / "run" / name);  // as if the run had been killed before it saved
   const Words resume{"train", "--resume", "--out", "run", "--max-tokens", "0", "--json"};
   CHECK(losses_in(desk.run(resume).out).at(0) == doctest::Approx(losses.at(0)));
 

@@ -151,10 +151,11 @@ PretrainingRun::Data PretrainingRun::read_data(const RunOptions& options) {
   Data data{.tokenizer = choose_tokenizer(s, folder_, options.resume)};
   // Only rank 0 is sure to see the run's folder.
   const fs::path scratch = is_there(folder_.path()) ? folder_.path() : fs::temp_directory_path();
-  const auto read = [&](std::string& path) {
+  // The data and the held-out text may lie one within the other.
+  const auto read = [&](std::string& path, const std::optional<std::string>& other) {
     require_apart(folder_.path(), path);
     TokenWriter writer(*data.tokenizer, scratch);
-    std::ranges::move(read_in_pieces(path, writer), std::back_inserter(data.skipped));
+    std::ranges::move(read_in_pieces(path, writer, other.value_or("")), std::back_inserter(data.skipped));
     path = fs::absolute(path).string();  // for resuming from another folder
     return writer.finish();
   };
@@ -167,7 +168,8 @@ PretrainingRun::Data PretrainingRun::read_data(const RunOptions& options) {
 
   const bool kept = has_own_text(folder_, options);
   const std::string source = s.data.value_or(kept ? folder_.default_text().string() : "the built-in text");
-  MappedTokens training = s.data ? read(*s.data) : read_default(kept ? read_file(source) : options.default_text);
+  MappedTokens training = s.data ? read(*s.data, s.val_fraction() ? std::nullopt : s.val)
+                                 : read_default(kept ? read_file(source) : options.default_text);
   keep_fingerprint(s.data_hash, fingerprint(training.tokens), text("--data: ", source, " differs from the text"));
   const Index total = std::ssize(training.tokens) - 1;
   require<InputError>(total >= *s.seq_len, source, ": the text is too short: it has ", total,
@@ -180,7 +182,7 @@ PretrainingRun::Data PretrainingRun::read_data(const RunOptions& options) {
     validation = {training.tokens.last(held + 1), training.mapping};
     training.tokens = training.tokens.first(training.tokens.size() - held);
   } else {
-    validation = read(*s.val);
+    validation = read(*s.val, s.data);
   }
   keep_fingerprint(s.val_hash, fingerprint(validation.tokens), "--val: the held-out text differs from the text");
 

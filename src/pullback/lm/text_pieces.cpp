@@ -49,14 +49,15 @@ bool looks_like_utf16(std::string_view bytes) {
   return std::min(zeros[0], zeros[1]) == 0 && 4 * std::max(zeros[0], zeros[1]) > bytes.size();
 }
 
-void list_files(const fs::path& folder, std::vector<fs::path>& files) {
+void list_files(const fs::path& folder, const fs::path& left_out, std::vector<fs::path>& files) {
   std::error_code error, ignored;
   for (fs::directory_iterator entry(folder, error), end; !error && entry != end; entry.increment(error)) {
     if (entry->path().filename().native().starts_with('.')) continue;
-    if (entry->is_regular_file(ignored)) {
+    if (!left_out.empty() && fs::equivalent(entry->path(), left_out, ignored)) continue;
+    if (entry->is_regular_file(ignored) || !entry->exists(ignored)) {  // a broken link is skipped with the reason
       files.push_back(entry->path());
     } else if (entry->is_directory(ignored) && !entry->is_symlink(ignored) && !is_run_folder(entry->path())) {
-      list_files(entry->path(), files);
+      list_files(entry->path(), left_out, files);
     }
   }
   require<InputError>(!error, folder.string(), ": cannot list it: ", error.message());
@@ -198,7 +199,7 @@ void decode_file(const fs::path& path, const std::function<void(std::string_view
   require<InputError>(why.empty(), path.string(), ": ", why);
 }
 
-std::vector<std::string> read_in_pieces(const fs::path& path, DocumentSink& sink) {
+std::vector<std::string> read_in_pieces(const fs::path& path, DocumentSink& sink, const fs::path& left_out) {
   if (std::error_code ignored; !fs::is_directory(path, ignored)) {
     const Outcome outcome = read_document(path, sink);
     require<InputError>(outcome.fault.empty(), outcome.fault);
@@ -206,7 +207,7 @@ std::vector<std::string> read_in_pieces(const fs::path& path, DocumentSink& sink
     return {};
   }
   std::vector<fs::path> files;
-  list_files(path, files);
+  list_files(path, left_out, files);
   std::ranges::sort(files);
   std::vector<std::string> skipped;
   bool has_text = false;

@@ -43,7 +43,9 @@ class DocumentSink {
   virtual void drop_document() = 0;
 };
 
-/// Reads what `read_corpus` does, and returns "path: why" for each file that it skips.
-std::vector<std::string> read_in_pieces(const std::filesystem::path& path, DocumentSink& sink);
+/// Reads what `read_corpus` does, and returns "path: why" for each file that it skips. A file or a folder under `path`
+/// that is `left_out` is passed over.
+std::vector<std::string> read_in_pieces(const std::filesystem::path& path, DocumentSink& sink,
+                                        const std::filesystem::path& left_out = {});
 
 }  // namespace pb::lm
