@@ -3,6 +3,8 @@
 
 #include "lm_commands.h"
 #include "model_options.h"
+#include "notes.h"
+#include "stop_signals.h"
 
 namespace pb::cli {
 namespace {
@@ -22,7 +24,14 @@ struct Merge {
   }
 
   int run(const Program& /*program*/) const {
-    merge(source, out, dtype);
+    try {
+      const StopSignals signals;
+      merge(source, out, dtype, [] { return StopSignals::received() != 0; });
+    } catch (const Error& error) {
+      if (StopSignals::received() == 0) throw;
+      note(error.what());
+      return 128 + StopSignals::received();
+    }
     print_line(json ? to_json({{"out", out.string()}}) : "wrote " + printable(out.native()));
     return 0;
   }

@@ -53,6 +53,11 @@ std::string describe_job(Device device) {
 Option path_option(const std::string& name, std::optional<std::string>& setting, const std::string& help) {
   Option made = option(name, setting, help);
   made.type = "PATH";
+  made.set = [name, &setting](const std::string& word) {
+    std::filesystem::path path;
+    detail::parse(word, name, path);
+    setting = path.native();
+  };
   return made;
 }
 

@@ -166,6 +166,12 @@ TEST_CASE("a run warns of data that teaches no stop, and of records read as text
   CHECK(
       warns({"train", "--data", "chats.jsonl", "--seq-len", "8", "--max-tokens", "0", "--out", "bytes"}, "plain text"));
   CHECK_FALSE(warns(finetune("bytes"), "learn to stop"));
+  std::filesystem::create_directory(desk.path / "set");
+  std::filesystem::copy(desk.path / "text.txt", desk.path / "set");
+  const Words score{"eval", "--model", "bytes", "--data", "set"};
+  CHECK(desk.run(score).errors.empty());
+  std::filesystem::copy(desk.path / "chats.jsonl", desk.path / "set");
+  check_says(desk.run(score), "set/chats.jsonl is read as plain text");
 }
 
 DEVICE_TEST_CASE("finetune --full writes a model of its base's kind") {
@@ -244,6 +250,46 @@ TEST_CASE("finetune shows masks and counts, and refuses bad input with nothing w
   write_file(desk.path / "tokenizer.json", "mine");
   desk.fails(finetune() + Words{"--full", "--out", "."}, "already holds a tokenizer.json");
   CHECK(read_file(desk.path / "tokenizer.json") == "mine");
+  std::filesystem::rename(desk.path / "tokenizer.json", desk.path / "generation_config.json");
+  std::filesystem::remove(model.path / "generation_config.json");
+  desk.fails(finetune(model.path) + Words{"--full", "--out", "."}, "already holds a generation_config.json");
+  for (const std::string name : {"--adapter", "--val", "--chat-template"}) {
+    desk.fails(start + Words{name, ""}, name + " must be a path");
+  }
+}
+
+TEST_CASE("a saved run shows its masks, and refuses another scale or template") {
+  const ChatDesk desk;
+  const FolderCopy model, adapter(tiny_qwen2() / "adapter");
+  desk.run(finetune(model.path) + Words{"--adapter", adapter.path, "--steps", "1", "--out", "run"});
+  const Words resume{"finetune", "--resume", "--out", "run"};
+  CHECK(desk.run(resume + Words{"--show-masks"}).out == desk.run(finetune() + Words{"--show-masks"}).out);
+  write_file(model.path / "chat_template.jinja", "{% for m in messages %}{{ m.content }}{% endfor %}");
+  desk.fails(resume, "the chat template: the examples differ");
+  adapter.patch("adapter_config.json", R"({"use_rslora": true})");
+  desk.fails(resume, "--adapter");
+}
+
+TEST_CASE("a model's template for tools outlives an adapter, a merge and --full") {
+  const ChatDesk desk;
+  write_file(desk.path / "tools.json", R"({"messages": [{"role": "user", "content": "a"}], "tools": [{"name": "f"}]})");
+  const FolderCopy listed, filed;
+  const std::string usual = read_json(listed.path / "tokenizer_config.json").at("chat_template");
+  const json both{{{"name", "default"}, {"template", usual}}, {{"name", "tool_use"}, {"template", "T"}}};
+  listed.patch("tokenizer_config.json", json{{"chat_template", both}}.dump().c_str());
+  write_file(filed.path / "chat_template.jinja", usual);
+  std::filesystem::create_directory(filed.path / "additional_chat_templates");
+  write_file(filed.path / "additional_chat_templates/tool_use.jinja", "T");
+  for (const std::string base : {listed.path, filed.path}) {
+    const TempDir work;
+    const std::string adapter = work.path / "a", merged = work.path / "m", whole = work.path / "w";
+    desk.run(finetune(base) + Words{"--steps", "1", "--out", adapter});
+    desk.run(finetune(base) + Words{"--steps", "1", "--full", "--out", whole});
+    desk.succeed({program(), "merge", "--model", base, "--adapter", adapter, "--out", merged});
+    for (const Words& model : {Words{base, "--adapter", adapter}, Words{merged}, Words{whole}}) {
+      desk.fails(Words{"generate", "--messages", "tools.json", "--model"} + model, "template named \"tool_use\"");
+    }
+  }
 }
 
 TEST_CASE("a whole model's small files are checked before it trains, and written as UTF-8") {

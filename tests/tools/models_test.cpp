@@ -1,5 +1,6 @@
 // eval, generate and merge on a Hugging Face folder, as a user runs them.
 #include <pullback/lm/adapter.h>
+#include <pullback/lm/merge.h>
 #include <pullback/lm/prompt.h>
 
 #include "lm/small_model.h"
@@ -143,6 +144,36 @@ TEST_CASE("an adapter's template is used, and outlives a merge") {
     desk.run(Words{"merge", "--out", work.path / "m"} + tuned);
     CHECK(desk.prompt_of({"--model", work.path / "m", "--prompt", "Hi"}) == expected);
   }
+}
+
+TEST_CASE("the template that a trainer saved beside a PEFT adapter is used, and outlives a merge") {
+  const ChatDesk desk;
+  const FolderCopy adapter(tiny_qwen2() / "adapter");
+  const Words tuned{"--model", tiny_qwen2(), "--adapter", adapter.path};
+  write_file(adapter.path / "tokenizer_config.json", R"({"chat_template": "C: {{ messages[0].content }}"})");
+  CHECK(desk.prompt_of(tuned + Words{"--prompt", "Hi"}) == "C: Hi");
+  write_file(adapter.path / "chat_template.jinja", "J: {{ messages[0].content + eos_token }}");
+  CHECK(desk.prompt_of(tuned + Words{"--prompt", "Hi"}) == "J: Hi<|im_end|>");
+  desk.run(Words{"merge", "--out", "merged"} + tuned);
+  CHECK(desk.prompt_of({"--model", "merged", "--prompt", "Hi"}) == "J: Hi<|im_end|>");
+
+  const std::string unknown = "{% macro f() %}{% endmacro %}";  // which matters only where it is rendered
+  write_file(adapter.path / "chat_template.jinja", unknown);
+  desk.fails(Words{"generate", "--prompt", "Hi"} + tuned, "macro");
+  CHECK(desk.prompt_of(tuned + Words{"--prompt", "Hi", "--raw"}) == "Hi");
+  desk.run(Words{"merge", "--out", "copied"} + tuned);
+  CHECK(read_file(desk.path / "copied/chat_template.jinja") == unknown);
+}
+
+TEST_CASE("a merge that is stopped leaves nothing, and what a killed one left is named") {
+  const ChatDesk desk;
+  int tensors = 0;
+  const auto stop = [&] { return ++tensors == 3; };
+  CHECK_ERROR(lm::merge({tiny_qwen2(), tiny_qwen2() / "adapter"}, desk.path / "out", DType::bf16, stop), "stopped");
+  REQUIRE(std::filesystem::create_directory(desk.path / "out"));
+  write_file(desk.path / "out/.pullback-1-0.tmp", "");
+  desk.fails({"merge", "--model", tiny_qwen2(), "--adapter", tiny_qwen2() / "adapter", "--out", "out"},
+             "holds .pullback-1-0.tmp");
 }
 
 TEST_CASE("a template's end-of-turn marker is found, and plain text is not taken for one") {

@@ -3,6 +3,7 @@
 #include <pullback/lm/folders.h>
 #include <pullback/lm/jinja/strings.h>
 #include <pullback/lm/other_weights.h>
+#include <pullback/lm/tokenizer_config.h>
 
 #include <cmath>
 #include <set>
@@ -49,9 +50,13 @@ LoraConfig read_config(const JsonFields& fields) {
   return config;
 }
 
-AdapterBase read_base(const JsonFields& fields, const fs::path& record_file) {
+AdapterBase read_base(const JsonFields& fields, const fs::path& folder) {
   AdapterBase base{fields.string("base_model_name_or_path", "")};
-  if (!is_there(record_file)) return base;
+  const fs::path record_file = folder / record_name;
+  if (!is_there(record_file)) {
+    if (const std::optional<StoredTemplate> stored = StoredTemplate::read(folder)) base.chat_template = stored->source;
+    return base;
+  }
   const JsonFields record = JsonFields::read(record_file);
   record.expect(record.integer("format") == record_format, "format",
                 text("this version of pullback reads format ", record_format));
@@ -168,7 +173,7 @@ void save_adapter(const fs::path& folder, const NamedTensors& tensors, const Lor
   write_file(folder / config_name, fields.dump());  // last, since it makes the folder an adapter
 }
 
-Adapter::Adapter(const fs::path& name) : file_(open(find_folder(name))) {}
+Adapter::Adapter(const fs::path& name) : path_(find_folder(name)), file_(open(path_)) {}
 
 Safetensors Adapter::open(const fs::path& folder) {
   std::error_code ignored;
@@ -177,7 +182,7 @@ Safetensors Adapter::open(const fs::path& folder) {
   const JsonFields fields = JsonFields::read(folder / config_name);
   refuse_variants(fields);
   config_ = read_config(fields);
-  base_ = read_base(fields, folder / record_name);
+  base_ = read_base(fields, folder);
   has_record_ = is_there(folder / record_name);
   if (!is_there(folder / weights_name)) {
     fail<InputError>(folder.native(), ": the folder holds no ", weights_name, other_weights(folder));

@@ -16,7 +16,8 @@ struct LoraConfig {
   bool adapts(std::string_view projection) const;
 };
 
-/// What an adapter was trained on. PEFT's files have a place only for the first.
+/// What an adapter was trained on. PEFT's files have a place only for the first, and its trainers save the template
+/// beside them.
 struct AdapterBase {
   std::string model;  ///< A folder or a hub name.
   Quant quant = Quant::none;
@@ -45,6 +46,7 @@ class Adapter {
   /// A folder, or a hub name that is in the Hugging Face cache.
   explicit Adapter(const std::filesystem::path& name);
 
+  const std::filesystem::path& path() const { return path_; }
   const LoraConfig& config() const { return config_; }
   const AdapterBase& base() const { return base_; }
   /// Whether `save_adapter` wrote it, so that `base()` tells the quantisation.
@@ -61,6 +63,7 @@ class Adapter {
  private:
   Safetensors open(const std::filesystem::path& folder);
 
+  std::filesystem::path path_;
   LoraConfig config_;
   AdapterBase base_;
   bool has_record_ = false;

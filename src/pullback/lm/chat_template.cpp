@@ -1,5 +1,4 @@
 #include <pullback/lm/chat_template.h>
-#include <pullback/lm/folders.h>
 #include <pullback/lm/jinja/evaluator.h>
 #include <pullback/lm/jinja/strings.h>
 #include <pullback/lm/json_text.h>
@@ -7,43 +6,21 @@
 #include <pullback/lm/text_files.h>
 #include <pullback/lm/tokenizer_config.h>
 
-#include <algorithm>
-
 namespace pb::lm {
-namespace {
 
 namespace fs = std::filesystem;
 using namespace jinja;
-
-/// The entry is a string, or a list of {name, template}.
-std::string default_template(const Value& entry) {
-  if (!entry.is(Kind::list)) return entry.as_string();
-  for (const Value& named : entry.as_list()) {
-    if (named["name"].str() == "default") return named["template"].as_string();
-  }
-  fail<InputError>("none of its templates is named \"default\"");
-}
-
-}  // namespace
 
 ChatTemplate::ChatTemplate(std::string source, std::string name) : source_(std::move(source)), name_(std::move(name)) {
   root_ = std::make_shared<Node>(naming(name_, [&] { return parse(source_); }));
 }
 
 std::optional<ChatTemplate> ChatTemplate::from_folder(const fs::path& folder) {
-  if (const fs::path file = folder / "chat_template.jinja"; is_there(file)) {
-    ChatTemplate found = from_file(file, folder);
-    found.has_tool_variant_ = is_there(folder / "additional_chat_templates/tool_use.jinja");
-    return found;
-  }
-  const TokenizerConfig config(folder);
-  const Value entry = config.settings["chat_template"];
-  if (!entry.truthy()) return std::nullopt;
-  const std::string name = config.path.string() + ": chat_template";
-  ChatTemplate found(naming(name, [&] { return default_template(entry); }), name);
+  const std::optional<StoredTemplate> stored = StoredTemplate::read(folder);
+  if (!stored) return std::nullopt;
+  ChatTemplate found(stored->source, stored->name);
   found.read_special_tokens(folder);
-  const auto is_for_tools = [](const Value& named) { return named["name"] == Value(std::string("tool_use")); };
-  found.has_tool_variant_ = entry.is(Kind::list) && std::ranges::any_of(entry.as_list(), is_for_tools);
+  found.has_tool_variant_ = stored->has_tool_variant;
   return found;
 }
 

@@ -23,11 +23,12 @@ Index batch_for(Index examples) {
 
 /// A model takes its base's tokenizer, licence and the like along, under the same names.
 void require_room_for_model(const RunFolder& folder, const fs::path& base) {
-  const fs::path& out = folder.path();
+  const fs::path out = folder.path();
   std::error_code error;
   for (fs::directory_iterator entry(out, error), end; !error && entry != end; entry.increment(error)) {
     const fs::path name = entry->path().filename();
-    const bool is_models = name == "chat_template.jinja" || name == "model.safetensors" || is_there(base / name);
+    const bool is_models = name == "chat_template.jinja" || name == "generation_config.json" ||
+                           name == "model.safetensors" || is_there(base / name);
     require<InputError>(!is_models || entry->path() == folder.settings(), out.string(), ": the folder already holds a ",
                         name.string(), ", as the model does; choose another --out");
   }
@@ -75,8 +76,7 @@ FinetuningInputs FinetuningRun::read_inputs(bool resume) {
   keep_fingerprint(settings_.model_hash, inputs.model_fingerprint(),
                    "--model or --adapter: config.json or the weights differ from those");
   keep_fingerprint(settings_.data_hash, inputs.training->fingerprint(),
-                   settings_.chat_template ? "--data or --chat-template: the examples differ from those"
-                                           : "--data: the examples differ from those");
+                   "--data, the tokenizer or the chat template: the examples differ from those");
   keep_fingerprint(settings_.val_hash, inputs.validation ? inputs.validation->fingerprint() : 0,
                    "--val: the held-out examples differ from those");
   return inputs;

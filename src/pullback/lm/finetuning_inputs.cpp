@@ -125,6 +125,7 @@ std::uint64_t FinetuningInputs::model_fingerprint() const {
     std::ranges::for_each(weights, add);
   }
   if (!files.adapter) return hash;
+  if (files.adapter->config().rank_stabilized) hash = hash_bytes("use_rslora", hash);  // which no setting records
   for (const auto& [weight, shape] : files.base.projections()) {
     const Lora lora = files.adapter->load(weight.substr(0, weight.rfind('.')));
     if (!lora.a.defined()) continue;

@@ -4,6 +4,7 @@
 #include <pullback/lm/merge.h>
 #include <pullback/lm/model_files.h>
 #include <pullback/lm/prompt.h>
+#include <pullback/lm/tokenizer_config.h>
 #include <pullback/ops/arithmetic.h>
 #include <pullback/ops/matmul.h>
 
@@ -29,9 +30,14 @@ Tensor merged(const ModelFiles& files, const std::string& name, DType dtype) {
 
 /// A new one, if the base's would not stop other programs where this template ends a turn.
 std::optional<std::string> generation_config(const ModelFolder& base, const std::string& chat) {
-  ChatTemplate chat_template(chat, "the chat template");
-  chat_template.read_special_tokens(base.path());
-  const std::optional<Token> end = end_of_turn(chat_template, *base.tokenizer());
+  std::optional<ChatTemplate> chat_template;
+  try {
+    chat_template.emplace(chat);
+  } catch (const InputError&) {
+    return std::nullopt;  // other programs may know more of Jinja
+  }
+  chat_template->read_special_tokens(base.path());
+  const std::optional<Token> end = end_of_turn(*chat_template, *base.tokenizer());
   std::vector<Index> stops(base.stop_tokens().begin(), base.stop_tokens().end());
   if (!end || std::ranges::count(stops, *end) > 0) return std::nullopt;
   stops.push_back(*end);
@@ -52,7 +58,14 @@ std::map<std::string, std::string> small_files(const ModelFolder& base, const st
     const bool is_parsed = file.extension() == ".json" || file.extension() == ".jinja";
     all[name] = is_parsed ? read_description(file) : std::string(MappedFile(file).bytes());
   }
-  if (chat) {
+  if (!chat || StoredTemplate::is_in(folder, *chat)) {
+    std::error_code error;
+    for (fs::directory_iterator entry(folder / further_templates, error), end; !error && entry != end;
+         entry.increment(error)) {
+      if (entry->path().extension() != ".jinja") continue;
+      all[further_templates / entry->path().filename()] = read_description(entry->path());
+    }
+  } else {
     all["chat_template.jinja"] = *chat;
     if (const auto found = all.find("tokenizer_config.json"); found != all.end()) {  // where older readers look
       JsonFields fields(found->second, folder / found->first);
@@ -80,7 +93,10 @@ void write_model(const fs::path& out, const ModelFolder& base, const std::map<st
   for (const auto& [name, shape] : base.tensors()) {
     outline[name] = Tensor::placeholder(shape, {base.dtype_in(dtype, name)});
   }
-  for (const auto& [name, bytes] : others) write_file(out / name, bytes);
+  for (const auto& [name, bytes] : others) {
+    make_folder((out / name).parent_path());
+    write_file(out / name, bytes);
+  }
   // Last, so that a folder with weights is complete.
   stream_safetensors(out / (checkpoint ? checkpoint_name : "model.safetensors"), outline, weight,
                      checkpoint ? checkpoint->file().metadata() : Metadata{{"format", "pt"}});
@@ -101,21 +117,28 @@ void detail::check_small_files(const ModelFolder& base, const std::optional<std:
   small_files(base, chat_template, DType::fp32);
 }
 
-void merge(const ModelSource& source, const fs::path& out, DType dtype) {
+void merge(const ModelSource& source, const fs::path& out, DType dtype, const std::function<bool()>& stop) {
   require<InputError>(dtype == DType::bf16 || dtype == DType::fp32, "merge writes bf16 or fp32, not ", dtype);
   const ModelFiles files(source);
   const std::map<std::string, std::string> others =
       small_files(files.base, files.adapter ? files.adapter->base().chat_template : std::nullopt, dtype);
 
-  std::error_code ignored;
+  std::error_code error;
   const bool made = make_folder(out);
-  require<InputError>(fs::is_empty(out, ignored), out.native(), ": the folder is not empty; choose another --out");
+  if (const fs::directory_iterator entry(out, error); entry != fs::directory_iterator()) {
+    fail<InputError>(out.native(), ": the folder is not empty: it holds ", entry->path().filename().native(),
+                     "; empty it, or choose another --out");
+  }
+  require<InputError>(!error, out.native(), ": cannot list it: ", error.message());
   try {
-    write_model(out, files.base, others, dtype,
-                [&](const std::string& name) { return merged(files, name, files.base.dtype_in(dtype, name)); });
+    write_model(out, files.base, others, dtype, [&](const std::string& name) {
+      require(!stop || !stop(), "merge: stopped, and nothing was written");
+      return merged(files, name, files.base.dtype_in(dtype, name));
+    });
   } catch (...) {
-    for (const auto& [name, bytes] : others) fs::remove(out / name, ignored);
-    if (made) fs::remove(out, ignored);
+    for (const auto& [name, bytes] : others) fs::remove(out / name, error);
+    fs::remove(out / further_templates, error);
+    if (made) fs::remove(out, error);
     throw;
   }
 }

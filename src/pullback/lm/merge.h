@@ -7,8 +7,10 @@ namespace pb::lm {
 
 /// Writes the model as a folder of the base's kind, with each adapted weight W replaced by W + scale B A, summed in
 /// fp32. Where the base is quantised, W is the decoded NF4, and the sum is not quantised again. `out` must be new or
-/// empty, and is left so on failure. One tensor at a time is in memory, on the CPU.
-void merge(const ModelSource& source, const std::filesystem::path& out, DType dtype = DType::bf16);
+/// empty, and is left so on failure. One tensor at a time is in memory, on the CPU. `stop` is asked before each,
+/// and true makes it fail.
+void merge(const ModelSource& source, const std::filesystem::path& out, DType dtype = DType::bf16,
+           const std::function<bool()>& stop = {});
 
 class ModelFolder;
 

@@ -1,4 +1,5 @@
 #include <pullback/lm/model_files.h>
+#include <pullback/lm/tokenizer_config.h>
 
 namespace pb::lm {
 
@@ -24,10 +25,12 @@ std::optional<ChatTemplate> ModelFiles::own_chat_template(const std::optional<st
   std::optional<ChatTemplate> found;
   if (file) {
     found = ChatTemplate::from_file(*file, base.path());
-  } else if (recorded) {
-    found.emplace(*recorded, "the adapter's chat template").read_special_tokens(base.path());
+  } else if (!adapter || !recorded || StoredTemplate::is_in(base.path(), *recorded)) {
+    found = ChatTemplate::from_folder(base.path());  // which knows of a variant for tools
   } else {
-    found = ChatTemplate::from_folder(base.path());
+    found = adapter->has_record() ? ChatTemplate(*recorded, "the adapter's chat template")
+                                  : ChatTemplate::from_folder(adapter->path());
+    if (found) found->read_special_tokens(base.path());
   }
   if (found && base.checkpoint()) found->take_special_tokens(*base.tokenizer());
   return found;

@@ -13,7 +13,7 @@ struct ModelFiles {
 
   Model load(TensorOptions options) const;
 
-  /// The template in `file`, else the one that the adapter records, else the folder's.
+  /// The template in `file`, else the adapter's, else the base's.
   std::optional<ChatTemplate> own_chat_template(const std::optional<std::filesystem::path>& file = {}) const;
   /// The same, but a model of bytes that has none gets the built-in one.
   std::optional<ChatTemplate> chat_template(const std::optional<std::filesystem::path>& file = {}) const;

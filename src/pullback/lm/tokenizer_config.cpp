@@ -101,4 +101,33 @@ TokenizerConfig::TokenizerConfig(const fs::path& folder) : path(folder / "tokeni
   std::ranges::copy_if(special, std::back_inserter(added), [](const AddedToken& one) { return !one.content.empty(); });
 }
 
+std::optional<StoredTemplate> StoredTemplate::read(const fs::path& folder) {
+  if (const fs::path file = folder / "chat_template.jinja"; is_there(file)) {
+    StoredTemplate found{read_description(file), file, is_there(folder / further_templates / "tool_use.jinja")};
+    require<InputError>(!strip_left(found.source).empty(), found.name, ": the template is empty");
+    return found;
+  }
+  const TokenizerConfig config(folder);
+  const Value entry = config.settings["chat_template"];  // a string, or a list of {name, template}
+  if (!entry.truthy()) return std::nullopt;
+  const std::string name = config.path.string() + ": chat_template";
+  return naming(name, [&]() -> StoredTemplate {
+    if (!entry.is(Kind::list)) return {entry.as_string(), name};
+    const List& all = entry.as_list();
+    const auto name_of = [](const Value& named) { return named["name"].str(); };
+    const auto usual = std::ranges::find(all, "default", name_of);
+    require<InputError>(usual != all.end(), "none of its templates is named \"default\"");
+    return {(*usual)["template"].as_string(), name, std::ranges::count(all, "tool_use", name_of) > 0};
+  });
+}
+
+bool StoredTemplate::is_in(const fs::path& folder, std::string_view source) {
+  try {
+    const std::optional<StoredTemplate> own = read(folder);
+    return own && own->source == source;
+  } catch (const InputError&) {
+    return false;
+  }
+}
+
 }  // namespace pb::lm

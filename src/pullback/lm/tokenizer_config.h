@@ -27,4 +27,17 @@ struct TokenizerConfig {
   std::vector<AddedToken> added;  ///< Those with ids, in their order; then the special tokens.
 };
 
+/// A folder's chat template, from chat_template.jinja or else tokenizer_config.json. It has not been parsed.
+struct StoredTemplate {
+  static std::optional<StoredTemplate> read(const std::filesystem::path& folder);
+  /// Whether `source` is the folder's own. One that cannot be read is not.
+  static bool is_in(const std::filesystem::path& folder, std::string_view source);
+
+  std::string source, name;
+  bool has_tool_variant = false;  ///< The folder has another, for chats with tools.
+};
+
+/// Where a folder with a chat_template.jinja keeps its other templates.
+inline constexpr const char* further_templates = "additional_chat_templates";
+
 }  // namespace pb::lm
