@@ -154,7 +154,10 @@ TEST_CASE("the template that a trainer saved beside a PEFT adapter is used, and 
   CHECK(desk.prompt_of(tuned + Words{"--prompt", "Hi"}) == "C: Hi");
   write_file(adapter.path / "chat_template.jinja", "J: {{ messages[0].content + eos_token }}");
   CHECK(desk.prompt_of(tuned + Words{"--prompt", "Hi"}) == "J: Hi<|im_end|>");
+  std::filesystem::create_directory(adapter.path / "additional_chat_templates");
+  write_file(adapter.path / "additional_chat_templates/tool_use.jinja", "T");
   desk.run(Words{"merge", "--out", "merged"} + tuned);
+  CHECK(read_file(desk.path / "merged/additional_chat_templates/tool_use.jinja") == "T");
   CHECK(desk.prompt_of({"--model", "merged", "--prompt", "Hi"}) == "J: Hi<|im_end|>");
 
   const std::string unknown = "{% macro f() %}{% endmacro %}";  // which matters only where it is rendered
@@ -163,6 +166,12 @@ TEST_CASE("the template that a trainer saved beside a PEFT adapter is used, and 
   CHECK(desk.prompt_of(tuned + Words{"--prompt", "Hi", "--raw"}) == "Hi");
   desk.run(Words{"merge", "--out", "copied"} + tuned);
   CHECK(read_file(desk.path / "copied/chat_template.jinja") == unknown);
+
+  write_file(adapter.path / "chat_template.jinja", "");
+  desk.fails(Words{"generate", "--prompt", "Hi"} + tuned, "the template is empty");
+  write_file(desk.path / "mine.jinja", "M");
+  CHECK(desk.prompt_of(tuned + Words{"--prompt", "Hi", "--chat-template", "mine.jinja"}) == "M");
+  CHECK(desk.prompt_of(tuned + Words{"--prompt", "Hi", "--raw"}) == "Hi");
 }
 
 TEST_CASE("a merge that is stopped leaves nothing, and what a killed one left is named") {

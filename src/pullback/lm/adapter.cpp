@@ -50,13 +50,9 @@ LoraConfig read_config(const JsonFields& fields) {
   return config;
 }
 
-AdapterBase read_base(const JsonFields& fields, const fs::path& folder) {
+AdapterBase read_base(const JsonFields& fields, const fs::path& record_file) {
   AdapterBase base{fields.string("base_model_name_or_path", "")};
-  const fs::path record_file = folder / record_name;
-  if (!is_there(record_file)) {
-    if (const std::optional<StoredTemplate> stored = StoredTemplate::read(folder)) base.chat_template = stored->source;
-    return base;
-  }
+  if (!is_there(record_file)) return base;
   const JsonFields record = JsonFields::read(record_file);
   record.expect(record.integer("format") == record_format, "format",
                 text("this version of pullback reads format ", record_format));
@@ -175,6 +171,12 @@ void save_adapter(const fs::path& folder, const NamedTensors& tensors, const Lor
 
 Adapter::Adapter(const fs::path& name) : path_(find_folder(name)), file_(open(path_)) {}
 
+std::optional<std::string> Adapter::chat_template() const {
+  if (has_record_) return base_.chat_template;
+  const std::optional<StoredTemplate> stored = StoredTemplate::read(path_);
+  return stored ? std::optional(stored->source) : std::nullopt;
+}
+
 Safetensors Adapter::open(const fs::path& folder) {
   std::error_code ignored;
   require<InputError>(!fs::is_regular_file(folder, ignored), folder.native(), ": expected the folder that holds ",
@@ -182,7 +184,7 @@ Safetensors Adapter::open(const fs::path& folder) {
   const JsonFields fields = JsonFields::read(folder / config_name);
   refuse_variants(fields);
   config_ = read_config(fields);
-  base_ = read_base(fields, folder);
+  base_ = read_base(fields, folder / record_name);
   has_record_ = is_there(folder / record_name);
   if (!is_there(folder / weights_name)) {
     fail<InputError>(folder.native(), ": the folder holds no ", weights_name, other_weights(folder));

@@ -16,8 +16,7 @@ struct LoraConfig {
   bool adapts(std::string_view projection) const;
 };
 
-/// What an adapter was trained on. PEFT's files have a place only for the first, and its trainers save the template
-/// beside them.
+/// What an adapter was trained on. PEFT's files have a place only for the first.
 struct AdapterBase {
   std::string model;  ///< A folder or a hub name.
   Quant quant = Quant::none;
@@ -51,6 +50,8 @@ class Adapter {
   const AdapterBase& base() const { return base_; }
   /// Whether `save_adapter` wrote it, so that `base()` tells the quantisation.
   bool has_record() const { return has_record_; }
+  /// The one that it records or, with no record, the one that its trainer saved in the folder, which is read now.
+  std::optional<std::string> chat_template() const;
 
   /// Throws unless each matrix belongs to a projection of the model and fits it, and no targeted one lacks a matrix.
   /// As in PEFT, targets that the model does not have are then dropped.

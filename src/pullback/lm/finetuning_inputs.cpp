@@ -97,7 +97,7 @@ FinetuningInputs FinetuningInputs::read(RunSettings& s) {
 
   std::optional<ChatTemplate> chat;
   if (records.has_chats() || held.has_chats() || s.chat_template) chat = files.chat_template(s.chat_template);
-  if (files.adapter) inputs.chat_template = files.adapter->base().chat_template;
+  if (files.adapter && !chat) inputs.chat_template = files.adapter->chat_template();
   if (chat) inputs.chat_template = chat->source();
   const auto examples = [&](const Records& from) {
     return std::make_shared<RecordDataset>(from, *files.base.tokenizer(), chat, *s.seq_len + 1);

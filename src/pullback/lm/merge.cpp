@@ -46,6 +46,15 @@ std::optional<std::string> generation_config(const ModelFolder& base, const std:
   return fields.dump();
 }
 
+void add_further_templates(const fs::path& folder, std::map<std::string, std::string>& files) {
+  std::error_code error;
+  for (fs::directory_iterator entry(folder / further_templates, error), end; !error && entry != end;
+       entry.increment(error)) {
+    if (entry->path().extension() == ".jinja")
+      files[further_templates / entry->path().filename()] = read_description(entry->path());
+  }
+}
+
 /// Every file but the weights, by name.
 std::map<std::string, std::string> small_files(const ModelFolder& base, const std::optional<std::string>& chat,
                                                DType dtype) {
@@ -59,12 +68,7 @@ std::map<std::string, std::string> small_files(const ModelFolder& base, const st
     all[name] = is_parsed ? read_description(file) : std::string(MappedFile(file).bytes());
   }
   if (!chat || StoredTemplate::is_in(folder, *chat)) {
-    std::error_code error;
-    for (fs::directory_iterator entry(folder / further_templates, error), end; !error && entry != end;
-         entry.increment(error)) {
-      if (entry->path().extension() != ".jinja") continue;
-      all[further_templates / entry->path().filename()] = read_description(entry->path());
-    }
+    add_further_templates(folder, all);
   } else {
     all["chat_template.jinja"] = *chat;
     if (const auto found = all.find("tokenizer_config.json"); found != all.end()) {  // where older readers look
@@ -120,8 +124,9 @@ void detail::check_small_files(const ModelFolder& base, const std::optional<std:
 void merge(const ModelSource& source, const fs::path& out, DType dtype, const std::function<bool()>& stop) {
   require<InputError>(dtype == DType::bf16 || dtype == DType::fp32, "merge writes bf16 or fp32, not ", dtype);
   const ModelFiles files(source);
-  const std::map<std::string, std::string> others =
-      small_files(files.base, files.adapter ? files.adapter->base().chat_template : std::nullopt, dtype);
+  std::map<std::string, std::string> others =
+      small_files(files.base, files.adapter ? files.adapter->chat_template() : std::nullopt, dtype);
+  if (files.adapter && !files.adapter->has_record()) add_further_templates(files.adapter->path(), others);
 
   std::error_code error;
   const bool made = make_folder(out);

@@ -21,7 +21,7 @@ Model ModelFiles::load(TensorOptions options) const {
 }
 
 std::optional<ChatTemplate> ModelFiles::own_chat_template(const std::optional<std::filesystem::path>& file) const {
-  const std::optional<std::string> recorded = adapter ? adapter->base().chat_template : std::nullopt;
+  const std::optional<std::string> recorded = adapter && !file ? adapter->chat_template() : std::nullopt;
   std::optional<ChatTemplate> found;
   if (file) {
     found = ChatTemplate::from_file(*file, base.path());
