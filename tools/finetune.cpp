@@ -92,10 +92,7 @@ struct Finetune : RunCommand {
   }
 
   void print_masks() {
-    if (run_options_.resume) {
-      settings_.inherit(
-          lm::RunSettings::load(lm::RunFolder(run_options_.out, true, lm::RunKind::finetuning).settings()));
-    }
+    if (run_options_.resume) settings_.inherit(lm::RunSettings::load(lm::run_settings_file(run_options_.out)));
     const auto inputs = lm::FinetuningInputs::read(settings_);
     const lm::RecordDataset& examples = *inputs.training;
     for (Index i = 0; i < examples.size(); ++i) {

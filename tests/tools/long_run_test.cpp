@@ -202,15 +202,29 @@ TEST_CASE("a run follows its folder, and leaves alone another run that takes its
   }
 }
 
+TEST_CASE("a file is written again if the run's folder moves meanwhile") {
+  const TempDir desk;
+  const lm::RunFolder folder(desk.path / "run", false);
+  folder.update([&] {
+    FileWriter file(folder.checkpoint());
+    file.write("weights");
+    if (fs::exists(desk.path / "run")) fs::rename(desk.path / "run", desk.path / "moved");
+    file.commit();
+  });
+  CHECK(comma_separated(names_in(desk.path / "moved")) == "checkpoint.safetensors");
+  CHECK(read_file(desk.path / "moved/checkpoint.safetensors") == "weights");
+}
+
 TEST_CASE("a run whose checkpoint was taken away does not start again over its log") {
   const LoneDesk desk;
-  for (const auto& [out, way] : {std::pair{"often", Words{"--save-every", "2", "--val", "0"}}, {"once", Words{}}}) {
-    desk.run(train + way + Words{"--steps", "3", "--out", out});
-    fs::remove(desk.path / out / "checkpoint.safetensors");
-    const std::string log = read_file(desk.path / out / "log.jsonl");
-    desk.fails({"train", "--resume", "--out", out}, "cannot be resumed without its checkpoint.safetensors");
-    CHECK(read_file(desk.path / out / "log.jsonl") == log);
-  }
+  Process process(desk.path, alone(train + Words{"--steps", "1000000", "--save-every", "0", "--out", "run", "--json"}));
+  process.wait_for_output("\"step\":2,");
+  REQUIRE(process.finish(SIGTERM).status == 128 + SIGTERM);
+  fs::remove(desk.path / "run/checkpoint.safetensors");
+  const std::string log = read_file(desk.path / "run/log.jsonl");
+  check_fails(desk.run_under("-t 20", {"train", "--resume", "--out", "run"}), 2,
+              "cannot be resumed without its checkpoint.safetensors");
+  CHECK((read_file(desk.path / "run/log.jsonl") == log));
 }
 
 TEST_CASE("a corpus larger than the free memory trains" * doctest::skip(sanitized)) {

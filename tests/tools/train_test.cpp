@@ -352,8 +352,10 @@ TEST_CASE("a run carries the tokenizer that it was given") {
   const std::vector<double> losses = losses_in(desk.run(start).out);
   CHECK(Safetensors(desk.path / "run/checkpoint.safetensors").load("model.embed_tokens.weight").shape()[0] == 320);
 
-  for (const char* name : {"checkpoint.safetensors", "log.jsonl"})
-    fs::remove(desk.path / "run" / name);  // as if the run had been killed before it saved
+  fs::remove(desk.path / "run/checkpoint.safetensors");  // as if the run had been killed before it saved
+  json settings = read_json(desk.path / "run/pullback-run.json");
+  settings.at("has-saved") = false;
+  write_file(desk.path / "run/pullback-run.json", settings.dump());
   const Words resume{"train", "--resume", "--out", "run", "--max-tokens", "0", "--json"};
   CHECK(losses_in(desk.run(resume).out).at(0) == doctest::Approx(losses.at(0)));
 

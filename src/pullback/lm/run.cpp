@@ -14,15 +14,6 @@ namespace fs = std::filesystem;
 
 std::string json_number(double value) { return std::isfinite(value) ? to_string(value) : "null"; }
 
-/// Once a run is under way, a file that it cannot make is no longer the fault of its input.
-void while_running(const std::function<void()>& write) {
-  try {
-    write();
-  } catch (const InputError& error) {
-    fail(error.what());
-  }
-}
-
 /// The examples that fall to this rank when they are dealt in turn.
 struct Share final : Dataset {
   Share(const Dataset& all, const Communicator& world) : all(all), rank(world.rank()), ranks(world.size()) {}
@@ -44,15 +35,6 @@ std::map<Index, Validation> read_validations(const fs::path& log) {
     found[step] = {step, fields.number("val_loss", NAN), fields.integer("val_tokens")};
   }
   return found;
-}
-
-/// Whether the log goes on after a checkpoint was due.
-bool has_saved(const fs::path& log, const RunSettings& s) {
-  if (s.steps && read_validations(log).contains(*s.steps)) return true;
-  std::ifstream lines(log);
-  Index steps = 0;
-  for (std::string line; std::getline(lines, line);) steps += line.starts_with("{\"step\":") ? 1 : 0;
-  return s.save_every > 0 && steps > s.save_every;
 }
 
 }  // namespace
@@ -85,7 +67,7 @@ Run::Run(RunSettings settings, const RunOptions& options, RunKind kind)
     // Only a run that never saved may start again from step 1, since that replaces its result and its log.
     if (!folder_.has_checkpoint()) {
       const bool has_result = !find_model(folder_.path()).empty();
-      require<InputError>(!has_result && !has_saved(folder_.log(), saved), folder_.path().string(),
+      require<InputError>(!has_result && !saved.has_saved.value_or(false), folder_.path().string(),
                           ": the run cannot be resumed without its ", folder_.checkpoint().filename().string(),
                           has_result
                               ? "\n  to train its result further, give that as --adapter or --model, with another --out"
@@ -148,6 +130,7 @@ void Run::start(Plan plan, const RunOptions& options) {
     saved_step_ = trainer_->steps_taken();
     if (writes()) restore_log();
   }
+  s.has_saved = saved_step_ > 0;
   const std::string own = text(saved_step_), first = world_.broadcast(own);
   require<InputError>(own == first, "this rank starts after step ", own, ", and rank 0 after step ", first,
                       "\n  to resume, all ranks must see the same ", folder_.path().string());
@@ -196,9 +179,11 @@ void Run::save() {
   if (saved_step_ == trainer_->steps_taken()) return;
   trainer_->flush();
   if (writes()) {
-    while_running([&] { trainer_->save(folder_.checkpoint()); });
+    folder_.update([&] { trainer_->save(folder_.checkpoint()); });
     saved_step_ = trainer_->steps_taken();
-    while_running([&] { write_result(); });
+    if (!std::exchange(settings_.has_saved, true).value_or(false))
+      folder_.update([&] { settings_.save(folder_.settings()); });
+    folder_.update([&] { write_result(); });
     write_curve();
   }
   world_.sum(0);  // a rank that ended now could take rank 0 with it
@@ -226,7 +211,7 @@ std::optional<Validation> Run::validate() {
 }
 
 void Run::write_curve() const {
-  if (writes()) while_running([&] { write_file(folder_.curve(), loss_curve(title_, trainer_->log(), validations_)); });
+  if (writes()) folder_.update([&] { write_file(folder_.curve(), loss_curve(title_, trainer_->log(), validations_)); });
 }
 
 void Run::append_to_log(const std::string& line) {

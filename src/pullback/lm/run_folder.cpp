@@ -33,7 +33,8 @@ fs::path find_model(const fs::path& folder) {
   return {};
 }
 
-bool is_run_folder(const fs::path& path) { return is_there(path / settings_name); }
+fs::path run_settings_file(const fs::path& folder) { return folder / settings_name; }
+bool is_run_folder(const fs::path& path) { return is_there(run_settings_file(path)); }
 
 RunFolder::RunFolder(fs::path path, bool resume, RunKind kind, const Communicator& world)
     : path_(std::move(path)), kind_(kind) {
@@ -96,13 +97,26 @@ fs::path RunFolder::path() const {
   return now;
 }
 
-fs::path RunFolder::settings() const { return path() / settings_name; }
+fs::path RunFolder::settings() const { return run_settings_file(path()); }
 fs::path RunFolder::checkpoint() const {
   // Some readers of a model's folder take every .safetensors file in it for weights.
   return path() / (kind_ == RunKind::pretraining ? checkpoint_name : "pullback-run.checkpoint");
 }
 
 bool RunFolder::has_checkpoint() const { return is_there(checkpoint()); }
+
+void RunFolder::update(const std::function<void()>& write) const {
+  for (fs::path before = path();; before = path()) {
+    try {
+      return write();
+    } catch (const InputError& error) {
+      if (path() == before) fail(error.what());
+    } catch (const Error&) {
+      if (path() == before) throw;
+    }
+    remove_temporaries(path());
+  }
+}
 
 fs::path RunFolder::find_result() const {
   for (const fs::path& file : {checkpoint(), log(), curve()}) {

@@ -12,6 +12,7 @@ enum class RunKind : unsigned char { pretraining, finetuning };
 /// A file that shows the folder to hold a model or an adapter; empty if there is none.
 std::filesystem::path find_model(const std::filesystem::path& folder);
 
+std::filesystem::path run_settings_file(const std::filesystem::path& folder);
 bool is_run_folder(const std::filesystem::path& path);
 
 /// Holds the folder locked against other runs. The lock ends with the object or the process, however that ends.
@@ -36,6 +37,10 @@ class RunFolder : Pinned {
   std::filesystem::path curve() const { return path() / "loss.svg"; }
   /// A copy of the default text, if the run trains on that.
   std::filesystem::path default_text() const { return path() / "pullback-text.txt"; }
+
+  /// Calls `write`, and again if it failed because the folder was moved meanwhile. Once a run is under way, a file that
+  /// it cannot make is no longer the fault of its input, so no `InputError` leaves this.
+  void update(const std::function<void()>& write) const;
 
  private:
   /// `path`, or empty.

@@ -68,6 +68,7 @@ void for_each_setting(const F& f) {
   f("graph", &S::graph, false);
   f("deterministic", &S::deterministic, false);
   f("ranks", &S::ranks, false);
+  f("has-saved", &S::has_saved, false);
   f("data-hash", &S::data_hash, false);
   f("val-hash", &S::val_hash, false);
   f("model-hash", &S::model_hash, false);

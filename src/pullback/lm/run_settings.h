@@ -29,8 +29,9 @@ struct RunSettings {
   std::optional<std::string> lora_targets;
   /// The run sets these: the fingerprints of its tokens, and of the model that it began from.
   std::optional<std::uint64_t> data_hash, val_hash, model_hash;
-  /// The run sets this too: the processes that share each step.
+  /// The run sets these too: the processes that share each step, and whether it has written a checkpoint.
   std::optional<Index> ranks;
+  std::optional<bool> has_saved;
 
   // These may change. Files may move, since only their contents count.
   std::optional<std::string> data, val, tokenizer, model, adapter, chat_template;
