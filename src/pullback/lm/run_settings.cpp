@@ -54,7 +54,11 @@ void for_each_setting(const F& f) {
   f("lora-alpha", &S::lora_alpha, true);
   f("lora-dropout", &S::lora_dropout, true);
   f("lora-targets", &S::lora_targets, true);
+  f("trainable-tokens", &S::trainable_tokens, true);
   f("model", &S::model, false);
+  f("model-name", &S::model_name, false);
+  f("date", &S::date, false);
+  f("columns", &S::columns, false);
   f("adapter", &S::adapter, false);
   f("chat-template", &S::chat_template, false);
   f("pack", &S::pack, false);

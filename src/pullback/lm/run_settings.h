@@ -26,7 +26,7 @@ struct RunSettings {
   std::optional<Quant> quant;
   std::optional<Index> lora_rank;
   std::optional<double> lora_alpha, lora_dropout;
-  std::optional<std::string> lora_targets;
+  std::optional<std::string> lora_targets, trainable_tokens;
   /// The run sets these: the fingerprints of its tokens, and of the model that it began from.
   std::optional<std::uint64_t> data_hash, val_hash, model_hash;
   /// The run sets these too: the processes that share each step, and whether it has written a checkpoint.
@@ -35,6 +35,8 @@ struct RunSettings {
 
   // These may change. Files may move, since only their contents count.
   std::optional<std::string> data, val, tokenizer, model, adapter, chat_template;
+  /// The base as the user named it, the day that chat templates see, and the fields of the records.
+  std::optional<std::string> model_name, date, columns;
   std::optional<Index> save_every, val_every;
   std::optional<Device> device;
   std::optional<bool> recompute, deterministic, pack, graph;
