@@ -73,6 +73,7 @@ void for_each_setting(const F& f) {
   f("deterministic", &S::deterministic, false);
   f("ranks", &S::ranks, false);
   f("has-saved", &S::has_saved, false);
+  f("reading", &S::reading, false);
   f("data-hash", &S::data_hash, false);
   f("val-hash", &S::val_hash, false);
   f("model-hash", &S::model_hash, false);
@@ -94,6 +95,19 @@ bool has_type(const Json& value) {
   if (std::is_same_v<T, bool>) return value.is_boolean();
   if (std::is_integral_v<T>) return value.is_number_integer();
   return std::is_floating_point_v<T> ? value.is_number() : value.is_string();
+}
+
+/// A path may be in another encoding, which JSON can hold only as a list of bytes.
+Json encode(const std::string& value) {
+  return valid_utf8(value) == value ? Json(value) : Json(Bytes(value.begin(), value.end()));
+}
+
+std::string decode(const Json& value, const char* name) {
+  if (value.is_string()) return value.get<std::string>();
+  require<InputError>(value.is_array() && std::ranges::all_of(value, &Json::is_number_unsigned), name,
+                      " has the wrong type: ", value.dump());
+  const auto bytes = value.get<Bytes>();
+  return {bytes.begin(), bytes.end()};
 }
 
 template <class T>
@@ -123,6 +137,7 @@ void RunSettings::inherit(const RunSettings& saved) {
   // The same list may be spelt another way.
   if (split_names(layers) == split_names(saved.layers)) layers = saved.layers;
   if (lora_target_names() == saved.lora_target_names()) lora_targets = saved.lora_targets;
+  if (!data) more_data = saved.more_data;
   std::string differences;
   const auto refuse = [&](const char* name, const auto& old, const auto& value) {
     differences += text("\n  --", name, " was ", old ? text(*old) : "not given", ", and is now ", value);
@@ -195,13 +210,13 @@ void RunSettings::save(const std::filesystem::path& file) const {
       if constexpr (NamedEnum<T>) {
         json[name] = to_string(*value);
       } else if constexpr (std::is_same_v<T, std::string>) {
-        // A path may be in another encoding, which JSON can hold only as a list of bytes.
-        json[name] = valid_utf8(*value) == *value ? Json(*value) : Json(Bytes(value->begin(), value->end()));
+        json[name] = encode(*value);
       } else {
         json[name] = *value;
       }
     }
   });
+  for (const std::string& path : more_data) json["more-data"].push_back(encode(path));
   write_file(file, json.dump(2) + '\n');
 }
 
@@ -217,11 +232,8 @@ RunSettings RunSettings::load(const std::filesystem::path& file) {
     for_each_setting([&]<class T>(const char* name, std::optional<T> RunSettings::* member, bool /*kept*/) {
       if (!json.contains(name)) return;
       if constexpr (std::is_same_v<T, std::string>) {
-        if (json[name].is_array() && std::ranges::all_of(json[name], &Json::is_number_unsigned)) {
-          const auto bytes = json[name].template get<Bytes>();
-          (settings.*member).emplace(bytes.begin(), bytes.end());
-          return;
-        }
+        settings.*member = decode(json[name], name);
+        return;
       }
       require<InputError>(has_type<T>(json[name]), name, " has the wrong type: ", json[name].dump());
       if constexpr (NamedEnum<T>) {
@@ -230,6 +242,7 @@ RunSettings RunSettings::load(const std::filesystem::path& file) {
         settings.*member = json[name].template get<T>();
       }
     });
+    for (const Json& path : json.value("more-data", Json())) settings.more_data.push_back(decode(path, "more-data"));
     require<InputError>(settings.data_hash.has_value(), "data-hash is missing");
     settings.check();
   } catch (const std::exception& error) {

@@ -32,9 +32,12 @@ struct RunSettings {
   /// The run sets these too: the processes that share each step, and whether it has written a checkpoint.
   std::optional<Index> ranks;
   std::optional<bool> has_saved;
+  /// The version of the rules by which the run reads its data.
+  std::optional<Index> reading;
 
   // These may change. Files may move, since only their contents count.
   std::optional<std::string> data, val, tokenizer, model, adapter, chat_template;
+  std::vector<std::string> more_data;  ///< The paths of the data after the first.
   /// The base as the user named it, the day that chat templates see, and the fields of the records.
   std::optional<std::string> model_name, date, columns;
   std::optional<Index> save_every, val_every;
