@@ -1,6 +1,6 @@
 #include "notes.h"
 
-#include <pullback/lm/unicode.h>
+#include <pullback/io/printable.h>
 
 #include <iostream>
 
@@ -9,7 +9,7 @@
 namespace pb::cli {
 
 void note(const std::string& line) {
-  if (job().rank() == 0) std::cerr << lm::valid_utf8(line, true) + '\n';
+  if (job().rank() == 0) std::cerr << printable(line) + '\n';
 }
 
 void report_skipped(const std::vector<std::string>& skipped) {

@@ -55,10 +55,10 @@ TEST_CASE("a folder is read in order, without what is not its text") {
 TEST_CASE("any bytes become valid UTF-8, however they are cut") {
   const std::string bytes = "a😀\xFF\xED\xA0\x80\xC0\xAF\x1B\xC2\x9B\n\xE2\x82";
   CHECK(valid_utf8(bytes) == "a😀������\x1B\xC2\x9B\n�");
-  Utf8Stream stream(true);
+  Utf8Stream stream;
   std::string shown;
   for (const char byte : bytes) shown += stream.push({&byte, 1});
-  CHECK(shown + stream.finish() == "a😀��������\n�");
+  CHECK(shown + stream.finish() == valid_utf8(bytes));
 }
 
 TEST_CASE("the byte tokenizer keeps special tokens apart from text") {
@@ -102,7 +102,7 @@ TEST_CASE("a loss curve keeps its title as text, and stays small") {
   std::vector<StepRecord> log;
   for (Index step = 1; step <= 50'000; ++step) log.push_back({step, 2});
   const std::string svg = loss_curve("<b>&\x01\xFF", log, {{10, 3, 1}, {20, NAN, 1}, {50'000, 2.5, 1}});
-  CHECK(svg.find("&#60;b&#62;&#38;��<") != std::string::npos);
+  CHECK(svg.find("&#60;b&#62;&#38;\\x01") != std::string::npos);
   CHECK(svg.find("<circle") != svg.rfind("<circle"));
   CHECK(svg.find("validation 2.5") != std::string::npos);
   CHECK(svg.find("nan") == std::string::npos);

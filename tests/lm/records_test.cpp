@@ -99,7 +99,7 @@ TEST_CASE("every form of a record gives the same exchange") {
       masks(load(R"({"system": "s", "instruction": "a", "input": "b", "output": "c"})")).at(0),
       "<|im_start|>system\ns<|im_end|>\n<|im_start|>user\na\n\nb<|im_end|>\n<|im_start|>assistant\n[[c<|im_end|>]]\n");
   CHECK(masks(load("{\"prompt\": \"2+2=\", \"completion\": \"4\"}\n{\"text\": \"ab\\u001b\"}", {}, std::nullopt)) ==
-        Texts{"2+2=[[4<|endoftext|>]]", "a[[b\uFFFD<|endoftext|>]]"});
+        Texts{"2+2=[[4<|endoftext|>]]", "a[[b\\x1b<|endoftext|>]]"});
 }
 
 TEST_CASE("records are read as people save them") {

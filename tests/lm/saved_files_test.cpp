@@ -85,8 +85,8 @@ TEST_CASE("a model's files are refused beyond their limits, and before a pipe is
   const auto nested = [](std::size_t levels) {
     return text("{\"a\":", std::string(levels - 1, '['), std::string(levels - 1, ']'), '}');
   };
-  CHECK_NOTHROW(check_json_object(nested(64)));
-  CHECK_ERROR(check_json_object(nested(65)), "nested more than 64");
+  CHECK_NOTHROW(check_json_object(nested(128)));
+  CHECK_ERROR(check_json_object(nested(129)), "nested more than 128");
   std::string many = "{\"a\":[";
   for (int i = 0; i < 1 << 23; ++i) many += "0,";
   CHECK_ERROR(check_json_object(many + "0]}"), "more than 8388608 values");

@@ -1,20 +1,29 @@
 #include <pullback/lm/folders.h>
+#include <pullback/lm/jinja/json.h>
 #include <pullback/lm/json_fields.h>
-#include <pullback/lm/json_text.h>
 #include <pullback/lm/naming.h>
+#include <pullback/lm/unicode.h>
 
-#include <nlohmann/json.hpp>
+#include <map>
 
 namespace pb::lm {
 namespace {
 
-using nlohmann::json;
+using jinja::Kind;
+using Json = jinja::Value;
 
-bool holds(const json& value, bool /*tag*/) { return value.is_boolean(); }
-bool holds(const json& value, double /*tag*/) { return value.is_number(); }
-bool holds(const json& value, const std::string& /*tag*/) { return value.is_string(); }
-bool holds(const json& value, Index /*tag*/) {
-  return value.is_number_integer() && (!value.is_number_unsigned() || value.get<Index>() >= 0);
+template <class T>
+std::optional<T> read_as(const Json& value) {
+  if constexpr (std::is_same_v<T, bool>) {
+    if (value.is(Kind::boolean)) return value.truthy();
+  } else if constexpr (std::is_same_v<T, Index>) {
+    if (value.is(Kind::integer)) return value.as_integer();
+  } else if constexpr (std::is_same_v<T, double>) {
+    if (value.is(Kind::integer) || value.is(Kind::real)) return value.as_real();
+  } else {
+    if (value.is(Kind::string)) return value.as_string();
+  }
+  return std::nullopt;
 }
 
 template <class T>
@@ -23,23 +32,33 @@ constexpr const char* kind = std::is_same_v<T, bool>     ? "true or false"
                              : std::is_same_v<T, double> ? "a number"
                                                          : "a string";
 
+Json as_json(bool value) { return Json::boolean(value); }
+Json as_json(Index value) { return Json::integer(value); }
+Json as_json(double value) { return Json::real(value); }
+Json as_json(const std::string& value) { return Json(valid_utf8(value)); }
+template <class T>
+Json as_json(const std::vector<T>& values) {
+  jinja::List items;
+  for (const T& value : values) items.push_back(as_json(value));
+  return Json(std::move(items));
+}
+
 }  // namespace
 
-struct JsonFields::Tree {
-  json root;
+/// A map, since a shard index has a key for every tensor.
+struct JsonFields::Tree : std::map<std::string, Json> {
+  explicit Tree(const jinja::Members& members = {}) : map(members.begin(), members.end()) {}
 
-  const json& operator[](const std::string& key) const {
-    static const json absent;
-    const auto found = root.find(key);
-    return found == root.end() ? absent : *found;
-  }
+  Json get(const std::string& key) const { return contains(key) ? at(key) : Json(); }
+  Json whole() const { return Json(jinja::Members(begin(), end())); }
 };
 
-JsonFields::JsonFields() : tree_(std::make_shared<Tree>(Tree{json::object()})) {}
+JsonFields::JsonFields() : tree_(std::make_shared<Tree>()) {}
 
 JsonFields::JsonFields(std::string_view source, const std::string& origin) : place_(origin + ": ") {
-  naming(origin, [&] { check_json_object(source); });
-  tree_ = std::make_shared<Tree>(Tree{json::parse(source)});
+  const Json all = naming(origin, [&] { return parse_json(source); });
+  require<InputError>(all.is(Kind::object), place_, "expected a JSON object, got ", all.description());
+  tree_ = std::make_shared<Tree>(all.as_object());
 }
 
 JsonFields JsonFields::read(const std::filesystem::path& file) { return {read_description(file), file.string()}; }
@@ -50,43 +69,44 @@ JsonFields JsonFields::read_if_there(const std::filesystem::path& file) {
 
 std::vector<std::string> JsonFields::keys() const {
   std::vector<std::string> all;
-  all.reserve(tree_->root.size());
-  for (const auto& item : tree_->root.items()) all.push_back(item.key());
+  all.reserve(tree_->size());
+  for (const auto& [key, value] : *tree_) all.push_back(key);
   return all;
 }
 
-bool JsonFields::has(const std::string& key) const { return !(*tree_)[key].is_null(); }
-
-bool JsonFields::has_string(const std::string& key) const { return (*tree_)[key].is_string(); }
+bool JsonFields::has(const std::string& key) const { return !tree_->get(key).is_absent(); }
+bool JsonFields::has_string(const std::string& key) const { return tree_->get(key).is(Kind::string); }
+bool JsonFields::has_object(const std::string& key) const { return tree_->get(key).is(Kind::object); }
 
 bool JsonFields::is_set(const std::string& key) const {
-  const json& value = (*tree_)[key];
-  return value.is_boolean() ? value.get<bool>() : !value.empty();
+  const Json value = tree_->get(key);
+  return value.is(Kind::boolean) || value.is(Kind::list) || value.is(Kind::object) ? value.truthy() : has(key);
 }
 
 void JsonFields::expect(bool ok, const std::string& key, std::string_view reason) const {
   if (ok) return;
   constexpr std::size_t longest = 120;
-  const std::string shown = has(key) ? (*tree_)[key].dump(-1, ' ', true) : "missing";
-  fail<InputError>(place_, key, " is ", shown.substr(0, longest), shown.size() > longest ? "..." : "", ", but ",
-                   reason);
+  const std::string shown = has(key) ? jinja::dump_json(tree_->get(key)) : "missing";
+  fail<InputError>(place_, key, " is ", valid_utf8(shown.substr(0, longest)), shown.size() > longest ? "..." : "",
+                   ", but ", reason);
 }
 
 template <class T>
 T JsonFields::get(const std::string& key, std::optional<T> fallback) const {
-  const json& value = (*tree_)[key];
-  if (value.is_null() && fallback) return *fallback;
-  expect(holds(value, T{}), key, text("it must be ", kind<T>));
-  return value.get<T>();
+  const std::optional<T> value = has(key) ? read_as<T>(tree_->get(key)) : std::move(fallback);
+  expect(value.has_value(), key, text("it must be ", kind<T>));
+  return value.value_or(T{});
 }
 
 template <class T>
 std::vector<T> JsonFields::list(const std::string& key) const {
-  const json& value = (*tree_)[key];
+  if (!has(key)) return {};
+  const Json value = tree_->get(key);
   std::vector<T> items;
-  for (const json& item : value) {
-    expect(!value.is_object() && holds(item, T{}), key, text("it must be ", kind<T>, " or a list of them"));
-    items.push_back(item.get<T>());
+  for (const Json& item : value.is(Kind::list) ? value.as_list() : jinja::List{value}) {
+    const std::optional<T> read = read_as<T>(item);
+    expect(read.has_value(), key, text("it must be ", kind<T>, " or a list of them"));
+    items.push_back(read.value_or(T{}));
   }
   return items;
 }
@@ -104,23 +124,25 @@ JsonFields JsonFields::object(const std::string& key) const {
   JsonFields inner;
   inner.place_ = text(place_, key, '.');
   if (!has(key)) return inner;
-  expect((*tree_)[key].is_object(), key, "it must be an object");
-  inner.tree_ = std::make_shared<Tree>(Tree{(*tree_)[key]});
+  expect(has_object(key), key, "it must be an object");
+  inner.tree_ = std::make_shared<Tree>(tree_->at(key).as_object());
   return inner;
 }
 
+JsonFields::Tree& JsonFields::own_tree() {
+  const auto copy = std::make_shared<Tree>(*tree_);
+  tree_ = copy;
+  return *copy;
+}
+
 void JsonFields::set(const std::string& key, const Value& value) {
-  const auto changed = std::make_shared<Tree>(*tree_);
-  std::visit([&](const auto& held) { changed->root[key] = held; }, value);
-  tree_ = changed;
+  own_tree()[key] = std::visit([](const auto& held) { return as_json(held); }, value);
 }
 
-void JsonFields::erase(const std::string& key) {
-  const auto changed = std::make_shared<Tree>(*tree_);
-  changed->root.erase(key);
-  tree_ = changed;
-}
+void JsonFields::set_object(const std::string& key, const JsonFields& inner) { own_tree()[key] = inner.tree_->whole(); }
 
-std::string JsonFields::dump() const { return tree_->root.dump(2, ' ', false, json::error_handler_t::replace) + '\n'; }
+void JsonFields::erase(const std::string& key) { own_tree().erase(key); }
+
+std::string JsonFields::dump() const { return jinja::dump_json(tree_->whole(), 2) + '\n'; }
 
 }  // namespace pb::lm

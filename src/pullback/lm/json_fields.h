@@ -28,6 +28,7 @@ class JsonFields {
   std::vector<std::string> keys() const;
   bool has(const std::string& key) const;
   bool has_string(const std::string& key) const;
+  bool has_object(const std::string& key) const;
   /// Present, and neither false nor an empty list or object.
   bool is_set(const std::string& key) const;
 
@@ -44,11 +45,14 @@ class JsonFields {
   void expect(bool ok, const std::string& key, std::string_view reason) const;
 
   void set(const std::string& key, const Value& value);
+  void set_object(const std::string& key, const JsonFields& inner);
   void erase(const std::string& key);
   std::string dump() const;
 
  private:
   struct Tree;
+  /// Copies of this object share a tree until they change it.
+  Tree& own_tree();
   template <class T>
   T get(const std::string& key, std::optional<T> fallback) const;
   template <class T>

@@ -1,5 +1,7 @@
-// The limits on the files that describe a model, and what to say when JSON is malformed.
+// Reading JSON: one parser, one set of limits, and what to say when it is malformed.
 #pragma once
+
+#include <pullback/lm/jinja/value.h>
 
 #include <filesystem>
 #include <string>
@@ -10,10 +12,33 @@ namespace pb::lm {
 /// any of these is refused before it is read.
 std::string read_description(const std::filesystem::path& file);
 
-/// An `InputError` unless `json` is one object, small and shallow enough to parse, copy and print.
+/// Objects keep the order of their keys. Bad text is an `InputError` that gives the place and the cause.
+jinja::Value parse_json(std::string_view json);
+/// Parses the object or the list that `rest` starts with, and removes it.
+jinja::Value take_json(std::string_view& rest);
+/// Keeps nothing, so `json` may be larger than a value: an `InputError` unless it is one object within the limits.
 void check_json_object(std::string_view json);
 
-/// The place and the cause of a syntax error, given the bytes that nlohmann's parser had read and its message.
-std::string json_fault(std::string_view json, std::size_t bytes_read, std::string_view message);
+/// Makes a value of its parts, in the order in which JSON writes them.
+class ValueBuilder {
+ public:
+  /// Starts a list or an object.
+  void open();
+  void key(std::string name) { open_.back().members.emplace_back(std::move(name), jinja::Value()); }
+  void add(jinja::Value value);
+  void close(bool is_object);
+  /// The last whole value.
+  const jinja::Value& result() const { return result_; }
+
+ private:
+  struct Open {
+    jinja::List items;
+    jinja::Members members;
+  };
+
+  std::vector<Open> open_;
+  std::size_t count_ = 0;
+  jinja::Value result_;
+};
 
 }  // namespace pb::lm

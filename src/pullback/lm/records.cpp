@@ -193,6 +193,7 @@ Records read_records(const std::filesystem::path& path) {
 Records parse_records(std::string_view text, std::string source) {
   refuse_other_formats(text, source);
   Records records{std::move(source), {}};
+  const auto name = std::make_shared<const std::string>(records.source);
   Splitter splitter(text);
   std::string faults;
   for (std::size_t count = 0; count < faults_shown;) {
@@ -202,6 +203,7 @@ Records parse_records(std::string_view text, std::string source) {
       line = splitter.line();
       records.items.push_back(RecordParser(parse_json(splitter.take_object())).parse());
       records.items.back().line = line;
+      records.items.back().source = name;
     } catch (const InputError& error) {
       faults += pb::text(count++ > 0 ? "\n" : "", records.source, ": line ", line > 0 ? line : splitter.line(),
                          splitter.spans_lines() && line > 0 ? pb::text(", item ", records.items.size() + 1) : "", ": ",

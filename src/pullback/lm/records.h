@@ -13,6 +13,12 @@ struct Record {
   std::size_t line = 0;  ///< Where it starts, counted from 1.
   std::optional<Chat> chat{};
   std::string prompt{}, completion{};  ///< The `text` form is a completion with no prompt.
+  std::shared_ptr<const std::string> source{};
+  bool is_row = false;  ///< Of a table, in which `line` counts rows.
+
+  std::string file() const { return source ? *source : ""; }
+  /// "FILE: line 3" or "FILE: row 3".
+  std::string place() const { return text(source ? *source + ": " : "", is_row ? "row " : "line ", line); }
 };
 
 struct Records {

@@ -1,30 +1,52 @@
+#include <pullback/io/printable.h>
 #include <pullback/lm/unicode.h>
+#include <utf8proc.h>
+
+#include <algorithm>
+#include <array>
 
 namespace pb::lm {
+namespace {
+
+const utf8proc_uint8_t* bytes_of(std::string_view text) {
+  return reinterpret_cast<const utf8proc_uint8_t*>(text.data());
+}
+
+/// Whether some character starts with `bytes` and goes on. Every lead byte takes one of these two after it.
+bool begins_char(std::string_view bytes) {
+  return std::ranges::any_of(std::array{"\x80\x80\x80", "\xA0\x80\x80"}, [&](const char* more) {
+    const std::string whole = std::string(bytes) + more;
+    utf8proc_int32_t code = 0;
+    return utf8proc_iterate(bytes_of(whole), std::ssize(whole), &code) > std::ssize(bytes);
+  });
+}
+
+}  // namespace
 
 Utf8Char first_char(std::string_view text) {
-  using enum Utf8Char::Status;
-  const auto lead = static_cast<unsigned char>(text[0]);
-  if (lead < 0x80) return {lead, 1, valid};
-  if (lead < 0xC2 || lead > 0xF4) return {};
-  const std::size_t size = lead < 0xE0 ? 2 : lead < 0xF0 ? 3 : 4;
-  // A narrower range for the second byte rules out overlong forms, surrogates and codes above U+10FFFF.
-  unsigned low = lead == 0xE0 ? 0xA0 : lead == 0xF0 ? 0x90 : 0x80;
-  unsigned high = lead == 0xED ? 0x9F : lead == 0xF4 ? 0x8F : 0xBF;
-  char32_t code = lead & (0x7FU >> size);
-  for (std::size_t i = 1; i < size; ++i, low = 0x80, high = 0xBF) {
-    if (i == text.size()) return {.bytes = i, .status = incomplete};
-    const auto byte = static_cast<unsigned char>(text[i]);
-    if (byte < low || byte > high) return {.bytes = i};
-    code = code << 6 | (byte & 0x3FU);
+  utf8proc_int32_t code = 0;
+  if (const auto size = utf8proc_iterate(bytes_of(text), std::ssize(text), &code); size > 0) {
+    return {static_cast<char32_t>(code), static_cast<std::size_t>(size), Utf8Char::Status::valid};
   }
-  return {code, size, valid};
+  std::size_t begun = 0;
+  while (begun < text.size() && begins_char(text.substr(0, begun + 1))) ++begun;
+  return {.bytes = std::max<std::size_t>(begun, 1),
+          .status = begun == text.size() ? Utf8Char::Status::incomplete : Utf8Char::Status::invalid};
 }
 
 void append_utf8(std::string& text, char32_t code) {
-  const int more = code < 0x80 ? 0 : code < 0x800 ? 1 : code < 0x10000 ? 2 : 3;
-  text += static_cast<char>(more == 0 ? code : (0xFF80U >> more) | code >> (6 * more));
-  for (int i = more - 1; i >= 0; --i) text += static_cast<char>(0x80U | ((code >> (6 * i)) & 0x3FU));
+  std::array<utf8proc_uint8_t, 4> bytes{};
+  text.append(bytes.begin(), bytes.begin() + utf8proc_encode_char(static_cast<utf8proc_int32_t>(code), bytes.data()));
+}
+
+std::size_t valid_length(std::string_view bytes) {
+  std::size_t at = 0;
+  for (utf8proc_int32_t code = 0; at < bytes.size();) {
+    const auto size = utf8proc_iterate(bytes_of(bytes) + at, static_cast<utf8proc_ssize_t>(bytes.size() - at), &code);
+    if (size <= 0) break;
+    at += size;
+  }
+  return at;
 }
 
 std::string Utf8Stream::push(std::string_view bytes) {
@@ -34,12 +56,11 @@ std::string Utf8Stream::push(std::string_view bytes) {
   while (!rest.empty()) {
     const Utf8Char c = first_char(rest);
     if (c.status == Utf8Char::Status::incomplete) break;
-    const bool control = (c.code < 0x20 && c.code != '\n' && c.code != '\t') || (c.code >= 0x7F && c.code < 0xA0);
-    append_utf8(out, control && hide_controls_ ? Utf8Char::replacement : c.code);
+    append_utf8(out, c.code);
     rest.remove_prefix(c.bytes);
   }
   pending_.erase(0, pending_.size() - rest.size());
-  return out;
+  return hide_controls_ ? printable(out) : out;
 }
 
 std::string Utf8Stream::finish() {

@@ -18,11 +18,13 @@ struct Utf8Char {
 /// The first character of `text`, which must not be empty.
 Utf8Char first_char(std::string_view text);
 void append_utf8(std::string& text, char32_t code);
+/// The length of the longest start of `bytes` that is UTF-8.
+std::size_t valid_length(std::string_view bytes);
 
 /// Turns any bytes, as they arrive, into valid UTF-8. What is not valid becomes U+FFFD.
 class Utf8Stream {
  public:
-  /// With `hide_controls`, so do control characters other than newline and tab, which a terminal would obey.
+  /// With `hide_controls`, the text is made `printable`.
   explicit Utf8Stream(bool hide_controls = false) : hide_controls_(hide_controls) {}
 
   /// The characters that `bytes` complete.

@@ -7,23 +7,9 @@
 namespace pb::cli {
 
 void print_line(std::string_view line) {
-  std::fwrite(line.data(), 1, line.size(), stdout);
-  std::fputc('\n', stdout);
+  const std::string shown = printable(line) + '\n';
+  std::fwrite(shown.data(), 1, shown.size(), stdout);
   require(std::fflush(stdout) == 0 && std::ferror(stdout) == 0, "cannot write to standard output");
-}
-
-std::string printable(std::string_view raw) {
-  constexpr std::string_view digits = "0123456789abcdef";
-  std::string shown;
-  for (const char c : raw) {
-    const auto code = static_cast<unsigned char>(c);
-    if ((code < 0x20 && c != '\n' && c != '\t') || code == 0x7F) {
-      shown += text("\\x", digits[code / 16], digits[code % 16]);
-    } else {
-      shown += c;
-    }
-  }
-  return shown;
 }
 
 std::string fixed(double value, int decimals) { return fmt::format("{:.{}f}", value, decimals); }
@@ -49,7 +35,12 @@ void Table::print(const std::vector<std::string>& cells) const {
 
 std::string to_json(const JsonObject& object) {
   const auto encode = [](const auto& value) {
-    return nlohmann::json(value).dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
+    const auto dump = [json = nlohmann::json(value)](bool ascii) {
+      return json.dump(-1, ' ', ascii, nlohmann::json::error_handler_t::replace);
+    };
+    // JSON lets DEL and the C1 controls stand as they are, unless all that is not ASCII is escaped.
+    const std::string plain = dump(false);
+    return printable(plain) == plain ? plain : dump(true);
   };
   std::vector<std::string> members;
   members.reserve(object.size());

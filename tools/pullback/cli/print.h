@@ -2,17 +2,15 @@
 #pragma once
 
 #include <pullback/core/dtype.h>
+#include <pullback/io/printable.h>
 
 #include <variant>
 #include <vector>
 
 namespace pb::cli {
 
-/// Writes a line to standard output at once. Throws if it cannot be written.
+/// Writes a line to standard output at once, made `printable`. Throws if it cannot be written.
 void print_line(std::string_view line);
-
-/// `raw` with its control characters, other than newlines and tabs, spelt out, so that a terminal does not obey them.
-std::string printable(std::string_view raw);
 
 std::string fixed(double value, int decimals);  ///< "0.316"
 std::string scientific(double value);           ///< "2.4e-07", or "0"
@@ -39,7 +37,7 @@ using JsonValue = std::variant<std::nullptr_t, bool, Index, double, std::string,
                                std::vector<double>, std::vector<std::string>>;
 using JsonObject = std::vector<std::pair<std::string, JsonValue>>;
 
-/// On one line, with the keys in the order given.
+/// On one line, with the keys in the order given and every control character escaped.
 std::string to_json(const JsonObject& object);
 inline void print_json(const JsonObject& object) { print_line(to_json(object)); }
 

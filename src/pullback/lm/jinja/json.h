@@ -2,13 +2,13 @@
 #pragma once
 
 #include <pullback/lm/jinja/value.h>
+#include <pullback/lm/json_text.h>
 
 #include <optional>
 
 namespace pb::lm::jinja {
 
-/// Objects keep the order of their keys. Bad text is an `InputError`.
-Value parse_json(std::string_view json);
+using lm::parse_json;
 
 /// As `object[name]` for a `name` in lower case, but a key in another case stands in for a missing or null one.
 Value in_any_case(const Value& object, std::string_view name);
