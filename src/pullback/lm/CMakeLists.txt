@@ -6,7 +6,7 @@ include(${PROJECT_SOURCE_DIR}/cmake/TextLibraries.cmake)
 # These only parse and print a few lines, and JSON's templates are slow to optimise.
 set_source_files_properties(checkpoint.cpp json_fields.cpp run_settings.cpp loss_curve.cpp
                             PROPERTIES COMPILE_OPTIONS "${pullback_barely_optimised}")
-set_source_files_properties(tokenizer_file.cpp finetuning_inputs.cpp # they read large files
+set_source_files_properties(tokenizer_file.cpp finetuning_inputs.cpp json_text.cpp # they read large files
                             PROPERTIES COMPILE_OPTIONS "${pullback_lightly_optimised}")
 set_source_files_properties(chat.cpp chat_template.cpp jinja/filters.cpp jinja/json.cpp jinja/lexer.cpp jinja/parser.cpp
-                            records.cpp PROPERTIES COMPILE_OPTIONS "${pullback_barely_optimised}")
+                            message_parts.cpp records.cpp PROPERTIES COMPILE_OPTIONS "${pullback_barely_optimised}")

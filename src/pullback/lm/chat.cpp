@@ -1,85 +1,53 @@
 #include <pullback/lm/chat.h>
 #include <pullback/lm/jinja/json.h>
 #include <pullback/lm/jinja/strings.h>
+#include <pullback/lm/message_parts.h>
 #include <pullback/lm/naming.h>
 #include <pullback/lm/unicode.h>
 
 #include <algorithm>
-#include <array>
 
 namespace pb::lm {
 namespace {
 
 using namespace jinja;
 
-/// Many templates pass over a role that they do not know, so a misspelt one would lose its message in silence.
-Value standard_role(const Value& role) {
-  constexpr std::array<std::pair<std::string_view, const char*>, 8> roles{{{"system", "system"},
-                                                                           {"developer", "system"},
-                                                                           {"user", "user"},
-                                                                           {"human", "user"},
-                                                                           {"assistant", "assistant"},
-                                                                           {"gpt", "assistant"},
-                                                                           {"tool", "tool"},
-                                                                           {"ipython", "ipython"}}};
-  if (!role.is(Kind::string)) fail<InputError>("\"role\" (or \"from\") must be a string, got ", role.description());
-  const std::string name = ascii_lower(strip_left(strip_right(role.as_string())));
-  for (const auto& [spelling, standard] : roles) {
-    if (name == spelling) return Value(std::string(standard));
-  }
-  fail<InputError>("the role ", excerpt(role.as_string()), " is not system, user, assistant or tool");
+constexpr std::size_t most_calls = 1024;
+
+/// The first of `keys` that has a value, or else the first of them.
+std::string_view key_among(const Value& message, std::initializer_list<std::string_view> keys) {
+  const auto* found = std::ranges::find_if(keys, [&](auto key) { return !in_any_case(message, key).is_absent(); });
+  return found == keys.end() ? *keys.begin() : *found;
 }
 
-bool has_text_type(const Value& part) { return ascii_lower(in_any_case(part, "type").str()).ends_with("text"); }
-bool is_text_part(const Value& part) { return has_text_type(part) && in_any_case(part, "text").is(Kind::string); }
-
-std::string text_of_part(const Value& part) {
-  if (part.is(Kind::string)) return part.as_string();
-  const Value type = in_any_case(part, "type"), words = in_any_case(part, "text");
-  if (!type.is_absent() && !has_text_type(part)) {
-    fail<InputError>("only text is supported, but the content has a part of type ", excerpt(type.str()));
+/// Whether the flags of OpenAI, ms-swift, Axolotl and torchtune leave a message to be trained.
+bool flags_allow(const Value& message, bool from_assistant) {
+  for (const char* key : {"train_detail", "training_detail"}) {
+    require<InputError>(!in_any_case(message, key).truthy(), '"', key,
+                        "\" would train part of a message, but one is trained whole or not at all; use \"train\"");
   }
-  if (!words.is(Kind::string)) fail<InputError>("a part's \"text\" must be a string, got ", words.description());
-  return words.as_string();
+  bool allowed = true;
+  for (const std::string_view key : {"weight", "loss", "loss_scale", "train", "training", "masked"}) {
+    const Value value = in_any_case(message, key);
+    if (value.is_absent()) continue;
+    const std::optional<bool> flag = as_flag(value);
+    require<InputError>(from_assistant || !key.starts_with("train") || flag != true, '"', key,
+                        "\" is true, but only the assistant's messages can be trained; remove it");
+    if (!flag && from_assistant) {
+      fail<InputError>('"', key, "\" is ", excerpt(value.str()),
+                       ", but a message is trained in full or not at all; write 0, 1, true or false");
+    }
+    allowed &= flag == (key != "masked");
+  }
+  return allowed && from_assistant;
 }
 
-/// A tool's result may be any JSON. Everything else is text.
-Value standard_content(const Value& content, bool from_tool) {
-  const bool parts = content.is(Kind::list) && content.truthy();
-  if (content.is(Kind::string)) return content;
-  if (from_tool && !content.is_absent() && !(parts && std::ranges::all_of(content.as_list(), is_text_part))) {
-    return content;
-  }
-  if (!parts) fail<InputError>("\"content\" (or \"value\") must be a string, got ", content.description());
-  std::string joined;
-  for (const Value& part : content.as_list()) joined += text_of_part(part);
-  return Value(std::move(joined));
-}
-
-Value standard_message(const Value& message) {
-  const std::string_view role_key = in_any_case(message, "role").is_absent() ? "from" : "role";
-  const std::string_view content_key = in_any_case(message, "content").is_absent() ? "value" : "content";
-  Members members(2);
-  for (const auto& [key, value] : message.as_object()) {
-    // Tables give every message every key, but templates ask `'tool_calls' in message`.
-    const std::string name = ascii_lower(key);
-    if (value.is_absent() || name == role_key || name == content_key || name == "tool_calls") continue;
-    members.emplace_back(key, value);
-  }
-  const Value role = standard_role(in_any_case(message, role_key));
-  Value content = in_any_case(message, content_key);
-  if (const Value calls = in_any_case(message, "tool_calls"); calls.truthy()) {
-    members.emplace_back("tool_calls", calls);
-    if (!content.truthy()) content = Value(std::string());
-  }
-  members[0] = {"role", role};
-  members[1] = {"content", standard_content(content, role.as_string() == "tool" || role.as_string() == "ipython")};
+Value with_calls(Members members, List calls) {
+  if (!calls.empty()) members.emplace_back("tool_calls", Value(std::move(calls)));
   return Value(std::move(members));
 }
 
-Value parse_argument(std::string_view json, std::string_view name) {
-  return json.empty() ? Value() : naming(name, [&] { return parse_json(json); });
-}
+Value parse_argument(std::string_view json, std::string_view name) { return decoded(Value(std::string(json)), name); }
 
 }  // namespace
 
@@ -89,7 +57,7 @@ Chat::Chat(std::string_view messages, std::string_view tools, std::string_view v
 }
 
 void Chat::add(std::string_view role, std::string_view content) {
-  require<InputError>(valid_utf8(content) == content, "message ", size() + 1, " is not UTF-8");
+  require<InputError>(valid_length(content) == content.size(), "message ", size() + 1, " is not UTF-8");
   add_messages(
       Value(List{Value(Members{{"role", Value(std::string(role))}, {"content", Value(std::string(content))}})}));
 }
@@ -99,28 +67,70 @@ std::string_view Chat::role(std::size_t index) const {
   return messages_[index].as_object()[0].second.as_string();
 }
 
+bool Chat::is_trained(std::size_t index) const { return role(index) == "assistant" && trained_[index]; }
+
 Chat Chat::first(std::size_t count) const {
   Chat start = *this;
   start.messages_.resize(std::min(count, size()));
+  start.trained_.resize(start.size());
   return start;
 }
 
-void Chat::add_messages(const Value& messages) {
+void Chat::add_messages(const Value& messages, bool trained) {
   if (!messages.is(Kind::list)) fail<InputError>("the messages must be a list, got ", messages.description());
+  std::size_t number = size();
   for (const Value& message : messages.as_list()) {
-    messages_.push_back(naming(text("message ", size() + 1), [&] { return standard_message(message); }));
+    naming(text("message ", ++number), [&] { add_message(message, trained); });
   }
 }
 
+void Chat::add_message(const Value& message, bool trained) {
+  const std::string_view role_key = key_among(message, {"role", "from"}),
+                         content_key = key_among(message, {"content", "value", "parts"});
+  Members members(1);
+  for (const auto& [key, value] : message.as_object()) {
+    // Tables give every message every key, but templates ask `'tool_calls' in message`.
+    const std::string name = ascii_lower(key);
+    const bool is_read = name == role_key || name == content_key || name == "tool_calls" || name == "function_call";
+    if (!value.is_absent() && !is_read) members.emplace_back(key, value);
+  }
+
+  const std::string spelt = standard_role(in_any_case(message, role_key));
+  const bool is_call = spelt == "tool_call";
+  const std::string speaker = is_call ? "assistant" : spelt;
+  trained &= flags_allow(message, speaker == "assistant");
+  Value content = in_any_case(message, content_key);
+  List calls = is_call ? function_calls(std::exchange(content, Value::none()), had_text_arguments_)
+                       : standard_calls(in_any_case(message, "tool_calls"), had_text_arguments_);
+  if (calls.empty()) calls = function_calls(in_any_case(message, "function_call"), had_text_arguments_);
+
+  if (is_call && size() > 0 && role(size() - 1) == "assistant" && trained_.back() == trained) {
+    // Nobody spoke in between, so this is more of the same turn.
+    const List earlier = messages_.back()["tool_calls"].iterate();
+    require<InputError>(earlier.size() < most_calls, "more than ", most_calls, " tool calls follow one another");
+    calls.insert(calls.begin(), earlier.begin(), earlier.end());
+    messages_.back() = with_calls(messages_.back().as_object(), std::move(calls));
+    return;
+  }
+  if (calls.empty() || content.truthy()) {
+    content = standard_content(content, speaker == "tool" || speaker == "ipython");
+  } else if (!content.is(Kind::string)) {
+    content = Value::none();
+  }
+  members[0] = {"role", Value(speaker)};
+  members.emplace(members.begin() + 1, "content", content);
+  messages_.push_back(with_calls(std::move(members), std::move(calls)));
+  trained_.push_back(trained);
+}
+
 void Chat::set_context(const Value& tools, const Value& variables) {
-  // Tables hold the tools as JSON text, since their schemas differ from row to row.
-  const Value list = tools.is(Kind::string) ? parse_argument(tools.as_string(), "tools") : tools;
+  const Value list = decoded(tools, "tools"), object = decoded(variables, "the template variables");
   if (!list.is_absent() && !list.is(Kind::list)) fail<InputError>("the tools must be a list, got ", list.description());
-  if (!variables.is_absent() && !variables.is(Kind::object)) {
-    fail<InputError>("the template variables must be an object, got ", variables.description());
+  if (!object.is_absent() && !object.is(Kind::object)) {
+    fail<InputError>("the template variables must be an object, got ", object.description());
   }
   tools_ = list.truthy() ? list : Value::none();
-  variables_ = variables;
+  variables_ = object;
 }
 
 }  // namespace pb::lm

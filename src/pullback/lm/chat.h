@@ -5,8 +5,9 @@
 
 namespace pb::lm {
 
-/// Messages are taken as people write them: roles in any case, ShareGPT's `from` and `value`, content as a list of
-/// text parts, null fields. Their further keys reach the template unchanged. Anything unclear is an `InputError`.
+/// Messages are taken as people write them (docs/records.md): roles in any case, ShareGPT's `from` and `value`, content
+/// as a list of text parts, null fields, tool calls in their older spellings. Their further keys reach the template
+/// unchanged. Anything unclear is an `InputError`.
 class Chat {
  public:
   Chat() = default;
@@ -20,18 +21,24 @@ class Chat {
   std::size_t size() const { return messages_.size(); }
   /// "system", "user", "assistant", "tool" or "ipython".
   std::string_view role(std::size_t index) const;
+  /// True for the assistant's messages, unless a flag such as `"weight": 0`, or a place in a prompt, makes one context.
+  bool is_trained(std::size_t index) const;
   /// The same chat, cut after `count` messages.
   Chat first(std::size_t count) const;
 
  private:
   friend class ChatTemplate;
   friend class RecordParser;
+  friend class ReleasedParser;
 
-  void add_messages(const jinja::Value& messages);
+  void add_messages(const jinja::Value& messages, bool trained = true);
+  void add_message(const jinja::Value& message, bool trained);
   void set_context(const jinja::Value& tools, const jinja::Value& variables);
 
   jinja::List messages_;
+  std::vector<bool> trained_;
   jinja::Value tools_ = jinja::Value::none(), variables_;
+  bool had_text_arguments_ = false;  // some call's came as JSON text, which a template may expect back
 };
 
 }  // namespace pb::lm

@@ -45,7 +45,8 @@ std::string json_fault(std::string_view json, std::size_t bytes_read, std::strin
               valid_utf8(cause));
 }
 
-/// Receives the events of nlohmann's parser, which reads the text through it. With no builder, it only checks an object.
+/// Receives the events of nlohmann's parser, which reads the text through it. With no builder, it only checks an
+/// object.
 class Parser : std::streambuf {
  public:
   Parser(std::string_view source, ValueBuilder* builder) : source_(source), builder_(builder) {}

@@ -65,6 +65,7 @@ class RecordParser {
       const Value content = field("system").is(Kind::list) ? field("system") : Value(string("system"));
       chat.add_messages(Value(List{Value(Members{{"role", Value(std::string("system"))}, {"content", content}})}));
       std::rotate(chat.messages_.begin(), chat.messages_.end() - 1, chat.messages_.end());
+      std::rotate(chat.trained_.begin(), chat.trained_.end() - 1, chat.trained_.end());
     }
     chat.set_context(field("tools"), field("chat_template_kwargs"));
     return chat;
