@@ -243,7 +243,7 @@ class Comparison:
         self.compare_loss("QLoRA in PEFT", model, examples, loss)
 
         files = ("--model", self.base, "--adapter", adapter, "--out", merged)
-        self.execute("merge", *files)
+        self.execute("merge", *files, "--quant", "nf4")
         moved = abs(self.compare_folder("merge", merged, records) - loss)
         self.judge("merge: loss moved by storing the sum in bf16", moved, BF16_BOUND)
 

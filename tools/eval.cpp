@@ -71,7 +71,7 @@ struct Eval {
     require<InputError>(seq_len.value_or(1) > 0, "--seq-len must be at least 1, got ", seq_len.value_or(1));
     require<InputError>(batch > 0, "--batch must be at least 1, got ", batch);
     const TensorOptions options = shared.apply();
-    const lm::ModelFiles files(source);
+    const lm::ModelFiles files = open_model(source);
     const std::unique_ptr<lm::Dataset> examples = read_examples(files);
     const auto [loss, tokens] = score(files.load(options), *examples);
     require(std::isfinite(loss), "the model's loss is ", loss);

@@ -32,6 +32,22 @@ bool trains_eos(const lm::RecordDataset& examples, const lm::ModelFolder& base) 
   return false;
 }
 
+/// What an adapter trains beside its matrices.
+void describe_other_parts(const lm::LoraConfig& lora, const lm::Tokenizer& tokenizer) {
+  if (!lora.saved_modules.empty()) note("also training the whole of " + comma_separated(lora.saved_modules));
+  std::set<Index> tokens(lora.embedding_tokens.begin(), lora.embedding_tokens.end());
+  tokens.insert(lora.head_tokens.begin(), lora.head_tokens.end());
+  constexpr std::size_t most = 8;
+  std::vector<std::string> shown;
+  for (const Index token : tokens) {
+    const auto id = static_cast<lm::Token>(token);
+    if (shown.size() < most) shown.push_back(text(token, " \"", tokenizer.decode({&id, 1}), '"'));
+  }
+  if (tokens.size() > most) shown.push_back(text("and ", tokens.size() - most, " more"));
+  if (!tokens.empty())
+    note(text("also training the rows of the tokens ", comma_separated(shown), "; see --trainable-tokens"));
+}
+
 void describe(const lm::FinetuningRun& run) {
   const lm::RunSettings& s = run.settings();
   const lm::FinetuningInputs& inputs = run.inputs();
@@ -44,6 +60,7 @@ void describe(const lm::FinetuningRun& run) {
     note(text("LoRA of rank ", lora->rank, ", alpha ", lora->alpha, ", dropout ", lora->dropout, " on ",
               comma_separated(lora->targets), s.adapter ? "; continuing " + *s.adapter : ""));
   }
+  if (inputs.lora) describe_other_parts(*inputs.lora, *inputs.files.base.tokenizer());
   describe_examples("train on", *inputs.training, *s.seq_len);
   if (inputs.validation) describe_examples("validate on", *inputs.validation, *s.seq_len);
   note(text(*s.steps, " steps", s.epochs ? text(" (", *s.epochs, " epochs)") : "", " of up to ", *s.batch, " x ",
@@ -71,14 +88,19 @@ struct Finetune : RunCommand {
                     "A file to validate on, or the fraction of the records to hold out (default: none)"),
         path_option("--chat-template", s.chat_template, chat_template_help),
         option("--show-masks", show_masks, "Print the examples, with [[ ]] round what is trained, and exit"),
-        option("--quant", s.quant, "nf4 or none (default: as --adapter records, else nf4)"),
+        option("--quant", s.quant,
+               "nf4 or none (default: nf4; with --adapter, what that was trained on, if it tells, else none)"),
         option("--full", full, "Train all the weights, and write a model instead of an adapter"),
         path_option("--adapter", s.adapter, "An adapter to continue, with its rank, scale and targets"),
         option("--lora-rank", s.lora_rank, "Of the adapter's matrices (default: 16)"),
         option("--lora-alpha", s.lora_alpha, "The adapter's scale times its rank (default: twice the rank)"),
         option("--lora-dropout", s.lora_dropout, "Of the adapter's inputs (default: 0)"),
         option("--lora-targets", s.lora_targets,
-               "Projections to adapt, such as q_proj,v_proj (default: all but a mixer's gates, compressors and rates)"),
+               "Projections to adapt, such as q_proj,v_proj, or all-linear (default: all but a mixer's gates, "
+               "compressors and rates)"),
+        option("--trainable-tokens", s.trainable_tokens,
+               "Ids whose embedding and head rows train too, such as 1,2, or none (default: those in the data that the "
+               "base never learnt)"),
         option("--epochs", s.epochs, "Passes over the data (default: 3)"),
         option("--steps", s.steps, "Updates to make, in place of --epochs"),
         option("--batch", s.batch, "Examples in a micro-batch (default: 8, or fewer for a small file)"),
@@ -93,7 +115,7 @@ struct Finetune : RunCommand {
 
   void print_masks() {
     if (run_options_.resume) settings_.inherit(lm::RunSettings::load(lm::run_settings_file(run_options_.out)));
-    const auto inputs = lm::FinetuningInputs::read(settings_);
+    const auto inputs = lm::FinetuningInputs::read(settings_, false);
     const lm::RecordDataset& examples = *inputs.training;
     for (Index i = 0; i < examples.size(); ++i) {
       const auto line = static_cast<Index>(examples.line(i));
@@ -127,6 +149,7 @@ struct Finetune : RunCommand {
     };
     lm::FinetuningRun run(settings_, run_options_);
     guessing = std::log(static_cast<double>(run.model().decoder.config().vocabulary));
+    if (!run_options_.resume) note_base(run.inputs().files, settings_.quant);
     describe(run);
     if (const int status = carry_out(run, "finetune"); status != 0) return status;
     say(text(run.folder().path().string(), run.inputs().lora

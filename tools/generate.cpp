@@ -50,7 +50,7 @@ struct Generate {
     const TensorOptions options = shared.apply();
     sampling.seed = shared.seed;
     check(sampling);
-    const lm::ModelFiles files(source);
+    const lm::ModelFiles files = open_model(source);
     const std::optional<lm::ChatTemplate> chat = choose_template(files);
     const std::string prompt = chat ? chat->render(make_chat(request), true) : request.prompt.value_or("");
     const std::vector<lm::Token> ids =

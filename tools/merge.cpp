@@ -12,21 +12,37 @@ namespace {
 struct Merge {
   lm::ModelSource source;
   std::filesystem::path out;
-  DType dtype = DType::bf16;
+  std::optional<DType> dtype;
   bool json = false;
 
   std::vector<Option> options() {
-    std::vector<Option> all = model_options(source, {option("--out", out, "A new or empty folder").required(),
-                                                     option("--dtype", dtype, "Of the weights written: bf16 or fp32"),
-                                                     option("--json", json, "Print one JSON object")});
+    std::vector<Option> all = model_options(
+        source,
+        {option("--out", out, "A new or empty folder").required(),
+         option("--dtype", dtype, "Of the weights written: bf16 or fp32 (default: bf16 if the base is, else fp32)"),
+         option("--json", json, "Print one JSON object")});
     std::ranges::find(all, "--adapter", &Option::name)->is_required = true;
+    std::ranges::find(all, "--quant", &Option::name)->help =
+        "nf4 merges into the base's NF4 rounding (default: none, the original weights)";
     return all;
+  }
+
+  void note_base(const lm::MergeResult& result) const {
+    if (result.base == lm::Quant::nf4 && source.quant != lm::Quant::nf4) {
+      note(
+          "merged into NF4 weights, since the folder has no others, whatever --quant is"
+          "\n  their rounding is now part of the model; to avoid that, give the unquantised model as --model");
+    } else if (!source.quant && result.trained_on != lm::Quant::none) {
+      note(text("merged into the original, dense weights; the adapter ",
+                result.trained_on ? "was trained on NF4" : "does not record whether it was trained on NF4",
+                ", and --quant nf4 merges into that rounding"));
+    }
   }
 
   int run(const Program& /*program*/) const {
     try {
       const StopSignals signals;
-      merge(source, out, dtype, [] { return StopSignals::received() != 0; });
+      note_base(merge(source, out, dtype, [] { return StopSignals::received() != 0; }));
     } catch (const Error& error) {
       if (StopSignals::received() == 0) throw;
       note(error.what());

@@ -36,11 +36,12 @@ std::vector<Token> numbers(std::string list, std::string_view name, Index limit)
 }
 
 /// The norms' weights stay trainable in a frozen base, so that backward passes through every layer.
-void choose_gradients(const lm::Decoder& decoder, bool frozen_base, const std::vector<std::string>& scopes) {
+void choose_gradients(const lm::Decoder& decoder, bool has_adapter, bool frozen_base,
+                      const std::vector<std::string>& scopes) {
   for (const auto& entry : decoder.parameters()) {
     const std::string& name = entry.first;
     const auto holds = [&](const std::string& scope) { return name.starts_with(scope + '.'); };
-    const bool trained = !frozen_base || name.ends_with("norm.weight") || name.find(".lora_") != std::string::npos;
+    const bool trained = !frozen_base || name.ends_with("norm.weight") || (has_adapter && entry.second.wants_grad());
     entry.second.set_wants_grad(trained && (scopes.empty() || std::ranges::any_of(scopes, holds)));
   }
 }
@@ -170,7 +171,7 @@ struct Probe {
     if (model && against) return compare_with_dump(*model, *against, shared);
     const TensorOptions options = shared.apply();
     std::optional<lm::ModelFiles> files;
-    if (model) files.emplace(lm::ModelSource{*model, adapter, quant});
+    if (model) files.emplace(open_model({*model, adapter, quant}));
     require<InputError>(!unquantized || (files && files->quant == lm::Quant::nf4), "--unquantized needs --quant nf4");
     require<InputError>(!unquantized || (files && !files->base.is_quantized()),
                         "--unquantized needs the original weights, but this folder holds them only in NF4");
@@ -197,7 +198,8 @@ struct Probe {
     targets.push_back(tokenizer.end_of_text());
 
     const lm::Decoder decoder = files ? files->load(options).decoder : lm::Decoder(config, options);
-    choose_gradients(decoder, files && (adapter || files->quant != lm::Quant::none), probing.scopes);
+    choose_gradients(decoder, adapter.has_value(), files && (adapter || files->quant != lm::Quant::none),
+                     probing.scopes);
     if (files && unquantized) probing.unquantized = unquantized_weights(decoder, files->base);
     const Shape shape{1, std::ssize(input)};
     const ProbeReport report = probe_run(

@@ -234,6 +234,8 @@ TEST_CASE("a configuration that would not run exactly is refused by name") {
   for (const auto& [changes, words] : std::vector<std::pair<const char*, std::string>>{
            {R"({"model_type": "gemma2"})", "model_type is \"gemma2\""},
            {R"({"hidden_act": "gelu"})", "hidden_act is \"gelu\""},
+           {R"({"per_layer_config": {"1": {"rms_norm_eps": 1}}})", "per_layer_config"},
+           {R"({"transformers_weights": "other.safetensors"})", "transformers_weights"},
            {R"({"is_causal": false})", "is_causal is false"},
            {R"({"rope_scaling": {"type": "default"}, "rope_parameters": {"rope_theta": 5}})",
             "rope_scaling replaces it"},
@@ -384,15 +386,14 @@ TEST_CASE("an adapter's settings are followed or refused by name") {
   }
   CHECK_ERROR(loss_with(R"({"use_dora": true})"), "adapter_config.json: use_dora");
   CHECK_ERROR(loss_with(R"({"lora_bias": true})"), "lora_bias");
-  CHECK_ERROR(loss_with(R"({"modules_to_save": ["lm_head"]})"), "modules_to_save");
+  CHECK_ERROR(loss_with(R"({"modules_to_save": ["lm_head"]})"), "lm_head.weight is missing");
   CHECK_ERROR(loss_with(R"({"rank_pattern": {"q_proj": 2}})"), "rank_pattern");
   CHECK_ERROR(loss_with(R"({"alpha_pattern": {"q_proj": 2}})"), "alpha_pattern");
   for (const char* start : {"pissa", "pissa_niter_4", "OLoRA", "corda", "astra", "loftq", "lora_ga", "unheard_of"}) {
     CHECK_ERROR(loss_with(json{{"init_lora_weights", start}}.dump().c_str()), "init_lora_weights", start);
   }
-  for (const char* key :
-       {"layer_replication", "trainable_token_indices", "target_parameters", "alora_invocation_tokens", "arrow_config",
-        "kasa_config", "monteclora_config", "velora_config", "use_bdlora"}) {
+  for (const char* key : {"layer_replication", "target_parameters", "alora_invocation_tokens", "arrow_config",
+                          "kasa_config", "monteclora_config", "velora_config", "use_bdlora"}) {
     CHECK_ERROR(loss_with(json{{key, {1}}}.dump().c_str()), key, "only plain LoRA");
   }
   CHECK_ERROR(loss_with(R"({"layers_to_transform": 0})"), "layers_to_transform is 0", "matrices for model.layers.1");
@@ -402,7 +403,7 @@ TEST_CASE("an adapter's settings are followed or refused by name") {
   CHECK_ERROR(loss_with(R"({"target_modules": ["q_proj"]})"), "down_proj.lora_A.weight is not expected");
 }
 
-TEST_CASE("merging keeps the loss of the adapter on the weights that it was trained with") {
+TEST_CASE("merging keeps the loss of the adapter on the weights that it is merged into") {
   for (const ModelSource& source : {tuned(), ModelSource{tiny_qwen2(), tiny_qwen2() / "adapter"},
                                     ModelSource{tiny_qwen2() / "bnb-4bit", tiny_qwen2() / "adapter"}}) {
     const TempDir out;
@@ -436,7 +437,7 @@ TEST_CASE("a model that train wrote takes NF4, an adapter and a merge") {
   add_lora(model.decoder, {.rank = 2});
   for (const auto& [name, projection] : model.decoder.projections()) fill(projection->lora().b, 0.01);
   save_adapter(folder.path / "adapter", model.decoder.parameters(), {.rank = 2}, {"", Quant::nf4, "T"});
-  merge({folder.path, folder.path / "adapter"}, folder.path / "merged", DType::fp32);
+  merge({folder.path, folder.path / "adapter", Quant::nf4}, folder.path / "merged", DType::fp32);
   const std::vector<Token> ids{1, 200, 3, 44, 5};
   const double adapted = loss_of(load_model({folder.path, folder.path / "adapter"}, exact), ids);
   CHECK(std::abs(loss_of(load_model({folder.path / "merged"}, exact), ids) - adapted) < 1e-5);

@@ -36,7 +36,8 @@ double first_loss(const Result& result) { return json_lines(result.out).at(0).at
 DEVICE_TEST_CASE("finetune's step has PEFT's loss and gradient norm, however it is batched") {
   const ChatDesk desk(device);
   const json& step = desk.expected["chat_step"];
-  const Words start = finetune() + Words{"--adapter", tiny_qwen2() / "adapter", "--steps", "1", "--dtype", "fp32"};
+  const Words start =
+      finetune() + Words{"--adapter", tiny_qwen2() / "adapter", "--quant", "nf4", "--steps", "1", "--dtype", "fp32"};
   for (const Words& way : {Words{"--batch", "2"}, Words{"--no-packing"}, Words{"--batch", "1", "--accumulate", "2"},
                            Words{"--batch", "5", "--accumulate", "3", "--recompute"}}) {
     CAPTURE(comma_separated(way));

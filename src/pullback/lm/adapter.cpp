@@ -1,9 +1,10 @@
 #include <pullback/core/generator.h>
-#include <pullback/lm/adapter.h>
+#include <pullback/lm/adapter_config.h>
 #include <pullback/lm/folders.h>
 #include <pullback/lm/jinja/strings.h>
+#include <pullback/lm/json_text.h>
+#include <pullback/lm/naming.h>
 #include <pullback/lm/other_weights.h>
-#include <pullback/lm/tokenizer_config.h>
 
 #include <cmath>
 #include <set>
@@ -14,89 +15,118 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr const char *config_name = "adapter_config.json", *weights_name = "adapter_model.safetensors",
-                     *record_name = "pullback-adapter.json";
+                     *record_name = "pullback-adapter.json", *template_name = "chat_template.jinja";
 constexpr Index record_format = 1;
-constexpr std::string_view peft_prefix = "base_model.model.", a_suffix = ".lora_A.weight", b_suffix = ".lora_B.weight";
+/// Where PEFT keeps the table of a module with trainable tokens.
+constexpr std::string_view wrapped_table = ".token_adapter.base_layer";
 
-bool matches(std::string_view projection, std::string_view target) {
-  return projection == target || projection.ends_with(text('.', target));
+std::string module_of(const std::string& weight) { return weight.substr(0, weight.rfind('.')); }
+bool is_table(std::string_view name) { return name == embedding_weight || name == head_weight; }
+std::string stored_rows(std::string_view table) { return text(peft_prefix, table, '.', TokenTable::rows_name); }
+
+const std::vector<Index>& tokens_of(const LoraConfig& config, std::string_view table) {
+  return table == head_module ? config.head_tokens : config.embedding_tokens;
 }
 
 bool has_target(const ModelFolder& model, const std::string& target) {
-  return std::ranges::any_of(model.projections(), [&](auto& p) { return matches(p.first, target + ".weight"); });
+  return std::ranges::any_of(model.projections(), [&](auto& p) { return names_module(module_of(p.first), target); });
 }
 
-void refuse_variants(const JsonFields& fields) {
-  fields.expect(fields.string("peft_type", "") == "LORA", "peft_type", "only LORA is supported");
-  fields.expect(fields.string("task_type", "CAUSAL_LM") == "CAUSAL_LM", "task_type", "only CAUSAL_LM is supported");
-  fields.expect(fields.string("bias", "none") == "none", "bias", "only \"none\" is supported");
-  for (const char* key :
-       {"use_dora", "use_qalora", "lora_bias", "modules_to_save", "rank_pattern", "alpha_pattern", "layer_replication",
-        "trainable_token_indices", "target_parameters", "alora_invocation_tokens", "arrow_config", "kasa_config",
-        "monteclora_config", "velora_config", "use_bdlora"}) {
-    fields.expect(!fields.is_set(key), key, "only plain LoRA is supported");
+std::set<std::string> kinds_of(const std::vector<std::string>& projections) {
+  std::set<std::string> kinds;
+  for (const std::string& name : projections) kinds.insert(name.substr(name.rfind('.') + 1));
+  return kinds;
+}
+
+std::vector<std::string> projection_names(const ModelFolder& model) {
+  std::vector<std::string> names;
+  for (const auto& [weight, shape] : model.projections()) names.push_back(module_of(weight));
+  return names;
+}
+
+void check_tokens(const LoraConfig& config, const DecoderConfig& model) {
+  require<InputError>(!model.tied || config.head_tokens.empty(), "LoRA: a tied head has no tokens of its own");
+  for (const char* table : {embedding_module, head_module}) {
+    std::set<Index> seen;
+    for (const Index token : tokens_of(config, table)) {
+      require<InputError>(token >= 0 && token < model.vocabulary, "LoRA: the trainable token ", token,
+                          " is outside the model's 0 to ", model.vocabulary - 1);
+      require<InputError>(seen.insert(token).second, "LoRA: the trainable token ", token, " is listed twice");
+      require<InputError>(!config.saves(table), "LoRA: ", table, " trains whole, so it takes no trainable tokens");
+    }
   }
-  if (!fields.has_string("init_lora_weights")) return;
-  const std::set<std::string> leave_the_base{"gaussian", "eva", "orthogonal", "mica", "nora"};
-  fields.expect(leave_the_base.contains(jinja::ascii_lower(fields.string("init_lora_weights"))), "init_lora_weights",
-                "that may change the base's weights; have PEFT convert the adapter to plain LoRA");
-}
-
-LoraConfig read_config(const JsonFields& fields) {
-  LoraConfig config{fields.integer("r"), fields.number("lora_alpha"), fields.number("lora_dropout", 0),
-                    fields.flag("use_rslora"), fields.strings("target_modules")};
-  fields.expect(config.rank > 0 && config.rank <= 1 << 24, "r", "it must be from 1 to 2^24");
-  fields.expect(config.dropout >= 0 && config.dropout <= 1, "lora_dropout", "it must be from 0 to 1");
-  return config;
-}
-
-AdapterBase read_base(const JsonFields& fields, const fs::path& record_file) {
-  AdapterBase base{fields.string("base_model_name_or_path", "")};
-  if (!is_there(record_file)) return base;
-  const JsonFields record = JsonFields::read(record_file);
-  record.expect(record.integer("format") == record_format, "format",
-                text("this version of pullback reads format ", record_format));
-  base.quant = parse_enum<Quant>(record.string("quant"), record_file.string() + ": quant");
-  if (record.has("chat_template")) base.chat_template = record.string("chat_template");
-  return base;
-}
-
-/// The projections that `file` has matrices for. The lists in `fields` must agree; its patterns are taken on trust.
-std::vector<std::string> stored_targets(const Safetensors& file, const JsonFields& fields) {
-  const auto listed = [&](const char* key) {
-    return fields.has_string(key) ? std::vector<std::string>() : fields.strings(key);
-  };
-  const LoraConfig targeted{.targets = listed("target_modules")}, excluded{.targets = listed("exclude_modules")};
-  const std::vector<Index> layers = fields.integers("layers_to_transform");
-  std::vector<std::string> all;
-  for (const std::string& tensor : file.names()) {
-    if (!tensor.starts_with(peft_prefix)) continue;
-    std::string name = tensor.substr(peft_prefix.size());
-    if (!name.ends_with(a_suffix)) continue;
-    name.resize(name.size() - a_suffix.size());
-    const std::string reason = "the adapter has matrices for " + name;
-    const auto holds = [&](Index layer) { return name.starts_with(text("model.layers.", layer, '.')); };
-    const bool is_named_in_full = std::ranges::count(targeted.targets, name) > 0;
-    fields.expect(targeted.targets.empty() || targeted.adapts(name), "target_modules", reason);
-    fields.expect(!excluded.adapts(name), "exclude_modules", reason);
-    fields.expect(layers.empty() || is_named_in_full || std::ranges::any_of(layers, holds), "layers_to_transform",
-                  reason);
-    all.push_back(std::move(name));
-  }
-  return all;
 }
 
 void check_targets(const LoraConfig& config, const std::vector<std::string>& projections) {
   require<InputError>(!config.targets.empty(), "LoRA: there are no targets");
-  std::set<std::string> known;
-  for (const std::string& name : projections) known.insert(name.substr(name.rfind('.') + 1));
   for (const std::string& target : config.targets) {
-    require<InputError>(std::ranges::any_of(projections, [&](const auto& name) { return matches(name, target); }),
-                        "LoRA: there is no projection \"", target, "\"; the projections are ", comma_separated(known));
+    require<InputError>(std::ranges::any_of(projections, [&](const auto& name) { return names_module(name, target); }),
+                        "LoRA: there is no projection \"", target, "\"; the projections are ",
+                        comma_separated(kinds_of(projections)));
   }
 }
 
+/// As Unsloth and others name the NF4 copies of a model.
+bool names_nf4(const std::string& base) {
+  const fs::path folder = (fs::path(hub_name_or_path(base)) / "").parent_path();
+  std::string name = jinja::ascii_lower(folder.filename().native());
+  std::erase_if(name, [](char c) { return c == '-' || c == '_'; });
+  return name.find("bnb4bit") != std::string::npos || name.find("bnbnf4") != std::string::npos;
+}
+
+/// The decoder's name for a tensor of PEFT's, which may give the wrapper that it lay in.
+std::string unwrapped(const std::string& stored) {
+  if (!stored.starts_with(peft_prefix)) return "";
+  std::string name = stored.substr(peft_prefix.size());
+  for (const std::string_view wrapper : {wrapped_table, std::string_view(".modules_to_save")}) {
+    if (const std::size_t at = name.find(wrapper); at != std::string::npos) name.erase(at, wrapper.size());
+  }
+  return name;
+}
+
+/// The base's own copy of a saved module, which PEFT may store and never runs.
+bool is_idle(std::string_view stored) { return stored.find(".original_module.") != std::string::npos; }
+
+Overlay overlay_of(const Safetensors& file, const LoraConfig& config, const fs::path& folder) {
+  Overlay overlay{.file = file};
+  for (const std::string& stored : file.names()) {
+    const std::string name = unwrapped(stored);
+    if (!is_idle(stored) && (is_table(name) || config.saves(name))) overlay.names[name] = stored;
+  }
+  const bool saves_table = config.saves(embedding_module) || config.saves(head_module);
+  const bool tokens_differ = !config.head_tokens.empty() && config.head_tokens != config.embedding_tokens;
+  overlay.unties = (saves_table && !config.keeps_tie) || tokens_differ;
+  if (is_there(folder / "tokenizer.json")) overlay.tokenizer = folder;
+  return overlay;
+}
+
+NamedTensors stored_tensors(const NamedTensors& tensors, const LoraConfig& config) {
+  NamedTensors all;
+  bool has_matrices = false;
+  for (const auto& [name, tensor] : tensors) {
+    const bool is_matrix = name.ends_with(lora_a_suffix) || name.ends_with(lora_b_suffix);
+    has_matrices = has_matrices || is_matrix;
+    if (is_matrix || name.ends_with(TokenTable::rows_name) || config.saves(name)) {
+      all[text(peft_prefix, name)] = tensor.detached().copy({DType::fp32, Device::cpu});
+    } else if (config.stores_tables && is_table(name)) {
+      const std::string table = module_of(name);
+      all[text(peft_prefix, table, tokens_of(config, table).empty() ? "" : wrapped_table, ".weight")] =
+          tensor.detached();
+    }
+  }
+  require(has_matrices, "save_adapter: there are no LoRA matrices among the tensors");
+  if (config.keeps_tie && config.saves(embedding_module)) {  // PEFT wants it under both names
+    all[text(peft_prefix, head_weight)] = all.at(text(peft_prefix, embedding_weight));
+  }
+  return all;
+}
+
 }  // namespace
+
+std::vector<std::string> all_targets(const ModelFolder& model) {
+  const std::set<std::string> kinds = kinds_of(projection_names(model));
+  return {kinds.begin(), kinds.end()};
+}
 
 std::vector<std::string> default_targets(const ModelFolder& model) {
   std::vector<std::string> targets = LoraConfig().targets;
@@ -108,9 +138,8 @@ std::vector<std::string> default_targets(const ModelFolder& model) {
 }
 
 void check_targets(const LoraConfig& config, const ModelFolder& model) {
-  std::vector<std::string> names;
-  for (const auto& [weight, shape] : model.projections()) names.push_back(weight.substr(0, weight.rfind('.')));
-  check_targets(config, names);
+  check_targets(config, projection_names(model));
+  check_tokens(config, model.config());
 }
 
 double LoraConfig::scale() const {
@@ -118,7 +147,14 @@ double LoraConfig::scale() const {
 }
 
 bool LoraConfig::adapts(std::string_view projection) const {
-  return std::ranges::any_of(targets, [&](const std::string& target) { return matches(projection, target); });
+  const auto names = [&](const std::string& target) { return names_module(projection, target); };
+  return std::ranges::any_of(targets, names) && !saves(projection);
+}
+
+bool LoraConfig::saves(std::string_view name) const {
+  const std::string dotted = text('.', name, '.');
+  return std::ranges::any_of(saved_modules,
+                             [&](auto& module) { return dotted.find(text('.', module, '.')) != std::string::npos; });
 }
 
 void add_lora(const Decoder& decoder, const LoraConfig& config) {
@@ -129,84 +165,103 @@ void add_lora(const Decoder& decoder, const LoraConfig& config) {
   std::vector<std::string> names;
   for (const auto& [name, projection] : decoder.projections()) {
     require(!projection->lora().a.defined(), "LoRA: the model has an adapter already");
+    require<InputError>(!projection->is_quantized() || !config.saves(name), "LoRA: ", name,
+                        " is quantised, so it cannot train whole");
     names.push_back(name);
   }
   check_targets(config, names);
-  decoder.set_frozen();
+  check_tokens(config, decoder.config());
+  const bool saves_table = config.saves(embedding_module) || config.saves(head_module);
+  require<InputError>(!decoder.config().tied || !saves_table || (config.keeps_tie && config.saves(embedding_module)),
+                      "LoRA: to train a tied table whole, save embed_tokens and set keeps_tie");
+
+  for (const auto& [name, parameter] : decoder.parameters()) parameter.set_wants_grad(config.saves(name));
   for (const auto& [name, projection] : decoder.projections()) {
     if (config.adapts(name)) projection->add_lora(config.rank, config.scale(), config.dropout);
   }
+  if (!config.embedding_tokens.empty()) decoder.embedding().train_rows(config.embedding_tokens);
+  if (!config.head_tokens.empty()) decoder.head().train_rows(config.head_tokens);
 }
 
 void save_adapter(const fs::path& folder, const NamedTensors& tensors, const LoraConfig& config,
                   const AdapterBase& base) {
-  NamedTensors matrices;
-  for (const auto& [name, tensor] : tensors) {
-    if (!name.ends_with(a_suffix) && !name.ends_with(b_suffix)) continue;
-    matrices[text(peft_prefix, name)] = tensor.detached().copy({DType::fp32, Device::cpu});
-  }
-  require(!matrices.empty(), "save_adapter: there are no LoRA matrices among the tensors");
-
-  JsonFields fields, record;
-  fields.set("peft_type", std::string("LORA"));
-  fields.set("task_type", std::string("CAUSAL_LM"));
-  fields.set("base_model_name_or_path", base.model);
-  fields.set("r", config.rank);
-  // Some readers insist on an integer.
-  const bool whole = std::abs(config.alpha) < 1e15 && config.alpha == std::trunc(config.alpha);
-  fields.set("lora_alpha", whole ? JsonFields::Value(static_cast<Index>(config.alpha)) : config.alpha);
-  fields.set("lora_dropout", config.dropout);
-  fields.set("use_rslora", config.rank_stabilized);
-  fields.set("bias", std::string("none"));
-  fields.set("target_modules", config.targets);
+  const NamedTensors stored = stored_tensors(tensors, config);
+  JsonFields record;
   record.set("format", record_format);
   record.set("quant", to_string(base.quant));
-  if (base.chat_template) record.set("chat_template", *base.chat_template);
 
   make_folder(folder);
-  save_safetensors(folder / weights_name, matrices, {{"format", "pt"}});
+  save_safetensors(folder / weights_name, stored, {{"format", "pt"}});
+  if (base.chat_template) write_file(folder / template_name, *base.chat_template);
   write_file(folder / record_name, record.dump());
-  write_file(folder / config_name, fields.dump());  // last, since it makes the folder an adapter
+  write_file(folder / config_name, adapter_config_json(config, base.model));  // last: it makes the folder an adapter
 }
 
-Adapter::Adapter(const fs::path& name) : path_(find_folder(name)), file_(open(path_)) {}
-
-std::optional<std::string> Adapter::chat_template() const {
-  if (has_record_) return base_.chat_template;
-  const std::optional<StoredTemplate> stored = StoredTemplate::read(path_);
-  return stored ? std::optional(stored->source) : std::nullopt;
-}
+Adapter::Adapter(const fs::path& name)
+    : path_(find_folder(name)), file_(open(path_)), overlay_(overlay_of(file_, config_, path_)) {}
 
 Safetensors Adapter::open(const fs::path& folder) {
   std::error_code ignored;
   require<InputError>(!fs::is_regular_file(folder, ignored), folder.native(), ": expected the folder that holds ",
                       config_name, " and ", weights_name, ", got a file");
   const JsonFields fields = JsonFields::read(folder / config_name);
-  refuse_variants(fields);
-  config_ = read_config(fields);
-  base_ = read_base(fields, folder / record_name);
-  has_record_ = is_there(folder / record_name);
+  config_ = read_adapter_config(fields);
+  read_base(fields);
   if (!is_there(folder / weights_name)) {
     fail<InputError>(folder.native(), ": the folder holds no ", weights_name, other_weights(folder));
   }
   Safetensors file(folder / weights_name);
-  // Where PEFT chose the targets by a pattern or by layer, the tensors say which they were.
-  if (fields.has_string("target_modules") || config_.targets.empty() || fields.is_set("layers_to_transform") ||
-      fields.is_set("exclude_modules")) {
-    config_.targets = stored_targets(file, fields);
-  }
+  take_stored_targets(config_, fields, file);
   return file;
 }
 
+void Adapter::read_base(const JsonFields& fields) {
+  base_.model = fields.string("base_model_name_or_path", "");
+  const fs::path file = path_ / record_name;
+  if (!is_there(file)) {
+    tells_quant_ = names_nf4(base_.model);
+    base_.quant = tells_quant_ ? Quant::nf4 : Quant::none;
+    return;
+  }
+  const JsonFields record = JsonFields::read(file);
+  record.expect(record.integer("format") == record_format, "format",
+                text("this version of pullback reads format ", record_format));
+  base_.quant = parse_enum<Quant>(record.string("quant"), file.string() + ": quant");
+  tells_quant_ = true;
+  if (record.has("chat_template")) {  // where the first release kept it
+    base_.chat_template = record.string("chat_template");
+  } else if (is_there(path_ / template_name)) {
+    base_.chat_template = read_description(path_ / template_name);
+  }
+}
+
 void Adapter::fit_to(const ModelFolder& model) {
+  const bool tied = model.config().tied;
+  if (tied) config_.head_tokens.clear();  // they are the embedding's, or the overlay would have untied it
+  config_.keeps_tie = tied && config_.saves(embedding_module);
+  naming((path_ / config_name).native(), [&] { check_tokens(config_, model.config()); });
+
   NamedTensors wanted, stored;
+  const auto want = [&](const std::string& name, const Shape& shape) { wanted[name] = Tensor::placeholder(shape, {}); };
   for (const auto& [weight, shape] : model.projections()) {
-    const std::string name = weight.substr(0, weight.rfind('.'));
+    const std::string name = module_of(weight);
     if (!config_.adapts(name)) continue;
-    wanted[text(peft_prefix, name, a_suffix)] = Tensor::placeholder({config_.rank, shape[1]}, {});
-    wanted[text(peft_prefix, name, b_suffix)] = Tensor::placeholder({shape[0], config_.rank}, {});
+    want(text(peft_prefix, name, lora_a_suffix), {config_.rank, shape[1]});
+    want(text(peft_prefix, name, lora_b_suffix), {shape[0], config_.rank});
+  }
+  const bool has_matrices = !wanted.empty();
+  for (const char* table : {embedding_module, head_module}) {
+    const Index count = std::ssize(tokens_of(config_, table));
+    if (count > 0) want(stored_rows(table), {count, model.config().width});
+  }
+  for (const auto& [name, shape] : model.tensors()) {  // the folder has checked those of the overlay
+    if (config_.saves(name) && !overlay_.names.contains(name)) want(text(peft_prefix, name), shape);
+    if (is_table(name) && !config_.saves(name) && overlay_.names.contains(name)) config_.stores_tables = true;
   }
   for (const std::string& name : file_.names()) {
+    const bool is_copy =
+        is_idle(name) || (tied && !config_.embedding_tokens.empty() && name == stored_rows(head_module));
+    if (is_copy || overlay_.names.contains(unwrapped(name))) continue;
     stored[name] = Tensor::placeholder(file_.shape(name), {file_.dtype(name)});
   }
   try {
@@ -216,7 +271,7 @@ void Adapter::fit_to(const ModelFolder& model) {
     throw;
   }
   std::erase_if(config_.targets, [&](const std::string& target) { return !has_target(model, target); });
-  require<InputError>(!wanted.empty(), file_.path().native(), ": the adapter has no matrices");
+  require<InputError>(has_matrices, file_.path().native(), ": the adapter has no matrices");
 }
 
 Lora Adapter::load(std::string_view projection) const {
@@ -224,18 +279,31 @@ Lora Adapter::load(std::string_view projection) const {
   const auto matrix = [&](std::string_view suffix) {
     return file_.load(text(peft_prefix, projection, suffix)).copy({});
   };
-  return {matrix(a_suffix), matrix(b_suffix), config_.scale(), config_.dropout};
+  return {matrix(lora_a_suffix), matrix(lora_b_suffix), config_.scale(), config_.dropout};
 }
 
-void Adapter::apply(const Decoder& decoder) const {
-  const Scoped unused_draws(generator(), Generator{});
-  add_lora(decoder, config_);
+Tensor Adapter::load_rows(std::string_view table) const {
+  return tokens_of(config_, table).empty() ? Tensor() : file_.load(stored_rows(table)).copy({});
+}
+
+void Adapter::copy_into(const Decoder& decoder) const {
   for (const auto& [name, projection] : decoder.projections()) {
     const Lora stored = load(name);
     if (!stored.a.defined()) continue;
     assign(projection->lora().a, stored.a);
     assign(projection->lora().b, stored.b);
   }
+  for (const auto& [name, table] :
+       {std::pair{embedding_module, &decoder.embedding()}, {head_module, &decoder.head()}}) {
+    const Tensor stored = load_rows(name);
+    if (stored.defined()) assign(table->rows().detached().narrowed(0, 0, stored.rows()), stored);
+  }
+}
+
+void Adapter::apply(const Decoder& decoder) const {
+  const Scoped unused_draws(generator(), Generator{});
+  add_lora(decoder, config_);
+  copy_into(decoder);
 }
 
 }  // namespace pb::lm

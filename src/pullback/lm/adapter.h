@@ -11,35 +11,45 @@ struct LoraConfig {
   bool rank_stabilized = false;  ///< The scale is alpha / sqrt(rank), in place of alpha / rank.
   /// A projection is adapted if its name is one of these, or ends with a dot and one of these.
   std::vector<std::string> targets{"q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"};
+  /// PEFT's `trainable_token_indices`: tokens whose rows train too. A tied head follows the embedding, and lists none.
+  std::vector<Index> embedding_tokens{}, head_tokens{};
+  /// PEFT's `modules_to_save`, named as the targets are. They train whole.
+  std::vector<std::string> saved_modules{};
+  bool keeps_tie = false;  ///< PEFT's `ensure_weight_tying`. Without it, a saved table parts from a tied one.
+  bool stores_tables =
+      false;  ///< The adapter holds the frozen embedding and head too, as it must if tokens were added.
 
   double scale() const;
   bool adapts(std::string_view projection) const;
+  /// Whether the module or parameter of this full name lies in one of `saved_modules`.
+  bool saves(std::string_view name) const;
 };
 
-/// What an adapter was trained on. PEFT's files have a place only for the first.
+/// What an adapter was trained on.
 struct AdapterBase {
   std::string model;  ///< A folder or a hub name.
   Quant quant = Quant::none;
   std::optional<std::string> chat_template{};
 };
 
-/// The kinds of projection that this model has, of those that `LoraConfig` lists and those of the other mixers. The
-/// narrow ones of `kda`'s gates are left out.
+/// The kinds of projection that this model has: all, as PEFT's `all-linear`,
+std::vector<std::string> all_targets(const ModelFolder& model);
+/// or those that `LoraConfig` lists and those of the other mixers. The narrow ones of `kda`'s gates are left out.
 std::vector<std::string> default_targets(const ModelFolder& model);
 
-/// A target that names no projection of the model is an `InputError`. No weight is read.
+/// A target or a token that the model does not have is an `InputError`. No weight is read.
 void check_targets(const LoraConfig& config, const ModelFolder& model);
 
-/// Freezes the decoder, and gives its targets new matrices, which change no output yet. A target that names no
-/// projection is an `InputError`.
+/// Freezes the decoder but for the config's tokens and saved modules, and gives its targets new matrices. No output
+/// changes yet. A target or a token that the model does not have is an `InputError`.
 void add_lora(const Decoder& decoder, const LoraConfig& config);
 
-/// Writes the LoRA matrices among `tensors`, which are named as a decoder's `parameters()`, in fp32. The folder gets
-/// PEFT's two files and pullback-adapter.json.
+/// Writes the adapter's own among `tensors`, which are named as a decoder's `parameters()`, in fp32. The folder gets
+/// PEFT's two files, pullback-adapter.json and perhaps chat_template.jinja.
 void save_adapter(const std::filesystem::path& folder, const NamedTensors& tensors, const LoraConfig& config,
                   const AdapterBase& base);
 
-/// An open adapter. What is wrong with it, or beyond plain LoRA, is an `InputError` that names the file.
+/// An open adapter. What is wrong with it, or would not be followed, is an `InputError` that names the file.
 class Adapter {
  public:
   /// A folder, or a hub name that is in the Hugging Face cache.
@@ -47,28 +57,35 @@ class Adapter {
 
   const std::filesystem::path& path() const { return path_; }
   const LoraConfig& config() const { return config_; }
+  /// Its template is the one that `save_adapter` was given. See `ModelFiles` for those of other trainers.
   const AdapterBase& base() const { return base_; }
-  /// Whether `save_adapter` wrote it, so that `base()` tells the quantisation.
-  bool has_record() const { return has_record_; }
-  /// The one that it records or, with no record, the one that its trainer saved in the folder, which is read now.
-  std::optional<std::string> chat_template() const;
+  /// Whether `base().quant` is known: `save_adapter` records it, and a base whose name says bnb-4bit is NF4.
+  bool tells_quant() const { return tells_quant_; }
+  /// Its whole weights and its tokenizer, if it has any. Open the base with this.
+  const Overlay& overlay() const { return overlay_; }
 
-  /// Throws unless each matrix belongs to a projection of the model and fits it, and no targeted one lacks a matrix.
+  /// Throws unless each tensor has its place in the model and fits it, and none that the config implies is missing.
   /// As in PEFT, targets that the model does not have are then dropped.
   void fit_to(const ModelFolder& model);
   /// The matrices A and B of a projection, in fp32 on the CPU; undefined if it has none.
   Lora load(std::string_view projection) const;
-  /// `add_lora` with the stored values, for a decoder that it fits.
+  /// The trained rows of `embedding_module` or `head_module`, in the same way.
+  Tensor load_rows(std::string_view table) const;
+  /// Overwrites the matrices and rows in a decoder that `add_lora` was given this config, perhaps with more tokens.
+  void copy_into(const Decoder& decoder) const;
+  /// `add_lora` with the stored values, for a decoder of a folder that it fits.
   void apply(const Decoder& decoder) const;
 
  private:
   Safetensors open(const std::filesystem::path& folder);
+  void read_base(const JsonFields& fields);
 
   std::filesystem::path path_;
   LoraConfig config_;
   AdapterBase base_;
-  bool has_record_ = false;
+  bool tells_quant_ = false;
   Safetensors file_;  // `open` fills the members above
+  Overlay overlay_;
 };
 
 }  // namespace pb::lm

@@ -75,6 +75,7 @@ struct DecoderConfig {
   std::optional<RopeScaling> rope_scaling{};
   bool qkv_bias = false, output_bias = false;  ///< Of attention's projections.
   bool mlp_bias = false;
+  double attention_dropout = 0;    ///< Attention has none, so a decoder that asks for some refuses to train.
   bool qk_norm = false;            ///< Each head's query and key are RMS-normalised before they are rotated.
   std::optional<MlaConfig> mla{};  ///< See `mla_config`.
   std::optional<KdaConfig> kda{};  ///< See `kda_config`.

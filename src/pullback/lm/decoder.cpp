@@ -3,9 +3,6 @@
 #include <pullback/lm/decoder.h>
 #include <pullback/ops/add_rms_norm.h>
 #include <pullback/ops/arithmetic.h>
-#include <pullback/ops/cross_entropy.h>
-#include <pullback/ops/gather.h>
-#include <pullback/ops/matmul.h>
 
 namespace pb::lm {
 namespace {
@@ -68,19 +65,32 @@ Decoder::Decoder(DecoderConfig config, WeightSource&& source)
   check(config_);
   const Site site{config_, source, projections_};
   const auto table = [&](const std::string& name) {
-    return parameter(name, source.weight(name, {config_.vocabulary, config_.width}, {0, initial_deviation}));
+    const Shape shape{config_.vocabulary, config_.width};
+    return child(name, TokenTable(source.weight(name + ".weight", shape, {0, initial_deviation})));
   };
-  embedding_ = table("model.embed_tokens.weight");
+  embedding_ = table(embedding_module);
   for (const std::string& mixer : config_.layers) {
     const std::string name = text("model.layers.", layers_.size());
     layers_.push_back(child(name, Layer(mixer, site.within(name))));
   }
   norm_ = norm(site, last_norm_name, config_.width);
-  head_ = config_.tied ? embedding_ : table("lm_head.weight");
+  head_ = config_.tied ? embedding_ : table(head_module);
+}
+
+std::map<std::string, double> Decoder::lr_scales() const {
+  std::map<std::string, double> all;
+  const auto add = [&](const char* name, const TokenTable& table) {
+    if (table.rows().defined()) all[text(name, '.', TokenTable::rows_name)] = table.lr_scale();
+  };
+  add(embedding_module, *embedding_);
+  if (!config_.tied) add(head_module, *head_);
+  return all;
 }
 
 Tensor Decoder::operator()(const Tensor& ids, const ForwardOptions& options) const {
   require(ids.rank() == 2, "decoder: ids must have shape [B, T], got ", ids);
+  require<InputError>(config_.attention_dropout == 0 || !is_training(), "decoder: attention_dropout is ",
+                      config_.attention_dropout, ", but attention has no dropout; set it to 0 to train without");
   Cache* cache = options.cache;
   const Packing& packing = options.packing;
   if (packing.cu_seqlens.defined() || packing.positions.defined()) {
@@ -96,10 +106,7 @@ Tensor Decoder::operator()(const Tensor& ids, const ForwardOptions& options) con
     untaped.emplace();
   }
 
-  Residual h = [&] {
-    const NameScope scope("model.embed_tokens");
-    return Residual{embedding(embedding_, ids)};
-  }();
+  Residual h{embedding_(ids)};
   for (std::size_t i = 0; i < layers_.size(); ++i) {
     const MixerContext context{cache ? cache->length : 0, rope_, cache ? &cache->layers[i] : nullptr, packing};
     if (options.recompute) {  // settled, so that the tape keeps one tensor for a layer, not two
@@ -113,14 +120,14 @@ Tensor Decoder::operator()(const Tensor& ids, const ForwardOptions& options) con
 }
 
 Tensor Decoder::logits(const Tensor& hidden) const {
-  const NameScope scope("lm_head");
-  return linear(hidden, head_);
+  const NameScope scope(head_module);
+  return head_->logits(hidden);
 }
 
 Tensor Decoder::loss(const Tensor& ids, const Tensor& targets, const ForwardOptions& options) const {
   const Tensor hidden = (*this)(ids, options);
-  const NameScope scope("lm_head");
-  return linear_cross_entropy(hidden, head_, targets, no_target);
+  const NameScope scope(head_module);
+  return head_->loss(hidden, targets, no_target);
 }
 
 }  // namespace pb::lm

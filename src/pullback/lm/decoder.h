@@ -2,11 +2,16 @@
 #pragma once
 
 #include <pullback/lm/mixer.h>
+#include <pullback/lm/token_table.h>
 
 namespace pb::lm {
 
 /// A target that takes no part in the loss.
 inline constexpr std::int32_t no_target = -100;
+
+/// The names of a decoder's two tables, as modules and as weights.
+inline constexpr const char *embedding_module = "model.embed_tokens", *embedding_weight = "model.embed_tokens.weight",
+                            *head_module = "lm_head", *head_weight = "lm_head.weight";
 
 /// What a decoder keeps of the tokens so far, so that it can go on from them. It starts empty.
 struct Cache {
@@ -33,9 +38,14 @@ class Decoder : public Block {
   Decoder(DecoderConfig config, WeightSource&& source);
 
   const DecoderConfig& config() const { return config_; }
-  TensorOptions options() const { return head_.options(); }
+  TensorOptions options() const { return head_->options(); }
   /// Those of the layers, which may be quantised and may take LoRA.
   const Projections& projections() const { return projections_; }
+  /// One and the same, if the config is `tied`.
+  TokenTable& embedding() const { return *embedding_; }
+  TokenTable& head() const { return *head_; }
+  /// By name, the parameters that want a learning rate of their own, with its ratio to that of the others.
+  std::map<std::string, double> lr_scales() const;
 
   /// Integer ids [B, T] to the normalised last hidden states, [B, T, width].
   Tensor operator()(const Tensor& ids, const ForwardOptions& options = {}) const;
@@ -51,7 +61,7 @@ class Decoder : public Block {
   Projections projections_;
   std::vector<Child<Layer>> layers_;
   Child<RmsNorm> norm_;
-  Tensor embedding_, head_;
+  Child<TokenTable> embedding_, head_;
   std::shared_ptr<RopeCache> rope_;
 };
 

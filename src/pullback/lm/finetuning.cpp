@@ -1,6 +1,4 @@
 #include <pullback/lm/finetuning.h>
-#include <pullback/lm/folders.h>
-#include <pullback/lm/merge.h>
 
 // NOLINTBEGIN(bugprone-unchecked-optional-access): the settings are filled before anything reads them.
 namespace pb::lm {
@@ -21,30 +19,6 @@ Index batch_for(Index examples) {
   return std::clamp<Index>(static_cast<Index>(default_epochs) * examples / 64, 1, default_batch);
 }
 
-/// A model takes its base's tokenizer, licence and the like along, under the same names.
-void require_room_for_model(const RunFolder& folder, const fs::path& base) {
-  const fs::path out = folder.path();
-  std::error_code error;
-  for (fs::directory_iterator entry(out, error), end; !error && entry != end; entry.increment(error)) {
-    const fs::path name = entry->path().filename();
-    const bool is_models = name == "chat_template.jinja" || name == "generation_config.json" ||
-                           name == "model.safetensors" || is_there(base / name);
-    require<InputError>(!is_models || entry->path() == folder.settings(), out.string(), ": the folder already holds a ",
-                        name.string(), ", as the model does; choose another --out");
-  }
-}
-
-NamedTensors matrices_of(const Adapter& adapter, const Decoder& decoder) {
-  NamedTensors all;
-  for (const auto& [name, projection] : decoder.projections()) {
-    const Lora stored = adapter.load(name);
-    if (!stored.a.defined()) continue;
-    all[name + ".lora_A.weight"] = stored.a;
-    all[name + ".lora_B.weight"] = stored.b;
-  }
-  return all;
-}
-
 }  // namespace
 
 FinetuningRun::FinetuningRun(RunSettings settings, const RunOptions& options)
@@ -63,16 +37,15 @@ FinetuningRun::FinetuningRun(RunSettings settings, const RunOptions& options)
         options);
   if (trainer_->steps_taken() > 0) {
     if (writes()) write_result();  // the run may have been killed between its checkpoint and its result
-  } else if (const std::optional<Adapter>& adapter = inputs_.files.adapter) {
-    trainer_->set_weights(matrices_of(*adapter, model().decoder));
+  } else if (const NamedTensors exact = inputs_.initial_weights(model().decoder); !exact.empty()) {
+    trainer_->set_weights(exact);
   }
   if (writes()) s.save(folder_.settings());
 }
 
 FinetuningInputs FinetuningRun::read_inputs(bool resume) {
   FinetuningInputs inputs = FinetuningInputs::read(settings_);
-  if (!resume && !inputs.lora) require_room_for_model(folder_, inputs.files.base.path());
-  if (!inputs.lora) detail::check_small_files(inputs.files.base, inputs.chat_template);
+  if (!resume) inputs.check_room(folder_.path());
   keep_fingerprint(settings_.model_hash, inputs.model_fingerprint(),
                    "--model or --adapter: config.json or the weights differ from those");
   keep_fingerprint(settings_.data_hash, inputs.training->fingerprint(),
@@ -83,22 +56,11 @@ FinetuningInputs FinetuningRun::read_inputs(bool resume) {
 }
 
 Model FinetuningRun::load() const {
-  const ModelFolder& base = inputs_.files.base;
-  Model model{base.load_decoder(inputs_.files.quant, {*settings_.dtype, *settings_.device}), base.tokenizer(),
-              base.stop_tokens()};
   const Scoped seeded(generator(), Generator{*settings_.seed});
-  if (inputs_.lora) add_lora(model.decoder, *inputs_.lora);
-  return model;
+  return inputs_.load({*settings_.dtype, *settings_.device});
 }
 
-void FinetuningRun::write_result() {
-  if (inputs_.lora) {
-    save_adapter(folder_.path(), trainer_->weights(), *inputs_.lora,
-                 {*settings_.model, inputs_.files.quant, inputs_.chat_template});
-  } else {
-    save_model(folder_.path(), model().decoder, inputs_.files.base, inputs_.chat_template);
-  }
-}
+void FinetuningRun::write_result() { inputs_.save_result(folder_.path(), trainer_->weights()); }
 
 }  // namespace pb::lm
 // NOLINTEND(bugprone-unchecked-optional-access)

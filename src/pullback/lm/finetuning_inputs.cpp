@@ -1,5 +1,7 @@
 #include <pullback/lm/finetuning_inputs.h>
-#include <pullback/lm/folders.h>
+#include <pullback/lm/lora_settings.h>
+#include <pullback/lm/merge.h>
+#include <pullback/lm/small_files.h>
 
 #include <cmath>
 #include <cstring>
@@ -12,31 +14,6 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr Index default_seq_len = 2048;
-
-LoraConfig choose_lora(RunSettings& s, const ModelFiles& files) {
-  LoraConfig config = files.adapter ? files.adapter->config() : LoraConfig{.targets = default_targets(files.base)};
-  set_default(s.lora_rank, config.rank);
-  set_default(s.lora_alpha, files.adapter ? config.alpha : 2 * static_cast<double>(*s.lora_rank));
-  set_default(s.lora_dropout, config.dropout);
-  set_default(s.lora_targets, comma_separated(config.targets));
-  const std::set<std::string> targets = s.lora_target_names();
-  config.dropout = *s.lora_dropout;
-  if (files.adapter) {
-    const auto keep = [&](bool same, const char* name, const auto& value) {
-      require<InputError>(same, name, " cannot change when --adapter is continued: it has ", value);
-    };
-    keep(s.lora_rank == config.rank, "--lora-rank", config.rank);
-    keep(s.lora_alpha == config.alpha, "--lora-alpha", config.alpha);
-    keep(targets == std::set(config.targets.begin(), config.targets.end()), "--lora-targets",
-         comma_separated(config.targets));
-    return config;
-  }
-  config.rank = *s.lora_rank;
-  config.alpha = *s.lora_alpha;
-  config.targets.assign(targets.begin(), targets.end());
-  check_targets(config, files.base);
-  return config;
-}
 
 /// Takes whole records, since the examples of one chat share their text.
 Records hold_out(Records& records, double share, std::uint64_t seed) {
@@ -65,9 +42,29 @@ std::uint64_t hash_bytes(std::string_view bytes, std::uint64_t hash) {
   return hash;
 }
 
+/// An adapter is published with it, so it is no path but one that the user typed.
+std::string public_name(const std::string& model, bool was_typed) {
+  const fs::path name = hub_name_or_path(model);
+  return was_typed || name.is_relative() ? name : (name / "").parent_path().filename();
+}
+
+void prepare_result(FinetuningInputs& inputs, const RunSettings& s, const std::optional<ChatTemplate>& chat) {
+  const ModelFolder& base = inputs.files.base;
+  std::optional<StoredTemplate> stored = s.chat_template ? std::nullopt : inputs.files.adapter_template();
+  if (chat && !stored) stored = with_variants({chat->source(), "chat template"}, base);
+  if (!inputs.lora) {
+    inputs.result_dtype = s.dtype == DType::bf16 ? base.dtype() : DType::fp32;
+    inputs.small_files = whole_model_files(base, stored, inputs.result_dtype);
+  } else if (stored || base.tokenizer_path() != base.path()) {
+    inputs.small_files = tokenizer_files(base, stored);  // transformers reads a template only beside a tokenizer
+  }
+  inputs.base_name = *s.model_name;
+}
+
 }  // namespace
 
-FinetuningInputs FinetuningInputs::read(RunSettings& s) {
+FinetuningInputs FinetuningInputs::read(RunSettings& s, bool train) {
+  const bool is_resumed = s.model_hash.has_value();
   s.check();
   require<InputError>(s.model && !s.model->empty(), "--model is required");
   require<InputError>(s.data && !s.data->empty(), "--data is required");
@@ -76,8 +73,8 @@ FinetuningInputs FinetuningInputs::read(RunSettings& s) {
   if (*s.full) {
     require<InputError>(s.quant != Quant::nf4, "--full cannot train quantised weights; leave out --quant nf4");
     require<InputError>(!s.adapter, "--full takes no --adapter; merge it into the model first");
-    require<InputError>(!s.lora_rank && !s.lora_alpha && !s.lora_dropout && !s.lora_targets,
-                        "--full makes no adapter; leave out the --lora options");
+    require<InputError>(!s.lora_rank && !s.lora_alpha && !s.lora_dropout && !s.lora_targets && !s.trainable_tokens,
+                        "--full makes no adapter; leave out the --lora options and --trainable-tokens");
   }
 
   const std::optional<double> share = s.val_fraction();
@@ -90,20 +87,28 @@ FinetuningInputs FinetuningInputs::read(RunSettings& s) {
   require<InputError>(!*s.full || !files.base.is_quantized(), *s.model,
                       ": --full cannot train quantised weights; give the unquantised model");
   if (!*s.full) {
-    if (!s.quant && !(files.adapter && files.adapter->has_record())) files.quant = Quant::nf4;
+    if (!s.quant && !files.adapter) files.quant = Quant::nf4;
     inputs.lora = choose_lora(s, files);
   }
   set_default(s.quant, files.quant);
+  set_default(s.model_name, public_name(*s.model, !is_resumed));
+  if (is_resumed) files.base.drop_attention_dropout();  // the first release trained without it
+  const double dropout = files.base.config().attention_dropout;
+  require<InputError>(!train || dropout == 0, (files.base.path() / "config.json").native(), ": attention_dropout is ",
+                      dropout,
+                      ", but attention has no dropout here; to train without, set it to 0 in a copy of the folder");
 
   std::optional<ChatTemplate> chat;
   if (records.has_chats() || held.has_chats() || s.chat_template) chat = files.chat_template(s.chat_template);
-  if (files.adapter && !chat) inputs.chat_template = files.adapter->chat_template();
-  if (chat) inputs.chat_template = chat->source();
   const auto examples = [&](const Records& from) {
     return std::make_shared<RecordDataset>(from, *files.base.tokenizer(), chat, *s.seq_len + 1);
   };
   inputs.training = examples(records);
   if (!held.items.empty()) inputs.validation = examples(held);
+  if (!train) return inputs;
+  if (is_resumed && inputs.lora) set_default(s.trainable_tokens, "none");  // as the first release had
+  if (inputs.lora) choose_tokens(s, files.base, *inputs.training, *inputs.lora);
+  prepare_result(inputs, s, chat);
 
   // For resuming from another folder. A hub name stays as it is.
   for (std::optional<std::string>* path : {&s.model, &s.adapter, &s.data, &s.val, &s.chat_template}) {
@@ -125,15 +130,59 @@ std::uint64_t FinetuningInputs::model_fingerprint() const {
     std::ranges::for_each(weights, add);
   }
   if (!files.adapter) return hash;
+  const auto add_tensor = [&](const Tensor& t) {
+    if (t.defined())
+      hash = hash_bytes({static_cast<const char*>(t.address()), static_cast<std::size_t>(t.bytes())}, hash);
+  };
   if (files.adapter->config().rank_stabilized) hash = hash_bytes("use_rslora", hash);  // which no setting records
   for (const auto& [weight, shape] : files.base.projections()) {
     const Lora lora = files.adapter->load(weight.substr(0, weight.rfind('.')));
     if (!lora.a.defined()) continue;
-    for (const Tensor& matrix : {lora.a, lora.b}) {
-      hash = hash_bytes({static_cast<const char*>(matrix.address()), static_cast<std::size_t>(matrix.bytes())}, hash);
-    }
+    add_tensor(lora.a);
+    add_tensor(lora.b);
+  }
+  for (const char* table : {embedding_module, head_module}) add_tensor(files.adapter->load_rows(table));
+  for (const auto& [name, shape] : files.base.tensors()) {
+    if (files.adapter->overlay().names.contains(name)) add_tensor(files.base.load(name, {}));
   }
   return hash;
+}
+
+Model FinetuningInputs::load(TensorOptions options) const {
+  Model model{files.base.load_decoder(files.quant, options), files.base.tokenizer(), files.base.stop_tokens()};
+  if (lora) add_lora(model.decoder, *lora);
+  if (files.adapter) files.adapter->copy_into(model.decoder);
+  return model;
+}
+
+NamedTensors FinetuningInputs::initial_weights(const Decoder& decoder) const {
+  const bool starts_wider = lora ? files.adapter.has_value() : files.base.dtype() != DType::bf16;
+  if (!starts_wider || decoder.options().dtype != DType::bf16) return {};
+  NamedTensors all;
+  for (const auto& [name, parameter] : decoder.parameters()) {
+    if (parameter.wants_grad())
+      all[name] = files.base.tensors().contains(name) ? files.base.load(name, {}) : parameter.detached();
+  }
+  for (const auto& [name, projection] : decoder.projections()) {
+    const Lora stored = files.adapter ? files.adapter->load(name) : Lora{};
+    if (!stored.a.defined()) continue;
+    all[name + ".lora_A.weight"] = stored.a;
+    all[name + ".lora_B.weight"] = stored.b;
+  }
+  return all;
+}
+
+void FinetuningInputs::check_room(const fs::path& out) const { require_room(out, small_files); }
+
+void FinetuningInputs::save_result(const fs::path& out, const NamedTensors& weights) const {
+  write_files(out, small_files);
+  if (!lora) return detail::save_weights(out, weights, files.base, result_dtype);
+  NamedTensors all = weights;
+  for (const char* table : {embedding_weight, head_weight}) {
+    const bool is_frozen = files.base.tensors().contains(table) && !all.contains(table);
+    if (lora->stores_tables && is_frozen) all[table] = files.base.load(table, {files.base.dtype()});
+  }
+  save_adapter(out, all, *lora, {base_name, files.quant});
 }
 
 }  // namespace pb::lm

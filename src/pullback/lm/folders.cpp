@@ -47,7 +47,15 @@ bool make_folder(const fs::path& path) {
   return made;
 }
 
-fs::path find_folder(const fs::path& name) {
+void write_files(const fs::path& folder, const SmallFiles& files) {
+  make_folder(folder);
+  for (const auto& [name, bytes] : files) {
+    make_folder((folder / name).parent_path());
+    write_file(folder / name, bytes);
+  }
+}
+
+fs::path find_folder(const fs::path& name, const char* needed) {
   if (is_there(name)) return name;
   const std::string owner = name.parent_path().string(), repository = name.filename().string();
   require<InputError>(is_hub_word(owner) && is_hub_word(repository), name.string(), ": there is no such folder");
@@ -57,10 +65,22 @@ fs::path find_folder(const fs::path& name) {
   revision.erase(revision.find_last_not_of(" \r\n") + 1);
   // Weights in any format count, since the reader of the folder names those that it cannot use.
   fs::path snapshot = entry / "snapshots" / revision;
-  require<InputError>(is_hub_word(revision) && !other_weights(snapshot).empty(), name.string(),
-                      ": there is no such folder, and no such model in the Hugging Face cache (", cache.string(),
-                      ")\n  if it is on the hub, download it with: hf download ", name.string());
+  require<InputError>(
+      is_hub_word(revision) && (needed ? is_there(snapshot / needed) : !other_weights(snapshot).empty()), name.string(),
+      ": there is no such folder, and no such model in the Hugging Face cache (", cache.string(),
+      ")\n  if it is on the hub, download it with: hf download ", name.string(),
+      needed ? " --exclude '*.safetensors'" : "");
   return snapshot;
+}
+
+std::string hub_name_or_path(const fs::path& name) {
+  const fs::path snapshots = (name / "").lexically_normal().parent_path().parent_path();
+  constexpr std::string_view prefix = "models--";
+  std::string entry = snapshots.parent_path().filename();
+  if (snapshots.filename() != "snapshots" || !entry.starts_with(prefix)) return name;
+  entry.erase(0, prefix.size());
+  if (const std::size_t gap = entry.find("--"); gap != std::string::npos) entry.erase(gap, 1)[gap] = '/';
+  return entry;
 }
 
 }  // namespace pb::lm

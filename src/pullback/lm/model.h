@@ -22,12 +22,12 @@ struct ModelSource {
   /// A folder of transformers, a hub name that is in the Hugging Face cache, or a folder that `train` wrote.
   std::filesystem::path model;
   std::optional<std::filesystem::path> adapter{};  ///< A folder of PEFT's.
-  /// By default as the adapter records, and else none. A folder that is quantised already is used as it is.
+  /// By default what the adapter tells of its base, and else none. A folder that is quantised already is used as it is.
   std::optional<Quant> quant{};
 };
 
 /// Checks the names and shapes of all the tensors, then uploads and quantises them one at a time. With an adapter,
-/// only its matrices want gradients; its dropout is off until `set_training`. What cannot be run exactly is an
+/// only its own tensors want gradients; its dropout is off until `set_training`. What cannot be run exactly is an
 /// `InputError` that names the file and the cause.
 Model load_model(const ModelSource& source, TensorOptions options);
 

@@ -1,11 +1,16 @@
 #include <pullback/lm/model_files.h>
-#include <pullback/lm/tokenizer_config.h>
+#include <pullback/lm/small_files.h>
 
 namespace pb::lm {
 
-ModelFiles::ModelFiles(const ModelSource& source) : base(source.model) {
-  if (source.adapter) adapter.emplace(*source.adapter).fit_to(base);
-  quant = base.is_quantized() ? Quant::nf4 : source.quant.value_or(adapter ? adapter->base().quant : Quant::none);
+ModelFiles::ModelFiles(const ModelSource& source)
+    : adapter(source.adapter), base(source.model, adapter ? adapter->overlay() : Overlay{}) {
+  if (adapter) adapter->fit_to(base);
+  quant = base.is_quantized() ? Quant::nf4 : source.quant.value_or(trained_on().value_or(Quant::none));
+}
+
+std::optional<Quant> ModelFiles::trained_on() const {
+  return adapter && adapter->tells_quant() ? std::optional(adapter->base().quant) : std::nullopt;
 }
 
 Model ModelFiles::load(TensorOptions options) const {
@@ -20,17 +25,28 @@ Model ModelFiles::load(TensorOptions options) const {
   }
 }
 
+std::optional<StoredTemplate> ModelFiles::adapter_template() const {
+  if (!adapter) return std::nullopt;
+  const std::string recorded = adapter->base().chat_template.value_or("");
+  const bool is_filed = recorded.empty() || StoredTemplate::is_in(adapter->path(), recorded);
+  const std::optional<StoredTemplate> found =
+      is_filed ? StoredTemplate::read(adapter->path()) : StoredTemplate{recorded, "the adapter's chat template"};
+  return found ? std::optional(with_variants(*found, base)) : std::nullopt;
+}
+
 std::optional<ChatTemplate> ModelFiles::own_chat_template(const std::optional<std::filesystem::path>& file) const {
-  const std::optional<std::string> recorded = adapter && !file ? adapter->chat_template() : std::nullopt;
   std::optional<ChatTemplate> found;
   if (file) {
-    found = ChatTemplate::from_file(*file, base.path());
-  } else if (!adapter || !recorded || StoredTemplate::is_in(base.path(), *recorded)) {
-    found = ChatTemplate::from_folder(base.path());  // which knows of a variant for tools
+    found = ChatTemplate::from_file(*file, base.tokenizer_path());
   } else {
-    found = adapter->has_record() ? ChatTemplate(*recorded, "the adapter's chat template")
-                                  : ChatTemplate::from_folder(adapter->path());
-    if (found) found->read_special_tokens(base.path());
+    std::optional<StoredTemplate> stored = adapter_template();
+    if (!stored) stored = StoredTemplate::read(base.path());
+    if (stored && stored->has_tool_variant) {
+      found = ChatTemplate::from_folder(std::filesystem::path(stored->name).parent_path());
+    } else if (stored) {
+      found.emplace(stored->source, stored->name);
+    }
+    if (found) found->read_special_tokens(base.tokenizer_path());
   }
   if (found && base.checkpoint()) found->take_special_tokens(*base.tokenizer());
   return found;

@@ -3,6 +3,7 @@
 
 #include <pullback/lm/adapter.h>
 #include <pullback/lm/chat_template.h>
+#include <pullback/lm/tokenizer_config.h>
 
 namespace pb::lm {
 
@@ -13,13 +14,18 @@ struct ModelFiles {
 
   Model load(TensorOptions options) const;
 
+  /// The weights that the adapter was trained on, if there is one and it tells.
+  std::optional<Quant> trained_on() const;
+
+  /// The one that pullback or another trainer saved with the adapter. It is read now, but not parsed.
+  std::optional<StoredTemplate> adapter_template() const;
   /// The template in `file`, else the adapter's, else the base's.
   std::optional<ChatTemplate> own_chat_template(const std::optional<std::filesystem::path>& file = {}) const;
   /// The same, but a model of bytes that has none gets the built-in one.
   std::optional<ChatTemplate> chat_template(const std::optional<std::filesystem::path>& file = {}) const;
 
-  ModelFolder base;
   std::optional<Adapter> adapter;
+  ModelFolder base;  ///< With the adapter's overlay.
   Quant quant = Quant::none;
 };
 

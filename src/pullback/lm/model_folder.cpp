@@ -16,6 +16,10 @@ std::vector<Token> read_stop_tokens(const fs::path& folder, const JsonFields& co
   return tokens;
 }
 
+Tensor converted(const Tensor& tensor, TensorOptions options) {
+  return tensor.options() == options ? tensor : tensor.copy(options);
+}
+
 struct StoredWeights : WeightSource {
   StoredWeights(const ModelFolder& folder, Quant quant, TensorOptions options)
       : WeightSource(options), folder(folder), quant(quant) {}
@@ -39,11 +43,11 @@ struct ModelFolder::Survey : WeightSource {
   explicit Survey(ModelFolder& folder) : WeightSource({}), folder(folder) {}
 
   Tensor weight(const std::string& name, const Shape& shape, Initial initial) override {
-    const Safetensors& file = folder.shards_.file_of(name);
-    if (!folder.stored_nf4_.contains(name)) {
-      require<InputError>(is_float(file.dtype(name)) && file.shape(name) == shape, file.path().native(), ": ", name,
-                          " must be a float tensor of shape ", shape, " for this configuration, got ", file.dtype(name),
-                          file.shape(name));
+    const auto [file, stored] = folder.locate(name);
+    if (!folder.is_nf4(name, Quant::none)) {
+      require<InputError>(is_float(file.dtype(stored)) && file.shape(stored) == shape, file.path().native(), ": ",
+                          stored, " must be a float tensor of shape ", shape, " for this configuration, got ",
+                          file.dtype(stored), file.shape(stored));
     }
     folder.tensors_[name] = shape;
     if (initial.wide) folder.wide_.insert(name);
@@ -60,11 +64,13 @@ struct ModelFolder::Survey : WeightSource {
   ModelFolder& folder;
 };
 
-ModelFolder::ModelFolder(const fs::path& name) : path_(find_folder(name)), shards_(open()) {
+ModelFolder::ModelFolder(const fs::path& name, Overlay overlay)
+    : path_(find_folder(name)), overlay_(std::move(overlay)), shards_(open()) {
+  fit_overlay();
   const Decoder outline(config_, Survey(*this));
   check_unused();
-  tokenizer_ = checkpoint_ ? checkpoint_->tokenizer() : load_tokenizer(path_);
-  require<InputError>(tokenizer_->size() <= config_.vocabulary, path_.native(), ": the tokenizer has ",
+  tokenizer_ = checkpoint_ ? checkpoint_->tokenizer() : load_tokenizer(tokenizer_path());
+  require<InputError>(tokenizer_->size() <= config_.vocabulary, tokenizer_path().native(), ": the tokenizer has ",
                       tokenizer_->size(), " tokens, but the model only ", config_.vocabulary);
 }
 
@@ -76,6 +82,7 @@ Shards ModelFolder::open() {
                       ": it is one file of a model; give the folder that holds it");
   if (is_file || is_there(path_ / checkpoint_name)) {
     config_ = checkpoint_.emplace(path_).config();
+    max_length_ = config_.context;
     return Shards(checkpoint_->file());
   }
   if (!is_there(path_ / "config.json")) {
@@ -87,27 +94,61 @@ Shards ModelFolder::open() {
   }
   const JsonFields fields = JsonFields::read(path_ / "config.json");
   config_ = from_transformers(fields);
+  max_length_ = std::max<Index>(fields.integer("max_position_embeddings", 0), 0);
   is_quantized_ = declares_nf4(fields);
   stop_tokens_ = read_stop_tokens(path_, fields, config_.vocabulary);
   return Shards(path_);
 }
 
+void ModelFolder::fit_overlay() {
+  if (checkpoint_) {  // which holds its own tokenizer and sizes
+    require<InputError>(overlay_.names.empty() && !overlay_.unties, path_.native(),
+                        ": an adapter that replaces whole weights needs a Hugging Face folder as its base");
+    overlay_ = {};
+  }
+  was_untied_ = config_.tied && overlay_.unties;
+  config_.tied = config_.tied && !overlay_.unties;
+  if (config_.tied && overlay_.names.contains(embedding_weight)) overlay_.names.erase(head_weight);  // a second copy
+  if (overlay_.names.contains(embedding_weight)) {  // its trainer may have added tokens
+    const auto [file, stored] = locate(embedding_weight);
+    if (file.shape(stored).rank() == 2) config_.vocabulary = file.shape(stored)[0];
+  }
+}
+
+std::pair<const Safetensors&, std::string> ModelFolder::locate(std::string_view name) const {
+  if (const auto found = overlay_.names.find(name); overlay_.file && found != overlay_.names.end()) {
+    return {*overlay_.file, found->second};
+  }
+  const std::string own(was_untied_ && name == head_weight ? embedding_weight : name);
+  return {shards_.file_of(own), own};
+}
+
 void ModelFolder::check_unused() const {
+  for (const auto& [name, stored] : overlay_.names) {
+    require<InputError>(tensors_.contains(name), locate(name).first.path().native(), ": the tensor ", stored,
+                        " has no place in this model");
+  }
   std::set<std::string> parts;
   for (const auto& [name, stored] : stored_nf4_) parts.insert(stored.parts().begin(), stored.parts().end());
   for (const std::string& name : shards_.names()) {
-    if (tensors_.contains(name) || parts.contains(name) || name.ends_with("rotary_emb.inv_freq")) continue;
+    const bool is_read = tensors_.contains(name) && !(was_untied_ && name == head_weight);
+    if (is_read || parts.contains(name) || name.ends_with("rotary_emb.inv_freq")) continue;
     if (checkpoint_ && name.starts_with(trainer_prefix)) continue;
     const std::string& file = shards_.file_of(name).path().native();
-    require<InputError>(name == "lm_head.weight", file, ": the tensor ", name, " has no place in this model");
-    const Tensor head = shards_.load(name), table = load("model.embed_tokens.weight", head.options());
+    require<InputError>(name == head_weight, file, ": the tensor ", name, " has no place in this model");
+    const Tensor head = shards_.load(name), table = converted(shards_.load(embedding_weight), head.options());
     require<InputError>(
         head.shape() == table.shape() && std::memcmp(head.address(), table.address(), head.bytes()) == 0, file,
         ": tie_word_embeddings is true, but lm_head.weight differs from the embedding");
   }
 }
 
+DType ModelFolder::dtype() const {
+  return shards_.file_of(embedding_weight).dtype(embedding_weight) == DType::bf16 ? DType::bf16 : DType::fp32;
+}
+
 bool ModelFolder::is_nf4(std::string_view name, Quant quant) const {
+  if (overlay_.names.contains(name)) return false;
   return is_quantized_ ? stored_nf4_.contains(name) : quant == Quant::nf4 && projections_.contains(name);
 }
 
@@ -131,8 +172,8 @@ Nf4Tensor ModelFolder::load_nf4(const std::string& name, Device device) const {
 }
 
 Tensor ModelFolder::load(std::string_view name, TensorOptions options) const {
-  const Safetensors& file = shards_.file_of(name);
-  return file.dtype(name) == options.dtype ? file.load(name, options.device) : file.load(name).copy(options);
+  const auto [file, stored] = locate(name);
+  return file.dtype(stored) == options.dtype ? file.load(stored, options.device) : file.load(stored).copy(options);
 }
 
 Decoder ModelFolder::load_decoder(Quant quant, TensorOptions options) const {

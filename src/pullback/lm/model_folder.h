@@ -11,21 +11,39 @@ namespace pb::lm {
 /// By full name.
 using Shapes = std::map<std::string, Shape, std::less<>>;
 
+/// What an adapter puts in place of parts of its base.
+struct Overlay {
+  std::optional<Safetensors> file{};
+  std::map<std::string, std::string, std::less<>> names{};  ///< From a decoder's name for a tensor to the file's.
+  bool unties = false;                                      ///< A tied head becomes a table of its own.
+  std::filesystem::path tokenizer{};                        ///< A folder, or empty for the base's.
+};
+
 /// Opening reads the configuration and the tokenizer, and checks that the tensors are exactly those that the decoder
 /// needs. Whatever is wrong is an `InputError` that names the file.
 class ModelFolder {
  public:
   /// See `ModelSource::model`.
-  explicit ModelFolder(const std::filesystem::path& name);
+  explicit ModelFolder(const std::filesystem::path& name, Overlay overlay = {});
 
   const std::filesystem::path& path() const { return path_; }
   /// Present if `train` wrote the folder.
   const std::optional<Checkpoint>& checkpoint() const { return checkpoint_; }
   const DecoderConfig& config() const { return config_; }
   const std::shared_ptr<const Tokenizer>& tokenizer() const { return tokenizer_; }
+  /// Where the tokenizer's files are.
+  const std::filesystem::path& tokenizer_path() const {
+    return overlay_.tokenizer.empty() ? path_ : overlay_.tokenizer;
+  }
+  /// The most tokens that the model was made to read, or 0 if its files do not say.
+  Index max_length() const { return max_length_; }
   /// The EOS ids of generation_config.json, or else of config.json.
   const std::vector<Token>& stop_tokens() const { return stop_tokens_; }
   bool is_quantized() const { return is_quantized_; }
+  /// Whether the overlay has parted a head from its embedding.
+  bool was_untied() const { return was_untied_; }
+  /// bf16 if the folder's own weights are, and else fp32, which holds F16 exactly too.
+  DType dtype() const;
 
   /// The decoder's tensors, and the weights of its projections among them.
   const Shapes& tensors() const { return tensors_; }
@@ -39,18 +57,25 @@ class ModelFolder {
   /// A tensor that is not stored as NF4.
   Tensor load(std::string_view name, TensorOptions options) const;
 
+  /// Clears the config's `attention_dropout`, for a run that began without it.
+  void drop_attention_dropout() { config_.attention_dropout = 0; }
   Decoder load_decoder(Quant quant, TensorOptions options) const;
 
  private:
   struct Survey;
   Shards open();
+  void fit_overlay();
   void check_unused() const;
+  /// The file that holds a tensor, and its name there.
+  std::pair<const Safetensors&, std::string> locate(std::string_view name) const;
 
   std::filesystem::path path_;
+  Overlay overlay_;
   std::optional<Checkpoint> checkpoint_;
   DecoderConfig config_;
   std::vector<Token> stop_tokens_;
-  bool is_quantized_ = false;
+  Index max_length_ = 0;
+  bool is_quantized_ = false, was_untied_ = false;
   Shards shards_;  // `open` fills the members above
   std::shared_ptr<const Tokenizer> tokenizer_;
   Shapes tensors_, projections_;

@@ -16,7 +16,9 @@ Generator generator_of(int rank, std::uint64_t seed, Index step) {
 }
 
 /// Matrices decay; vectors do not, nor does a bias of any rank.
-NamedTensors select(NamedTensors parameters, bool decaying) {
+NamedTensors select(const Decoder& decoder, bool decaying) {
+  NamedTensors parameters = decoder.parameters();
+  for (const auto& [name, scale] : decoder.lr_scales()) parameters.erase(name);  // each has a group of its own
   std::erase_if(parameters, [&](const auto& entry) {
     return (entry.second.rank() >= 2 && !entry.first.ends_with("bias")) != decaying;
   });
@@ -42,7 +44,7 @@ Trainer::Trainer(Model model, std::shared_ptr<const Dataset> data, const TrainOp
                       .pad = model_.decoder.options().device == Device::cuda,
                       .rank = options.world.rank(),
                       .ranks = options.world.size()}),
-      optimizer_(select(model_.decoder.parameters(), true),
+      optimizer_(select(model_.decoder, true),
                  {.beta2 = options.beta2, .weight_decay = options.weight_decay, .clip_norm = options.clip_norm}),
       stepper_(model_.decoder, optimizer_,
                {.accumulate = options.accumulate > 1,
@@ -50,7 +52,10 @@ Trainer::Trainer(Model model, std::shared_ptr<const Dataset> data, const TrainOp
                 .graph = options.graph,
                 .world = options.world}),
       generator_{options.seed, first_draw} {
-  optimizer_.add_group(select(model_.decoder.parameters(), false), {.weight_decay = 0});
+  optimizer_.add_group(select(model_.decoder, false), {.weight_decay = 0});
+  for (const auto& [name, scale] : model_.decoder.lr_scales()) {
+    optimizer_.add_group({{name, model_.decoder.parameters().at(name)}}, {.lr_scale = scale, .weight_decay = 0});
+  }
   if (!options.world) return;
   for (const auto& [name, parameter] : model_.decoder.parameters()) {
     if (parameter.wants_grad()) options.world.broadcast(parameter);

@@ -61,6 +61,10 @@ DecoderConfig from_transformers(const JsonFields& fields) {
   for (const std::string& layer : fields.strings("layer_types")) {
     fields.expect(layer == "full_attention", "layer_types", text(layer, " is not supported"));
   }
+  fields.expect(!fields.is_set("per_layer_config"), "per_layer_config", "all layers must have the same settings");
+  const std::string weights = fields.string("transformers_weights", "model.safetensors");
+  fields.expect(weights == "model.safetensors" || weights == "model.safetensors.index.json", "transformers_weights",
+                "only model.safetensors and its shards are read");
 
   DecoderConfig c;
   c.vocabulary = size_in(fields, "vocab_size");
@@ -82,6 +86,7 @@ DecoderConfig from_transformers(const JsonFields& fields) {
   c.qkv_bias = type == "qwen2" || c.output_bias;
   c.mlp_bias = type == "llama" && fields.flag("mlp_bias");
   c.qk_norm = type == "qwen3";
+  c.attention_dropout = fields.number("attention_dropout", 0);
   return c;
 }
 
