@@ -3,6 +3,7 @@
 #include <pullback/ops/gather.h>
 #include <pullback/ops/softmax.h>
 
+#include <map>
 #include <numeric>
 
 namespace pb::lm {
@@ -25,28 +26,51 @@ std::vector<double> token_losses(const Decoder& model, const Tensor& hidden, con
   return losses;
 }
 
+/// Indices of examples, in batches whose padding is at most a quarter of a row.
+std::vector<std::vector<Index>> batches_by_length(const Dataset& data, Index first, Index end, Index batch) {
+  std::multimap<Index, Index, std::greater<>> by_length;
+  for (Index i = first; i < end; ++i) by_length.emplace(data.length(i), i);
+  std::vector<std::vector<Index>> batches;
+  Index longest = 0;
+  for (const auto& [length, index] : by_length) {
+    if (batches.empty() || std::ssize(batches.back()) == batch || 4 * length < 3 * longest) {
+      batches.emplace_back();
+      longest = length;
+    }
+    batches.back().push_back(index);
+  }
+  return batches;
+}
+
 }  // namespace
 
 Evaluation evaluate(const Decoder& model, const Dataset& data, Index batch, const ExampleCallback& on_example) {
   require<InputError>(batch > 0, "a batch must have at least one row, got ", batch);
   const Untaped untaped;
+  const Index window = 64 * std::min(batch, data.size());  // examples that are sorted together
   double sum = 0;
   Index tokens = 0;
-  for (Index next = 0; next < data.size();) {
-    std::vector<Example> examples;
-    while (std::ssize(examples) < batch && next < data.size()) examples.push_back(data.at(next++));
-    const auto [ids, targets, trained, packing] = make_batch(examples, model.options().device);
-    tokens += trained;
-    if (!on_example) {
-      sum += model.loss(ids, targets).item() * static_cast<double>(trained);
-      continue;
+  for (Index first = 0; first < data.size(); first += window) {
+    std::map<Index, std::vector<double>> losses;
+    for (const std::vector<Index>& chosen :
+         batches_by_length(data, first, std::min(first + window, data.size()), batch)) {
+      std::vector<Example> examples;
+      for (const Index index : chosen) examples.push_back(data.at(index));
+      const auto [ids, targets, trained, packing] = make_batch(examples, model.options().device);
+      tokens += trained;
+      if (!on_example) {
+        if (trained > 0) sum += model.loss(ids, targets).item() * static_cast<double>(trained);
+        continue;
+      }
+      const Tensor hidden = model(ids);
+      for (Index row = 0; row < std::ssize(examples); ++row) {
+        const Tensor states = hidden.narrowed(0, row, 1).reshaped(hidden.shape().slice(1, 3));
+        losses[chosen[row]] = token_losses(model, states, examples[row]);
+      }
     }
-    const Tensor hidden = model(ids);
-    for (Index row = 0; row < std::ssize(examples); ++row) {
-      const Tensor states = hidden.narrowed(0, row, 1).reshaped(hidden.shape().slice(1, 3));
-      const std::vector<double> losses = token_losses(model, states, examples[row]);
-      sum = std::accumulate(losses.begin(), losses.end(), sum);
-      on_example(examples[row], losses);
+    for (const auto& [index, own] : losses) {
+      sum = std::accumulate(own.begin(), own.end(), sum);
+      on_example(data.at(index), own);
     }
   }
   return {tokens > 0 ? sum / static_cast<double>(tokens) : 0, tokens};

@@ -14,7 +14,7 @@ struct Evaluation {
 /// Gets one loss for each trained token of an example.
 using ExampleCallback = std::function<void(const Example& example, const std::vector<double>& token_losses)>;
 
-/// Takes the examples in order, `batch` at a time.
+/// Scores up to `batch` examples of about the same length at a time. `on_example` gets them in their own order.
 Evaluation evaluate(const Decoder& model, const Dataset& data, Index batch, const ExampleCallback& on_example = {});
 
 }  // namespace pb::lm
