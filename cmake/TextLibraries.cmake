@@ -1,5 +1,5 @@
-# PCRE2 and utf8proc, which only pullback::lm needs. Each comes from the system if it is there; otherwise a pinned
-# download is compiled into pullback::lm itself, so that an installed copy needs nothing more.
+# PCRE2, utf8proc, zlib and zstd, which only pullback::lm needs. Each comes from the system if it is there; otherwise a
+# pinned download is compiled into pullback::lm itself, so that an installed copy needs nothing more.
 
 # Links the system's copy to <target>, and sets <found>.
 function(pullback_link_system_library target name header found)
@@ -54,4 +54,22 @@ if(NOT found)
   set_source_files_properties(${pullback_utf8proc_SOURCE_DIR}/utf8proc.c PROPERTIES COMPILE_OPTIONS -O2)
   target_sources(pullback_lm PRIVATE ${pullback_utf8proc_SOURCE_DIR}/utf8proc.c)
   target_include_directories(pullback_lm SYSTEM BEFORE PRIVATE ${pullback_utf8proc_SOURCE_DIR})
+endif()
+
+pullback_link_system_library(pullback_lm z zlib.h found)
+if(NOT found)
+  pullback_download(zlib https://github.com/madler/zlib.git v1.3.1)
+  file(GLOB c_sources ${pullback_zlib_SOURCE_DIR}/*.c)
+  set_source_files_properties(${c_sources} PROPERTIES COMPILE_OPTIONS -O2 COMPILE_DEFINITIONS HAVE_UNISTD_H)
+  target_sources(pullback_lm PRIVATE ${c_sources})
+  target_include_directories(pullback_lm SYSTEM BEFORE PRIVATE ${pullback_zlib_SOURCE_DIR})
+endif()
+
+pullback_link_system_library(pullback_lm zstd zstd.h found)
+if(NOT found)
+  pullback_download(zstd https://github.com/facebook/zstd.git v1.5.6)
+  file(GLOB c_sources ${pullback_zstd_SOURCE_DIR}/lib/common/*.c ${pullback_zstd_SOURCE_DIR}/lib/decompress/*.c)
+  set_source_files_properties(${c_sources} PROPERTIES COMPILE_OPTIONS -O2 COMPILE_DEFINITIONS ZSTD_DISABLE_ASM)
+  target_sources(pullback_lm PRIVATE ${c_sources})
+  target_include_directories(pullback_lm SYSTEM BEFORE PRIVATE ${pullback_zstd_SOURCE_DIR}/lib)
 endif()

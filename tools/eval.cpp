@@ -2,11 +2,11 @@
 #include <pullback/lm/evaluate.h>
 #include <pullback/lm/model_files.h>
 #include <pullback/lm/record_dataset.h>
-#include <pullback/lm/text_files.h>
+#include <pullback/lm/token_file.h>
 
 #include <cmath>
 
-#include "data_kind.h"
+#include "data_options.h"
 #include "lm_commands.h"
 #include "model_options.h"
 #include "notes.h"
@@ -20,9 +20,27 @@ void print_example(const lm::Example& example, const std::vector<double>& token_
               {"token_losses", token_losses}});
 }
 
+/// Makes the file of tokens only if there is text.
+struct Texts final : lm::DocumentSink {
+  explicit Texts(const lm::Tokenizer& tokenizer) : tokenizer(tokenizer) {}
+
+  void add(std::string_view text) override { writer().add(text); }
+  void end_document() override { writer().end_document(); }
+  lm::TokenWriter& writer() {
+    if (!tokens) tokens = std::make_unique<lm::TokenWriter>(tokenizer, std::filesystem::temp_directory_path());
+    return *tokens;
+  }
+
+  const lm::Tokenizer& tokenizer;
+  std::unique_ptr<lm::TokenWriter> tokens;
+};
+
+using Datasets = std::vector<std::shared_ptr<const lm::Dataset>>;
+
 struct Eval {
   lm::ModelSource source;
-  std::filesystem::path data;
+  std::vector<std::filesystem::path> data;
+  std::optional<std::string> columns;
   std::optional<std::filesystem::path> template_file;
   std::optional<Index> seq_len;
   Index batch = 16;
@@ -31,23 +49,23 @@ struct Eval {
   std::vector<Option> options() {
     return shared.after(model_options(
         source,
-        {option("--data", data, "A JSONL file, a text file or a folder of text").required(),
-         option("--chat-template", template_file, chat_template_help),
+        {option("--data", data, "Files or folders of records or text; - for standard input").required(),
+         columns_option(columns), option("--chat-template", template_file, chat_template_help),
          option("--seq-len", seq_len, "Tokens predicted in each piece of a text (default: as in training, or 1024)"),
          option("--batch", batch, "Examples scored at once")}));
   }
 
-  std::unique_ptr<lm::Dataset> read_examples(const lm::ModelFiles& files) const {
-    if (holds_records(data, "")) return as_examples(lm::read_records(data), files);
-    const lm::Corpus corpus = lm::read_corpus(data);
-    report_skipped(corpus.skipped);
-    if (holds_records(data, corpus.documents[0])) {
-      return as_examples(lm::parse_records(corpus.documents[0], data.string()), files);
-    }
-    warn_of_records(data);
+  /// The records, each scored whole, and then the text files, as one stream.
+  Datasets read_examples(const lm::ModelFiles& files) const {
+    Texts texts(*files.base.tokenizer());
+    const lm::Records records = lm::read_records({{data.begin(), data.end()}, columns.value_or("")}, &texts);
+    report(records.notes);
+    Datasets all;
+    if (!records.items.empty()) all.push_back(as_examples(records, files));
     const Index context = files.base.config().context;
-    return std::make_unique<lm::TextDataset>(tokenize(corpus.documents, *files.base.tokenizer()),
-                                             seq_len.value_or(context > 0 ? context : 1024));
+    if (texts.tokens)
+      all.push_back(cut_into_rows(texts.tokens->finish(), seq_len.value_or(context > 0 ? context : 1024)));
+    return all;
   }
 
   std::unique_ptr<lm::Dataset> as_examples(const lm::Records& records, const lm::ModelFiles& files) const {
@@ -58,9 +76,15 @@ struct Eval {
     return examples;
   }
 
-  lm::Evaluation score(const lm::Model& model, const lm::Dataset& examples) const {
+  lm::Evaluation score(const lm::Model& model, const Datasets& all) const {
     try {
-      return evaluate(model.decoder, examples, batch, shared.json ? print_example : nullptr);
+      lm::Evaluation total;
+      for (const auto& examples : all) {
+        const auto [loss, tokens] = evaluate(model.decoder, *examples, batch, shared.json ? print_example : nullptr);
+        total.tokens += tokens;
+        total.loss += (loss - total.loss) * (static_cast<double>(tokens) / static_cast<double>(total.tokens));
+      }
+      return total;
     } catch (OutOfMemory& error) {
       error.wrap("", "\n  try a smaller --batch, or a shorter --seq-len");
       throw;
@@ -72,8 +96,8 @@ struct Eval {
     require<InputError>(batch > 0, "--batch must be at least 1, got ", batch);
     const TensorOptions options = shared.apply();
     const lm::ModelFiles files = open_model(source);
-    const std::unique_ptr<lm::Dataset> examples = read_examples(files);
-    const auto [loss, tokens] = score(files.load(options), *examples);
+    const Datasets examples = read_examples(files);
+    const auto [loss, tokens] = score(files.load(options), examples);
     require(std::isfinite(loss), "the model's loss is ", loss);
     if (shared.json) {
       print_json({{"loss", loss}, {"tokens", tokens}});

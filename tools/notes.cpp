@@ -12,10 +12,12 @@ void note(const std::string& line) {
   if (job().rank() == 0) std::cerr << printable(line) + '\n';
 }
 
-void report_skipped(const std::vector<std::string>& skipped) {
+void report(const lm::DataNotes& notes) {
   constexpr std::size_t most = 5;
+  const auto& [skipped, forms] = notes;
   for (std::size_t i = 0; i < std::min(most, skipped.size()); ++i) note("skipping " + skipped[i]);
   if (skipped.size() > most) note(text("skipping ", skipped.size() - most, " more files"));
+  for (const std::string& line : forms) note(line);
 }
 
 }  // namespace pb::cli

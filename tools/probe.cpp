@@ -3,13 +3,11 @@
 #include <pullback/lm/model_files.h>
 #include <pullback/lm/presets.h>
 #include <pullback/lm/record_dataset.h>
-#include <pullback/lm/text_files.h>
 #include <pullback/ops/random.h>
 
 #include <charconv>
 #include <sstream>
 
-#include "data_kind.h"
 #include "lm_commands.h"
 #include "model_options.h"
 #include "probe_against.h"
@@ -131,9 +129,9 @@ struct Probe {
 
   static std::vector<Token> first_example(const std::filesystem::path& path, const lm::Tokenizer& tokenizer,
                                           const std::optional<lm::ModelFiles>& files) {
-    const lm::Corpus corpus = lm::read_corpus(path);
-    if (!holds_records(path, corpus.documents[0])) return tokenizer.encode(corpus.documents[0]);
-    const lm::Records records = lm::parse_records(corpus.documents[0], path.string());
+    const lm::Records records = lm::read_records(path);
+    const lm::Record& first = records.items[0];
+    if (!first.chat && first.prompt.empty()) return tokenizer.encode(first.completion);
     std::optional<lm::ChatTemplate> chat_template;
     if (records.has_chats()) chat_template = files ? files->chat_template() : lm::ChatTemplate::for_bytes();
     return lm::RecordDataset(records, tokenizer, chat_template).at(0).ids;

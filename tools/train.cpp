@@ -2,7 +2,7 @@
 #include <pullback/lm/pretraining.h>
 
 #include "builtin_text.h"
-#include "data_kind.h"
+#include "data_options.h"
 #include "job.h"
 #include "lm_commands.h"
 #include "notes.h"
@@ -14,12 +14,12 @@ namespace {
 
 void describe(const lm::PretrainingRun& run) {
   const lm::RunSettings& s = run.settings();
-  report_skipped(run.skipped_files());
+  report(run.data_notes());
   note(text(*s.preset, ": ", run.model().decoder.parameter_count(), " parameters in ", *s.dtype, " on ",
             backend(*s.device).info().name));
-  note(text(run.training_tokens(), " tokens of ", s.data.value_or("pullback's own sources and docs"), "; ", *s.steps,
-            " steps of ", *s.batch * *s.accumulate * *s.ranks, " x ", *s.seq_len, ", peak rate ", *s.lr));
-  if (s.data) warn_of_records(*s.data);
+  note(text(run.training_tokens(), " tokens of ", s.data.value_or("pullback's own sources and docs"),
+            s.more_data.empty() ? "" : text(" and ", s.more_data.size(), " more"), "; ", *s.steps, " steps of ",
+            *s.batch * *s.accumulate * *s.ranks, " x ", *s.seq_len, ", peak rate ", *s.lr));
 }
 
 struct Train : RunCommand {
@@ -47,9 +47,11 @@ struct Train : RunCommand {
         option("--chunk-size", s.chunk_size, "Of ttt layers: tokens for each inner update (default: by --seq-len)"),
         option("--muon-steps", s.muon_steps, "Of ttt layers: Newton-Schulz steps on each update, up to 5 (default: 0)"),
         option("--inter-multi", s.inter_multi, "Of ttt layers: hidden units for each channel of a head (default: 1)"),
-        path_option("--data", s.data, "A text file or a folder (default: pullback's own sources and docs)"),
+        data_option(s, "Files or folders of text or records; - for standard input (default: pullback's own sources)"),
+        columns_option(s.columns),
         path_option("--val", s.val, "A file or a folder to validate on, or the fraction of the data to hold out"),
-        path_option("--tokenizer", s.tokenizer, "A folder with a tokenizer.json (default: a token for each byte)"),
+        path_option("--tokenizer", s.tokenizer,
+                    "A folder with a tokenizer.json, or a hub name (default: a token for each byte)"),
         option("--steps", s.steps, "Updates to make (default: the preset's)"),
         option("--epochs", s.epochs, "Passes over the data, in place of --steps"),
         option("--batch", s.batch, "Rows in a micro-batch (default: the preset's)"),

@@ -246,7 +246,7 @@ class Mutator {
 
 std::string mutate(std::string_view reader, std::string_view input, unsigned seed) {
   Mutator mutator(seed);
-  if (seed % (reader == "case" ? 16 : 3) == 0) return changed_bytes(input, 256);
+  if (reader == "table" || seed % (reader == "case" ? 16 : 3) == 0) return changed_bytes(input, 256);
   if (reader == "safetensors" || reader == "case") return mutator.safetensors(input, reader == "case");
   return mutator.parts(input, reader == "data" ? "\n" : divider, reader == "template");
 }

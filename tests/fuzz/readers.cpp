@@ -1,6 +1,7 @@
 #include "readers.h"
 
 #include <pullback/check/replay.h>
+#include <pullback/io/printable.h>
 #include <pullback/lm/record_dataset.h>
 #include <pullback/lm/text_files.h>
 #include <pullback/lm/text_pieces.h>
@@ -77,20 +78,43 @@ std::optional<std::string> decode_in_pieces(std::string_view bytes, std::size_t 
   }
 }
 
+struct Documents final : lm::DocumentSink {
+  void add(std::string_view text) override { promised(lm::valid_utf8(text) == text, "a document is UTF-8"); }
+  void end_document() override {}
+};
+
+/// As `train` reads it, which takes no chats, and then as `finetune` does.
+std::string read_as_data(const lm::DataSource& source) {
+  try {
+    Documents documents;
+    lm::read_documents(source, documents);
+  } catch (const InputError&) {  // NOLINT(bugprone-empty-catch): the second reading gives the outcome
+  }
+  static const lm::ChatTemplate chat_template(
+      "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content or '' }}{{ m.tool_calls|tojson if m.tool_calls }}"
+      "<|im_end|>\n{% endfor %}{{ '<|im_start|>assistant\n' if add_generation_prompt }}");
+  const lm::ByteTokenizer tokenizer;
+  const lm::Records records = lm::read_records(source);
+  const lm::RecordDataset data(records, tokenizer, chat_template, 256);
+  std::string shown;
+  for (Index i = 0; i < data.size(); ++i) shown += show_mask(data.at(i), tokenizer);
+  return shown + comma_separated(records.notes.forms);
+}
+
+/// JSON, which may be compressed; after a divider, the columns.
 std::string read_data(std::string_view input) {
   const std::optional<std::string> whole = decode_in_pieces(input, input.size(), 1);
   promised(whole == decode_in_pieces(input, 32, 1 + input.size() % 7), "pieces decode as the whole does");
   promised(!whole || lm::valid_utf8(*whole) == *whole, "decoded text is UTF-8");
+  promised(!whole || lm::read_text(as_file("input.txt", input)) == whole, "a file gives its text");
+  promised(printable(printable(input)) == printable(input), "printable text stays as it is");
 
-  const std::filesystem::path file = as_file("input.jsonl", input);
-  promised(lm::read_corpus(file).documents.at(0) == whole, "a corpus holds its file's text");
-  static const auto chat_template = lm::ChatTemplate::for_bytes();
-  const lm::ByteTokenizer tokenizer;
-  const lm::RecordDataset data(lm::read_records(file), tokenizer, chat_template, 256);
-  std::string shown;
-  for (Index i = 0; i < data.size(); ++i) shown += show_mask(data.at(i), tokenizer);
-  return shown;
+  const std::vector<std::string_view> parts = split(input, divider);
+  return read_as_data({{as_file("input.jsonl", parts[0])}, std::string(parts.size() > 1 ? parts[1] : "")});
 }
+
+/// CSV, or Parquet and Arrow, which their first bytes tell.
+std::string read_table(std::string_view input) { return read_as_data({{as_file("input.csv", input)}}); }
 
 /// A case may ask for results of any size, as `zeros` does, so they are held to what is quick to compute.
 struct SmallMemory : Pinned {
@@ -117,6 +141,7 @@ const std::map<std::string, Reader, std::less<>>& readers() {
                                                               {"tokenizer", read_tokenizer},
                                                               {"template", read_template},
                                                               {"data", read_data},
+                                                              {"table", read_table},
                                                               {"case", read_case}};
   return all;
 }

@@ -12,9 +12,10 @@ namespace pb::fuzz {
 /// case asks for large tensors. Anything else that is thrown is a fault.
 using Reader = std::string (*)(std::string_view input);
 
-/// | safetensors, case, data | a file                                                         |
-/// | tokenizer               | tokenizer.json, then optionally tokenizer_config.json and text |
-/// | template                | a template, then optionally a chat as a line of data           |
+/// | safetensors, case, table | a file                                                         |
+/// | data                     | a file, then optionally the columns                            |
+/// | tokenizer                | tokenizer.json, then optionally tokenizer_config.json and text |
+/// | template                 | a template, then optionally a chat as a line of data           |
 const std::map<std::string, Reader, std::less<>>& readers();
 
 /// What stands between the parts of an input.

@@ -118,10 +118,8 @@ TEST_CASE("records are read as people save them") {
   for (const char c : std::string_view(R"({"text": "a"})")) utf16 += {c, '\0'};
   write_file(file, utf16);
   CHECK_EQ(read_records(file).items.at(0).completion, "a");
-  write_file(file, "PAR1\x15");
-  CHECK_ERROR(read_records(file), "données", "Parquet");
-  CHECK_ERROR(load("prompt,completion\na,b\n"), "data.jsonl", "CSV", "to_json");
-  CHECK_ERROR(parse_records("code\n\"f()\n{\n}\"\n", "a.csv"), "CSV");
+  write_file(file, "prompt,completion\na,b\n");
+  CHECK_ERROR(read_records(file), "données", "not JSON", ".csv");
   CHECK_ERROR(load(" \n"), "no examples");
 }
 

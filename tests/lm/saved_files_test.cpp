@@ -127,31 +127,29 @@ TEST_CASE("a null key does not hide its other spelling, and a system prompt may 
   CHECK_ERROR(with_system("5"), "\"system\" must be a string");
 }
 
-TEST_CASE("tables and pickles are not taken for text") {
+TEST_CASE("archives and pickles are not taken for text") {
   const TempDir dir;
-  for (const auto& [name, bytes, what] : {std::tuple{"rows.CSV", "a,b\n1,2\n"sv, "a CSV table"},
-                                          {"rows.tsv", "a\tb\n"sv, "name it .txt"},
-                                          {"rows.feather", "ARROW1\0\0"sv, "an Arrow table"},
-                                          {"rows.arrow", "\xFF\xFF\xFF\xFF\x10\0"sv, "an Arrow table"},
+  for (const auto& [name, bytes, what] : {std::tuple{"rows.xlsx", "PK\x03\x04"sv, "save it as CSV"},
+                                          {"rows.xz", "\xFD\x37zXZ"sv, "compressed with xz"},
                                           {"rows.pkl", "\x80\x04\x95"sv, "a pickle"}}) {
     write_file(dir.path / name, bytes);
     CHECK_ERROR(read_corpus(dir.path / name), name, what);
   }
-  write_file(dir.path / "rows.txt", "a,b\n1,2\n");
+  write_file(dir.path / "rows.txt", "text,b\n1,2\n");
   const Corpus corpus = read_corpus(dir.path);
-  CHECK(corpus.documents == std::vector<std::string>{"a,b\n1,2\n"});
-  CHECK(corpus.skipped.size() == 5);
+  CHECK(corpus.documents == std::vector<std::string>{"text,b\n1,2\n"});
+  CHECK(corpus.skipped.size() == 3);
 }
 
 TEST_CASE("a bad file is refused at its fault, and the rest is not read") {
   const TempDir dir;
-  const fs::path file = dir.path / "data";
+  const fs::path file = dir.path / "data.jsonl";
   // A reader that went on would meet this zero, and call the file binary.
   const auto start_with = [&](const std::string& bytes) { write_file(file, bytes + '\0'); };
   start_with("a,b\n" + std::string(1 << 17, 'x'));
   CHECK_ERROR(read_records(file), "CSV");
-  CHECK_ERROR(read_text(file, 1000), "data: it is longer than 1000 bytes");
+  CHECK_ERROR(read_text(file, 1000), "data.jsonl: it is longer than 1000 bytes");
   if (sanitized) return;
   start_with("{}\n{\"text\": \"" + std::string(33 << 20, 'x'));
-  CHECK_ERROR(read_records(file), "data: line 2: it is longer than 32 MiB");
+  CHECK_ERROR(read_records(file), "data.jsonl: line 2: it is longer than 32 MiB");
 }

@@ -93,7 +93,7 @@ TEST_CASE("text decodes the same wherever it is cut") {
       CHECK(all == "one\né\n\n\uFEFF😀\n");
     }
   }
-  for (const auto& [rest, words] : {std::pair{"\n\xA9"sv, "line 3"}, {"\nab\0c"sv, "byte 11"}}) {
+  for (const auto& [rest, words] : {std::pair{"\n\xA9"sv, "line 3"}, {"\nab\0c"sv, "zero byte"}}) {
     TextDecoder decoder;
     decoder.push("one\ntwo\r");
     CHECK_ERROR(decoder.push(rest), words);
@@ -153,17 +153,17 @@ TEST_CASE("the work of tokenising a chat is linear in its turns") {
   }
 }
 
-TEST_CASE("a file that turns out not to be text leaves no tokens") {
-  const testing::TempDir folder;
-  write_file(folder.path / "a", "first");
-  write_file(folder.path / "b", repeated("a line\n", 700'000) + "caf\xE9 noir");
-  write_file(folder.path / "c", "last");
-  const ByteTokenizer bytes;
-  TokenWriter writer(bytes, folder.path);
-  const std::vector<std::string> skipped = read_in_pieces(folder.path, writer);
-  REQUIRE(skipped.size() == 1);
-  CHECK(skipped[0].find("b: line 100001 is not UTF-8") != std::string::npos);
-  CHECK(std::ranges::equal(writer.finish().tokens, tokenize(std::vector<std::string>{"first", "last"}, bytes)));
+TEST_CASE("a document that starts with BOS gets no second one") {
+  const testing::FolderCopy folder;
+  folder.patch("tokenizer_config.json", R"({"bos_token": "<|im_start|>"})");
+  const Token start = load_tokenizer(folder.path)->encode("<|im_start|>").at(0);
+  folder.patch("tokenizer.json",
+               text(R"({"post_processor": {"type": "TemplateProcessing", "special_tokens": {"s": {"ids": [)", start,
+                    R"(]}}, "single": [{"SpecialToken": {"id": "s"}}, {"Sequence": {"id": "A"}}]}})")
+                   .c_str());
+  const auto tokenizer = load_tokenizer(folder.path);
+  const MappedTokens stream = in_pieces({"<|im_start|>a", "b"}, *tokenizer);
+  CHECK(tokenizer->decode(stream.tokens) == "<|im_start|>a<|im_end|><|im_start|>b<|im_end|>");
 }
 
 TEST_CASE("mapped tokens give the rows of tokens in memory") {

@@ -1,6 +1,7 @@
 #include <pullback/lm/folders.h>
 #include <pullback/lm/presets.h>
 #include <pullback/lm/pretraining.h>
+#include <pullback/lm/run_data.h>
 #include <pullback/lm/token_file.h>
 
 #include <cmath>
@@ -38,11 +39,11 @@ std::shared_ptr<const Tokenizer> choose_tokenizer(RunSettings& s, const RunFolde
     if (s.tokenizer == RunSettings::load(folder.settings()).tokenizer) return kept;
   }
   if (!s.tokenizer) return std::make_shared<ByteTokenizer>();
-  require<InputError>(!s.tokenizer->empty(), "--tokenizer must name a folder");
-  std::shared_ptr<const Tokenizer> given = load_tokenizer(*s.tokenizer);
+  require<InputError>(!s.tokenizer->empty(), "--tokenizer must name a folder or a model on the hub");
+  std::shared_ptr<const Tokenizer> given = load_tokenizer(find_folder(*s.tokenizer, "tokenizer.json"));
   require<InputError>(!kept || kept->definition() == given->definition(), "--tokenizer: ", *s.tokenizer,
                       " differs from the tokenizer that the run began with");
-  s.tokenizer = fs::absolute(*s.tokenizer).string();
+  if (is_there(*s.tokenizer)) s.tokenizer = fs::absolute(*s.tokenizer).string();  // a hub name stays as it is
   return given;
 }
 
@@ -151,12 +152,12 @@ PretrainingRun::Data PretrainingRun::read_data(const RunOptions& options) {
   Data data{.tokenizer = choose_tokenizer(s, folder_, options.resume)};
   // Only rank 0 is sure to see the run's folder.
   const fs::path scratch = is_there(folder_.path()) ? folder_.path() : fs::temp_directory_path();
-  // The data and the held-out text may lie one within the other.
-  const auto read = [&](std::string& path, const std::optional<std::string>& other) {
-    require_apart(folder_.path(), path);
+  const RunSources sources = RunSources::of(s);
+  const auto read = [&](const DataSource& from) {
+    for (const std::string& path : from.paths) require_apart(folder_.path(), path);
     TokenWriter writer(*data.tokenizer, scratch);
-    std::ranges::move(read_in_pieces(path, writer, other.value_or("")), std::back_inserter(data.skipped));
-    path = fs::absolute(path).string();  // for resuming from another folder
+    if (began_with_release(s)) writer.repeat_start();
+    data.notes += began_with_release(s) ? read_released_documents(from, writer) : read_documents(from, writer);
     return writer.finish();
   };
   const auto read_default = [&](std::string_view document) {
@@ -168,8 +169,7 @@ PretrainingRun::Data PretrainingRun::read_data(const RunOptions& options) {
 
   const bool kept = has_own_text(folder_, options);
   const std::string source = s.data.value_or(kept ? folder_.default_text().string() : "the built-in text");
-  MappedTokens training = s.data ? read(*s.data, s.val_fraction() ? std::nullopt : s.val)
-                                 : read_default(kept ? read_file(source) : options.default_text);
+  MappedTokens training = s.data ? read(sources.data) : read_default(kept ? read_file(source) : options.default_text);
   keep_fingerprint(s.data_hash, fingerprint(training.tokens), text("--data: ", source, " differs from the text"));
   const Index total = std::ssize(training.tokens) - 1;
   require<InputError>(total >= *s.seq_len, source, ": the text is too short: it has ", total,
@@ -182,10 +182,11 @@ PretrainingRun::Data PretrainingRun::read_data(const RunOptions& options) {
     validation = {training.tokens.last(held + 1), training.mapping};
     training.tokens = training.tokens.first(training.tokens.size() - held);
   } else {
-    validation = read(*s.val, s.data);
+    validation = read(sources.held);
   }
   keep_fingerprint(s.val_hash, fingerprint(validation.tokens), "--val: the held-out text differs from the text");
 
+  make_data_paths_absolute(s);
   data.tokens = std::ssize(training.tokens) - 1;
   data.training = cut_into_rows(std::move(training), *s.seq_len);
   data.validation = cut_into_rows(std::move(validation), *s.seq_len);

@@ -1,6 +1,7 @@
 // Training from scratch: settings and text in, a folder of results out.
 #pragma once
 
+#include <pullback/lm/data_source.h>
 #include <pullback/lm/run.h>
 
 namespace pb::lm {
@@ -12,14 +13,15 @@ class PretrainingRun : public Run {
 
   Index training_tokens() const { return data_.tokens; }
   /// "path: why", for each file that was left out of the data.
-  const std::vector<std::string>& skipped_files() const { return data_.skipped; }
+  const std::vector<std::string>& skipped_files() const { return data_.notes.skipped; }
+  const DataNotes& data_notes() const { return data_.notes; }
 
  private:
   struct Data {
     std::shared_ptr<const Tokenizer> tokenizer;
     std::shared_ptr<const Dataset> training, validation;
     Index tokens = 0;
-    std::vector<std::string> skipped;
+    DataNotes notes;
   };
   Data read_data(const RunOptions& options);
 

@@ -1,169 +1,241 @@
-#include <pullback/lm/jinja/json.h>
+#include <pullback/lm/data_files.h>
+#include <pullback/lm/form_tally.h>
+#include <pullback/lm/input_file.h>
 #include <pullback/lm/jinja/strings.h>
-#include <pullback/lm/records.h>
-#include <pullback/lm/text_pieces.h>
+#include <pullback/lm/naming.h>
+#include <pullback/lm/tables.h>
 
 #include <algorithm>
 
 namespace pb::lm {
-
-using namespace jinja;
-
-/// Recognises the form of one object. Null fields count as absent, and keys may be in any case.
-class RecordParser {
- public:
-  explicit RecordParser(Value object) : object_(std::move(object)) {
-    if (!object_.is(Kind::object)) {
-      fail<InputError>("expected an object such as {\"messages\": [...]}, got ", object_.description());
-    }
-  }
-
-  /// The richer forms come first, since published sets often carry a `prompt` or a `text` beside them.
-  Record parse() const {
-    for (const char* key : {"messages", "conversations"}) {
-      if (has(key)) return {.chat = chat({field(key)})};
-    }
-    if (has("instruction") && (has("output") || !has("text"))) {
-      const std::string input = has("input") ? string("input") : "";
-      Chat exchange = chat({});
-      exchange.add("user", string("instruction") + (input.empty() ? "" : "\n\n" + input));
-      exchange.add("assistant", string("output"));
-      return {.chat = std::move(exchange)};
-    }
-    if (has("completion") || (has("prompt") && !has("text"))) {
-      if (field("prompt").is(Kind::list) && field("completion").is(Kind::list)) {
-        return {.chat = chat({field("prompt"), field("completion")})};
-      }
-      return {.prompt = string("prompt"), .completion = string("completion")};
-    }
-    if (has("text")) return {.completion = string("text")};
-
-    std::vector<std::string> keys;
-    for (const auto& [key, value] : object_.as_object()) {
-      if (keys.size() < 8) keys.push_back(excerpt(key) + (value.is_absent() ? " (null)" : ""));
-    }
-    fail<InputError>("expected \"messages\", \"conversations\", \"instruction\" and \"output\", \"prompt\" and ",
-                     "\"completion\", or \"text\"; got ", keys.empty() ? "no keys" : comma_separated(keys));
-  }
-
- private:
-  Value field(std::string_view name) const { return in_any_case(object_, name); }
-  bool has(std::string_view name) const { return !field(name).is_absent(); }
-
-  std::string string(std::string_view name) const {
-    const Value value = field(name);
-    require<InputError>(!value.is(Kind::undefined), "\"", name, "\" is missing");
-    if (!value.is(Kind::string)) fail<InputError>("\"", name, "\" must be a string, got ", value.description());
-    return value.as_string();
-  }
-
-  Chat chat(const List& message_lists) const {
-    Chat chat;
-    for (const Value& messages : message_lists) chat.add_messages(messages);
-    require<InputError>(message_lists.empty() || chat.size() > 0, "the list of messages is empty");
-    if (field("system").truthy() && (chat.size() == 0 || chat.role(0) != "system")) {
-      const Value content = field("system").is(Kind::list) ? field("system") : Value(string("system"));
-      chat.add_messages(Value(List{Value(Members{{"role", Value(std::string("system"))}, {"content", content}})}));
-      std::rotate(chat.messages_.begin(), chat.messages_.end() - 1, chat.messages_.end());
-      std::rotate(chat.trained_.begin(), chat.trained_.end() - 1, chat.trained_.end());
-    }
-    chat.set_context(field("tools"), field("chat_template_kwargs"));
-    return chat;
-  }
-
-  Value object_;
-};
-
 namespace {
+
+namespace fs = std::filesystem;
+using namespace jinja;
 
 constexpr std::size_t faults_shown = 5;
 
-/// Cuts a file into the texts of its objects, and counts lines.
-class Splitter {
+std::string name_of(const std::string& path) { return path == "-" ? "standard input" : path; }
+
+bool starts_as_json(std::string_view start) {
+  const auto take = [&](std::string_view marks) {
+    start = strip_left(start);
+    const bool found = !start.empty() && marks.find(start[0]) != marks.npos;
+    if (found) start.remove_prefix(1);
+    return found;
+  };
+  take("[");
+  return take("{") && take("\"'");
+}
+
+/// The one reader of data. What it finds becomes `records`, or else documents. Text files go to `texts`, if it is set.
+class DataReader final : RowSink {
  public:
-  explicit Splitter(std::string_view text) : rest_(text) {
-    skip_space();
-    // An object whose first line breaks off where more must follow was written with indentation.
-    const std::string_view first_line = strip_right(rest_.substr(0, rest_.find('\n')));
-    indented_ = first_line.starts_with('{') && strip_right(first_line, "{[,:") != first_line &&
-                value_length() >= first_line.size();
-    in_array_ = rest_.starts_with('[');
-    if (in_array_) take(1);
+  DataReader(const DataSource& source, std::vector<Record>* records, DocumentSink* texts)
+      : source_(source), columns_(source.columns), tally_(columns_), records_(records), texts_(texts) {}
+
+  std::string name() const {
+    const std::vector<std::string>& paths = source_.paths;
+    require<InputError>(!paths.empty(), "no data is named");
+    return paths.size() == 1 ? name_of(paths[0]) : text(name_of(paths[0]), " and ", paths.size() - 1, " more");
   }
 
-  std::size_t line() const { return line_; }
-  /// Whether a fault leaves the start of the next object unknown.
-  bool spans_lines() const { return in_array_ || indented_; }
-
-  /// Moves to the next object, if there is one.
-  bool advance() {
-    skip_space();
-    if (!in_array_) return !rest_.empty();
-    if (std::exchange(started_, true) && !rest_.empty() && !rest_.starts_with(']')) {
-      require<InputError>(take(1) == ",", "expected a comma between the items of the JSON array");
-      skip_space();
-    }
-    require<InputError>(!rest_.empty(), "the file ends inside its JSON array");
-    if (!rest_.starts_with(']')) return true;
-    take(1);
-    skip_space();
-    require<InputError>(rest_.empty(), "there is more after the JSON array; write one object on each line");
-    return false;
-  }
-
-  std::string_view take_object() { return take(spans_lines() ? value_length() : rest_.find('\n')); }
-
- private:
-  std::string_view take(std::size_t count) {
-    const std::string_view taken = rest_.substr(0, count);
-    rest_.remove_prefix(taken.size());
-    line_ += std::count(taken.begin(), taken.end(), '\n');
-    return taken;
-  }
-
-  /// Files that were joined end to end have byte-order marks inside.
-  void skip_space() {
-    do take(rest_.size() - strip_left(rest_).size());
-    while (rest_.starts_with("\xEF\xBB\xBF") && !take(3).empty());
-  }
-
-  std::size_t value_length() const {
-    std::ptrdiff_t depth = 0;
-    bool quoted = false;
-    for (std::size_t at = 0; at < rest_.size(); ++at) {
-      const char c = rest_[at];
-      if (c == '"') {
-        quoted = !quoted;
-      } else if (quoted) {
-        at += c == '\\' ? 1 : 0;
-      } else if (c == '{' || c == '[') {
-        ++depth;
-      } else if (c == '}' || c == ']' || (c == ',' && depth == 0)) {
-        if (--depth <= 0) return depth == 0 ? at + 1 : at;
+  DataNotes read() {
+    for (const std::string& path : source_.paths) {
+      std::error_code ignored;
+      if (path != "-" && fs::is_directory(path, ignored)) {
+        read_folder(path);
+      } else {
+        const std::size_t before = found_;
+        const bool is_text = read_file(path, false) == FileKind::text;
+        require<InputError>(found_ > before, *file_, is_text ? ": the file is empty" : ": the file holds no examples");
       }
     }
-    return rest_.size();
+    return finish();
   }
 
-  std::string_view rest_;
-  std::size_t line_ = 1;
-  bool in_array_ = false, indented_ = false, started_ = false;
-};
+  DataNotes parse(std::string_view json) {
+    open(source_.paths[0], false);
+    read_json_rows([&] { return std::string(std::exchange(json, {})); }, *this);
+    throw_faults();
+    require<InputError>(found_ > 0, *file_, ": the file holds no examples");
+    return finish();
+  }
 
-void refuse_other_formats(std::string_view text, const std::string& source) {
-  text = strip_left(text);
-  const std::string_view first_line = text.substr(0, text.find('\n'));
-  if (text.empty() || text[0] == '{' || text[0] == '[') return;
-  const std::string name = ascii_lower(source);
-  const bool named_table = name.ends_with(".csv") || name.ends_with(".tsv");
-  // JSON under a comment or a Markdown fence, which the parser names.
-  if (!named_table && (text.find("\n{") != text.npos || text.substr(first_line.size()).starts_with("\n["))) return;
-  const bool table = named_table || first_line.find_first_of(",;\t") != text.npos;
-  fail<InputError>(source, ": it is not JSON Lines: it starts with ", excerpt(first_line),
-                   table ? "\n  if it is a CSV table, write each row as an object, as pandas does with "
-                           "`read_csv(IN).to_json(OUT, orient=\"records\", lines=True)`"
-                         : "\n  write one object on each line, such as {\"text\": \"...\"}");
-}
+ private:
+  DataNotes finish() {
+    if (source_.needs_columns) tally_.require_columns(name());
+    std::ranges::move(tally_.lines(name()), std::back_inserter(notes_.forms));
+    if (text_files_ > 0 && (!texts_ || !notes_.forms.empty())) {
+      notes_.forms.push_back(
+          text(name(), ": ", text_files_, text_files_ == 1 ? " file" : " files", " read as plain text"));
+    }
+    require<InputError>(kept_ > 0, name(), ": every record is left out\n  ", comma_separated(notes_.forms));
+    return std::move(notes_);
+  }
+
+  void read_folder(const fs::path& folder) {
+    const std::size_t before = found_, skipped = notes_.skipped.size();
+    const std::vector<fs::path> files = list_files(folder, source_.left_out);
+    const bool has_card = is_data_set(files);
+    for (const fs::path& file : files) {
+      std::error_code error;
+      if (!fs::exists(file, error) && fs::is_symlink(file, error)) {
+        notes_.skipped.push_back(file.string() + ": cannot read it: it is a broken link");
+      } else if (has_card && is_readme(file)) {
+        notes_.skipped.push_back(file.string() + ": it describes the data set");
+      } else {
+        read_file_of_folder(file);
+      }
+    }
+    require<InputError>(found_ > before, folder.string(), ": the folder holds no text or records",
+                        notes_.skipped.size() > skipped ? "\n  " + notes_.skipped[skipped] : "");
+  }
+
+  /// Folders hold images, settings and the like. But a file that is named as data, or was partly read, must be whole.
+  void read_file_of_folder(const fs::path& file) {
+    const FileKind named = kind_by_name(file);
+    try {
+      read_file(file, named == FileKind::unknown || named == FileKind::json || named == FileKind::csv);
+    } catch (const NotText& error) {
+      if (named != FileKind::unknown || has_begun_) throw;
+      notes_.skipped.emplace_back(error.what());
+    } catch (const NoForm& error) {
+      if (named != FileKind::unknown) return notes_.skipped.push_back(error.what());
+      read_file(file, false, FileKind::text);  // such as a notebook, among other sources
+    }
+  }
+
+  void open(const std::string& path, bool may_be_other) {
+    file_ = std::make_shared<const std::string>(name_of(path));
+    may_be_other_ = may_be_other;
+    has_begun_ = false;
+  }
+
+  /// If it `may_be_other` than records, and its first is none, that is a `NoForm`.
+  FileKind read_file(const std::string& path, bool may_be_other, std::optional<FileKind> forced = {}) {
+    open(path, may_be_other);
+    const FileKind kind = naming(*file_, [&] {
+      InputFile file(path);
+      const FileKind named = kind_by_name(path);
+      if (!forced && is_columnar(file.peek()) && (!may_be_other || file.peek()[0] != '\xFF')) {
+        read_columnar_rows(file, *this);
+        return FileKind::columnar;
+      }
+      const TextSource rest = text_of(file);
+      std::string start = rest();
+      const CsvHeader header = named == FileKind::text && texts_ ? CsvHeader() : CsvHeader::find(start, columns_);
+      const FileKind found = forced.value_or(kind_of(named, start, header));
+      const bool is_blank = strip_left(start).empty() && file.peek().empty();
+      const TextSource all = [&] { return start.empty() ? rest() : std::exchange(start, {}); };
+      has_begun_ = true;
+      if (found == FileKind::text) {
+        read_text_file(all);
+      } else if (found != FileKind::csv) {
+        read_json_rows(all, *this);
+      } else if (!is_blank) {
+        if (header.lines_above > 0) {
+          notes_.forms.push_back(text(*file_, ": the columns are named in line ", header.lines_above + 1));
+        }
+        read_csv_rows(all, header, *this);
+      }
+      return found;
+    });
+    throw_faults();
+    return kind;
+  }
+
+  /// By its name or, where that does not tell, as for a pipe, by how it starts.
+  FileKind kind_of(FileKind named, std::string_view start, const CsvHeader& header) const {
+    const std::string_view words = strip_left(start);
+    require<InputError>(named != FileKind::columnar || start.empty(), "it is text, not a Parquet or an Arrow table");
+    if (named == FileKind::json || named == FileKind::json_lines) {
+      // JSON under a comment or a Markdown fence is left to the parser, which names those.
+      if (words.empty() || words[0] == '{' || words[0] == '[' || words.find("\n{") != words.npos ||
+          words.find("\n[") != words.npos) {
+        return named;
+      }
+      fail<InputError>("it is not JSON: it starts with ", excerpt(words.substr(0, words.find('\n'))),
+                       "\n  name a CSV table .csv, and plain text .txt");
+    }
+    if (named > FileKind::text) return named;
+    // Where text files are what is expected, .txt has anything read as it is.
+    if (named == FileKind::text && texts_) return named;
+    return starts_as_json(start) ? FileKind::json_lines : header.is_evident ? FileKind::csv : FileKind::text;
+  }
+
+  void read_text_file(const TextSource& more) {
+    if (texts_) {
+      if (!texts_->add_document(more)) return;
+    } else {
+      Record record{.line = 1, .source = file_};
+      for (std::string piece; !(piece = more()).empty();) record.completion += piece;
+      if (record.completion.empty()) return;
+      records_->push_back(std::move(record));
+    }
+    ++text_files_, ++found_, ++kept_;
+  }
+
+  bool row(const Value& value, RowPlace place) override {
+    try {
+      RecordParser parser(value, columns_, place.in_table);
+      if (!records_) {
+        if (const std::optional<std::string> document = parser.document()) {
+          texts_->add(*document);
+          texts_->end_document();
+          ++kept_;
+        }
+      } else if (std::optional<Record> record = parser.record()) {
+        record->line = place.line;
+        record->source = file_;
+        record->is_row = place.in_table;
+        records_->push_back(std::move(*record));
+        ++kept_;
+      }
+      tally_.add(parser);
+    } catch (const NoForm& error) {
+      if (may_be_other_) fail<NoForm>("it holds no records: ", error.what());
+      lacks_keys_ |= value.is(Kind::object);
+      return fault(error.what(), place);
+    } catch (const InputError& error) {
+      return fault(error.what(), place);
+    }
+    may_be_other_ = false;
+    ++found_;
+    return true;
+  }
+
+  bool fault(std::string_view cause, RowPlace place) override {
+    if (may_be_other_ && kind_by_name(*file_) == FileKind::unknown) fail<NoForm>(cause);
+    may_be_other_ = false;
+    if (cause != last_cause_ || cause.find('\n') == cause.npos) {  // a remedy is told once
+      faults_ += text(faults_.empty() ? "" : "\n", *file_, place.in_table ? ": row " : ": line ", place.line,
+                      place.item > 0 ? text(", item ", place.item) : "", ": ", cause);
+    }
+    last_cause_ = cause;
+    return ++fault_count_ < faults_shown;
+  }
+
+  void throw_faults() const {
+    require<InputError>(
+        faults_.empty(), faults_,
+        lacks_keys_ ? "\n  name other keys with --columns, as in user=KEY,assistant=KEY or text=KEY" : "");
+  }
+
+  const DataSource& source_;
+  Columns columns_;
+  FormTally tally_;
+  std::vector<Record>* records_;
+  DocumentSink* texts_;
+  DataNotes notes_;
+  std::size_t found_ = 0, kept_ = 0, text_files_ = 0;
+
+  // Of the file that is being read.
+  std::shared_ptr<const std::string> file_;
+  bool may_be_other_ = false, has_begun_ = false, lacks_keys_ = false;
+  std::string faults_, last_cause_;
+  std::size_t fault_count_ = 0;
+};
 
 }  // namespace
 
@@ -171,50 +243,25 @@ bool Records::has_chats() const {
   return std::ranges::any_of(items, [](const Record& record) { return record.chat.has_value(); });
 }
 
-Records read_records(const std::filesystem::path& path) {
-  // Another format, or a line without end, is refused before the rest is read.
-  std::string all;
-  std::size_t line_start = 0;
-  std::optional<bool> is_array;
-  decode_file(path, [&](std::string_view piece) {
-    if (const std::size_t end = piece.rfind('\n'); end != piece.npos) line_start = all.size() + end + 1;
-    all += piece;
-    if (!is_array && !strip_left(piece).empty()) {
-      refuse_other_formats(all, path.string());
-      is_array = strip_left(all).starts_with('[');
-    }
-    if (is_array != true && all.size() - line_start > max_bytes) {
-      fail<InputError>(path.string(), ": line ", std::ranges::count(all, '\n') + 1, ": it is longer than ",
-                       max_bytes >> 20, " MiB");
-    }
-  });
-  return parse_records(all, path.string());
+Records read_records(const DataSource& source, DocumentSink* texts) {
+  Records records;
+  DataReader reader(source, &records.items, texts);
+  records.source = reader.name();
+  records.notes = reader.read();
+  return records;
 }
 
-Records parse_records(std::string_view text, std::string source) {
-  refuse_other_formats(text, source);
+Records read_records(const fs::path& path) { return read_records(DataSource{.paths = {path}}); }
+
+Records parse_records(std::string_view text, std::string source, const std::string& columns) {
+  const DataSource named{{source}, columns};
   Records records{std::move(source), {}};
-  const auto name = std::make_shared<const std::string>(records.source);
-  Splitter splitter(text);
-  std::string faults;
-  for (std::size_t count = 0; count < faults_shown;) {
-    std::size_t line = 0;
-    try {
-      if (!splitter.advance()) break;
-      line = splitter.line();
-      records.items.push_back(RecordParser(parse_json(splitter.take_object())).parse());
-      records.items.back().line = line;
-      records.items.back().source = name;
-    } catch (const InputError& error) {
-      faults += pb::text(count++ > 0 ? "\n" : "", records.source, ": line ", line > 0 ? line : splitter.line(),
-                         splitter.spans_lines() && line > 0 ? pb::text(", item ", records.items.size() + 1) : "", ": ",
-                         error.what());
-      if (splitter.spans_lines()) break;
-    }
-  }
-  require<InputError>(faults.empty(), faults);
-  require<InputError>(!records.items.empty(), records.source, ": the file holds no examples");
+  records.notes = DataReader(named, &records.items, nullptr).parse(text);
   return records;
+}
+
+DataNotes read_documents(const DataSource& source, DocumentSink& documents) {
+  return DataReader(source, nullptr, &documents).read();
 }
 
 }  // namespace pb::lm

@@ -1,4 +1,6 @@
-#include <pullback/core/error.h>
+#include <pullback/lm/input_file.h>
+#include <pullback/lm/naming.h>
+#include <pullback/lm/records.h>
 #include <pullback/lm/text_files.h>
 #include <pullback/lm/text_pieces.h>
 
@@ -10,7 +12,6 @@ namespace fs = std::filesystem;
 struct WholeDocuments final : DocumentSink {
   void add(std::string_view text) override { current += text; }
   void end_document() override { all.push_back(std::exchange(current, {})); }
-  void drop_document() override { current.clear(); }
 
   std::vector<std::string> all;
   std::string current;
@@ -26,19 +27,21 @@ std::string decode_text(std::string_view bytes) {
 }
 
 std::string read_text(const fs::path& path, std::size_t most_bytes) {
-  std::string all;
-  decode_file(path, [&](std::string_view piece) {
-    require<InputError>(piece.size() <= most_bytes - all.size(), path.native(), ": it is longer than ", most_bytes,
-                        " bytes");
-    all += piece;
+  return naming(path.native(), [&] {
+    InputFile file(path);
+    const TextSource more = text_of(file);
+    std::string all;
+    for (std::string piece; !(piece = more()).empty(); all += piece) {
+      require<InputError>(piece.size() <= most_bytes - all.size(), "it is longer than ", most_bytes, " bytes");
+    }
+    return all;
   });
-  return all;
 }
 
 Corpus read_corpus(const fs::path& path) {
   WholeDocuments documents;
-  std::vector<std::string> skipped = read_in_pieces(path, documents);
-  return {std::move(documents.all), std::move(skipped)};
+  DataNotes notes = read_documents({.paths = {path}}, documents);
+  return {std::move(documents.all), std::move(notes.skipped)};
 }
 
 }  // namespace pb::lm

@@ -68,17 +68,15 @@ void TokenWriter::end_document() {
   write_text(tokenizer_.encode(waiting_, TextKind::part));
   write(after_);
   document_start_ = written_;
-  drop_document();
-}
-
-void TokenWriter::drop_document() {
   waiting_.clear();
   due_ = piece_;
-  written_ = document_start_;
 }
 
 void TokenWriter::write_text(std::span<const Token> tokens) {
-  if (written_ == document_start_) write(before_);
+  if (written_ == document_start_) {
+    const auto opens = [&](std::span<const Token> run) { return !run.empty() && run[0] == tokenizer_.start_of_text(); };
+    write(std::span(before_).subspan(opens(before_) && opens(tokens) && !repeats_start_ ? 1 : 0));
+  }
   write(tokens);
 }
 

@@ -13,7 +13,7 @@ struct MappedTokens {
 };
 
 /// Writes the stream that `tokenize` gives, a piece at a time, to a file in `folder`. The file has no name, so it goes
-/// with its mapping or the process, however that ends.
+/// with its mapping or the process, however that ends. A text that starts with BOS gets no second one.
 class TokenWriter final : public DocumentSink, Pinned {
  public:
   /// Text is encoded once `piece` bytes of it are waiting.
@@ -22,7 +22,8 @@ class TokenWriter final : public DocumentSink, Pinned {
 
   void add(std::string_view text) override;
   void end_document() override;
-  void drop_document() override;
+  /// A text that starts with BOS then gets another, as it did in version 0.1.
+  void repeat_start() { repeats_start_ = true; }
   /// The documents that have ended.
   MappedTokens finish() const;
 
@@ -39,6 +40,7 @@ class TokenWriter final : public DocumentSink, Pinned {
   std::size_t piece_, due_;
   std::size_t written_ = 0, document_start_ = 0;  // in bytes
   int descriptor_ = -1;
+  bool repeats_start_ = false;
 };
 
 /// A `TextDataset` that shares the mapping.
