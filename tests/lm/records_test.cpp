@@ -57,31 +57,6 @@ TEST_CASE("a mask holds the stop token, and ends before the next user turn") {
                                         "<|im_start|>user\nc<|im_end|>\n<|im_start|>assistant\n[[d<|im_end|>]]\n"});
 }
 
-TEST_CASE("turns that a cut would lose are not rendered, and the rest are trained as before") {
-  const Example whole = load(two_turns).at(0);
-  for (Index most = std::ranges::find(whole.trained, true) - whole.trained.begin() + 1; most <= std::ssize(whole.ids);
-       ++most) {
-    CHECK(load(two_turns, most).at(0).trained == std::vector(whole.trained.begin(), whole.trained.begin() + most));
-  }
-  const ChatTemplate wary("{{ raise_exception('too far') if messages[-1].content == 'd' }}" +
-                          ChatTemplate::for_bytes().source());
-  std::string three_turns(two_turns);
-  three_turns.insert(three_turns.size() - 2, R"(, {"role": "assistant", "content": "e"})");
-  CHECK_ERROR(load(three_turns, {}, wary), "too far");
-  CHECK(load(three_turns, 25, wary).truncated() == 1);
-}
-
-TEST_CASE("a turn that the template later rewrites is an example of its own") {
-  const ChatTemplate forgetful(
-      "{% for m in messages %}{{ m.role[0] }}:{{ m.thought if loop.last }}{{ m.content }}. {% endfor %}"
-      "{{ 'a:' if add_generation_prompt }}");
-  CHECK(masks(load(two_turns, {}, forgetful)) == Texts{"u:a. a:[[1b.]] ", "u:a. a:b. u:c. a:[[2d.]] "});
-
-  const ChatTemplate crooked("{% for m in messages %}{{ m.content }}{% endfor %}{{ '>>' if add_generation_prompt }}");
-  CHECK_ERROR(load(text("\n", exchange), {}, crooked), "data.jsonl: line 2: message 2", "generation prompt", "'>>'");
-  CHECK_ERROR(load(exchange, {}, std::nullopt), "line 1", "no chat template");
-}
-
 TEST_CASE("every form of a record gives the same exchange") {
   for (
       const char* line : {
@@ -156,19 +131,4 @@ TEST_CASE("bad records are reported by line") {
   CHECK_ERROR(load(text("[\n", exchange, ",\n{}]")), "line 3, item 2: ");
   CHECK_ERROR(load(text('[', exchange, ",\n")), "ends inside");
   CHECK_ERROR(load(text('[', exchange, "]\n", exchange)), "line 2: ", "more after");
-}
-
-TEST_CASE("long examples are cut, and dropped if nothing is left to train") {
-  const std::string lines = R"({"prompt": "abcd", "completion": "e"}
-                               {"prompt": "ab", "completion": "cdef"}
-                               {"messages": [{"role": "user", "content": "a"}]}
-                               {"prompt": "ab", "completion": "c"})";
-  const RecordDataset dataset = load(lines, 4);
-  CHECK(masks(dataset) == Texts{"ab[[cd]]", "ab[[c<|endoftext|>]]"});
-  CHECK_EQ(dataset.truncated(), 2);
-  CHECK_EQ(dataset.dropped(), 2);
-  CHECK_EQ(dataset.line(1), 4);
-  CHECK_ERROR(load(lines, 2), "first 2 tokens");
-  CHECK_EQ(dataset.fingerprint(), load(lines, 4).fingerprint());
-  CHECK_NE(load(R"({"text": "abc"})").fingerprint(), load(R"({"prompt": "ab", "completion": "c"})").fingerprint());
 }

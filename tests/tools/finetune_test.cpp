@@ -288,7 +288,8 @@ TEST_CASE("a model's template for tools outlives an adapter, a merge and --full"
     desk.run(finetune(base) + Words{"--steps", "1", "--full", "--out", whole});
     desk.succeed({program(), "merge", "--model", base, "--adapter", adapter, "--out", merged});
     for (const Words& model : {Words{base, "--adapter", adapter}, Words{merged}, Words{whole}}) {
-      desk.fails(Words{"generate", "--messages", "tools.json", "--model"} + model, "template named \"tool_use\"");
+      const Words asking{"generate", "--json", "--max-tokens", "1", "--messages", "tools.json", "--model"};
+      CHECK(json::parse(desk.run(asking + model).out).at("prompt") == "T");
     }
   }
 }

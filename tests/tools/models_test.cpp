@@ -160,9 +160,9 @@ TEST_CASE("the template that a trainer saved beside a PEFT adapter is used, and 
   CHECK(read_file(desk.path / "merged/additional_chat_templates/tool_use.jinja") == "T");
   CHECK(desk.prompt_of({"--model", "merged", "--prompt", "Hi"}) == "J: Hi<|im_end|>");
 
-  const std::string unknown = "{% macro f() %}{% endmacro %}";  // which matters only where it is rendered
+  const std::string unknown = "{% include 'x' %}";  // which matters only where it is rendered
   write_file(adapter.path / "chat_template.jinja", unknown);
-  desk.fails(Words{"generate", "--prompt", "Hi"} + tuned, "macro");
+  desk.fails(Words{"generate", "--prompt", "Hi"} + tuned, "include");
   CHECK(desk.prompt_of(tuned + Words{"--prompt", "Hi", "--raw"}) == "Hi");
   desk.run(Words{"merge", "--out", "copied"} + tuned);
   CHECK(read_file(desk.path / "copied/chat_template.jinja") == unknown);

@@ -3,6 +3,7 @@
 
 #include <pullback/lm/chat.h>
 #include <pullback/lm/tokenizer.h>
+#include <pullback/lm/tokenizer_config.h>
 
 #include <filesystem>
 #include <optional>
@@ -11,14 +12,19 @@ namespace pb::lm {
 
 namespace jinja {
 struct Node;
-}
+struct Rendering;
+}  // namespace jinja
 
 /// Renders as transformers does. A construct that it does not know is an `InputError` with its name and line.
 class ChatTemplate {
  public:
-  /// `name` stands for the template in errors.
+  /// `name` stands for the template in errors. White space after the last tag is dropped.
   explicit ChatTemplate(std::string source, std::string name = "chat template");
+  explicit ChatTemplate(StoredTemplate stored);
 
+  /// What --chat-template names: a template's file, a tokenizer_config.json, a model's folder or hub name, or "chatml".
+  /// It sees the special tokens of the model in `folder`, if one is given.
+  static ChatTemplate find(const std::filesystem::path& name, const std::filesystem::path& folder = {});
   /// A model's own template, from chat_template.jinja or else tokenizer_config.json. A base model may have none.
   static std::optional<ChatTemplate> from_folder(const std::filesystem::path& folder);
   /// A template of the user's, which sees the special tokens of the model in `folder`, if one is given.
@@ -31,16 +37,35 @@ class ChatTemplate {
   /// `bos_token` and `eos_token` for a model with no such file.
   void take_special_tokens(const Tokenizer& tokenizer);
 
+  /// Whether it calls `strftime_now`, which formats the start of `date()`. That is today, such as "2026-12-31", unless
+  /// it is set. With an empty date, the function is undefined.
+  bool reads_date() const;
+  const std::string& date() const { return date_; }
+  void set_date(std::string date);
+
   /// With `add_generation_prompt`, the text ends where the assistant's next message starts.
   std::string render(const Chat& chat, bool add_generation_prompt) const;
 
-  const std::string& source() const { return source_; }
+  const std::string& source() const { return stored_.source; }
+  /// With its name and its variants.
+  const StoredTemplate& stored() const { return stored_; }
 
  private:
-  std::string source_, name_;
-  std::shared_ptr<const jinja::Node> root_;
+  friend class SpeltChat;
+
+  /// What transformers would pass to a template.
+  struct Inputs {
+    jinja::List messages;
+    jinja::Value tools, variables;
+    bool had_text_arguments = false;
+  };
+  static Inputs inputs_of(const Chat& chat);
+  jinja::Rendering render(const Inputs& inputs, bool add_generation_prompt) const;
+
+  StoredTemplate stored_;
+  std::string date_;
+  std::shared_ptr<const jinja::Node> root_, tool_use_;
   jinja::Members special_tokens_;
-  bool has_tool_variant_ = false;  // the model has another template, for chats with tools
 };
 
 }  // namespace pb::lm

@@ -50,8 +50,7 @@ std::string public_name(const std::string& model, bool was_typed) {
 
 void prepare_result(FinetuningInputs& inputs, const RunSettings& s, const std::optional<ChatTemplate>& chat) {
   const ModelFolder& base = inputs.files.base;
-  std::optional<StoredTemplate> stored = s.chat_template ? std::nullopt : inputs.files.adapter_template();
-  if (chat && !stored) stored = with_variants({chat->source(), "chat template"}, base);
+  const std::optional<StoredTemplate> stored = chat ? chat->stored() : inputs.files.adapter_template();
   if (!inputs.lora) {
     inputs.result_dtype = s.dtype == DType::bf16 ? base.dtype() : DType::fp32;
     inputs.small_files = whole_model_files(base, stored, inputs.result_dtype);

@@ -41,12 +41,7 @@ std::optional<ChatTemplate> ModelFiles::own_chat_template(const std::optional<st
   } else {
     std::optional<StoredTemplate> stored = adapter_template();
     if (!stored) stored = StoredTemplate::read(base.path());
-    if (stored && stored->has_tool_variant) {
-      found = ChatTemplate::from_folder(std::filesystem::path(stored->name).parent_path());
-    } else if (stored) {
-      found.emplace(stored->source, stored->name);
-    }
-    if (found) found->read_special_tokens(base.tokenizer_path());
+    if (stored) found.emplace(*stored).read_special_tokens(base.tokenizer_path());
   }
   if (found && base.checkpoint()) found->take_special_tokens(*base.tokenizer());
   return found;

@@ -19,6 +19,15 @@ struct ChatRequest {
 /// It is an `InputError` if the result would have two system messages, or nothing to answer.
 Chat make_chat(const ChatRequest& request);
 
+/// The text after which the assistant answers. The messages are spelt as the template needs them (docs/chats.md).
+std::string chat_prompt(const Chat& chat, const ChatTemplate& chat_template);
+
+/// For a template that did not come with the model. It returns a warning if the template writes markers, such as
+/// <|im_start|>, that are not tokens. If the assistant's turn ends in one, nothing could stop the model there, and
+/// with `strict` that is an `InputError`.
+std::optional<std::string> check_markers(const ChatTemplate& chat_template, const Tokenizer& tokenizer,
+                                         bool strict = true);
+
 /// The marker, such as <|im_end|>, with which the template closes the assistant's turn, if it is one token. A base
 /// model that was tuned on chats learns to write it, though its folder does not list it as an EOS.
 std::optional<Token> end_of_turn(const ChatTemplate& chat_template, const Tokenizer& tokenizer);

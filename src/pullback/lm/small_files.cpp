@@ -33,15 +33,7 @@ void copy_templates(const fs::path& folder, SmallFiles& files) {
 
 void add_template(const StoredTemplate& chat, const fs::path& tokenizer_folder, SmallFiles& files) {
   files[template_name] = chat.source;
-  if (chat.has_tool_variant) {
-    const fs::path home = fs::path(chat.name).parent_path();
-    copy_templates(home, files);
-    if (const auto listed = TokenizerConfig(home).settings["chat_template"]; listed.is(jinja::Kind::list)) {
-      for (const auto& one : listed.as_list()) {
-        if (one["name"].str() == "tool_use") files[text(further_templates, "/tool_use.jinja")] = one["template"].str();
-      }
-    }
-  }
+  for (const auto& [name, source] : chat.variants) files[text(further_templates, '/', name, ".jinja")] = source;
   const auto config = files.find("tokenizer_config.json");  // where older readers look
   if (config == files.end() || StoredTemplate::is_in(tokenizer_folder, chat.source)) return;
   JsonFields fields(config->second, tokenizer_folder / config->first);
@@ -82,7 +74,7 @@ std::string config_json(const ModelFolder& base, DType dtype) {
 }  // namespace
 
 StoredTemplate with_variants(StoredTemplate chat, const ModelFolder& base) {
-  if (chat.has_tool_variant || !StoredTemplate::is_in(base.path(), chat.source)) return chat;
+  if (!chat.variants.empty() || !StoredTemplate::is_in(base.path(), chat.source)) return chat;
   return StoredTemplate::read(base.path()).value_or(chat);
 }
 

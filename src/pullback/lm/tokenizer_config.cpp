@@ -103,21 +103,33 @@ TokenizerConfig::TokenizerConfig(const fs::path& folder) : path(folder / "tokeni
 
 std::optional<StoredTemplate> StoredTemplate::read(const fs::path& folder) {
   if (const fs::path file = folder / "chat_template.jinja"; is_there(file)) {
-    StoredTemplate found{read_description(file), file, is_there(folder / further_templates / "tool_use.jinja")};
+    StoredTemplate found{read_description(file), file};
     require<InputError>(!strip_left(found.source).empty(), found.name, ": the template is empty");
+    std::error_code absent;
+    for (const fs::path& further : fs::directory_iterator(folder / further_templates, absent)) {
+      if (further.extension() == ".jinja") found.variants[further.stem()] = read_description(further);
+    }
     return found;
   }
-  const TokenizerConfig config(folder);
-  const Value entry = config.settings["chat_template"];  // a string, or a list of {name, template}
+  return read_config(folder / "tokenizer_config.json");
+}
+
+std::optional<StoredTemplate> StoredTemplate::read_config(const fs::path& file) {
+  const Value entry = File(file).fields["chat_template"];  // a string, or a list of {name, template}
   if (!entry.truthy()) return std::nullopt;
-  const std::string name = config.path.string() + ": chat_template";
+  const std::string name = file.string() + ": chat_template";
   return naming(name, [&]() -> StoredTemplate {
     if (!entry.is(Kind::list)) return {entry.as_string(), name};
-    const List& all = entry.as_list();
-    const auto name_of = [](const Value& named) { return named["name"].str(); };
-    const auto usual = std::ranges::find(all, "default", name_of);
-    require<InputError>(usual != all.end(), "none of its templates is named \"default\"");
-    return {(*usual)["template"].as_string(), name, std::ranges::count(all, "tool_use", name_of) > 0};
+    TemplateVariants all;
+    for (const Value& named : entry.as_list()) {
+      const std::string key = named["name"].str();  // which becomes the name of a file
+      if (key.empty() || key.find_first_of({'/', '\0'}) != key.npos)
+        fail<InputError>("a template is named ", excerpt(key));
+      all[key] = named["template"].as_string();
+    }
+    const auto usual = all.extract("default");
+    require<InputError>(!usual.empty(), "none of its templates is named \"default\"");
+    return {usual.mapped(), name, std::move(all)};
   });
 }
 

@@ -4,6 +4,7 @@
 #include <pullback/lm/jinja/value.h>
 
 #include <filesystem>
+#include <map>
 #include <optional>
 
 namespace pb::lm {
@@ -27,14 +28,19 @@ struct TokenizerConfig {
   std::vector<AddedToken> added;  ///< Those with ids, in their order; then the special tokens.
 };
 
+/// A model's further templates by name, such as "tool_use" for chats with tools.
+using TemplateVariants = std::map<std::string, std::string>;
+
 /// A folder's chat template, from chat_template.jinja or else tokenizer_config.json. It has not been parsed.
 struct StoredTemplate {
   static std::optional<StoredTemplate> read(const std::filesystem::path& folder);
+  /// From a file of any name that has the form of tokenizer_config.json.
+  static std::optional<StoredTemplate> read_config(const std::filesystem::path& file);
   /// Whether `source` is the folder's own. One that cannot be read is not.
   static bool is_in(const std::filesystem::path& folder, std::string_view source);
 
   std::string source, name;
-  bool has_tool_variant = false;  ///< The folder has another, for chats with tools.
+  TemplateVariants variants{};
 };
 
 /// Where a folder with a chat_template.jinja keeps its other templates.

@@ -1,9 +1,13 @@
+#include <pullback/core/scoped.h>
 #include <pullback/lm/jinja/evaluator.h>
+#include <pullback/lm/jinja/formatting.h>
 #include <pullback/lm/jinja/operators.h>
 #include <pullback/lm/jinja/strings.h>
 #include <pullback/lm/unicode.h>
 
 #include <algorithm>
+#include <array>
+#include <deque>
 #include <map>
 
 namespace pb::lm::jinja {
@@ -12,119 +16,199 @@ namespace {
 using Type = Node::Type;
 using Variables = std::map<std::string, Value, std::less<>>;
 
-/// A step is a node of the tree, an item of a list or a run of bytes, so this bounds both time and memory.
-constexpr std::size_t max_steps = 5'000'000, bytes_per_step = 64;
+/// Of nodes being run at once, which bounds the stack when macros recurse.
+constexpr int max_recursion = 768;
+/// The steps that pay for the memory of a namespace, a loop or a macro, which last as long as the rendering.
+constexpr std::size_t handle_steps = 8;
+
+/// The handles of these functions are their places here. Those of macros follow.
+constexpr std::array<std::string_view, 5> globals{"dict", "namespace", "raise_exception", "range", "strftime_now"};
+
+struct Scope {
+  std::shared_ptr<const Scope> outer;
+  Variables variables{};
+};
+
+struct Macro {
+  const Node* node;
+  std::shared_ptr<const Scope> scope;
+};
+
+struct Loop {
+  const Node* node;
+  std::shared_ptr<Scope> scope;
+  std::int64_t depth = 0, index = 0;
+  List items{};
+  std::optional<List> watched{};  // by `loop.changed`
+
+  Value member(std::string_view name) const {
+    const std::int64_t size = std::ssize(items);
+    if (name == "index" || name == "index0") return Value::integer(index + (name == "index" ? 1 : 0));
+    if (name == "first" || name == "last") return Value::boolean(index == (name == "first" ? 0 : size - 1));
+    if (name == "revindex" || name == "revindex0") return Value::integer(size - index - (name == "revindex" ? 0 : 1));
+    if (name == "depth" || name == "depth0") return Value::integer(depth + (name == "depth" ? 1 : 0));
+    if (name == "length") return Value::integer(size);
+    if (name == "previtem" && index > 0) return items[index - 1];
+    if (name == "nextitem" && index + 1 < size) return items[index + 1];
+    return Value::undefined(std::string(name.substr(0, 64)));
+  }
+};
+
+Value range(const List& arguments) {
+  const std::size_t count = arguments.size();
+  require<InputError>(count >= 1 && count <= 3, "range takes one to three arguments");
+  const std::int64_t stop = arguments[count > 1 ? 1 : 0].as_integer(), step = count > 2 ? arguments[2].as_integer() : 1;
+  require<InputError>(step != 0, "the step of a range is zero");
+  List numbers;
+  for (std::int64_t i = count > 1 ? arguments[0].as_integer() : 0; step > 0 ? i < stop : i > stop;) {
+    numbers.push_back(Value::integer(i));
+    check_size(0, numbers.size());
+    if (__builtin_add_overflow(i, step, &i)) break;
+  }
+  return Value(std::move(numbers), Kind::view);
+}
 
 class Evaluator {
  public:
-  std::string run(const Node& root, const Members& variables) {
-    for (const auto& [name, value] : variables) scopes_[0][name] = value;
+  explicit Evaluator(std::string_view date) : date_(date) {}
+
+  Rendering run(const Node& root, const Members& variables) {
+    for (std::size_t i = 0; i < globals.size(); ++i) {
+      if (globals[i] != "strftime_now" || !date_.empty()) define(globals[i], Value::handle(Kind::function, i));
+    }
+    for (const auto& [name, value] : variables) define(name, value);
     try {
       execute(root);
     } catch (InputError& error) {
       error.wrap(text("line ", line_, ": "));
       throw;
     }
-    return std::move(out_);
+    return out_.finish();
   }
 
  private:
   enum class Flow : unsigned char { onward, next_item, leave_loop };
 
-  void spend(std::size_t steps) {
-    steps_ += steps;
-    require<InputError>(steps_ <= max_steps, "rendering takes more than ", max_steps, " steps");
+  Scoped<int> descend() {
+    budget_.spend(1);
+    require<InputError>(depth_ < max_recursion, "macros or loops recurse too deeply");
+    return {depth_, depth_ + 1};
   }
+  Scoped<std::shared_ptr<Scope>> enter(std::shared_ptr<const Scope> outer) {
+    return {scope_, std::make_shared<Scope>(Scope{std::move(outer)})};
+  }
+  void define(std::string_view name, Value value) { scope_->variables[std::string(name)] = std::move(value); }
 
-  /// Pays for one pass over the top level of `value`.
-  Value visit(Value value) {
-    spend(value.is_sequence()      ? value.as_list().size()
-          : value.is(Kind::object) ? value.as_object().size()
-                                   : value.bytes() / bytes_per_step);
-    return value;
+  Value look_up(const std::string& name) const {
+    for (const Scope* scope = scope_.get(); scope != nullptr; scope = scope->outer.get()) {
+      if (const auto found = scope->variables.find(name); found != scope->variables.end()) return found->second;
+    }
+    return Value::undefined(name);
   }
 
   Flow execute(const Node& node) {
-    spend(1);
+    const auto deeper = descend();
     const std::vector<Node>& parts = node.children;
     switch (node.type) {
-      case Type::output:
-        out_ += evaluate(parts[0]).str();
-        require<InputError>(out_.size() <= max_bytes, "the output is longer than ", max_bytes >> 20, " MiB");
-        break;
+      case Type::output: out_.write(node, evaluate(parts[0]).str(), in_loop_); break;
       case Type::branch:
         for (std::size_t i = 0; i + 1 < parts.size(); i += 2) {
           if (evaluate(parts[i]).truthy()) return execute(parts[i + 1]);
         }
         return execute(parts.back());
-      case Type::loop: return loop(node);
-      case Type::assign: {
-        Value value = evaluate(parts[0]);
-        Variables& owner = node.names.size() == 1 ? scopes_.back() : spaces_[look_up(node.names[0]).as_space()];
-        owner[node.names.back()] = std::move(value);
+      case Type::loop: return loop({&node, scope_}, evaluate(parts[1]));
+      case Type::assign: assign(parts[0], evaluate(parts[1])); break;
+      case Type::jump: return node.name == "break" ? Flow::leave_loop : Flow::next_item;
+      case Type::generation: {
+        const std::size_t begin = out_.size();
+        execute(parts[0]);
+        out_.mark_generated(begin);
         break;
       }
-      case Type::jump: return node.name == "break" ? Flow::leave_loop : Flow::next_item;
-      default:
-        for (const Node& part : parts) {
-          if (const Flow flow = execute(part); flow != Flow::onward) return flow;
-        }
+      case Type::scope: {
+        const auto inner = enter(scope_);
+        return execute_all(parts);
+      }
+      default: return execute_all(parts);
     }
     return Flow::onward;
   }
 
-  /// Each pass starts with a fresh scope: only a namespace carries a value to the next pass, or out of the loop.
-  void start_pass(const Node& node, const Value& item) {
-    const List values = node.names.size() == 1 ? List{item} : visit(item).iterate();
-    require<InputError>(values.size() == node.names.size(), "cannot unpack ", values.size(), " values into ",
-                        node.names.size(), " names");
-    spend(values.size());
-    scopes_.back().clear();
-    for (std::size_t i = 0; i < values.size(); ++i) scopes_.back()[node.names[i]] = values[i];
+  Flow execute_all(const std::vector<Node>& statements) {
+    for (const Node& statement : statements) {
+      if (const Flow flow = execute(statement); flow != Flow::onward) return flow;
+    }
+    return Flow::onward;
   }
 
-  Flow loop(const Node& node) {
-    const List candidates = evaluate(node.children[0]).iterate();
-    scopes_.emplace_back();
-    List items;
-    for (const Value& item : candidates) {
-      start_pass(node, item);
-      if (evaluate(node.children[1]).truthy()) items.push_back(item);
+  void assign(const Node& target, const Value& value) {
+    budget_.spend(1);
+    const std::vector<Node>& parts = target.children;
+    if (target.type == Type::variable) {
+      define(target.name, value);
+    } else if (target.type == Type::attribute) {
+      const Value owner = look_up(parts[0].name);
+      if (!owner.is(Kind::space)) fail<InputError>("expected a namespace, got ", owner.description());
+      spaces_[owner.as_handle()][parts[1].value.as_string()] = value;
+    } else {
+      const List values = budget_.iterate(value);
+      require<InputError>(values.size() == parts.size(), "cannot unpack ", values.size(), " values into ", parts.size(),
+                          " names");
+      for (std::size_t i = 0; i < parts.size(); ++i) assign(parts[i], values[i]);
     }
-    const std::int64_t size = std::ssize(items);
-    for (std::int64_t i = 0; i < size; ++i) {
-      start_pass(node, items[i]);
-      Members state{{"index", Value::integer(i + 1)},       {"index0", Value::integer(i)},
-                    {"revindex", Value::integer(size - i)}, {"revindex0", Value::integer(size - i - 1)},
-                    {"first", Value::boolean(i == 0)},      {"last", Value::boolean(i + 1 == size)},
-                    {"length", Value::integer(size)},       {"depth", Value::integer(1)},
-                    {"depth0", Value::integer(0)}};
-      if (i > 0) state.emplace_back("previtem", items[i - 1]);
-      if (i + 1 < size) state.emplace_back("nextitem", items[i + 1]);
-      scopes_.back()["loop"] = visit(Value(std::move(state)));
-      if (execute(node.children[2]) == Flow::leave_loop) break;
-    }
-    scopes_.back().clear();
-    const Flow flow = size == 0 ? execute(node.children[3]) : Flow::onward;
-    scopes_.pop_back();
-    return flow;
   }
 
-  Value look_up(const std::string& name) const {
-    for (auto scope = scopes_.rbegin(); scope != scopes_.rend(); ++scope) {
-      if (const auto found = scope->find(name); found != scope->end()) return found->second;
+  /// Each pass has a fresh scope: only a namespace carries a value to the next pass, or out of the loop.
+  Flow loop(Loop start, const Value& sequence) {
+    budget_.spend(handle_steps);
+    const Value handle = Value::handle(Kind::loop, loops_.size());
+    Loop& state = loops_.emplace_back(std::move(start));
+    const std::vector<Node>& parts = state.node->children;
+    const Scoped inside(in_loop_, true);
+    state.items = budget_.iterate(sequence);
+    if (parts[2].type != Type::literal || !parts[2].value.truthy()) {
+      std::erase_if(state.items, [&](const Value& item) {
+        const auto pass = enter(state.scope);
+        assign(parts[0], item);
+        return !evaluate(parts[2]).truthy();
+      });
     }
-    return Value::undefined(name);
+    for (std::size_t i = 0; i < state.items.size(); ++i) {
+      const auto pass = enter(state.scope);
+      state.index = static_cast<std::int64_t>(i);
+      assign(parts[0], state.items[i]);
+      define("loop", handle);
+      if (execute(parts[3]) == Flow::leave_loop) break;
+    }
+    state.index = 0;
+    if (!std::exchange(state.items, {}).empty()) return Flow::onward;
+    const auto otherwise = enter(state.scope);
+    return execute(parts[4]);
   }
 
   Value evaluate(const Node& node) {
-    spend(1);
+    const auto deeper = descend();
     const std::vector<Node>& parts = node.children;
-    if (node.type == Type::logical) {
-      const Value left = evaluate(parts[0]);
-      return left.truthy() == (node.name == "or") ? left : evaluate(parts[1]);
+    line_ = node.line;
+    switch (node.type) {
+      case Type::literal: return node.value;
+      case Type::variable: return look_up(node.name);
+      case Type::logical: {
+        const Value left = evaluate(parts[0]);
+        return left.truthy() == (node.name == "or") ? left : evaluate(parts[1]);
+      }
+      case Type::choice: return evaluate(parts[evaluate(parts[1]).truthy() ? 0 : 2]);
+      case Type::comparison: return compare(node);
+      case Type::capture: return out_.capture([&] { execute(parts[0]); });
+      case Type::macro:
+        budget_.spend(handle_steps);
+        macros_.push_back({&node, scope_});
+        return Value::handle(Kind::function, globals.size() + macros_.size() - 1);
+      case Type::filter:
+      case Type::test: return apply(node);
+      case Type::call: return call(node);
+      default: break;
     }
-    if (node.type == Type::choice) return evaluate(parts[evaluate(parts[1]).truthy() ? 0 : 2]);
     List operands;
     operands.reserve(parts.size());
     for (const Node& part : parts) operands.push_back(evaluate(part));
@@ -134,83 +218,172 @@ class Evaluator {
 
   Value combine(const Node& node, List operands) {
     switch (node.type) {
-      case Type::variable: return look_up(node.name);
       case Type::sequence: return Value(std::move(operands), node.name == "(" ? Kind::tuple : Kind::list);
       case Type::object: {
         Members members;
         for (std::size_t i = 0; i < operands.size(); i += 2) {
-          members.emplace_back(visit(operands[i]).as_string(), operands[i + 1]);
+          members.emplace_back(budget_.visit(operands[i]).as_key(), operands[i + 1]);
         }
         return Value(std::move(members));
       }
-      case Type::attribute:
-      case Type::item: return member(node, operands[0], operands[1]);
-      case Type::slice:
-        spend(operands[0].is(Kind::string) ? operands[0].bytes() : 0);
-        return slice(visit(operands[0]), operands[1], operands[2], operands[3]);
-      case Type::builtin: return builtin(*node.builtin, operands[0], {operands.begin() + 1, operands.end()});
-      case Type::function: return function(node, operands);
+      case Type::slice: return slice(operands[0], operands[1], operands[2], operands[3], budget_);
       case Type::negation: return Value::boolean(!operands[0].truthy());
-      case Type::binary:
-        spend((operands[0].bytes() + operands[1].bytes()) / bytes_per_step);
-        return visit(binary(node.name, operands[0], visit(operands[1])));
-      default: return node.value;
+      case Type::binary: return binary(node.name, operands[0], operands[1], budget_);
+      default: return member(node, operands[0], operands[1]);
     }
+  }
+
+  Value compare(const Node& node) {
+    Value left = evaluate(node.children[0]);
+    for (std::size_t i = 0; i < node.names.size(); ++i) {
+      Value right = evaluate(node.children[i + 1]);
+      if (!binary(node.names[i], left, right, budget_).truthy()) return Value::boolean(false);
+      left = std::move(right);
+    }
+    return Value::boolean(true);
   }
 
   Value member(const Node& node, const Value& owner, const Value& key) {
-    spend(key.bytes() / bytes_per_step);
+    if (owner.is(Kind::loop)) return loops_[owner.as_handle()].member(key.as_string());
     if (owner.is(Kind::space)) {
-      const Variables& space = spaces_[owner.as_space()];
-      const auto found = space.find(key.as_string());
+      const Variables& space = spaces_[owner.as_handle()];
+      const auto found = space.find(budget_.visit(key).as_string());
       return found == space.end() ? Value::undefined(key.as_string()) : found->second;
     }
-    if (owner.is(Kind::string) && key.is_integral()) spend(owner.bytes());
-    if (owner.is(Kind::object)) spend(owner.as_object().size() / 8);
-    return node.type == Type::item ? item(owner, key) : attribute(owner, key);
+    return node.type == Type::item ? item(owner, key, budget_) : attribute(owner, key, budget_);
   }
 
-  Value builtin(const Builtin& builtin, const Value& subject, const List& arguments) {
-    if (builtin.iterates && subject.is(Kind::string)) spend(subject.bytes());
-    if (builtin.name != "length" || !subject.is_sequence()) spend(visit(subject).bytes() / bytes_per_step);
-    for (const Value& argument : arguments) spend(argument.bytes() / bytes_per_step);
-    return visit(builtin.call(subject, arguments));
-  }
-
-  Value function(const Node& node, const List& arguments) {
-    const auto positional = static_cast<std::size_t>(std::ranges::count(node.names, ""));
-    if (node.name == "raise_exception" && arguments.size() == 1) {
-      fail<InputError>("the template refuses the chat: ", valid_utf8(arguments[0].str().substr(0, 500), true));
-    }
-    if (node.name == "namespace" && positional == 0) {
-      spend(2 * arguments.size());
-      Variables& space = spaces_.emplace_back();
-      for (std::size_t i = 0; i < arguments.size(); ++i) space[node.names[i]] = arguments[i];
-      return Value::space(std::ssize(spaces_) - 1);
-    }
-    if (node.name == "range" && positional == arguments.size() && positional >= 1 && positional <= 3) {
-      const std::int64_t stop = arguments[positional > 1 ? 1 : 0].as_integer();
-      const std::int64_t step = positional > 2 ? arguments[2].as_integer() : 1;
-      require<InputError>(step != 0, "the step of a range is zero");
-      List numbers;
-      for (std::int64_t i = positional > 1 ? arguments[0].as_integer() : 0; step > 0 ? i < stop : i > stop;) {
-        numbers.push_back(Value::integer(i));
-        check_size(0, numbers.size());
-        if (__builtin_add_overflow(i, step, &i)) break;
+  Arguments arguments_of(const Node& node) {
+    Arguments all;
+    for (std::size_t i = 0; i < node.names.size(); ++i) {
+      Value value = evaluate(node.children[i + 1]);
+      if (node.names[i].empty()) {
+        all.positional.push_back(std::move(value));
+      } else if (node.names[i] == "*") {
+        std::ranges::move(budget_.iterate(value), std::back_inserter(all.positional));
+      } else if (node.names[i] == "**") {
+        budget_.spend(value.bytes());
+        std::ranges::copy(value.as_object(), std::back_inserter(all.named));
+      } else {
+        all.named.emplace_back(node.names[i], std::move(value));
       }
-      return visit(Value(std::move(numbers), Kind::tuple));
     }
-    fail<InputError>("this call of the function ", excerpt(node.name), " is not supported");
+    line_ = node.line;
+    return all;
   }
 
-  std::vector<Variables> scopes_{1}, spaces_;
-  std::string out_;
-  std::size_t steps_ = 0;
-  int line_ = 1;
+  Value apply(const Node& node) {
+    const Builtin& builtin = supported(node.builtin, node.type == Type::test ? "test" : "filter", node.name);
+    const Value subject = evaluate(node.children[0]);
+    return builtin(subject, arguments_of(node), budget_);
+  }
+
+  Value call(const Node& node) {
+    const Node& callee = node.children[0];
+    if (callee.type != Type::attribute) {
+      const Value function = evaluate(callee);
+      if (function.is(Kind::undefined)) supported(nullptr, "function", callee.name);
+      return invoke(function, arguments_of(node));
+    }
+    const Value owner = evaluate(callee.children[0]), key = callee.children[1].value;
+    Arguments arguments = arguments_of(node);
+    const std::string name = key.str();
+    if (const Builtin* method = find_method(owner.kind(), name)) return (*method)(owner, std::move(arguments), budget_);
+    if (owner.is(Kind::loop)) return call_on_loop(loops_[owner.as_handle()], name, arguments.positional);
+    const Value function = member(callee, owner, key);
+    if (function.is(Kind::undefined)) {
+      fail<InputError>("the method ", excerpt(name), " of ", owner.description(), " is not supported");
+    }
+    return invoke(function, std::move(arguments));
+  }
+
+  Value call_on_loop(Loop& state, const std::string& method, const List& values) {
+    if (method == "cycle" && !values.empty()) return values[state.index % values.size()];
+    if (method != "changed") supported(nullptr, "loop method", method);
+    budget_.spend(Value(values).bytes());
+    return Value::boolean(std::exchange(state.watched, values) != values);
+  }
+
+  Value invoke(const Value& function, Arguments arguments) {
+    if (function.is(Kind::loop)) {
+      const Loop& outer = loops_[function.as_handle()];
+      require<InputError>(outer.node->name == "recursive" && arguments.positional.size() == 1,
+                          "only a recursive loop can be called, with one argument");
+      return out_.capture([&] { loop({outer.node, outer.scope, outer.depth + 1}, arguments.positional[0]); });
+    }
+    if (!function.is(Kind::function)) fail<InputError>("cannot call ", function.description());
+    const std::size_t number = function.as_handle();
+    if (number < globals.size()) return call_global(globals[number], arguments);
+    require<InputError>(number - globals.size() < macros_.size(), "calling a stored method is not supported");
+    return call_macro(macros_[number - globals.size()], std::move(arguments));
+  }
+
+  Value call_macro(const Macro& macro, Arguments arguments) {
+    const Node& node = *macro.node;
+    const auto inner = enter(macro.scope);
+    budget_.spend((1 + node.names.size()) * (1 + arguments.named.size()));
+    for (std::size_t i = 0; i < node.names.size(); ++i) {
+      const auto named = std::ranges::find(arguments.named, node.names[i], &Members::value_type::first);
+      if (i < arguments.positional.size()) {
+        define(node.names[i], arguments.positional[i]);
+      } else if (named != arguments.named.end()) {
+        define(node.names[i], named->second);
+        arguments.named.erase(named);
+      } else {
+        define(node.names[i], evaluate(node.children[i]));
+      }
+    }
+    if (!arguments.named.empty() && arguments.named.back().first == "caller") {
+      define("caller", arguments.named.back().second);
+      arguments.named.pop_back();
+    }
+    if (node.name != "caller") {
+      const auto used = static_cast<std::ptrdiff_t>(std::min(node.names.size(), arguments.positional.size()));
+      define("varargs", Value(List(arguments.positional.begin() + used, arguments.positional.end()), Kind::tuple));
+      define("kwargs", Value(std::move(arguments.named)));
+    }
+    return out_.capture([&] { execute(node.children.back()); });
+  }
+
+  Value call_global(std::string_view name, const Arguments& arguments) {
+    const List& given = arguments.positional;
+    if (name == "range") return budget_.visit(range(given));
+    if (name == "dict" || name == "namespace") {
+      Members members;
+      for (const Value& source : given) {
+        budget_.spend_bytes(source.bytes());
+        for (const Value& pair : source.is(Kind::object) ? pairs(source) : budget_.iterate(source)) {
+          require<InputError>(pair.as_list().size() == 2, name, " takes pairs of a key and a value");
+          members.emplace_back(pair.as_list()[0].as_key(), pair.as_list()[1]);
+        }
+      }
+      members.insert(members.end(), arguments.named.begin(), arguments.named.end());
+      budget_.spend(handle_steps + 2 * members.size());
+      if (name == "dict") return Value(std::move(members));
+      spaces_.emplace_back(members.rbegin(), members.rend());
+      return Value::handle(Kind::space, spaces_.size() - 1);
+    }
+    require<InputError>(given.size() + arguments.named.size() == 1, name, " takes one argument");
+    const Value argument = budget_.visit(given.empty() ? arguments.named[0].second : given[0]);
+    if (name == "strftime_now") return budget_.visit(format_date(date_, argument.as_string()));
+    fail<InputError>("the template refuses the chat: ", valid_utf8(argument.str().substr(0, 500)));
+  }
+
+  std::string_view date_;
+  Budget budget_;
+  Output out_{budget_};
+  std::shared_ptr<Scope> scope_ = std::make_shared<Scope>();
+  std::deque<Variables> spaces_;
+  std::deque<Macro> macros_;
+  std::deque<Loop> loops_;
+  int depth_ = 0, line_ = 1;
+  bool in_loop_ = false;
 };
 
 }  // namespace
 
-std::string render(const Node& root, const Members& variables) { return Evaluator().run(root, variables); }
+Rendering render(const Node& root, const Members& variables, std::string_view date) {
+  return Evaluator(date).run(root, variables);
+}
 
 }  // namespace pb::lm::jinja

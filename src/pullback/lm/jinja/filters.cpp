@@ -1,192 +1,131 @@
-#include <pullback/lm/jinja/filters.h>
-#include <pullback/lm/jinja/json.h>
-#include <pullback/lm/jinja/operators.h>
+// The filters of strings and numbers.
+#include <fmt/core.h>
+#include <pullback/lm/jinja/builtins.h>
+#include <pullback/lm/jinja/formatting.h>
 #include <pullback/lm/jinja/strings.h>
 
 #include <algorithm>
+#include <charconv>
+#include <cmath>
 
 namespace pb::lm::jinja {
 namespace {
 
-using Self = const Value&;
-using Arguments = const List&;
+using enum Builtin::Trait;
 
-Value stripped(std::string_view string, const Value& argument, bool left, bool right) {
-  std::optional<std::string_view> chars;
-  if (!argument.is_absent()) chars = argument.as_string();
-  if (left) string = strip_left(string, chars);
-  return Value(std::string(right ? strip_right(string, chars) : string));
+/// The method of that name, on the subject as a string.
+Value as_method(const Call& c, std::string_view name) {
+  return (*find_method(Kind::string, name))(Value(c.self.str()), {c.bound}, c.budget);
 }
 
-/// The pieces between the first `limit` separators; between all of them, if that is absent or negative.
-List split(std::string_view string, const Value& separator, const Value& limit) {
-  require<InputError>(separator.truthy(), "split without a separator is not supported");
-  const std::int64_t most = limit.is_absent() ? -1 : limit.as_integer();
-  List pieces;
-  for (std::size_t from = 0;;) {
-    const std::size_t to = std::ssize(pieces) == most ? string.npos : find_text(string, separator.as_string(), from);
-    pieces.emplace_back(std::string(string.substr(from, to - from)));
-    check_size(0, pieces.size());
-    if (to == string.npos) return pieces;
-    from = to + separator.bytes();
+Value or_default(const Call& c) {
+  if (!c.self.is(Kind::undefined) && (c.self.truthy() || !c[1].truthy())) return c.self;
+  return c[0].is(Kind::undefined) ? Value(std::string()) : c[0];
+}
+
+template <class Number>
+std::optional<Number> parse_number(std::string_view spelling) {
+  spelling = strip_left(strip_right(spelling));
+  if (spelling.starts_with('+')) spelling.remove_prefix(1);
+  Number number{};
+  const auto [stop, error] = std::from_chars(spelling.data(), spelling.data() + spelling.size(), number);
+  return error == std::errc() && stop == spelling.data() + spelling.size() ? std::optional(number) : std::nullopt;
+}
+
+std::optional<double> to_real(const Value& x) {
+  if (x.is(Kind::string)) return parse_number<double>(x.as_string());
+  if (x.is(Kind::digits)) return parse_number<double>(x.str());
+  return x.is_number() || x.is(Kind::undefined) ? std::optional(x.as_real()) : std::nullopt;
+}
+
+Value as_float(const Call& c) {
+  if (const std::optional<double> real = to_real(c.self)) return Value::real(*real);
+  return c[0].is(Kind::undefined) ? Value::real(0) : c[0];
+}
+
+Value as_int(const Call& c) {
+  if (c.self.is_integral()) return Value::integer(c.self.as_integer());
+  if (const auto whole = parse_number<std::int64_t>(c.self.is(Kind::string) ? c.self.str() : "")) {
+    return Value::integer(*whole);
   }
+  const std::optional<double> real = to_real(c.self);
+  if (!real || !std::isfinite(*real)) return c[0].is(Kind::undefined) ? Value::integer(0) : c[0];
+  require<InputError>(std::abs(*real) < 0x1p63, "an integer does not fit in 64 bits");
+  return Value::integer(static_cast<std::int64_t>(*real));
 }
 
-Value join(const List& items, std::string_view separator) {
-  std::string joined;
-  for (const Value& item : items) {
-    joined.append(&item == items.data() ? "" : separator).append(item.str());
-    check_size(joined.size());
+Value absolute(const Call& c) {
+  if (!c.self.is_integral()) return Value::real(std::abs(c.self.as_real()));
+  require<InputError>(c.self.as_integer() != INT64_MIN, "an integer does not fit in 64 bits");
+  return Value::integer(std::abs(c.self.as_integer()));
+}
+
+Value rounded(const Call& c) {
+  const std::int64_t places = c[0].is_absent() ? 0 : c[0].as_integer();
+  require<InputError>(places >= 0 && places <= 100, "rounding to ", places, " places is not supported");
+  const double x = c.self.as_real(), scale = std::pow(10.0, static_cast<double>(places));
+  if (c[1].str() == "ceil") return Value::real(std::ceil(x * scale) / scale);
+  if (c[1].str() == "floor") return Value::real(std::floor(x * scale) / scale);
+  if (c.self.is_integral()) return Value::integer(c.self.as_integer());
+  return Value::real(parse_number<double>(fmt::format("{:.{}f}", x, places)).value_or(x));
+}
+
+Value indent(const Call& c) {
+  const std::string margin = c[0].is_absent() ? "    " : indentation(c[0]), all = c.self.as_string() + '\n';
+  std::string indented;
+  for (const std::string_view line : split_lines(all)) {
+    const bool is_first = line.data() == all.data();
+    if (!is_first) indented += '\n';
+    if (is_first ? c[1].truthy() : c[2].truthy() || !line.empty()) indented += margin;
+    check_size(indented.append(line).size());
   }
-  return Value(std::move(joined));
+  return Value(std::move(indented));
 }
 
-Value replace(Self x, Arguments a) {
-  const std::string string = x.str(), old = a[0].str(), fresh = a[1].str();
-  require<InputError>(!old.empty(), "replacing the empty string is not supported");
-  std::string replaced;
-  std::size_t from = 0;
-  for (std::int64_t count = 0, most = a[2].is_absent() ? -1 : a[2].as_integer(); count != most; ++count) {
-    const std::size_t to = find_text(string, old, from);
-    if (to == std::string::npos) break;
-    check_size(replaced.append(string, from, to - from).append(fresh).size());
-    from = to + old.size();
-  }
-  return Value(replaced.append(string, from));
+/// Unlike the method, it starts a word only after a space, a hyphen or an opening bracket.
+Value title(const Call& c) {
+  c.budget.spend(c.self.bytes() / 4);
+  return Value(change_case(c.self.str(), [](std::string_view before) {
+    return before.find_first_of("-({[<") == 0 || strip_left(before).empty();
+  }));
 }
 
-Value length(Self x, Arguments /*none*/) {
-  require<InputError>(!x.is(Kind::generator), "a generator has no length");
-  const std::size_t size = x.is(Kind::string) ? count_chars(x.as_string())
-                           : x.is_sequence()  ? x.as_list().size()
-                                              : x.iterate().size();
-  return Value::integer(static_cast<std::int64_t>(size));
-}
-
-Value pairs(Self x, Kind kind) {
-  List items;
-  for (const auto& [key, value] : x.as_object()) items.emplace_back(List{Value(key), value}, Kind::tuple);
-  return Value(std::move(items), kind);
-}
-
-Value to_json(Self x, Arguments a) {
-  require<InputError>(!a[0].truthy(), "tojson with ensure_ascii is not supported");
-  if (a[1].is_absent()) return Value(dump_json(x));
-  return Value(dump_json(x, std::clamp<std::int64_t>(a[1].as_integer(), 0, max_bytes)));
-}
-
-/// The items that pass a test, or that fail it; with `key`, the test sees that member of each.
-Value select(Self x, const Value& key, const Value& test, const Value& argument, bool passing) {
-  require<InputError>(key.str().find('.') == std::string::npos, "a dotted attribute is not supported");
-  const Builtin* builtin = test.is_absent() ? nullptr : &find_test(test.as_string());
-  List kept;
-  for (const Value& each : x.truthy() ? x.iterate() : List()) {
-    const Value subject = key.is_absent() ? each : item(each, key);
-    if ((builtin != nullptr ? builtin->call(subject, {argument}) : subject).truthy() == passing) kept.push_back(each);
-  }
-  return Value(std::move(kept), Kind::generator);
-}
-
-Value has_affix(Self x, const Value& affixes, bool start) {
-  const std::string& string = x.as_string();
-  return Value::boolean(std::ranges::any_of(
-      affixes.is(Kind::tuple) ? affixes.as_list() : List{affixes},
-      [&](Self affix) { return start ? string.starts_with(affix.as_string()) : string.ends_with(affix.as_string()); }));
-}
-
-template <Kind... kinds>
-Value is_any(Self x, Arguments /*none*/) {
-  return Value::boolean((x.is(kinds) || ...));
-}
-
-Value equals(Self x, Arguments a) { return Value::boolean(x == a[0]); }
-
-const Builtin& find(const std::vector<Builtin>& table, std::string_view name, const char* what) {
-  for (const Builtin& builtin : table) {
-    if (builtin.name == name) return builtin;
-  }
-  fail<InputError>("the ", what, " ", excerpt(name), " is not supported");
+Value format(const Call& c) {
+  const Value values = c.rest.named.empty() ? Value(c.rest.positional, Kind::tuple) : Value(c.rest.named);
+  return percent_format(c.self.str(), values);
 }
 
 }  // namespace
 
-const Builtin& find_filter(std::string_view name) {
+std::span<const Builtin> text_filters() {
   static const std::vector<Builtin> filters{
-      {"default",
-       {"default_value", "boolean"},
-       [](Self x, Arguments a) {
-         if (!x.is(Kind::undefined) && (x.truthy() || !a[1].truthy())) return x;
-         return a[0].is(Kind::undefined) ? Value(std::string()) : a[0];
+      {"abs", {}, absolute},
+      {"capitalize", {}, [](const Call& c) { return as_method(c, "capitalize"); }, keeps_markup},
+      {"d", {"default_value", "boolean"}, or_default, glances},
+      {"default", {"default_value", "boolean"}, or_default, glances},
+      {"e", {}, [](const Call& c) { return escape(c.self); }},
+      {"escape", {}, [](const Call& c) { return escape(c.self); }},
+      {"float", {"default"}, as_float},
+      {"format", {}, format, variadic},
+      {"indent", {"width", "first", "blank"}, indent, keeps_markup},
+      {"int", {"default"}, as_int},
+      {"lower", {}, [](const Call& c) { return as_method(c, "lower"); }, keeps_markup},
+      {"replace",
+       {"old", "new", "count"},
+       [](const Call& c) {
+         return as_method({c.self, {Value(c[0].str()), Value(c[1].str()), c[2]}, {}, c.budget}, "replace");
        }},
-      {"first", {}, [](Self x, Arguments) { return item(Value(x.iterate()), Value::integer(0)); }, true},
-      {"items",
-       {},
-       [](Self x, Arguments) { return pairs(x.is(Kind::undefined) ? Value(Members()) : x, Kind::generator); }},
-      {"join", {"d"}, [](Self x, Arguments a) { return join(x.iterate(), a[0].str()); }, true},
-      {"last", {}, [](Self x, Arguments) { return item(Value(x.iterate()), Value::integer(-1)); }, true},
-      {"length", {}, length},
-      {"list", {}, [](Self x, Arguments) { return Value(x.iterate()); }, true},
-      {"reject", {"test", "value"}, [](Self x, Arguments a) { return select(x, {}, a[0], a[1], false); }, true},
-      {"rejectattr",
-       {"key", "test", "value"},
-       [](Self x, Arguments a) { return select(x, a[0], a[1], a[2], false); },
-       true},
-      {"replace", {"old", "new", "count"}, replace},
-      {"select", {"test", "value"}, [](Self x, Arguments a) { return select(x, {}, a[0], a[1], true); }, true},
-      {"selectattr",
-       {"key", "test", "value"},
-       [](Self x, Arguments a) { return select(x, a[0], a[1], a[2], true); },
-       true},
-      {"string", {}, [](Self x, Arguments) { return Value(x.str()); }},
-      {"tojson", {"ensure_ascii", "indent"}, to_json},
-      {"trim", {"chars"}, [](Self x, Arguments a) { return stripped(x.str(), a[0], true, true); }},
+      {"round", {"precision", "method"}, rounded},
+      {"safe", {}, [](const Call& c) { return Value(c.self.str()).as_markup(); }},
+      {"string", {}, [](const Call& c) { return Value(c.self.str()); }, keeps_markup},
+      {"title", {}, title},
+      {"tojson",
+       {"ensure_ascii", "indent", "separators", "sort_keys"},
+       [](const Call& c) { return to_json(c.self, c[0].truthy(), c[1], c[2], c[3].truthy()); }},
+      {"trim", {"chars"}, [](const Call& c) { return as_method(c, "strip"); }, keeps_markup},
+      {"upper", {}, [](const Call& c) { return as_method(c, "upper"); }, keeps_markup},
   };
-  return find(filters, name, "filter");
-}
-
-const Builtin& find_test(std::string_view name) {
-  using enum Value::Kind;
-  static const std::vector<Builtin> tests{
-      {"boolean", {}, is_any<boolean>},
-      {"defined", {}, [](Self x, Arguments) { return Value::boolean(!x.is(undefined)); }},
-      {"eq", {"value"}, equals},
-      {"equalto", {"value"}, equals},
-      {"false", {}, [](Self x, Arguments) { return Value::boolean(x.is(boolean) && !x.truthy()); }},
-      {"float", {}, is_any<real>},
-      {"integer", {}, is_any<integer, digits>},
-      {"iterable", {}, is_any<undefined, string, list, tuple, generator, object>},
-      {"mapping", {}, is_any<object>},
-      {"none", {}, is_any<none>},
-      {"number", {}, is_any<boolean, integer, real, digits>},
-      {"sequence", {}, is_any<undefined, string, list, tuple, object>},
-      {"string", {}, is_any<string>},
-      {"true", {}, [](Self x, Arguments) { return Value::boolean(x.is(boolean) && x.truthy()); }},
-      {"undefined", {}, is_any<undefined>},
-  };
-  return find(tests, name, "test");
-}
-
-const Builtin& find_method(std::string_view name) {
-  static const std::vector<Builtin> methods{
-      {"endswith", {"suffix"}, [](Self x, Arguments a) { return has_affix(x, a[0], false); }},
-      {"get",
-       {"key", "default"},
-       [](Self x, Arguments a) {
-         for (const auto& [key, value] : x.as_object()) {
-           if (a[0].is(Kind::string) && key == a[0].as_string()) return value;
-         }
-         return a[1].is(Kind::undefined) ? Value::none() : a[1];
-       }},
-      {"items", {}, [](Self x, Arguments) { return pairs(x, Kind::tuple); }},
-      {"keys", {}, [](Self x, Arguments) { return Value(Value(x.as_object()).iterate(), Kind::tuple); }},
-      {"lstrip", {"chars"}, [](Self x, Arguments a) { return stripped(x.as_string(), a[0], true, false); }},
-      {"replace", {"old", "new", "count"}, [](Self x, Arguments a) { return replace(Value(x.as_string()), a); }},
-      {"rstrip", {"chars"}, [](Self x, Arguments a) { return stripped(x.as_string(), a[0], false, true); }},
-      {"split", {"sep", "maxsplit"}, [](Self x, Arguments a) { return Value(split(x.as_string(), a[0], a[1])); }},
-      {"startswith", {"prefix"}, [](Self x, Arguments a) { return has_affix(x, a[0], true); }},
-      {"strip", {"chars"}, [](Self x, Arguments a) { return stripped(x.as_string(), a[0], true, true); }},
-  };
-  return find(methods, name, "method");
+  return filters;
 }
 
 }  // namespace pb::lm::jinja

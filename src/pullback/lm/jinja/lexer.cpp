@@ -14,6 +14,15 @@ constexpr std::size_t npos = std::string_view::npos, max_name = 128;
 bool is_digit(char c) { return c >= '0' && c <= '9'; }
 bool is_letter(char c) { return (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z') || c == '_'; }
 
+/// The size of the block tag that starts `source`, up to its "%}" or "-%}", if it holds only `word`. Otherwise 0.
+std::size_t tag_size(std::string_view source, std::string_view word) {
+  if (!source.starts_with("{%")) return 0;
+  std::string_view rest = strip_left(source.substr(source.starts_with("{%-") || source.starts_with("{%+") ? 3 : 2));
+  if (!rest.starts_with(word)) return 0;
+  rest = strip_left(rest.substr(word.size()));
+  return rest.starts_with("%}") || rest.starts_with("-%}") ? source.size() - rest.size() : 0;
+}
+
 class Lexer {
  public:
   explicit Lexer(std::string_view source) : rest_(source) {}
@@ -23,6 +32,8 @@ class Lexer {
       plain_text();
       if (rest_.starts_with("{#")) {
         comment();
+      } else if (const std::size_t size = tag_size(rest_, "raw")) {
+        raw(size);
       } else if (!rest_.empty()) {
         tag();
       }
@@ -49,6 +60,11 @@ class Lexer {
     while (end != npos && peek(end + 1) != '{' && peek(end + 1) != '%' && peek(end + 1) != '#') {
       end = rest_.find('{', end + 1);
     }
+    text_before(end);
+  }
+
+  /// Takes the text up to the tag at `end`, less the whitespace that goes with the tag.
+  void text_before(std::size_t end) {
     std::string_view kept = rest_.substr(0, end);
     if (end != npos && peek(end + 2) == '-') {
       kept = strip_right(kept);
@@ -72,6 +88,17 @@ class Lexer {
     if (sign == '-') skip_space();
     if (sign == 0 && block && peek() == '\n') take(1);
     return true;
+  }
+
+  void raw(std::size_t size) {
+    take(size);
+    if (take(peek() == '-' ? 3 : 2) == "-%}") skip_space();
+    std::size_t end = rest_.find("{%");
+    while (end != npos && tag_size(rest_.substr(end), "endraw") == 0) end = rest_.find("{%", end + 2);
+    require<InputError>(end != npos, "line ", line_, ": {% raw %} is never closed");
+    text_before(end);
+    take(tag_size(rest_, "endraw"));
+    close("%}");
   }
 
   void comment() {
@@ -103,7 +130,7 @@ class Lexer {
   void word() {
     std::size_t end = 0;
     const auto digits = [&] {
-      while (is_digit(peek(end))) ++end;
+      while (is_digit(peek(end)) || (peek(end) == '_' && is_digit(peek(end + 1)))) ++end;
     };
     if (is_letter(peek())) {
       while (is_letter(peek(end)) || is_digit(peek(end))) ++end;

@@ -63,9 +63,12 @@ class Parser {
     require<InputError>(nesting_ < max_nesting, "it is nested more than ", max_nesting, " deep");
     return {nesting_, nesting_ + 1};
   }
+  static void check_height(const Node& node) {
+    require<InputError>(node.height <= max_height, "an expression chains more than ", max_height, " operations");
+  }
   static void attach(Node& parent, Node child) {
     parent.height = std::max(parent.height, child.height + 1);
-    require<InputError>(parent.height <= max_height, "an expression chains more than ", max_height, " operations");
+    check_height(parent);
     parent.children.push_back(std::move(child));
   }
   Node make(Type type, std::string name = {}) const {
@@ -88,7 +91,7 @@ class Parser {
       if (type == Lex::text) {
         attach(node, wrap(Type::output, literal(Value(spelling))));
       } else if (type == Lex::open_output) {
-        attach(node, wrap(Type::output, expression()));
+        attach(node, wrap(Type::output, tuple(&Parser::expression)));
         end_tag();
       } else if (sees(ends)) {
         return node;
@@ -106,11 +109,39 @@ class Parser {
     return block(ends);
   }
 
+  /// A body with variables of its own, which `break` cannot leave, and its closing tag.
+  Node enclosed(std::string_view end) {
+    const Scoped outside(in_loop_, false);
+    Node node = body({end});
+    node.type = Type::scope;
+    take();
+    return node;
+  }
+
+  /// Any filters, then the body whose output they take.
+  Node captured(std::string_view end, bool starts_with_filter) {
+    std::vector<Node> filters;
+    while (std::exchange(starts_with_filter, false) || accept("|")) filters.push_back(filter(literal()));
+    Node node = wrap(Type::capture, enclosed(end));
+    for (Node& outer : filters) {
+      outer.height = std::max(outer.height, node.height + 1);
+      outer.children[0] = std::move(node);
+      node = std::move(outer);
+      check_height(node);
+    }
+    return node;
+  }
+
   Node statement() {
     const std::string& tag = name();
     if (tag == "if") return branch();
     if (tag == "for") return loop();
     if (tag == "set") return assignment();
+    if (tag == "macro") return definition();
+    if (tag == "call") return call_block();
+    if (tag == "with") return with();
+    if (tag == "filter") return wrap(Type::output, captured("endfilter", true));
+    if (tag == "generation") return wrap(Type::generation, enclosed("endgeneration"));
     if (tag == "break" || tag == "continue") {
       require<InputError>(in_loop_, "{% ", tag, " %} is outside a loop");
       return make(Type::jump, tag);
@@ -131,13 +162,11 @@ class Parser {
   }
 
   Node loop() {
-    Node node = make(Type::loop);
-    do node.names.push_back(name());
-    while (accept(","));
+    Node node = wrap(Type::loop, tuple(&Parser::target));
     expect("in");
-    attach(node, disjunction());
+    attach(node, tuple(&Parser::disjunction));
     attach(node, accept("if") ? expression() : literal(Value::boolean(true)));
-    require<InputError>(!accept("recursive"), "a recursive loop is not supported");
+    if (sees({"recursive"})) node.name = take();
     {
       const Scoped inside(in_loop_, true);
       attach(node, body({"else", "endfor"}));
@@ -147,12 +176,78 @@ class Parser {
     return node;
   }
 
+  Node target() {
+    const auto nested = nest();
+    if (accept("(")) {
+      Node node = tuple(&Parser::target);
+      expect(")");
+      return node;
+    }
+    Node node = make(Type::variable, name());
+    if (!accept(".")) return node;
+    node = wrap(Type::attribute, std::move(node));
+    attach(node, literal(Value(name())));
+    return node;
+  }
+
   Node assignment() {
-    Node node = make(Type::assign);
-    node.names.push_back(name());
-    if (accept(".")) node.names.push_back(name());
-    require<InputError>(accept("="), "{% set %} with a block or with several names is not supported");
-    attach(node, expression());
+    Node node = wrap(Type::assign, tuple(&Parser::target));
+    attach(node, accept("=") ? tuple(&Parser::expression) : captured("endset", false));
+    return node;
+  }
+
+  /// One assignment to a tuple, since no value may see the names before it.
+  Node with() {
+    Node targets = make(Type::sequence, "("), values = targets;
+    while (peek().type != Lex::close) {
+      if (!targets.children.empty()) expect(",");
+      attach(targets, target());
+      expect("=");
+      attach(values, expression());
+    }
+    Node assign = wrap(Type::assign, std::move(targets));
+    attach(assign, std::move(values));
+    Node node = wrap(Type::scope, std::move(assign));
+    attach(node, body({"endwith"}));
+    take();
+    return node;
+  }
+
+  /// A macro with no body yet, from the parameters in brackets, if any follow.
+  Node signature(const std::string& macro_name) {
+    Node node = make(Type::macro, macro_name);
+    if (!accept("(")) return node;
+    while (more(node.names.empty(), ")")) {
+      node.names.push_back(name());
+      attach(node, accept("=") ? expression() : literal(Value::undefined(node.names.back())));
+    }
+    return node;
+  }
+
+  Node definition() {
+    Node macro = signature(name());
+    attach(macro, enclosed("endmacro"));
+    Node node = wrap(Type::assign, make(Type::variable, macro.name));
+    attach(node, std::move(macro));
+    return node;
+  }
+
+  /// The body is a macro, which is passed as `caller`.
+  Node call_block() {
+    Node caller = signature("caller"), call = expression();
+    require<InputError>(call.type == Type::call, "{% call %} needs a call");
+    attach(caller, enclosed("endcall"));
+    call.names.emplace_back("caller");
+    attach(call, std::move(caller));
+    return wrap(Type::output, std::move(call));
+  }
+
+  /// One item, or a tuple of several with no brackets.
+  Node tuple(Node (Parser::*item)()) {
+    Node node = (this->*item)();
+    if (!sees({","})) return node;
+    node = wrap(Type::sequence, std::move(node), "(");
+    while (accept(",") && peek().type != Lex::close && !sees({")", "in", "="})) attach(node, (this->*item)());
     return node;
   }
 
@@ -179,7 +274,8 @@ class Parser {
   Node conjunction() { return chain(Type::logical, {"and"}, &Parser::negation); }
   Node sum() { return chain(Type::binary, {"+", "-"}, &Parser::concatenation); }
   Node concatenation() { return chain(Type::binary, {"~"}, &Parser::product); }
-  Node product() { return chain(Type::binary, {"*", "/", "//", "%"}, &Parser::filtered); }
+  Node product() { return chain(Type::binary, {"*", "/", "//", "%"}, &Parser::power); }
+  Node power() { return chain(Type::binary, {"**"}, &Parser::filtered); }
 
   Node negation() {
     if (!accept("not")) return comparison();
@@ -193,55 +289,57 @@ class Parser {
     };
     Node node = sum();
     if (!compares()) return node;
-    const bool negated = accept("not");
-    node = wrap(Type::binary, std::move(node), take());
-    attach(node, sum());
-    require<InputError>(!compares(), "a chain of comparisons is not supported");
-    return negated ? wrap(Type::negation, std::move(node)) : std::move(node);
+    node = wrap(Type::comparison, std::move(node));
+    while (compares()) {
+      const std::string negation = accept("not") ? "not " : "";
+      node.names.push_back(negation + take());
+      attach(node, sum());
+    }
+    return node;
   }
 
   Node filtered() {
     Node node = signed_value();
-    while (true) {
-      if (accept("|")) {
-        const Builtin& filter = find_filter(name());
-        node = apply(filter, std::move(node), arguments());
-      } else if (accept("is")) {
-        node = test(std::move(node));
-      } else {
-        require<InputError>(!accept("**"), "the operator ** is not supported");
-        return node;
-      }
-    }
+    while (sees({"|", "is"})) node = take() == "|" ? filter(std::move(node)) : test(std::move(node));
+    return node;
+  }
+
+  /// As in Jinja, an unknown filter or test is an error only if it is reached.
+  Node filter(Node subject) {
+    Node node = wrap(Type::filter, std::move(subject), name());
+    node.builtin = find_filter(node.name);
+    return with_arguments(std::move(node));
   }
 
   Node test(Node subject) {
     const bool negated = accept("not");
-    const Builtin& builtin = find_test(name());
-    const bool bare = peek().type == Lex::string || peek().type == Lex::number || sees({"[", "{"}) ||
-                      (peek().type == Lex::name && !sees({"else", "or", "and"}));
-    Node given = bare ? wrap(Type::function, postfixed()) : arguments();
-    given.names.resize(given.children.size());
-    Node node = apply(builtin, std::move(subject), std::move(given));
+    Node node = wrap(Type::test, std::move(subject), name());
+    node.builtin = find_test(node.name);
+    if (peek().type == Lex::string || peek().type == Lex::number || sees({"[", "{"}) ||
+        (peek().type == Lex::name && !sees({"else", "or", "and"}))) {
+      node.names.emplace_back();
+      attach(node, postfixed());
+    } else {
+      node = with_arguments(std::move(node));
+    }
     return negated ? wrap(Type::negation, std::move(node)) : std::move(node);
   }
 
   Node signed_value() {
-    if (!accept("-")) return postfixed();
+    if (!sees({"-", "+"})) return postfixed();
     const auto nested = nest();
-    Node node = wrap(Type::binary, literal(Value::integer(0)), "-");
+    Node node = wrap(Type::binary, literal(Value::integer(0)), take());
     attach(node, signed_value());
     return node;
   }
 
   Node postfixed() {
     Node node = primary();
-    while (sees({".", "["})) {
-      if (take() == "[") {
+    while (sees({".", "[", "("})) {
+      if (sees({"("})) {
+        node = with_arguments(wrap(Type::call, std::move(node)));
+      } else if (take() == "[") {
         node = subscript(std::move(node));
-      } else if (sees({"("}, 1)) {
-        const Builtin& method = find_method(name());
-        node = apply(method, std::move(node), arguments());
       } else {
         node = wrap(Type::attribute, std::move(node));
         attach(node, peek().type == Lex::number ? primary() : literal(Value(name())));
@@ -263,8 +361,8 @@ class Parser {
   }
 
   /// Whether another item comes before `closer`, which is taken otherwise.
-  bool more(const Node& node, std::string_view closer) {
-    if (!node.children.empty() && !sees({closer}) && !accept(",")) unexpected("',' or " + quote(closer));
+  bool more(bool is_first, std::string_view closer) {
+    if (!is_first && !sees({closer}) && !accept(",")) unexpected("',' or " + quote(closer));
     return !accept(closer);
   }
 
@@ -277,7 +375,7 @@ class Parser {
     }
     if (sees({"(", "["})) {
       Node node = make(Type::sequence, take());
-      while (more(node, node.name == "(" ? ")" : "]")) {
+      while (more(node.children.empty(), node.name == "(" ? ")" : "]")) {
         attach(node, expression());
         if (node.name == "(" && node.children.size() == 1 && accept(")")) return std::move(node.children[0]);
       }
@@ -285,7 +383,7 @@ class Parser {
     }
     if (accept("{")) {
       Node node = make(Type::object);
-      while (more(node, "}")) {
+      while (more(node.children.empty(), "}")) {
         attach(node, expression());
         expect(":");
         attach(node, expression());
@@ -296,13 +394,11 @@ class Parser {
     if (word == "none" || word == "None") return literal(Value::none());
     if (word == "true" || word == "True") return literal(Value::boolean(true));
     if (word == "false" || word == "False") return literal(Value::boolean(false));
-    if (!sees({"("})) return make(Type::variable, word);
-    Node call = arguments();
-    call.name = word;
-    return call;
+    return make(Type::variable, word);
   }
 
-  static Value number(const std::string& spelling) {
+  static Value number(std::string spelling) {
+    std::erase(spelling, '_');
     const char *first = spelling.data(), *last = first + spelling.size();
     std::int64_t integer = 0;
     double real = 0;
@@ -312,31 +408,15 @@ class Parser {
     return whole ? Value::integer(integer) : Value::real(real);
   }
 
-  /// The arguments in brackets, if any follow.
-  Node arguments() {
-    Node node = make(Type::function);
+  /// Adds the arguments in brackets, if any follow.
+  Node with_arguments(Node node) {
     if (!accept("(")) return node;
-    while (more(node, ")")) {
-      node.names.push_back(sees({"="}, 1) ? name() : "");
-      if (!node.names.back().empty()) take();
+    while (more(node.names.empty(), ")")) {
+      const bool is_named = sees({"="}, 1);
+      node.names.push_back(is_named ? name() : sees({"*", "**"}) ? take() : "");
+      if (is_named) take();
       attach(node, expression());
     }
-    return node;
-  }
-
-  Node apply(const Builtin& builtin, Node subject, Node given) {
-    const auto& parameters = builtin.parameters;
-    std::vector<Node> slots(parameters.size());
-    for (std::size_t i = 0; i < given.children.size(); ++i) {
-      const std::string& keyword = given.names[i];
-      const std::size_t slot = keyword.empty() ? i : std::ranges::find(parameters, keyword) - parameters.begin();
-      require<InputError>(slot < slots.size(), "the argument ", keyword.empty() ? text(i + 1) : excerpt(keyword),
-                          " of ", builtin.name, " is not supported");
-      slots[slot] = std::move(given.children[i]);
-    }
-    Node node = wrap(Type::builtin, std::move(subject));
-    node.builtin = &builtin;
-    for (Node& slot : slots) attach(node, std::move(slot));
     return node;
   }
 

@@ -1,32 +1,38 @@
 // A template's syntax tree.
 #pragma once
 
-#include <pullback/lm/jinja/filters.h>
+#include <pullback/lm/jinja/builtins.h>
 
 namespace pb::lm::jinja {
 
 struct Node {
   /// The comments list each type's children.
   enum class Type : unsigned char {
-    block,      ///< statements
-    output,     ///< expression
-    branch,     ///< condition and block, for the `if` and each `elif`; then the `else` block
-    loop,       ///< sequence, condition, body, `else` block. `names` are the variables.
-    assign,     ///< expression. `names` is a variable, or a namespace and its member.
-    jump,       ///< `name` is "break" or "continue".
-    literal,    ///< `value`
-    variable,   ///< `name`
-    sequence,   ///< items. `name` is the opening bracket.
-    object,     ///< key, value, key, value...
-    attribute,  ///< owner, key
-    item,       ///< owner, key
-    slice,      ///< owner, start, stop, step
-    builtin,    ///< subject, and one argument for each parameter of `builtin`
-    function,   ///< arguments. `names` are their keywords.
-    negation,   ///< operand
-    logical,    ///< left, right. `name` is "and" or "or".
-    binary,     ///< left, right. `name` is the operator.
-    choice,     ///< value, condition, alternative
+    block,       ///< statements
+    scope,       ///< A block whose variables end with it.
+    output,      ///< expression
+    branch,      ///< condition and block, for the `if` and each `elif`; then the `else` block
+    loop,        ///< target, sequence, condition, body, `else` block. `name` may be "recursive".
+    assign,      ///< target, expression. A target is a variable, a namespace's attribute or a sequence of targets.
+    jump,        ///< `name` is "break" or "continue".
+    generation,  ///< scope
+    literal,     ///< `value`
+    variable,    ///< `name`
+    sequence,    ///< items. `name` is the opening bracket.
+    object,      ///< key, value, key, value...
+    capture,     ///< A scope, whose output is the value.
+    macro,       ///< a default for each parameter in `names`, then the body
+    attribute,   ///< owner, key
+    item,        ///< owner, key
+    slice,       ///< owner, start, stop, step
+    filter,      ///< subject, arguments. `names` are their keywords, or "*" or "**". `builtin` is null if unknown.
+    test,        ///< the same
+    call,        ///< function, arguments, with `names` as above
+    negation,    ///< operand
+    logical,     ///< left, right. `name` is "and" or "or".
+    binary,      ///< left, right. `name` is the operator.
+    comparison,  ///< operands, with the operators in `names` between them
+    choice,      ///< value, condition, alternative
   };
 
   Type type = Type::literal;

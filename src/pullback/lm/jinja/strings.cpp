@@ -1,5 +1,6 @@
 #include <fmt/core.h>
 #include <pullback/lm/jinja/strings.h>
+#include <pullback/lm/jinja/value.h>
 #include <pullback/lm/unicode.h>
 #include <utf8proc.h>
 
@@ -57,6 +58,27 @@ std::size_t find_text(std::string_view string, std::string_view part, std::size_
   return found == nullptr ? std::string_view::npos : static_cast<const char*>(found) - string.data();
 }
 
+std::string reversed(std::string_view string) {
+  std::string backwards(string.size(), ' ');
+  while (!string.empty()) {
+    const std::string_view c = take_char(string);
+    c.copy(backwards.data() + string.size(), c.size());
+  }
+  return backwards;
+}
+
+std::vector<std::string_view> split_lines(std::string_view string) {
+  std::vector<std::string_view> lines;
+  while (!string.empty()) {
+    string.remove_prefix(lines.emplace_back(string.substr(0, string.find_first_of("\r\n"))).size());
+    string.remove_prefix(string.starts_with("\r\n") ? 2 : string.empty() ? 0 : 1);
+    check_size(0, lines.size());
+  }
+  return lines;
+}
+
+bool starts_with_space(std::string_view string) { return !string.empty() && is_space(first_char(string).code); }
+
 std::string_view strip_left(std::string_view string, std::optional<std::string_view> chars) {
   const Stripped stripped(chars);
   while (!string.empty() && stripped.has(first_char(string).code)) take_char(string);
@@ -99,6 +121,29 @@ std::string spell_real(double value) {
   std::string spelling = fmt::format("{}", value);  // the shortest, with an exponent outside [1e-4, 1e16)
   if (spelling.find_first_not_of("-0123456789") == std::string::npos) spelling += ".0";
   return spelling;
+}
+
+std::string change_case(std::string_view string, bool (*is_capital)(std::string_view before)) {
+  std::string changed;
+  for (std::string_view before; !string.empty();) {
+    const bool capital = is_capital(before);
+    before = take_char(string);
+    const auto code = static_cast<utf8proc_int32_t>(first_char(before).code);
+    if (capital && before == "ß") {
+      changed += "SS";
+    } else {
+      append_utf8(changed, capital ? utf8proc_toupper(code) : utf8proc_tolower(code));
+    }
+  }
+  return changed;
+}
+
+std::string upper(std::string_view string) {
+  return change_case(string, [](std::string_view) { return true; });
+}
+
+std::string lower(std::string_view string) {
+  return change_case(string, [](std::string_view) { return false; });
 }
 
 std::string ascii_lower(std::string_view string) {

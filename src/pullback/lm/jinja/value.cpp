@@ -8,6 +8,8 @@
 
 namespace pb::lm::jinja {
 
+constexpr char integer_key = '\xFF';
+
 struct Value::Data {
   std::string string;
   List items;
@@ -88,9 +90,22 @@ const Members& Value::as_object() const {
   return data_->members;
 }
 
-std::size_t Value::as_space() const {
-  expect(is(Kind::space), "a namespace");
+std::size_t Value::as_handle() const {
+  expect(is_handle(), "a namespace");
   return bits_;
+}
+
+std::string Value::as_key() const { return is(Kind::integer) ? integer_key + str() : as_string(); }
+
+Value Value::of_key(const std::string& key) {
+  return key.starts_with(integer_key) ? integer(std::strtoll(key.c_str() + 1, nullptr, 10)) : Value(key);
+}
+
+Value Value::as_markup() const {
+  expect(is(Kind::string), "a string");
+  Value marked = *this;
+  marked.bits_ = 1;
+  return marked;
 }
 
 Value Value::operator[](std::string_view key) const {
@@ -105,7 +120,7 @@ Value Value::operator[](std::string_view key) const {
 List Value::iterate() const {
   List items;
   if (is(Kind::object)) {
-    for (const auto& member : data_->members) items.emplace_back(member.first);
+    for (const auto& member : data_->members) items.push_back(of_key(member.first));
   } else if (is(Kind::string)) {
     check_size(0, count_chars(data_->string));
     for (std::string_view rest = data_->string; !rest.empty();) items.emplace_back(std::string(take_char(rest)));
@@ -117,7 +132,7 @@ List Value::iterate() const {
 
 bool Value::truthy() const {
   if (is_number()) return as_real() != 0;
-  if (is(Kind::generator) || is(Kind::space)) return true;
+  if (is(Kind::generator) || is_handle()) return true;
   return !is_absent() && data_->bytes > 0;
 }
 
@@ -125,7 +140,7 @@ bool Value::operator==(const Value& other) const {
   if (is_integral() && other.is_integral()) return bits_ == other.bits_;
   if (is_number() && other.is_number()) return as_real() == other.as_real();
   if (kind_ != other.kind_) return false;
-  if (is_absent() || is(Kind::space)) return bits_ == other.bits_;
+  if (is_absent() || is_handle()) return bits_ == other.bits_;
   if (!is(Kind::object)) return data_->string == other.data_->string && data_->items == other.data_->items;
   if (data_->members.size() != other.data_->members.size()) return false;
   if (bytes() < other.bytes()) return other == *this;  // so that the smaller one bounds the work
@@ -138,9 +153,6 @@ bool Value::operator==(const Value& other) const {
 }
 
 std::string Value::str() const {
-  const auto repr = [](const Value& part) {
-    return part.is(Kind::string) ? quote(part.as_string()) : part.is(Kind::undefined) ? "Undefined" : part.str();
-  };
   std::string parts;
   switch (kind_) {
     case Kind::undefined: return {};
@@ -151,19 +163,27 @@ std::string Value::str() const {
     case Kind::digits:
     case Kind::string: return data_->string;
     case Kind::list:
-      for (const Value& item : data_->items) parts += (parts.empty() ? "" : ", ") + repr(item);
-      return '[' + parts + ']';
+    case Kind::tuple:
+      for (const Value& item : data_->items) parts += (parts.empty() ? "" : ", ") + item.repr();
+      return is(Kind::list) ? '[' + parts + ']' : '(' + parts + (data_->items.size() == 1 ? ",)" : ")");
     case Kind::object:
-      for (const auto& [key, value] : data_->members)
-        parts += text(parts.empty() ? "" : ", ", quote(key), ": ", repr(value));
+      for (const auto& [key, value] : data_->members) {
+        parts += text(parts.empty() ? "" : ", ", of_key(key).repr(), ": ", value.repr());
+      }
       return '{' + parts + '}';
     default: fail<InputError>("printing ", description(), " is not supported");
   }
 }
 
+std::string Value::repr() const {
+  if (is_markup()) return "Markup(" + quote(as_string()) + ')';
+  return is(Kind::string) ? quote(as_string()) : is(Kind::undefined) ? "Undefined" : str();
+}
+
 std::string Value::description() const {
-  constexpr std::array names{"nothing",  "null",   "a boolean", "a number",    "a number",  "a huge integer",
-                             "a string", "a list", "a tuple",   "a generator", "an object", "a namespace"};
+  constexpr std::array names{"nothing",        "null",      "a boolean",   "a number", "a number",
+                             "a huge integer", "a string",  "a list",      "a tuple",  "a range or a view",
+                             "a generator",    "an object", "a namespace", "a loop",   "a function"};
   return is(Kind::undefined) && data_ ? "the undefined " + excerpt(data_->string) : names[static_cast<int>(kind_)];
 }
 

@@ -32,10 +32,14 @@ class Value {
     digits,  ///< An integer beyond 64 bits, which can only be written out again.
     string,
     list,
-    tuple,  ///< Also ranges, and the views of an object.
+    tuple,
+    view,  ///< A range, or the keys, values or items of an object.
     generator,
     object,
-    space,  ///< What `namespace()` gives: the number of a set of variables that the evaluator owns.
+    // These are handles to what the evaluator owns.
+    space,  ///< What `namespace()` gives.
+    loop,
+    function,  ///< A macro, or something built in.
   };
 
   Value() = default;
@@ -48,14 +52,26 @@ class Value {
   static Value boolean(bool value) { return {Kind::boolean, value ? 1 : 0}; }
   static Value integer(std::int64_t value) { return {Kind::integer, value}; }
   static Value real(double value);
-  static Value space(std::int64_t number) { return {Kind::space, number}; }
+  static Value handle(Kind kind, std::size_t number) { return {kind, static_cast<std::int64_t>(number)}; }
+  /// A method that is named but not called. It is defined and true, and good for nothing else.
+  static Value method() { return {Kind::function, -1}; }
+  /// The inverse of `as_key`.
+  static Value of_key(const std::string& key);
 
   Kind kind() const { return kind_; }
   bool is(Kind kind) const { return kind_ == kind; }
   bool is_absent() const { return is(Kind::undefined) || is(Kind::none); }
   bool is_integral() const { return is(Kind::boolean) || is(Kind::integer); }
   bool is_number() const { return is_integral() || is(Kind::real); }
-  bool is_sequence() const { return is(Kind::list) || is(Kind::tuple) || is(Kind::generator); }
+  bool is_sequence() const { return is(Kind::list) || is(Kind::tuple) || is(Kind::view) || is(Kind::generator); }
+  bool is_handle() const { return kind_ >= Kind::space; }
+  bool is_key() const { return is(Kind::string) || is(Kind::integer); }
+  /// Whether it is a string marked `safe`. One that is added to it is escaped for HTML.
+  bool is_markup() const { return is(Kind::string) && bits_ != 0; }
+  /// Python's `is`.
+  bool is_same(const Value& other) const {
+    return kind_ == other.kind_ && bits_ == other.bits_ && data_ == other.data_;
+  }
 
   /// Each throws for a value of another kind.
   std::int64_t as_integer() const;
@@ -63,7 +79,10 @@ class Value {
   const std::string& as_string() const;
   const List& as_list() const;
   const Members& as_object() const;
-  std::size_t as_space() const;
+  std::size_t as_handle() const;
+  /// How an object spells this key. An integer follows a byte that no text has.
+  std::string as_key() const;
+  Value as_markup() const;
 
   /// An object's member. Undefined if there is none, or if this is no object.
   Value operator[](std::string_view key) const;
@@ -72,8 +91,9 @@ class Value {
   bool truthy() const;
   bool operator==(const Value& other) const;
 
-  /// Python's `str`.
+  /// Python's `str` and `repr`.
   std::string str() const;
+  std::string repr() const;
   /// "a string", for errors.
   std::string description() const;
   /// Roughly its size when written out.
