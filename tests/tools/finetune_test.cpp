@@ -288,7 +288,7 @@ TEST_CASE("a model's template for tools outlives an adapter, a merge and --full"
     desk.run(finetune(base) + Words{"--steps", "1", "--full", "--out", whole});
     desk.succeed({program(), "merge", "--model", base, "--adapter", adapter, "--out", merged});
     for (const Words& model : {Words{base, "--adapter", adapter}, Words{merged}, Words{whole}}) {
-      const Words asking{"generate", "--json", "--max-tokens", "1", "--messages", "tools.json", "--model"};
+      const Words asking{"generate", "--max-tokens", "1", "--messages", "tools.json", "--model"};
       CHECK(json::parse(desk.run(asking + model).out).at("prompt") == "T");
     }
   }
