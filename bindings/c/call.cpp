@@ -93,6 +93,11 @@ void Call::set_input(std::string_view name, const Foreign& given, bool wants_gra
     expect(!tensor.overlaps_itself(), "cannot overwrite ", name, ", whose elements overlap");
   }
   expect(!wants_grad || is_float(tensor.dtype()), "only float tensors have gradients, but ", name, " is ", tensor);
+  const auto is_frozen = [&](const FieldDef& def) {
+    return def.has(Flag::frozen) && def.name == name.substr(0, name.find('.'));
+  };
+  expect(!wants_grad || std::ranges::none_of(op_.def().fields, is_frozen), name,
+         " wants a gradient, but this op computes none for it");
   op_.set(name, tensor.set_wants_grad(wants_grad));
 }
 

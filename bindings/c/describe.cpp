@@ -15,6 +15,7 @@ Json describe_field(const FieldDef& field) {
           {"list", field.is_list},
           {"optional", field.has(Flag::optional)},
           {"differentiable", field.differentiable()},
+          {"frozen", field.has(Flag::frozen)},
           {"mutated", field.has(Flag::mutated)},
           {"held", field.has(Flag::held)},
           {"wide", field.has(Flag::wide)},

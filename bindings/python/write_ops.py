@@ -53,6 +53,7 @@ def explain(field: Field) -> str:
         (field.wide, "at least fp32"),
         (field.optional, "optional"),
         (not field.differentiable, "no gradient"),
+        (field.frozen, "must not require one"),
         (field.mutated, "overwritten"),
         (field.view_of, f"a view of {field.view_of}"),
         (field.in_place_of, f"{field.in_place_of} itself, overwritten"),

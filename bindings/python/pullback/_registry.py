@@ -16,6 +16,7 @@ class Field:
     list: bool
     optional: bool
     differentiable: bool
+    frozen: bool
     mutated: bool
     wide: bool
     view_of: str | None

@@ -1,18 +1,16 @@
 #include <pullback/autograd/recording.h>
 
 namespace pb::detail {
-namespace {
 
 /// Adds `sum` to the entry of `tensor`, and returns that.
-const Tensor& deposit(Gradients& total, const Tensor& tensor, GradientSum& sum) {
+const Tensor& Recording::deposit(Gradients& total, const Tensor& tensor, GradientSum& sum) const {
   const bool is_new = !total.contains(tensor);
   if (!is_new) sum.add(total.take(tensor), tensor.dtype());
   Tensor gradient = sum.take(widened(tensor.dtype()));
   if (!gradient.is_sole_owner() || !gradient.is_dense() || !gradient.is_aligned()) gradient = gradient.copy();
+  if (is_inner_) gradient.self().tape = id_;  // so that no enclosing tape takes it for a constant
   return total.slot(tensor) = std::move(gradient);
 }
-
-}  // namespace
 
 void Recording::backward(std::vector<Seed> seeds, Gradients& total) {
   require(!used_, "backward: this tape has been used; record a new one for each backward pass");

@@ -17,6 +17,7 @@ void call(OpRef op, Location where) {
   detail::with_op_context(op, where, [&] {
     detail::Invocation invocation(op, where);
     detail::Recording* tape = detail::Recording::current();
+    if (tape != nullptr) tape->check_frozen(invocation);
     if (invocation.is_plain_composition()) {
       invocation.run_inline();
     } else if (tape != nullptr) {

@@ -10,6 +10,11 @@ namespace pb {
 /// Gradients by tensor. Each is dense, at least fp32, and shares memory with no other.
 class Gradients {
  public:
+  /// Calls `f(tensor, gradient)` for each, in no particular order.
+  template <class F>
+  void for_each(const F& f) const {
+    for (const auto& [key, entry] : entries_) f(entry.tensor, entry.gradient);
+  }
   /// False for a tensor that the loss never reached, which is not the same as a zero gradient.
   bool contains(const Tensor& tensor) const { return entries_.contains(&tensor.self()); }
   const Tensor& operator[](const Tensor& tensor) const {

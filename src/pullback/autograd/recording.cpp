@@ -16,7 +16,8 @@ int& pause_count() {
 
 void refuse_if_tracked(const Tensor& tensor) {
   const Recording* tape = Recording::current();
-  require(tape == nullptr || !tape->tracks(tensor), "the tape tracks this ", tensor,
+  require(tape == nullptr || !(tape->tracks(tensor) || tape->is_from_inner_tape(tensor)), "the tape tracks this ",
+          tensor,
           " tensor, but does not record assign or Tensor's own views and copies, so its gradient would be lost\n"
           "  use an op (reshape, slice, transpose, clone, to), or call detached() first");
 }
@@ -43,18 +44,36 @@ Recording* Recording::first_live(Link** from) {
 
 Recording::Recording(TapeOptions options)
     : options_(options), id_(++tapes_made), link_(new Link{this, innermost()}), pauses_(pause_count()) {
+  for (const Link* link = innermost(); link != nullptr; link = link->outer) {
+    Recording* outer = link->tape;
+    if (outer == nullptr || outer->pauses_ != pauses_ || (outer->used_ && !outer->rerunning_)) continue;
+    outer->inner_tapes_.push_back(id_);
+    is_inner_ = true;
+  }
   innermost() = link_;
 }
 
 Recording::~Recording() {
   link_->tape = nullptr;
-  Recording* outer = first_live(&innermost());
-  if (outer != nullptr && outer->id_ < id_ && !used_) outer->abandoned_.push_back(id_);
+  first_live(&innermost());
 }
 
 Recording* Recording::current() {
   Recording* tape = first_live(&innermost());
   return tape != nullptr && tape->pauses_ == pause_count() ? tape : nullptr;
+}
+
+bool Recording::is_from_inner_tape(const Tensor& tensor) const {
+  return std::ranges::binary_search(inner_tapes_, tensor.self().tape);
+}
+
+void Recording::check_frozen(const Invocation& call) const {
+  for (const FieldRef& input : call.fields()) {
+    if (!input.def->has(Flag::frozen) || !input->defined()) continue;
+    require(!tracks(*input), "the tape tracks ", input,
+            ", but this op computes no gradient for it\n  freeze it, or pass stop_gradient of it");
+    check_current(*input, [&] { return input.name(); });
+  }
 }
 
 /// 0 for a constant.
@@ -76,14 +95,15 @@ void Recording::check_current(const Tensor& tensor, const std::function<std::str
          "), so the tape no longer knows how it was computed\n  use the result of an in-place op, or write to a copy");
   }
   if (data.tape == 0 || tracks(tensor)) return;
-  bool elsewhere = std::ranges::find(abandoned_, data.tape) != abandoned_.end();
-  for (const Link* link = innermost(); link != nullptr && !elsewhere; link = link->outer) {
-    const Recording* other = link->tape;
-    elsewhere = other != nullptr && other->id_ == data.tape && !other->used_;
+  if (is_from_inner_tape(tensor)) {
+    fail(name(), " was computed on an inner tape. No gradient passes between tapes, and there are no higher",
+         " derivatives\n  use one tape, or pass stop_gradient of it to make it a constant");
   }
-  if (elsewhere) {
-    fail(name(), " was computed on ", data.tape < id_ ? "an enclosing" : "an inner",
-         " tape, and no gradient passes between tapes\n  use one tape, or pass stop_gradient of it");
+  for (const Link* link = innermost(); link != nullptr; link = link->outer) {
+    const Recording* other = link->tape;
+    if (other == nullptr || other->id_ != data.tape || other->used_) continue;
+    fail(name(), " was computed on an enclosing tape, and no gradient passes between tapes",
+         "\n  use one tape, or pass stop_gradient of it");
   }
 }
 

@@ -23,6 +23,10 @@ class Recording : Pinned {
   std::vector<Tensor> run_block(BlockFunction function, Location where);
 
   bool tracks(const Tensor& tensor) const { return tensor.self().tape == id_ || tensor.wants_grad(); }
+  /// Whether the tensor is a result or a gradient of a tape inside this one, and so depends on what this one tracks.
+  bool is_from_inner_tape(const Tensor& tensor) const;
+  /// Throws if an input that the op cannot differentiate is tracked.
+  void check_frozen(const Invocation& call) const;
   void watch(const Tensor& tensor);
   void backward(std::vector<Seed> seeds, Gradients& total);
 
@@ -97,6 +101,7 @@ class Recording : Pinned {
   void give_history(const Invocation& call);
   void drop_cheap_tensors(const Invocation& call);
 
+  const Tensor& deposit(Gradients& total, const Tensor& tensor, GradientSum& sum) const;
   void plant(std::vector<Seed> seeds);
   void pull_back_node(Node node, Gradients& total);
   void restore_dropped(const Node& node, std::span<const FieldRef> fields);
@@ -116,7 +121,8 @@ class Recording : Pinned {
   std::unordered_map<const TensorData*, std::int32_t> leaf_numbers_;
   std::unordered_map<const Storage*, CheapOutput> cheap_outputs_;
   std::vector<Read> reads_;
-  std::vector<std::uint64_t> abandoned_;  // inner tapes that ended with no backward pass
+  std::vector<std::uint64_t> inner_tapes_;  // that began while this one was recording, in order
+  bool is_inner_ = false;
 };
 
 /// The `Untaped` scopes open on this thread.

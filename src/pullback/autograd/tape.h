@@ -20,7 +20,8 @@ struct Seed {
 };
 
 /// Records this thread's ops until `backward` or the end of the scope. With no tape, nothing is recorded.
-/// A tape is used once. To later tapes, its results are constants.
+/// A tape is used once. To later tapes, its results and gradients are constants. An enclosing tape refuses them, unless
+/// they pass through `stop_gradient`.
 class Tape : Pinned {
  public:
   explicit Tape(TapeOptions options = {});

@@ -9,6 +9,7 @@ enum class Flag : std::uint8_t {
   saved,
   optional,
   constant,
+  frozen,
   strided,
   mutated,
   held,
@@ -32,6 +33,8 @@ inline constexpr Flag saved = Flag::saved;
 inline constexpr Flag optional = Flag::optional;
 /// No gradient flows through this field. Integer fields are constant anyway.
 inline constexpr Flag constant = Flag::constant;
+/// The outputs vary with this input, but the op has no gradient for it, so it must not want one. Implies `constant`.
+inline constexpr Flag frozen = Flag::frozen;
 /// The kernels take any strides and alignment, so the input (or the output's cotangent) is not made dense.
 inline constexpr Flag strided = Flag::strided;
 /// The kernel overwrites this input, as an optimiser does. Implies `constant`.
@@ -108,7 +111,7 @@ struct FieldSpec {
 
   constexpr void add(Flag flag) {
     flags |= 1U << static_cast<int>(flag);
-    if (flag == Flag::mutated || flag == Flag::held) add(Flag::constant);
+    if (flag == Flag::mutated || flag == Flag::held || flag == Flag::frozen) add(Flag::constant);
     if (flag == Flag::view_of || flag == Flag::reused) add(Flag::strided);
   }
   constexpr void add(DType fixed) {

@@ -20,7 +20,7 @@ namespace ops {
 /// The gradients of bias, lora_a and lora_b are at least fp32.
 struct LoraLinear {
   In<"*M K", own_grad, saved_for<"lora_a">> x;
-  In<"N K", constant, saved_for<"x">> weight;
+  In<"N K", frozen, saved_for<"x">> weight;
   In<"N", optional, own_grad> bias{};
   In<"R K", optional, own_grad, saved_for<"x">> lora_a{};
   In<"N R", optional, own_grad, saved> lora_b{};

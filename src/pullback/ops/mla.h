@@ -12,8 +12,8 @@ namespace ops {
 template <bool InPlace>
 struct MlaQRotary {
   In<"B T H D", strided, own_grad> q;
-  In<"P Pairs", saved, constant, DType::fp32> cos;
-  In<"P Pairs", saved, constant, DType::fp32> sin;
+  In<"P Pairs", saved, frozen, DType::fp32> cos;
+  In<"P Pairs", saved, frozen, DType::fp32> sin;
   In<"B T", saved, optional, DType::int32> positions;
   Index d_nope = -1;  ///< Required.
   std::conditional_t<InPlace, Out<"B T H D", reused<"q">>, Out<"B T H D", strided>> q_out{};
@@ -40,8 +40,8 @@ using MlaQRopeInPlace = MlaQRotary<true>;
 struct MlaKvAssemble {
   In<"B T H D", strided> kv_latent;
   In<"B T R", strided> k_pe;
-  In<"P Pairs", saved, optional, constant, DType::fp32> cos;
-  In<"P Pairs", saved, optional, constant, DType::fp32> sin;
+  In<"P Pairs", saved, optional, frozen, DType::fp32> cos;
+  In<"P Pairs", saved, optional, frozen, DType::fp32> sin;
   In<"B T", saved, optional, DType::int32> positions;
   Index d_nope = -1;  ///< Required.
   Out<"B T H Dk", strided> k{};

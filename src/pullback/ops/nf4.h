@@ -43,7 +43,7 @@ struct Nf4Quantize {
 /// The elements of an `Nf4Tensor`, converted to `dtype`.
 struct Nf4Dequantize {
   In<"P", DType::uint8> packed;
-  In<"B", DType::fp32, constant> absmax;
+  In<"B", DType::fp32, frozen> absmax;
   Shape shape;
   Index block_size = 64;
   DType dtype = DType::fp32;
@@ -61,7 +61,7 @@ struct Nf4Dequantize {
 struct Nf4Linear {
   In<"*M K", own_grad, saved_for<"lora_a">> x;
   In<"P", DType::uint8, saved_for<"x">> packed;
-  In<"B", DType::fp32, constant, saved_for<"x">> absmax;
+  In<"B", DType::fp32, frozen, saved_for<"x">> absmax;
   In<"N", optional, own_grad> bias{};
   In<"R K", optional, own_grad, saved_for<"x">> lora_a{};
   In<"N R", optional, own_grad, saved> lora_b{};

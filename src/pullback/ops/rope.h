@@ -17,8 +17,8 @@ namespace ops {
 template <bool InPlace>
 struct Rotary {
   In<"B T H D", strided, own_grad> x;
-  In<"P Pairs", saved, constant, DType::fp32> cos;
-  In<"P Pairs", saved, constant, DType::fp32> sin;
+  In<"P Pairs", saved, frozen, DType::fp32> cos;
+  In<"P Pairs", saved, frozen, DType::fp32> sin;
   In<"B T", saved, optional, DType::int32> positions;
   RopeStyle style = RopeStyle::half;
   std::conditional_t<InPlace, Out<"B T H D", reused<"x">>, Out<"B T H D", strided>> y{};

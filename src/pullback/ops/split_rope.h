@@ -10,8 +10,8 @@ namespace ops {
 /// through `rms_norm`, if there are weights, and then through `rope`. No output is a view of x.
 struct SplitRope {
   In<"B T W"> x;
-  In<"P Pairs", saved, constant, DType::fp32> cos;
-  In<"P Pairs", saved, constant, DType::fp32> sin;
+  In<"P Pairs", saved, frozen, DType::fp32> cos;
+  In<"P Pairs", saved, frozen, DType::fp32> sin;
   In<"B T", saved, optional, DType::int32> positions;
   In<"Dn", saved, optional, wide_grad> q_norm, k_norm;
   Index heads = 0, kv_heads = 0;  ///< Required.

@@ -15,7 +15,7 @@ struct StackedLinear {
   In<"*M X", saved, own_grad> x;
   InList<"...", optional, saved, own_grad> weights{};
   InList<"...", optional, DType::uint8, saved> packed{};
-  InList<"...", optional, DType::fp32, constant, saved> absmax{};
+  InList<"...", optional, DType::fp32, frozen, saved> absmax{};
   InList<"...", optional, own_grad> biases{};
   InList<"...", optional, saved, own_grad> lora_a{}, lora_b{};
   std::vector<Index> out_features{};

@@ -65,7 +65,7 @@ pb_status pb_op_name(size_t index, const char** name);
  *   {"name": "rms_norm", "differentiable": true,
  *    "inputs": [FIELD...], "outputs": [FIELD...], "aux": [FIELD...], "attrs": [ATTR...]}
  *   FIELD: {"name": "x", "pattern": "*N D", "dtype": null or "int32"..., "list": false, "optional": false,
- *           "differentiable": true, "mutated": false, "held": false, "wide": false, "saved": true,
+ *           "differentiable": true, "frozen": false, "mutated": false, "held": false, "wide": false, "saved": true,
  *           "saved_for": null or an input, "view_of": null or an input, "in_place_of": null or an input}
  *   ATTR:  {"name": "eps", "default": 1e-6, "choices": [only for a choice],
  *           "type": "bool", "int", "float", "optional_float", "string", "ints" or "choice"}
@@ -110,8 +110,8 @@ enum {
 };
 
 enum {
-  PB_WANTS_GRAD = 1,   /* an input that the VJP must give a gradient, if its field is "differentiable" */
-  PB_SHAPE_ONLY = 2,   /* an input of which only the shape, dtype and device are read */
+  PB_WANTS_GRAD = 1, /* an input that the VJP must give a gradient, if its field is "differentiable"; never "frozen" */
+  PB_SHAPE_ONLY = 2, /* an input of which only the shape, dtype and device are read */
   PB_VALID_ADDRESS = 4 /* any tensor: you vouch that its GPU can reach its data, so the driver is not asked */
 };
 

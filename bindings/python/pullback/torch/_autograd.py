@@ -157,6 +157,11 @@ def _prepare(
         elif x.is_neg():
             x = x.resolve_neg()
         if x.requires_grad:
+            if records and field.frozen:
+                raise RuntimeError(
+                    f"{op.name}: {name} requires a gradient, but this op computes none for it\n"
+                    f"  pass {field.name}.detach()"
+                )
             if records and op.differentiable and field.differentiable:
                 wanted.append(name)
             else:
