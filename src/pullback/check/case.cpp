@@ -39,6 +39,15 @@ std::string take(Metadata& notes, const std::string& key, const std::string& oth
   return found ? found.mapped() : otherwise;
 }
 
+/// In a file, an arithmetic op's `number` of 0 and its absence are the same: release 0.1 wrote either for both.
+void settle_number(Case& loaded) {
+  const std::vector<AttrDef>& attrs = loaded.op->attrs;
+  if (attrs.size() != 1 || attrs[0].name != "number" || attrs[0].kind != AttrDef::Kind::optional_real) return;
+  const std::string given = loaded.make_op(DType::fp64).attrs(), zero = R"({"number":0.0})";
+  if (given == zero && loaded.inputs.contains("a") && loaded.inputs.contains("b")) loaded.attrs = "{}";
+  if (given == AnyOp(*loaded.op).attrs() && loaded.inputs.size() == 1) loaded.attrs = zero;
+}
+
 Case read_case(const Safetensors& file, const Registry& registry) {
   Case loaded{.notes = file.metadata()};
   const std::string ours = text(Case::format_version), version = take(loaded.notes, "format_version", ours);
@@ -59,6 +68,7 @@ Case read_case(const Safetensors& file, const Registry& registry) {
     require<InputError>(key.starts_with("out.") || !loaded.cotangents.empty(), "it has ", key,
                         ", but no cotangent (cot.NAME) to compute that from");
   }
+  settle_number(loaded);
   return loaded;
 }
 

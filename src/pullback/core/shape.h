@@ -11,6 +11,20 @@ namespace pb {
 
 inline constexpr int max_rank = 8;
 
+/// An integer that is no bool: what an axis or a size may be given as.
+template <class T>
+concept Whole =
+    (std::is_integral_v<T> || (std::is_enum_v<T> && std::is_convertible_v<T, Index>)) && !std::is_same_v<T, bool>;
+
+/// An axis as an argument. `softmax(x, 0.5)` and `cumsum(x, true)` do not compile.
+struct Axis {
+  // NOLINTBEGIN(google-explicit-constructor)
+  constexpr Axis(Whole auto number) : number(static_cast<Index>(number)) {}
+  constexpr operator Index() const { return number; }
+  // NOLINTEND(google-explicit-constructor)
+  Index number;
+};
+
 /// One number for each axis, held inline: sizes, strides, or a list of axes.
 class Shape {
  public:

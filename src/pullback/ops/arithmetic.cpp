@@ -29,20 +29,25 @@ void keep_apart(Draw& d, bool positive) {
 template <class F>
 void Binary<F>::shapes(Dims& d) const {
   require(a.defined() || b.defined(), "a and b are both missing");
+  const bool has_both = a.defined() && b.defined();
+  require(has_both || number, a.defined() ? "b" : "a", " is missing; give it, or a number in its place");
+  require(!has_both || !number, "number stands in for a or b, but both are given");
   const DType dtype = operand_dtype();
+  require(!has_both || b.dtype() == dtype, "b must be ", dtype, " (as is a), got ", b);
   require(is_float(dtype) || (F::integers && dtype <= DType::int32), "the operands must be float",
           F::integers ? ", int32 or int64" : "", " tensors, got ", dtype);
   // Beyond 2^53 a double may already have rounded it.
-  const double most = dtype == DType::int32 ? INT32_MAX : 0x1p53 - 1;
-  require(is_float(dtype) || (number == std::trunc(number) && std::abs(number) <= most), "with an ", dtype,
-          " tensor, number must be whole and at most ", most, " in size; got ", number);
+  const double most = dtype == DType::int32 ? INT32_MAX : 0x1p53 - 1, given = number.value_or(0);
+  require(is_float(dtype) || (given == std::trunc(given) && std::abs(given) <= most), "with an ", dtype,
+          " tensor, number must be whole and at most ", most, " in size; got ", given);
   d.axes("S") = !b.defined() ? a.shape() : !a.defined() ? b.shape() : broadcast_shapes(a.shape(), b.shape());
 }
 
 template <class F>
 void Binary<F>::vjp() {
   const Tensor& g = y.grad;
-  const Operand left = a.defined() ? Operand(a) : Operand(number), right = b.defined() ? Operand(b) : Operand(number);
+  const double given = number.value_or(0);
+  const Operand left = a.defined() ? Operand(a) : Operand(given), right = b.defined() ? Operand(b) : Operand(given);
   if constexpr (std::is_base_of_v<binary::Additive, F>) {
     set_gradient(a, [&] { return g; });
     set_gradient(b, [&] { return std::is_same_v<F, binary::Add> ? g : -g; });
@@ -55,8 +60,8 @@ void Binary<F>::vjp() {
   } else if constexpr (std::is_same_v<F, binary::Pow>) {
     // a^0 is constant in a, and 0^b in b, although the formulas give 0 * inf there.
     const TensorOptions wide = y.options(widened(y.dtype()));
-    const Tensor base = a.defined() ? to(a, wide) : full({}, number, wide),
-                 power = b.defined() ? to(b, wide) : full({}, number, wide);
+    const Tensor base = a.defined() ? to(a, wide) : full({}, given, wide),
+                 power = b.defined() ? to(b, wide) : full({}, given, wide);
     set_gradient(a, [&] { return g * where(power == 0, 0, power * pow(base, power - 1)); });
     set_gradient(b, [&] { return g * where(base == 0, 0, pow(base, power) * log(base)); });
   } else if constexpr (std::is_base_of_v<binary::Choice, F>) {
@@ -84,6 +89,8 @@ void Binary<F>::samples(Samples& s) {
   s.test("number=0.75 b=11");
   s.refuses("a=2x3 b=2", "do not broadcast");
   s.refuses("number=1", "both missing");
+  s.refuses("a=3", "b is missing");
+  s.refuses("a=3 b=3 number=0", "both are given");
 }
 
 #define PB_INSTANTIATE(Op)                               \
@@ -133,9 +140,10 @@ Tensor apply(const Operand& a, const Operand& b) {
   const auto converted = [&](const Operand& x) {
     return x.tensor != nullptr ? to(*x.tensor, dtype, a.where) : Tensor();
   };
-  return call(ops::Binary<F>{.a = converted(a), .b = converted(b), .number = a.tensor != nullptr ? b.number : a.number},
-              a.where)
-      .y;
+  ops::Binary<F> op{.a = converted(a), .b = converted(b)};
+  if (a.tensor == nullptr) op.number = a.number;
+  if (b.tensor == nullptr) op.number = b.number;
+  return call(std::move(op), a.where).y;
 }
 
 }  // namespace

@@ -15,11 +15,11 @@ namespace binary {
 template <class T>
 using Ring = typename std::conditional_t<std::is_integral_v<T>, std::make_unsigned<T>, std::type_identity<T>>::type;
 
-template <auto FlagOfA, auto FlagOfB = FlagOfA, bool Integers = true, auto FlagOfY = strided>
+template <auto FlagOfA, auto FlagOfB = FlagOfA, bool Integers = true>
 struct Kind {
   using A = In<"...", optional, strided, any_dtype, FlagOfA>;
   using B = In<"...", optional, strided, any_dtype, FlagOfB>;
-  using Y = Out<"*S", FlagOfY>;
+  using Y = Out<"*S", strided>;
   static constexpr bool integers = Integers;
 };
 using Additive = Kind<Flag::none>;
@@ -27,7 +27,13 @@ using Bilinear = Kind<saved_for<"b">, saved_for<"a">>;
 using Choice = Kind<saved>;
 using Quotient = Kind<saved_for<"b">, saved, false>;
 using Power = Kind<saved, saved, false>;
-using Predicate = Kind<constant, constant, true, DType::boolean>;
+/// The CPU does not widen its operands, for a number must be rounded to their own dtype.
+struct Predicate {
+  using A = In<"...", optional, strided, free_dtype, constant>;
+  using B = A;
+  using Y = Out<"*S", DType::boolean>;
+  static constexpr bool integers = true;
+};
 
 // clang-format off
 #define PB_BINARY(Name, NAME, Base, VALUE)                                           \
@@ -53,12 +59,12 @@ PB_BINARY(NotEqual,     "not_equal",     Predicate, a != b);
 
 }  // namespace binary
 
-/// y = F(a, b). One of a and b may be absent, and `number` then stands in for it.
+/// y = F(a, b). Give two of a, b and `number`, which stands in for the one that is absent.
 template <class F>
 struct Binary {
   typename F::A a{};
   typename F::B b{};
-  double number = 0;
+  std::optional<double> number{};
   typename F::Y y{};
   PB_OP(F::name, a, b, number, y);
   static constexpr bool native_fp32 = true;
@@ -112,7 +118,7 @@ struct Where {
 /// A tensor or a number. It notes the place of the expression, since an operator cannot have a default argument.
 ///
 /// Tensors of different dtypes are `promoted`. A number takes the tensor's dtype, but arithmetic on it is in at least
-/// fp32, and a floating-point number makes an integer tensor fp32.
+/// fp32; a comparison rounds it first. A floating-point number makes an integer tensor fp32.
 struct Operand {
   // NOLINTBEGIN(google-explicit-constructor)
   Operand(const Tensor& tensor, Location where = {}) : tensor(&tensor), where(where) {}

@@ -104,15 +104,15 @@ void Pad::samples(Samples& s) {
 
 }  // namespace ops
 
-Tensor concat(const std::vector<Tensor>& parts, Index axis, Location where) {
+Tensor concat(const std::vector<Tensor>& parts, Axis axis, Location where) {
   return call(ops::Concat{.parts = parts, .axis = axis}, where).y;
 }
 
-std::vector<Tensor> split(const Tensor& x, const std::vector<Index>& sizes, Index axis, Location where) {
+std::vector<Tensor> split(const Tensor& x, const std::vector<Index>& sizes, Axis axis, Location where) {
   return call(ops::Split{.x = x, .sizes = sizes, .axis = axis}, where).parts.tensors();
 }
 
-Tensor pad(const Tensor& x, Index axis, Index before, Index after, double value, Location where) {
+Tensor pad(const Tensor& x, Axis axis, Index before, Index after, double value, Location where) {
   return call(ops::Pad{.x = x, .axis = axis, .before = before, .after = after, .value = value}, where).y;
 }
 

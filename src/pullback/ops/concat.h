@@ -48,9 +48,9 @@ struct Pad {
 
 }  // namespace ops
 
-Tensor concat(const std::vector<Tensor>& parts, Index axis, Location where = {});
-std::vector<Tensor> split(const Tensor& x, const std::vector<Index>& sizes, Index axis, Location where = {});
+Tensor concat(const std::vector<Tensor>& parts, Axis axis, Location where = {});
+std::vector<Tensor> split(const Tensor& x, const std::vector<Index>& sizes, Axis axis, Location where = {});
 /// Adds `before` entries of `value` at the front of the axis, and `after` at its back.
-Tensor pad(const Tensor& x, Index axis, Index before, Index after, double value = 0, Location where = {});
+Tensor pad(const Tensor& x, Axis axis, Index before, Index after, double value = 0, Location where = {});
 
 }  // namespace pb

@@ -24,6 +24,6 @@ void Cumsum::samples(Samples& s) {
 
 }  // namespace ops
 
-Tensor cumsum(const Tensor& x, Index axis, Location where) { return call(ops::Cumsum{.x = x, .axis = axis}, where).y; }
+Tensor cumsum(const Tensor& x, Axis axis, Location where) { return call(ops::Cumsum{.x = x, .axis = axis}, where).y; }
 
 }  // namespace pb

@@ -22,6 +22,6 @@ struct Cumsum {
 
 }  // namespace ops
 
-Tensor cumsum(const Tensor& x, Index axis, Location where = {});
+Tensor cumsum(const Tensor& x, Axis axis, Location where = {});
 
 }  // namespace pb

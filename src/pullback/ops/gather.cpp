@@ -49,7 +49,7 @@ void Embedding::samples(Samples& s) {
 
 }  // namespace ops
 
-Tensor gather(const Tensor& x, Index axis, const Tensor& index, Location where) {
+Tensor gather(const Tensor& x, Axis axis, const Tensor& index, Location where) {
   return call(ops::Gather{.x = x, .axis = axis, .index = index}, where).y;
 }
 

@@ -52,7 +52,7 @@ struct Embedding {
 
 }  // namespace ops
 
-Tensor gather(const Tensor& x, Index axis, const Tensor& index, Location where = {});
+Tensor gather(const Tensor& x, Axis axis, const Tensor& index, Location where = {});
 Tensor embedding(const Tensor& weight, const Tensor& ids, Location where = {});
 
 }  // namespace pb

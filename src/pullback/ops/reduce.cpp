@@ -154,28 +154,28 @@ template void Extremum<false>::samples(Samples&);
 
 }  // namespace ops
 
-Tensor sum(const Tensor& x, const Axes& axes, bool keep, Location where) {
+Tensor sum(const Tensor& x, const Axes& axes, Keep keep, Location where) {
   return call(ops::Sum{.x = x, .axes = axes, .keep = keep}, where).y;
 }
 
-Tensor mean(const Tensor& x, const Axes& axes, bool keep, Location where) {
+Tensor mean(const Tensor& x, const Axes& axes, Keep keep, Location where) {
   return call(ops::Mean{.x = x, .axes = axes, .keep = keep}, where).y;
 }
 
-Tensor max(const Tensor& x, const Axes& axes, bool keep, Location where) {
+Tensor max(const Tensor& x, const Axes& axes, Keep keep, Location where) {
   return call(ops::Max{.x = x, .axes = axes, .keep = keep}, where).y;
 }
 
-Tensor min(const Tensor& x, const Axes& axes, bool keep, Location where) {
+Tensor min(const Tensor& x, const Axes& axes, Keep keep, Location where) {
   return call(ops::Min{.x = x, .axes = axes, .keep = keep}, where).y;
 }
 
-Tensor argmax(const Tensor& x, const Axes& axes, bool keep, Location where) {
+Tensor argmax(const Tensor& x, const Axes& axes, Keep keep, Location where) {
   const Untaped untaped;
   return call(ops::Max{.x = x, .axes = axes, .keep = keep}, where).index;
 }
 
-Tensor argmin(const Tensor& x, const Axes& axes, bool keep, Location where) {
+Tensor argmin(const Tensor& x, const Axes& axes, Keep keep, Location where) {
   const Untaped untaped;
   return call(ops::Min{.x = x, .axes = axes, .keep = keep}, where).index;
 }

@@ -106,23 +106,39 @@ using Min = Extremum<false>;
 
 }  // namespace ops
 
-/// What to reduce over: `-1`, `{0, 2}`, or `{}` for every axis.
+/// What to reduce over: `-1`, `{0, 2}`, or `{}` for every axis. `max(x, 0.5)` and `sum(x, true)` do not compile.
 struct Axes : Shape {
-  using Shape::Shape;
-  Axes(Index axis) : Shape{axis} {}         // NOLINT(google-explicit-constructor)
-  Axes(const Shape& axes) : Shape(axes) {}  // NOLINT(google-explicit-constructor)
+  Axes() = default;
+  // NOLINTBEGIN(google-explicit-constructor)
+  Axes(std::initializer_list<Axis> axes) {
+    for (const Index axis : axes) push_back(axis);
+  }
+  Axes(Whole auto axis) : Axes{Axis(axis)} {}
+  Axes(Axis axis) : Axes{axis} {}
+  Axes(const Shape& axes) : Shape(axes) {}
+  // NOLINTEND(google-explicit-constructor)
+  explicit Axes(std::span<const Index> axes) : Shape(axes) {}
+};
+
+/// Only a bool, so that `sum(x, 0, 1)` does not pass for `sum(x, {0, 1})`.
+struct Keep {
+  // NOLINTBEGIN(google-explicit-constructor)
+  constexpr Keep(std::same_as<bool> auto keep) : keep(keep) {}
+  constexpr operator bool() const { return keep; }
+  // NOLINTEND(google-explicit-constructor)
+  bool keep;
 };
 
 /// With `keep`, the reduced axes stay, with size 1. Sums run in at least fp32, and an empty one is 0.
 /// The mean, maximum or minimum of no elements is an error.
-Tensor sum(const Tensor& x, const Axes& axes = {}, bool keep = false, Location where = {});
-Tensor mean(const Tensor& x, const Axes& axes = {}, bool keep = false, Location where = {});
-Tensor max(const Tensor& x, const Axes& axes = {}, bool keep = false, Location where = {});
-Tensor min(const Tensor& x, const Axes& axes = {}, bool keep = false, Location where = {});
+Tensor sum(const Tensor& x, const Axes& axes = {}, Keep keep = false, Location where = {});
+Tensor mean(const Tensor& x, const Axes& axes = {}, Keep keep = false, Location where = {});
+Tensor max(const Tensor& x, const Axes& axes = {}, Keep keep = false, Location where = {});
+Tensor min(const Tensor& x, const Axes& axes = {}, Keep keep = false, Location where = {});
 
 /// The int64 position of the first maximum or minimum, or of the first NaN; row-major if there are several axes.
-Tensor argmax(const Tensor& x, const Axes& axes = {}, bool keep = false, Location where = {});
-Tensor argmin(const Tensor& x, const Axes& axes = {}, bool keep = false, Location where = {});
+Tensor argmax(const Tensor& x, const Axes& axes = {}, Keep keep = false, Location where = {});
+Tensor argmin(const Tensor& x, const Axes& axes = {}, Keep keep = false, Location where = {});
 
 /// Sums over the axes along which `shape` broadcasts to x's. It is x itself if nothing changes.
 Tensor sum_to(const Tensor& x, const Shape& shape, Location where = {});

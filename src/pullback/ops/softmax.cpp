@@ -45,8 +45,8 @@ Tensor along(const Tensor& x, Index axis, Location where) {
 
 }  // namespace
 
-Tensor softmax(const Tensor& x, Index axis, Location where) { return along<ops::Softmax>(x, axis, where); }
+Tensor softmax(const Tensor& x, Axis axis, Location where) { return along<ops::Softmax>(x, axis, where); }
 
-Tensor log_softmax(const Tensor& x, Index axis, Location where) { return along<ops::LogSoftmax>(x, axis, where); }
+Tensor log_softmax(const Tensor& x, Axis axis, Location where) { return along<ops::LogSoftmax>(x, axis, where); }
 
 }  // namespace pb

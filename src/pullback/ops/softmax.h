@@ -36,7 +36,7 @@ struct LogSoftmax {
 
 }  // namespace ops
 
-Tensor softmax(const Tensor& x, Index axis = -1, Location where = {});
-Tensor log_softmax(const Tensor& x, Index axis = -1, Location where = {});
+Tensor softmax(const Tensor& x, Axis axis = -1, Location where = {});
+Tensor log_softmax(const Tensor& x, Axis axis = -1, Location where = {});
 
 }  // namespace pb

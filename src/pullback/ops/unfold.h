@@ -79,7 +79,7 @@ struct Fold {
 /// A setting for both axes of an image: `3`, or `{3, 5}` for the height and the width.
 struct Size2d : Shape {
   Size2d() = default;
-  Size2d(Index both) : Shape{both, both} {}  // NOLINT(google-explicit-constructor)
+  Size2d(Whole auto both) : Size2d(both, both) {}  // NOLINT(google-explicit-constructor)
   Size2d(Index height, Index width) : Shape{height, width} {}
 };
 

@@ -102,7 +102,7 @@ Tensor permute(const Tensor& x, const Shape& axes, Location where) {
   return call(ops::Permute{.x = x, .axes = axes}, where).y;
 }
 
-Tensor transpose(const Tensor& x, Index axis_a, Index axis_b, Location where) {
+Tensor transpose(const Tensor& x, Axis axis_a, Axis axis_b, Location where) {
   Shape axes;
   for (int axis = 0; axis < x.rank(); ++axis) axes.push_back(axis);
   std::swap(axes[checked_axis("transpose", axis_a, x.rank(), where)],
@@ -110,7 +110,7 @@ Tensor transpose(const Tensor& x, Index axis_a, Index axis_b, Location where) {
   return permute(x, axes, where);
 }
 
-Tensor slice(const Tensor& x, Index axis, Index start, Index stop, Index step, Location where) {
+Tensor slice(const Tensor& x, Axis axis, Index start, Index stop, Index step, Location where) {
   return call(ops::Slice{.x = x, .axis = axis, .start = start, .stop = stop, .step = step}, where).y;
 }
 
@@ -118,12 +118,12 @@ Tensor broadcast_to(const Tensor& x, const Shape& shape, Location where) {
   return call(ops::BroadcastTo{.x = x, .shape = shape}, where).y;
 }
 
-Tensor unsqueeze(const Tensor& x, Index axis, Location where) {
+Tensor unsqueeze(const Tensor& x, Axis axis, Location where) {
   const int at = checked_axis("unsqueeze", axis, x.rank() + 1, where);
   return reshape(x, x.shape().slice(0, at) + Shape{1} + x.shape().slice(at, x.rank()), where);
 }
 
-Tensor squeeze(const Tensor& x, Index axis, Location where) {
+Tensor squeeze(const Tensor& x, Axis axis, Location where) {
   const int at = checked_axis("squeeze", axis, x.rank(), where);
   require(x.size(at) == 1, "squeeze: axis ", axis, " of ", x, " must have size 1\n  called at ", where);
   return reshape(x, x.shape().slice(0, at) + x.shape().slice(at + 1, x.rank()), where);

@@ -60,12 +60,12 @@ struct BroadcastTo {
 
 Tensor reshape(const Tensor& x, const Shape& shape, Location where = {});
 Tensor permute(const Tensor& x, const Shape& axes, Location where = {});
-Tensor transpose(const Tensor& x, Index axis_a = -2, Index axis_b = -1, Location where = {});
-Tensor slice(const Tensor& x, Index axis, Index start, Index stop, Index step = 1, Location where = {});
+Tensor transpose(const Tensor& x, Axis axis_a = -2, Axis axis_b = -1, Location where = {});
+Tensor slice(const Tensor& x, Axis axis, Index start, Index stop, Index step = 1, Location where = {});
 Tensor broadcast_to(const Tensor& x, const Shape& shape, Location where = {});
 /// Inserts an axis of size 1, which becomes axis `axis` of the result.
-Tensor unsqueeze(const Tensor& x, Index axis, Location where = {});
+Tensor unsqueeze(const Tensor& x, Axis axis, Location where = {});
 /// Removes an axis of size 1.
-Tensor squeeze(const Tensor& x, Index axis, Location where = {});
+Tensor squeeze(const Tensor& x, Axis axis, Location where = {});
 
 }  // namespace pb

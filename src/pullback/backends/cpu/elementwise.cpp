@@ -21,9 +21,10 @@ void Unary<F>::cpu_vjp() {
 
 template <class F>
 void Binary<F>::cpu() {
-  with_type<double, float, std::int64_t, std::int32_t>(operand_dtype(), [&]<class T>() {
-    if constexpr (F::integers || std::is_floating_point_v<T>) {
-      const T constant = convert<T>(number);
+  with_type<double, float, BFloat16, std::int64_t, std::int32_t>(operand_dtype(), [&]<class T>() {
+    constexpr bool compares = std::is_base_of_v<binary::Predicate, F>;
+    if constexpr (compares || std::is_floating_point_v<T> || (F::integers && std::is_integral_v<T>)) {
+      const T constant = convert<T>(number.value_or(0));
       cpu::map<decltype(F::value(T{}, T{}))>(
           y, [](T u, T v) { return F::value(u, v); }, Source<T>{a, constant}, Source<T>{b, constant});
     }

@@ -26,8 +26,10 @@ template <class F>
 void Binary<F>::cuda(Stream stream) {
   with_type<float, BFloat16, std::int64_t, std::int32_t>(operand_dtype(), [&]<class T>() {
     if constexpr (F::integers || !std::is_integral_v<T>) {
-      using Result = std::conditional_t<std::is_base_of_v<binary::Predicate, F>, bool, T>;
-      const auto constant = convert<cuda::Computed<T>>(number);
+      constexpr bool compares = std::is_base_of_v<binary::Predicate, F>;
+      using Result = std::conditional_t<compares, bool, T>;
+      using Number = std::conditional_t<compares, T, cuda::Computed<T>>;
+      const auto constant = convert<cuda::Computed<T>>(convert<Number>(number.value_or(0)));
       cuda::map<Result>(stream, y, Value<F>{}, cuda::Source<T>{a, constant}, cuda::Source<T>{b, constant});
     }
   });
