@@ -2,6 +2,7 @@
 // gradient is lost in silence, the views and copies here refuse a tensor that a recording tape tracks.
 #pragma once
 
+#include <pullback/core/member_mark.h>
 #include <pullback/core/shape.h>
 #include <pullback/core/storage.h>
 
@@ -18,6 +19,8 @@ struct TensorOptions {
   friend bool operator==(TensorOptions, TensorOptions) = default;
 };
 
+class Module;
+
 namespace detail {
 struct TensorData {
   std::shared_ptr<Storage> storage;  // null in a placeholder
@@ -32,6 +35,8 @@ struct TensorData {
 
 /// Defined by the tape.
 void refuse_if_tracked(const Tensor& tensor);
+/// Defined by nn/.
+void refuse_if_declared(const Tensor& member);
 }  // namespace detail
 
 /// A cheap handle to a view of a storage. Copies of a handle are the same tensor. Strides are in elements, and never
@@ -40,6 +45,13 @@ class Tensor {
  public:
   /// No tensor: an absent optional input, or a gradient that nobody wants.
   Tensor() = default;
+  Tensor(const Tensor& other) = default;
+  Tensor(Tensor&& other) noexcept = default;
+  /// Makes this handle name another tensor, which is an error for a module's parameter or buffer: see `assign`.
+  Tensor& operator=(const Tensor& other) { return rebind(other); }  // NOLINT(bugprone-unhandled-self-assignment)
+  Tensor& operator=(Tensor&& other) {
+    return rebind(std::move(other));
+  }  // NOLINT(performance-noexcept-move-constructor)
   /// A dense tensor with unspecified contents.
   static Tensor allocate(const Shape& shape, TensorOptions options);
   /// A dense tensor at the start of `storage`.
@@ -159,7 +171,18 @@ class Tensor {
   }
 
  private:
+  friend class Module;
+
+  template <class Other>
+  Tensor& rebind(Other&& other) {
+    if (mark_.forbids(other.mark_) && data_ != other.data_) detail::refuse_if_declared(*this);
+    mark_ = static_cast<Other&&>(other).mark_;
+    data_ = std::forward<Other>(other).data_;
+    return *this;
+  }
+
   std::shared_ptr<detail::TensorData> data_;
+  detail::MemberMark mark_;
 };
 
 std::string to_string(const Tensor& tensor);  ///< "bf16[8, 512]"

@@ -1,6 +1,7 @@
 #include <pullback/autograd/observer.h>
 #include <pullback/core/graph.h>
 #include <pullback/nn/accumulator.h>
+#include <pullback/nn/membership.h>
 #include <pullback/ops/arithmetic.h>
 
 #include <cstring>
@@ -25,18 +26,26 @@ struct Accumulator::Collector final : Observer {
 };
 
 Accumulator::Accumulator(const NamedTensors& parameters, Communicator world, Index bucket_bytes)
-    : world_(std::move(world)) {
+    : world_(std::move(world)), parameters_(parameters.begin(), parameters.end()), bucket_bytes_(bucket_bytes) {
   require(!parameters.empty(), "accumulator: it has no parameters");
   require(bucket_bytes > 0, "accumulator: bucket_bytes must be positive, got ", bucket_bytes);
   // With layers.9 before layers.10, a bucket holds gradients that are complete at about the same time.
-  std::vector<std::pair<std::string, Tensor>> sorted(parameters.begin(), parameters.end());
-  std::ranges::sort(sorted,
+  std::ranges::sort(parameters_,
                     [](const auto& a, const auto& b) { return strverscmp(a.first.c_str(), b.first.c_str()) < 0; });
+  for (const auto& [name, parameter] : parameters_) detail::note_listed(parameter);
+  lay_out();
+}
 
+void Accumulator::lay_out() {
+  entries_.clear();
+  entry_of_.clear();
+  buckets_.clear();
+  order_.clear();
+  has_agreed_ = false;
   const auto room = [](const Tensor& parameter) { return round_up(parameter.numel(), 128); };
-  TensorOptions wide{DType::fp32, sorted[0].second.device()};
+  TensorOptions wide{DType::fp32, parameters_[0].second.device()};
   Index size = 0;
-  for (const auto& [name, parameter] : sorted) {
+  for (const auto& [name, parameter] : parameters_) {
     if (!parameter.wants_grad() || !entry_of_.emplace(&parameter.self(), entries_.size()).second) continue;
     require(parameter.device() == wide.device, "accumulator: ", name, " is on ", parameter.device(), ", the others on ",
             wide.device);
@@ -52,7 +61,7 @@ Accumulator::Accumulator(const NamedTensors& parameters, Communicator world, Ind
   Index offset = 0, start = 0;
   for (Entry& entry : entries_) {
     const Index end = offset + room(entry.parameter);
-    if (buckets_.empty() || (end - start) * size_of(wide.dtype) > bucket_bytes) {
+    if (buckets_.empty() || (end - start) * size_of(wide.dtype) > bucket_bytes_) {
       order_.insert(order_.begin(), std::ssize(buckets_));
       buckets_.emplace_back();
       start = offset;
@@ -69,6 +78,12 @@ void Accumulator::begin(Index count, std::optional<Index> total) {
   require(sent_ == 0, "accumulator: a step cannot start again once it has sent gradients; finish it first");
   require(count >= 0 && count <= total.value_or(count), "accumulator: a step cannot have ", count, " items",
           total ? text(" of ", *total) : "");
+  for (const auto& [name, parameter] : parameters_) {
+    if (!parameter.wants_grad() || entry_of_.contains(&parameter.self())) continue;
+    require(std::ranges::none_of(entries_, &Entry::is_in_graph), "accumulator: ", name,
+            " was unfrozen after a graph was captured without it\n  make a new accumulator, and capture again");
+    lay_out();
+  }
   total_ = total ? *total : convert<Index>(world_.sum(static_cast<double>(count)));
   left_ = count;
   in_step_ = true;
@@ -109,7 +124,7 @@ void Accumulator::replay(const Graph& graph, Index count) {
 
 void Accumulator::collect(const Tensor& leaf, const Tensor& gradient, bool is_last) {
   const auto found = entry_of_.find(&leaf.self());
-  if (found == entry_of_.end()) return;
+  if (found == entry_of_.end()) return detail::refuse_if_forgotten(leaf, parameters_[0].second);
   Entry& entry = entries_[found->second];
   if (entry.sum.numel() > 0) backend(entry.sum.device()).add(entry.sum, std::array{entry.sum, gradient});
   if (is_capturing()) {

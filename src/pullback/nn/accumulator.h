@@ -17,7 +17,8 @@ class Graph;
 /// as it is complete.
 class Accumulator : Pinned {
  public:
-  /// It sums the gradients of those `parameters` that want one now: the same on every rank, and all on one device.
+  /// It sums the gradients of those `parameters` that want one as a step begins: the same on every rank, and all on one
+  /// device.
   explicit Accumulator(const NamedTensors& parameters, Communicator world = {}, Index bucket_bytes = 25 << 20);
 
   /// Starts a step in which this rank has `count` items, which may be 0. Unless their `total` over all ranks is given,
@@ -45,11 +46,14 @@ class Accumulator : Pinned {
   };
   struct Collector;
 
+  void lay_out();
   void weigh(Index count);
   void collect(const Tensor& leaf, const Tensor& gradient, bool is_last);
   void agree_on_order();
 
   Communicator world_;
+  std::vector<std::pair<std::string, Tensor>> parameters_;
+  Index bucket_bytes_;
   Tensor sums_, loss_, share_;
   Tensor reached_;  ///< int64 on the CPU, for each entry.
   std::vector<Entry> entries_;

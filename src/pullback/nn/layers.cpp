@@ -19,8 +19,11 @@ Linear::Linear(Index inputs, Index outputs, TensorOptions options, const LinearO
   const double bound = default_bound(inputs);
   const Tensor drawn = layer.deviation ? normal(shape, fp32, 0, *layer.deviation) : uniform(shape, fp32, -bound, bound);
   weight = parameter("weight", drawn.copy(options));
-  if (layer.bias) bias = parameter("bias", zeros({outputs}, options));
+  bias = optional_parameter("bias", layer.bias ? zeros({outputs}, options) : Tensor());
 }
+
+Linear::Linear(Tensor weight, Tensor bias)
+    : weight(parameter("weight", std::move(weight))), bias(optional_parameter("bias", std::move(bias))) {}
 
 Tensor Linear::operator()(const Tensor& x) const { return linear(x, weight, bias); }
 
@@ -33,7 +36,7 @@ Conv2d::Conv2d(Index inputs, Index outputs, const Size2d& kernel, TensorOptions 
   const double bound = default_bound(filter.numel());
   const Tensor drawn = uniform(Shape{outputs} + filter, {DType::fp32, options.device}, -bound, bound);
   weight = parameter("weight", drawn.copy(options));
-  if (layer.bias) bias = parameter("bias", zeros({outputs}, options));
+  bias = optional_parameter("bias", layer.bias ? zeros({outputs}, options) : Tensor());
 }
 
 Tensor Conv2d::operator()(const Tensor& x) const { return conv2d(x, weight, bias, settings); }
@@ -44,6 +47,8 @@ Tensor Dropout::operator()(const Tensor& x) const { return is_training() ? dropo
 
 Embedding::Embedding(Index count, Index width, TensorOptions options, double deviation)
     : weight(parameter("weight", normal({count, width}, {DType::fp32, options.device}, 0, deviation).copy(options))) {}
+
+Embedding::Embedding(Tensor weight) : weight(parameter("weight", std::move(weight))) {}
 
 Tensor Embedding::operator()(const Tensor& ids) const { return embedding(weight, ids); }
 

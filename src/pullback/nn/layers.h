@@ -16,6 +16,8 @@ struct LinearOptions {
 /// y = x weight^T + bias
 struct Linear : Module {
   Linear(Index inputs, Index outputs, TensorOptions options = {}, const LinearOptions& layer = {});
+  /// With these very tensors. `Linear(embedding->weight)` ties an output layer to an embedding.
+  explicit Linear(Tensor weight, Tensor bias = {});
   Tensor operator()(const Tensor& x) const;
 
   Tensor weight;  ///< [outputs, inputs]
@@ -51,6 +53,8 @@ struct Dropout : Module {
 /// y = weight[ids]
 struct Embedding : Module {
   Embedding(Index count, Index width, TensorOptions options = {}, double deviation = 1);
+  /// With this very tensor.
+  explicit Embedding(Tensor weight);
   Tensor operator()(const Tensor& ids) const;
 
   Tensor weight;  ///< [count, width]

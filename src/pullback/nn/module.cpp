@@ -8,6 +8,7 @@
 namespace pb {
 
 NamedTensors Module::tensors(bool with_buffers) const {
+  membership_.note_listed();
   NamedTensors all;
   std::unordered_set<const void*> seen;
   visit("", [&](const std::string& name, const Member& member) {
@@ -75,12 +76,21 @@ void Module::blend_from(const Module& source, double rate) const {
 
 Tensor Module::parameter(std::string name, Tensor value) {
   declare({std::move(name), value.set_wants_grad(), nullptr});
-  return value;
+  return marked(std::move(value));
 }
 
 Tensor Module::buffer(std::string name, Tensor value) {
   declare({std::move(name), value.set_wants_grad(false), nullptr, true});
-  return value;
+  return marked(std::move(value));
+}
+
+Tensor Module::optional_parameter(std::string name, Tensor value) {
+  return value.defined() ? parameter(std::move(name), std::move(value)) : marked({});
+}
+
+Tensor Module::marked(Tensor handle) {
+  handle.mark_.set();
+  return handle;
 }
 
 void Module::declare(Member member) {
@@ -88,6 +98,7 @@ void Module::declare(Member member) {
   require(member.tensor.defined() || member.child, "module: the child ", member.name, " is null");
   require(std::ranges::find(members_, member.name, &Member::name) == members_.end(), "module: the name ", member.name,
           " is declared twice");
+  member.child ? membership_.add(member.child->membership_) : membership_.add(member.name, member.tensor);
   members_.push_back(std::move(member));
 }
 

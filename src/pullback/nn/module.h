@@ -2,11 +2,14 @@
 #pragma once
 
 #include <pullback/autograd/observer.h>
+#include <pullback/nn/membership.h>
 #include <pullback/nn/state.h>
 
 #include <filesystem>
 
 namespace pb {
+
+class Module;
 
 /// A module inside another. Calling it opens a `NameScope`, so that errors and observers know where an op belongs.
 template <class M>
@@ -15,6 +18,11 @@ class Child {
   /// An absent child.
   Child() = default;
   Child(std::string name, std::shared_ptr<M> module) : name_(std::move(name)), module_(std::move(module)) {}
+  Child(const Child& other) = default;
+  Child(Child&& other) noexcept = default;
+  /// Replacing a child that a module has declared is an error.
+  Child& operator=(const Child& other) { return rebind(other); }        // NOLINT(bugprone-unhandled-self-assignment)
+  Child& operator=(Child&& other) { return rebind(std::move(other)); }  // NOLINT(performance-noexcept-move-constructor)
 
   template <class... Arguments>
   decltype(auto) operator()(Arguments&&... arguments) const {
@@ -26,8 +34,22 @@ class Child {
   explicit operator bool() const { return module_ != nullptr; }
 
  private:
+  friend class Module;
+
+  template <class Other>
+  Child& rebind(Other&& other) {
+    require(!mark_.forbids(other.mark_) || module_ == other.module_, "module: cannot replace the child ", name_,
+            " with =, since the old one would still be trained and saved\n  assign to the module itself: *", name_,
+            " = ...");
+    name_ = other.name_;
+    module_ = other.module_;
+    mark_ = std::forward<Other>(other).mark_;
+    return *this;
+  }
+
   std::string name_;
   std::shared_ptr<M> module_;
+  detail::MemberMark mark_;
 };
 
 /// The base of every layer and model. Like a tensor it is a handle: a copy shares the parameters and the mode.
@@ -65,14 +87,19 @@ class Module {
 
  protected:
   /// Declares `value` a parameter that wants a gradient, and returns it. To tie weights, declare one tensor twice.
+  /// Assigning to the returned handle is an error: write to it with `assign`.
   Tensor parameter(std::string name, Tensor value);
   /// Declares a tensor that is saved, loaded and copied, but not trained. Update it with `assign`.
   Tensor buffer(std::string name, Tensor value);
+  /// As `parameter`, but `value` may be undefined, and then the module stays without it.
+  Tensor optional_parameter(std::string name, Tensor value);
 
   template <class M>
   Child<M> child(std::string name, std::shared_ptr<M> module) {
     declare({name, {}, module});
-    return {std::move(name), std::move(module)};
+    Child<M> declared(std::move(name), std::move(module));
+    declared.mark_.set();
+    return declared;
   }
   template <class M>
   Child<M> child(std::string name, M module) {
@@ -93,11 +120,13 @@ class Module {
     NamedTensors averages;
   };
   void declare(Member member);
+  static Tensor marked(Tensor handle);
   void visit(const std::string& prefix, const std::function<void(const std::string&, const Member&)>& f) const;
   NamedTensors tensors(bool with_buffers) const;
 
   std::vector<Member> members_;
   std::shared_ptr<Shared> shared_ = std::make_shared<Shared>();
+  detail::Membership membership_;  // last, so that the derived class's members are copied right after it
 };
 
 }  // namespace pb

@@ -1,5 +1,6 @@
 #include <pullback/autograd/tape.h>
 #include <pullback/core/graph.h>
+#include <pullback/nn/membership.h>
 #include <pullback/nn/optimizer.h>
 #include <pullback/ops/arithmetic.h>
 #include <pullback/ops/optimizer_step.h>
@@ -20,8 +21,9 @@ void require_amount(const char* name, double value) {
 
 }  // namespace
 
-Optimizer::Optimizer(double lr, double weight_decay, std::vector<std::string> moment_names)
-    : weight_decay_(weight_decay), moment_names_(std::move(moment_names)) {
+Optimizer::Optimizer(double lr, double weight_decay, std::vector<std::string> moment_names, double clip_norm)
+    : weight_decay_(weight_decay), clip_norm_(clip_norm), moment_names_(std::move(moment_names)) {
+  require_amount("clip_norm", std::min(clip_norm, 1.0));
   require_amount("weight_decay", weight_decay);
   set_lr(lr);
 }
@@ -52,11 +54,11 @@ void Optimizer::add_group(const NamedTensors& parameters, const GroupOptions& op
     if (!seen.insert(&weight.self()).second) continue;  // tied
     Slot& slot = added[weight.dtype()].slots.emplace_back(Slot{name, weight});
     if (weight.wants_grad()) prepare(slot);
+    detail::note_listed(weight);
   }
   for (auto& [dtype, group] : added) {
     group.options = options;
     group.lr = full({}, lr_ * options.lr_scale, {widened(dtype), device});
-    group.steps = zeros({}, {DType::int64, device});
   }
   for (auto& [dtype, group] : added) groups_.push_back(std::move(group));
 }
@@ -70,11 +72,11 @@ void Optimizer::set_lr(double lr) {
 void Optimizer::prepare(Slot& slot) const {
   const Tensor& weight = slot.weight;
   const TensorOptions wide_options = weight.options(widened(weight.dtype()));
-  if (!slot.has_state) {
+  if (!slot.has_state()) {
     slot.moments.resize(moment_names_.size());
     for (Tensor& moment : slot.moments) moment = zeros(weight.shape(), wide_options);
     if (weight.dtype() != wide_options.dtype) slot.master = weight.copy(wide_options);
-    slot.has_state = true;
+    slot.steps = zeros({}, weight.options(DType::int64));
   } else if (slot.master.defined() && slot.version != weight.storage().version()) {
     // A master that still rounds to its weight keeps its low bits, so a checkpoint's parts load in any order.
     assign(slot.master, where(slot.master.copy(weight.options()) == weight, slot.master, weight.copy(wide_options)));
@@ -86,7 +88,7 @@ void Optimizer::prepare() {
   const Untaped untaped;
   for (Group& group : groups_) {
     for (Slot& slot : group.slots) {
-      if (slot.has_state || slot.weight.wants_grad()) prepare(slot);
+      if (slot.has_state() || slot.weight.wants_grad()) prepare(slot);
     }
   }
 }
@@ -106,7 +108,7 @@ Tensor Optimizer::step(const Gradients& gradients, Location where) {
   std::vector<Slot*> stepped;
   DType widest = DType::fp32;
   for (Group& group : groups_) {
-    Update update{.lr = group.lr, .steps = group.steps};
+    Update update{.lr = group.lr};
     update.weight_decay = group.options.weight_decay.value_or(weight_decay_);
     update.moments.resize(moment_names_.size());
     for (Slot& slot : group.slots) {
@@ -114,12 +116,18 @@ Tensor Optimizer::step(const Gradients& gradients, Location where) {
       prepare(slot);
       stepped.push_back(&slot);
       update.weights.push_back(slot.weight);
+      update.steps.push_back(slot.steps);
       update.gradients.push_back(as(gradients[slot.weight], group.lr.dtype()));
       if (slot.master.defined()) update.masters.push_back(slot.master);
       for (std::size_t i = 0; i < slot.moments.size(); ++i) update.moments[i].push_back(slot.moments[i]);
     }
     widest = promoted(widest, group.lr.dtype());
     if (!update.weights.empty()) updates.push_back(std::move(update));
+  }
+  if (std::ssize(stepped) < gradients.size()) {
+    const Tensor& own = groups_[0].slots[0].weight;
+    gradients.for_each(
+        [&](const Tensor& reached, const Tensor& /*gradient*/) { detail::refuse_if_forgotten(reached, own); });
   }
   if (updates.empty()) return zeros({}, groups_[0].lr.options(widest));
 
@@ -130,19 +138,43 @@ Tensor Optimizer::step(const Gradients& gradients, Location where) {
   Tensor norm = global_norm(all, where);
   for (Update& update : updates) {
     update.norm = as(norm, update.lr.dtype());
-    apply(update, where);
+    is_fused_ ? apply(update, where) : apply_guarded(update, where);
   }
   for (Slot* slot : stepped) slot->version = slot->weight.storage().version();
   return norm;
+}
+
+void Optimizer::apply_guarded(const Update& raw, Location where) {
+  if (!is_capturing() && !std::isfinite(raw.norm.item())) return;
+  Update update = raw;
+  if (!raw.masters.empty()) update.weights = std::exchange(update.masters, {});
+  if (clip_norm_ > 0) {
+    const Tensor scale = minimum(clip_norm_ / raw.norm, 1);
+    for (Tensor& gradient : update.gradients) gradient = gradient * scale;
+    update.norm = raw.norm * scale;
+  }
+
+  std::vector<std::pair<Tensor, Tensor>> before;
+  const auto keep = [&](const std::vector<Tensor>& written) {
+    if (!is_capturing()) return;
+    for (const Tensor& tensor : written) before.emplace_back(tensor, tensor.copy());
+  };
+  keep(update.weights);
+  keep(update.steps);
+  std::ranges::for_each(update.moments, keep);
+  for (const Tensor& steps : update.steps) assign(steps, steps + 1, where);
+  apply(update, where);
+  for (const auto& [tensor, old] : before) assign(tensor, pb::where(raw.norm < HUGE_VAL, tensor, old), where);
+  for (std::size_t i = 0; i < raw.masters.size(); ++i) assign(raw.weights[i], raw.masters[i], where);
 }
 
 NamedTensors Optimizer::state() {
   prepare();
   NamedTensors all;
   for (std::size_t g = 0; g < groups_.size(); ++g) {
-    all[text("steps.", g)] = groups_[g].steps;
     for (Slot& slot : groups_[g].slots) {
-      if (!slot.has_state) continue;
+      if (!slot.has_state()) continue;
+      all[text("steps.", g, '.', slot.name)] = slot.steps;
       if (slot.master.defined()) all["master." + slot.name] = slot.master;
       for (std::size_t i = 0; i < slot.moments.size(); ++i)
         all[text(moment_names_[i], '.', slot.name)] = slot.moments[i];
@@ -152,7 +184,8 @@ NamedTensors Optimizer::state() {
 }
 
 AdamW::AdamW(const NamedTensors& parameters, const AdamWOptions& options)
-    : Optimizer(options.lr, options.weight_decay, {"m", "v"}), options_(options) {
+    : Optimizer(options.lr, options.weight_decay, {"m", "v"}, options.clip_norm), options_(options) {
+  is_fused_ = true;
   add_group(parameters);
 }
 
@@ -164,18 +197,20 @@ void AdamW::apply(const Update& update, Location where) {
                       .gradients = update.gradients,
                       .lr = update.lr,
                       .norm = update.norm,
-                      .steps = update.steps,
+                      .counts = update.steps,
                       .beta1 = options_.beta1,
                       .beta2 = options_.beta2,
                       .eps = options_.eps,
                       .weight_decay = update.weight_decay,
-                      .clip_norm = options_.clip_norm},
+                      .clip_norm = clip_norm_},
        where);
 }
 
 Sgd::Sgd(const NamedTensors& parameters, const SgdOptions& options)
-    : Optimizer(options.lr, options.weight_decay, std::vector<std::string>(options.momentum != 0 ? 1 : 0, "velocity")),
+    : Optimizer(options.lr, options.weight_decay, std::vector<std::string>(options.momentum != 0 ? 1 : 0, "velocity"),
+                options.clip_norm),
       options_(options) {
+  is_fused_ = true;
   add_group(parameters);
 }
 
@@ -188,7 +223,7 @@ void Sgd::apply(const Update& update, Location where) {
                     .norm = update.norm,
                     .momentum = options_.momentum,
                     .weight_decay = update.weight_decay,
-                    .clip_norm = options_.clip_norm},
+                    .clip_norm = clip_norm_},
        where);
 }
 

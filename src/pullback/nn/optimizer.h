@@ -1,4 +1,4 @@
-// Optimisers. A step is a few launches over all parameters, and never waits for the device.
+// Optimisers. A step of `AdamW` or `Sgd` is a few launches over all parameters, and never waits for the device.
 #pragma once
 
 #include <pullback/autograd/gradients.h>
@@ -14,8 +14,10 @@ struct GroupOptions {
   std::optional<double> weight_decay;  ///< By default, the optimiser's.
 };
 
-/// What all optimisers share. State is fp32, or fp64 for fp64 parameters. A bf16 parameter gets an fp32 master, in
-/// which updates too small for bf16 add up; if anything else writes to the parameter, the master follows.
+/// An optimiser is a rule that updates a group of parameters: `apply`. The rest is done here, for every rule: clipping,
+/// skipping a step whose gradients are not finite, counting steps, and masters. A bf16 parameter gets an fp32 master,
+/// in which updates too small for bf16 add up; if anything else writes to the parameter, the master follows. State is
+/// fp32, or fp64 for fp64 parameters.
 class Optimizer : Pinned {
  public:
   virtual ~Optimizer() = default;
@@ -40,34 +42,46 @@ class Optimizer : Pinned {
   NamedTensors state();
 
  protected:
-  /// Parameters of one group and dtype, which one op updates.
+  /// The parameters of one group and dtype that a step updates. Each list has an item for each.
   struct Update {
-    std::vector<Tensor> weights, masters, gradients;
+    std::vector<Tensor> weights;               ///< At least fp32: for a bf16 parameter, its master.
+    std::vector<Tensor> gradients;             ///< Finite and clipped, in the dtype of the weights.
     std::vector<std::vector<Tensor>> moments;  ///< One list for each of the optimiser's `moment_names`.
-    Tensor lr, norm, steps;
+    std::vector<Tensor> steps;                 ///< int64 of rank 0: the parameter's updates, this one included.
+    Tensor lr, norm;                           ///< Of rank 0. The norm is that of all groups' gradients.
     double weight_decay = 0;
+    std::vector<Tensor> masters;  ///< Empty, except for the built-in rules.
   };
 
-  /// Each parameter gets a tensor of zeros for each of `moment_names`.
-  Optimizer(double lr, double weight_decay, std::vector<std::string> moment_names);
+  /// Each parameter gets a tensor of zeros for each of `moment_names`. A `clip_norm` of 0 is no limit.
+  Optimizer(double lr, double weight_decay, std::vector<std::string> moment_names, double clip_norm = 0);
+  /// The rule: writes the new weights and moments, as with `assign`. Outside a graph, `step` waits for the norm and
+  /// does not call it for a skipped step. In a graph it runs, and those tensors are then put back.
   virtual void apply(const Update& update, Location where) = 0;
 
  private:
+  friend class AdamW;
+  friend class Sgd;
+
   struct Slot {
     std::string name;
-    Tensor weight, master;
+    Tensor weight, master, steps;
     std::vector<Tensor> moments;
-    bool has_state = false;
     std::uint32_t version = 0;  // of the weight, when it last agreed with the master
+
+    bool has_state() const { return steps.defined(); }
   };
   struct Group {
     GroupOptions options;
-    Tensor lr, steps;
+    Tensor lr;
     std::vector<Slot> slots;  // of one dtype
   };
   void prepare(Slot& slot) const;
+  void apply_guarded(const Update& raw, Location where);
 
-  double lr_ = 0, weight_decay_;
+  double lr_ = 0, weight_decay_, clip_norm_;
+  /// The rule's op does the work of `apply_guarded` in its one pass over memory, and so gets the raw `Update`.
+  bool is_fused_ = false;
   std::vector<std::string> moment_names_;
   std::vector<Group> groups_;
 };
@@ -79,13 +93,13 @@ struct AdamWOptions {
   double clip_norm = 0;  ///< Gradients are scaled down to this global norm; 0 for no limit.
 };
 
-/// See `ops::AdamWStep` for the formula. The parameters of a group share one step count.
+/// See `ops::AdamWStep` for the formula. Each parameter has its own step count.
 class AdamW : public Optimizer {
  public:
   explicit AdamW(const NamedTensors& parameters, const AdamWOptions& options = {});
 
  private:
-  void apply(const Update& update, Location where) override;
+  void apply(const Update& update, Location where) final;
   AdamWOptions options_;
 };
 
@@ -102,7 +116,7 @@ class Sgd : public Optimizer {
   explicit Sgd(const NamedTensors& parameters, const SgdOptions& options = {});
 
  private:
-  void apply(const Update& update, Location where) override;
+  void apply(const Update& update, Location where) final;
   SgdOptions options_;
 };
 

@@ -64,23 +64,30 @@ void AdamWStep::shapes(Dims& /*d*/) const {
   check_step(*this);
   require_parallel(weights, "m", m);
   require_parallel(weights, "v", v);
+  require(counts.size() == (steps.defined() ? 0 : weights.size()), "give steps, or one of counts for each of the ",
+          weights.size(), " weights");
   require(beta1 >= 0 && beta1 < 1, "beta1 must be in [0, 1), got ", beta1);
   require(beta2 >= 0 && beta2 < 1, "beta2 must be in [0, 1), got ", beta2);
   require(eps > 0, "eps must be positive, got ", eps);
 }
 
 void AdamWStep::samples(Samples& s) {
-  const auto plain = [](std::string_view shapes) { return lists({"weights", "m", "v", "gradients"}, shapes); };
+  const auto uncounted = [](std::string_view shapes) { return lists({"weights", "m", "v", "gradients"}, shapes); };
+  const auto plain = [&](std::string_view shapes) { return uncounted(shapes) + "+steps "; };
   s.fill([](Draw& draw) {
     fill_scalars(draw);
     draw.values("steps", {2});
+    draw.integers("counts", 0, 9);
     for (int i = 0; draw.has(text("v.", i)); ++i) draw.uniform(text("v.", i), 0.01, 1);
   });
   s.test(plain("2x3,5"));
   s.test(plain(ragged) + lists({"masters"}, ragged) + "beta1=0.8 beta2=0.9 eps=0.1 weight_decay=0.5 clip_norm=1");
   s.test(plain(many_shapes(100)) + "clip_norm=8");
   s.test(plain("2x3,5") + "masters=2x3,5", infinite_norm).exact();
-  s.refuses("weights=2x3,5 m=2x3,5 v=2x3,5 gradients=2x3,4", "gradients.1 must have the shape");
+  s.test(uncounted(many_shapes(250)) + "counts=" + std::string(249, ','));
+  s.test(uncounted("2x3,5") + "counts=,", infinite_norm).exact();
+  s.refuses(uncounted("2x3,5"), "give steps, or one of counts");
+  s.refuses("weights=2x3,5 m=2x3,5 v=2x3,5 gradients=2x3,4 +steps", "gradients.1 must have the shape");
   s.refuses(plain("2x3,5") + "masters=2x3", "one tensor for each");
   s.refuses(plain("3") + "beta2=1", "beta2");
 }

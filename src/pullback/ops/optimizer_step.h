@@ -9,7 +9,7 @@ namespace ops {
 
 /// norm = sqrt(the sum of the squares of every element of every part).
 struct GlobalNorm {
-  InList<"...", constant, wide> parts;
+  InList<"...", frozen, wide> parts;
   Out<"", constant, wide> norm{};
   PB_OP("global_norm", parts, norm);
 
@@ -24,16 +24,19 @@ struct GlobalNorm {
 ///   g = gradient min(1, clip_norm / norm)     m = beta1 m + (1 - beta1) g     v = beta2 v + (1 - beta2) g^2
 ///   w = w (1 - lr weight_decay) - lr (m / (1 - beta1^t)) / (sqrt(v / (1 - beta2^t)) + eps)     steps = t
 /// With `masters`, w is the master, and the weight becomes its rounded copy. A `clip_norm` of 0 turns clipping off.
-/// If `norm` is not finite, nothing changes.
+/// If `norm` is not finite, nothing changes. Give `steps`, which all weights share, or `counts`, with the steps of
+/// each.
 struct AdamWStep {
   InList<"...", mutated> weights;
   InList<"...", mutated, wide, optional> masters;
   InList<"...", mutated, wide> m, v;
   InList<"...", constant, wide> gradients;
   In<"", constant, wide> lr, norm;
-  In<"", mutated, DType::int64> steps;
+  In<"", mutated, optional, DType::int64> steps{};
+  InList<"", mutated, optional, DType::int64> counts{};
   double beta1 = 0.9, beta2 = 0.999, eps = 1e-8, weight_decay = 0, clip_norm = 0;
-  PB_OP("adamw", weights, masters, m, v, gradients, lr, norm, steps, beta1, beta2, eps, weight_decay, clip_norm);
+  PB_OP("adamw", weights, masters, m, v, gradients, lr, norm, steps, counts, beta1, beta2, eps, weight_decay,
+        clip_norm);
 
   static constexpr bool native_fp32 = true;
   void shapes(Dims& d) const;

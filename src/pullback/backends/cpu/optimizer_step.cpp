@@ -53,9 +53,11 @@ void GlobalNorm::cpu() {
 
 void AdamWStep::cpu() {
   if (!std::isfinite(norm.item())) return;
-  const auto t = static_cast<double>(++*steps.data<Index>());
-  const double rate = lr.item(), bias1 = 1 - std::pow(beta1, t), bias2 = 1 - std::pow(beta2, t);
+  std::vector<double> t(weights.size(), steps.defined() ? static_cast<double>(++*steps.data<Index>()) : 0);
+  for (std::size_t i = 0; i < counts.size(); ++i) t[i] = static_cast<double>(++*Buffer(counts[i]).data<Index>());
+  const double rate = lr.item();
   update(*this, [&]<class T>(std::size_t i, Range<T> range, auto& w, const auto& g) {
+    const double bias1 = 1 - std::pow(beta1, t[i]), bias2 = 1 - std::pow(beta2, t[i]);
     auto mean = range.write(m[i]), square = range.write(v[i]);
     mean = T(beta1) * mean + T(1 - beta1) * g;
     square = T(beta2) * square + T(1 - beta2) * g.square();

@@ -15,11 +15,11 @@ constexpr int threads = 256, width = pack_size<float>;
 template <int Columns, int Chunk>
 struct Table {
   static constexpr int chunk = Chunk;
-  static constexpr int capacity = 3900 / (8 * Columns + 12);  // parameters must fit in 4 KiB
+  static constexpr int capacity = 3900 / (8 * Columns + 16);  // parameters must fit in 4 KiB
 
   void* data[capacity][Columns];
   Index count[capacity];
-  int first_block[capacity];
+  int first_block[capacity], item[capacity];  // `item` is the tensor's place in the lists
   int size, blocks;
 
   struct Piece {
@@ -60,6 +60,7 @@ struct Table {
       for (int c = 0; c < Columns; ++c)
         table.data[table.size][c] = lists[c]->empty() ? nullptr : (*lists[c])[i].address();
       table.count[table.size] = count;
+      table.item[table.size] = static_cast<int>(i);
       table.first_block[table.size] = table.blocks;
       table.blocks += static_cast<int>(ceil_div(count, chunk));
       if (++table.size == capacity) run(std::exchange(table, {}));
@@ -97,14 +98,18 @@ __global__ void root_of_sum(const float* sums, Index count, float* norm) {
   if (threadIdx.x == 0) *norm = sqrtf(sum);
 }
 
-/// What a step derives from its scalar tensors. One thread works it out, in fp64, for all the others.
+/// What a step derives from its scalar tensors. One thread works it out, in fp64, for each step count.
 struct Scalars {
   float lr, clip, over_bias1, over_root_bias2;
   bool finite;
 };
 
-__global__ void begin_step(Scalars* out, const float* lr, const float* norm, double clip_norm, Index* steps,
-                           double beta1, double beta2) {
+using CountTable = Table<1, 1>;
+
+/// A thread for each count, or one if there are none.
+__global__ void begin_step(Scalars* out, const float* lr, const float* norm, double clip_norm,
+                           const __grid_constant__ CountTable counts, double beta1, double beta2) {
+  auto* steps = static_cast<Index*>(counts.data[threadIdx.x][0]);
   const bool clipped = clip_norm > 0 && *norm > clip_norm;
   Scalars s{*lr, clipped ? static_cast<float>(clip_norm / *norm) : 1.0F, 1, 1, static_cast<bool>(isfinite(*norm))};
   if (steps && s.finite) {
@@ -112,7 +117,7 @@ __global__ void begin_step(Scalars* out, const float* lr, const float* norm, dou
     s.over_bias1 = static_cast<float>(1 / (1 - pow(beta1, t)));
     s.over_root_bias2 = static_cast<float>(rsqrt(1 - pow(beta2, t)));
   }
-  *out = s;
+  out[counts.item[threadIdx.x]] = s;
 }
 
 struct AdamWRule {
@@ -169,9 +174,9 @@ struct Chunk {
 /// Four elements a thread: each fp32 access is 16 bytes, and a warp's accesses have no gaps between them.
 template <class T, class Rule>
 __global__ void __launch_bounds__(threads)
-    update_weights(const __grid_constant__ StepTable table, Rule rule, const Scalars* scalars) {
-  const Scalars s = *scalars;
+    update_weights(const __grid_constant__ StepTable table, Rule rule, const Scalars* scalars, bool shared) {
   const auto piece = table.piece();
+  const Scalars s = scalars[shared ? 0 : table.item[piece.tensor]];
   const Chunk<T> chunk{table.at<T>(piece, 0), table.at<float>(piece, 1), table.at<float>(piece, 2),
                        table.at<float>(piece, 3), table.at<float>(piece, 4)};
   if (!s.finite) return;
@@ -185,10 +190,14 @@ __global__ void __launch_bounds__(threads)
 }
 
 template <class Op>
-Tensor scalars_of(Stream stream, const Op& op, Index* steps = nullptr, double beta1 = 0, double beta2 = 0) {
-  Tensor scalars = empty({sizeof(Scalars)}, op.norm.options(DType::uint8));
-  launch(begin_step, {1, 1}, stream, static_cast<Scalars*>(scalars.address()), op.lr.template data<float>(),
-         op.norm.template data<float>(), op.clip_norm, steps, beta1, beta2);
+Tensor scalars_of(Stream stream, const Op& op, const std::vector<Field>& counts = {}, double beta1 = 0,
+                  double beta2 = 0) {
+  Tensor scalars = empty({std::max<Index>(std::ssize(counts), 1), sizeof(Scalars)}, op.norm.options(DType::uint8));
+  const auto begin = [&](const CountTable& table) {
+    launch(begin_step, {1, std::max(table.size, 1)}, stream, static_cast<Scalars*>(scalars.address()),
+           op.lr.template data<float>(), op.norm.template data<float>(), op.clip_norm, table, beta1, beta2);
+  };
+  counts.empty() ? begin({}) : CountTable::for_each({&counts}, begin);
   return scalars;
 }
 
@@ -198,7 +207,7 @@ void update(Stream stream, const Op& op, const Rule& rule, const Tensor& scalars
   StepTable::for_each({&op.weights, &op.gradients, &op.masters, &first, &second}, [&](const StepTable& table) {
     with_float(op.weights[0].dtype(), [&]<class T>() {
       launch(update_weights<T, Rule>, {table.blocks, threads}, stream, table, rule,
-             static_cast<const Scalars*>(scalars.address()));
+             static_cast<const Scalars*>(scalars.address()), scalars.size(0) == 1);
     });
   });
 }
@@ -223,7 +232,9 @@ void GlobalNorm::cuda(Stream stream) {
 void AdamWStep::cuda(Stream stream) {
   const cuda::AdamWRule rule{float(beta1),     float(1 - beta1), float(beta2),
                              float(1 - beta2), float(eps),       float(weight_decay)};
-  cuda::update(stream, *this, rule, cuda::scalars_of(stream, *this, steps.data<Index>(), beta1, beta2), m, v);
+  const std::vector<Field> shared{steps};
+  cuda::update(stream, *this, rule, cuda::scalars_of(stream, *this, steps.defined() ? shared : counts, beta1, beta2), m,
+               v);
 }
 
 void SgdStep::cuda(Stream stream) {
