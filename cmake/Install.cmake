@@ -23,7 +23,7 @@ install(DIRECTORY ${folders} DESTINATION ${include_dir} FILES_MATCHING PATTERN *
         REGEX "/core/(capability|capture)\\.h$" EXCLUDE
         REGEX "/autograd/(gradient_sum|invocation|kernel_run|nvtx_range|recording|signature)\\.h$" EXCLUDE
         REGEX "/ops/detail$" EXCLUDE
-        REGEX "/check/(differences|exact_call|execute|guard|judge|reruns|trial)\\.h$" EXCLUDE
+        REGEX "/check/(coverage|differences|exact_call|execute|guard|judge|reruns|trial)\\.h$" EXCLUDE
         REGEX "/nn/launcher\\.h$" EXCLUDE
         REGEX "/lm/(bpe_tokenizer|merges|nfc|pattern|settled_tokens|tokenizer_config|unicode)\\.h$" EXCLUDE
         REGEX "/lm/(folders|json_text|message_parts|naming|nsa_cache|other_weights)\\.h$" EXCLUDE

@@ -1,5 +1,6 @@
 #include <pullback/autograd/kernel_run.h>
 #include <pullback/check/check.h>
+#include <pullback/check/coverage.h>
 #include <pullback/check/draw.h>
 #include <pullback/check/replay.h>
 #include <pullback/check/trial.h>
@@ -12,8 +13,8 @@ namespace {
 using detail::Target;
 using detail::Trial;
 
-constexpr std::array variations{Check::transposed, Check::sliced, Check::misaligned, Check::broadcast,
-                                Check::frozen,     Check::unused, Check::repeat,     Check::taped};
+constexpr std::array variations{Check::transposed, Check::sliced,  Check::misaligned, Check::broadcast, Check::frozen,
+                                Check::unused,     Check::padding, Check::repeat,     Check::taped};
 
 /// Beyond this, a benchmark's fp64 reference would take minutes.
 constexpr double most_reference_flop = 5e10;
@@ -55,7 +56,7 @@ class Checker {
  public:
   /// If the op refuses a sample that it `declared`, the op fails. Any other such sample is the caller's mistake.
   Checker(const OpDef& def, const CheckOptions& options, bool declared)
-      : def_(def), options_(options), declared_(declared) {
+      : def_(def), options_(options), declared_(declared), coverage_(def) {
     for (const Device device : {Device::cpu, Device::cuda}) {
       for (const DType dtype : {DType::fp64, DType::fp32, DType::bf16}) {
         const bool chosen = options.device.value_or(device) == device && options.dtype.value_or(dtype) == dtype;
@@ -84,6 +85,11 @@ class Checker {
       case Sample::Kind::refused: return check_refused(sample);
       default: return check_large(sample);
     }
+  }
+
+  /// After all of an op's small samples. Where one has failed, what they leave out cannot be told.
+  void check_coverage() {
+    if (report.passed() && first_target_) report.add(coverage_.conclude(*first_target_, options_.seed));
   }
 
   Report report;
@@ -139,7 +145,10 @@ class Checker {
 
   void check_small(const Sample& sample) {
     // Inputs that bf16 can hold would hide an fp32 kernel that rounds them, so each precision has a reference.
-    Trial wide(draw(sample, DType::fp32), sample, options_.seed, reference());
+    auto kept = std::make_unique<Trial>(draw(sample, DType::fp32), sample, options_.seed, reference());
+    Trial& wide = *kept;
+    coverage_.keep(std::move(kept));
+    first_target_ = targets_.front();
     Trial narrow(draw(sample, DType::bf16), sample, options_.seed, reference());
     if (!declared_) wide.require_accepted();
     if (targets_.front().dtype == DType::fp64) {
@@ -150,6 +159,10 @@ class Checker {
       Trial& trial = options.dtype == DType::bf16 ? narrow : wide;
       for_each_path(options, [&](const Target& target) {
         bool sound = options.dtype == DType::fp64 || run(trial, Check::parity, target);
+        if (sound && declared_ && !report.findings.empty()) {
+          coverage_.add(trial, target,
+                        options.device == Device::cuda ? report.findings.back().path : KernelPath::general);
+        }
         for (const Check check : variations) sound = sound && has_own_kernel(options) && run(trial, check, target);
       });
     }
@@ -204,8 +217,8 @@ class Checker {
     }
     for (const TensorOptions& options : targets_) {
       for_each_path(options, [&](const Target& target) {
-        if (run(trial, Check::parity, target) && options.dtype == targets_.back().dtype)
-          run(trial, Check::repeat, target);
+        const bool sound = run(trial, Check::parity, target) && run(trial, Check::padding, target);
+        if (sound && options.dtype == targets_.back().dtype) run(trial, Check::repeat, target);
       });
     }
   }
@@ -216,6 +229,8 @@ class Checker {
   KernelPath limit_ = kernel_limit();  // read first, so that a bad PULLBACK_KERNELS is not blamed on the op
   std::vector<TensorOptions> wanted_, targets_;
   std::set<std::string> forms_;  // one sample of each is enough for empty and wrong shapes
+  detail::Coverage coverage_;
+  std::optional<TensorOptions> first_target_;  // of the small samples
 };
 
 }  // namespace
@@ -241,6 +256,7 @@ Report check_op(const OpDef& def, const CheckOptions& options) {
       add_failure(sample.spec, error.what());
     }
   }
+  checker.check_coverage();
   return std::move(checker.report);
 }
 

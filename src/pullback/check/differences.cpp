@@ -204,6 +204,14 @@ std::vector<double> FiniteDifferences::run() {
 }
 
 Finding FiniteDifferences::check(const Tensor& input, const Tensor& gradient, double term_size) {
+  Finding plain = measure(input, gradient, 0);
+  if (plain.status != Status::fail || term_size == 0) return plain;
+  Finding found = measure(input, gradient, term_size);
+  if (found.status == Status::pass) note_cancellation(found, plain.error);
+  return found;
+}
+
+Finding FiniteDifferences::measure(const Tensor& input, const Tensor& gradient, double term_size) {
   Finding found{.check = Check::gradcheck, .tolerance = tolerance};
   const std::string coarse = input.dtype() == DType::fp64 ? too_coarse_ : text("the input is ", input.dtype());
   if (!coarse.empty()) {

@@ -24,6 +24,7 @@ class FiniteDifferences {
  private:
   class Holder;
   class Nudger;
+  Finding measure(const Tensor& input, const Tensor& gradient, double term_size);
   /// The outputs, end to end.
   std::vector<double> run();
 

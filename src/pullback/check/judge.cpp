@@ -204,7 +204,8 @@ Finding judge(const Tensor& got, const Tensor& expected, const Criteria& criteri
   if (criteria.elementwise) return Pair(got, on_host(expected, got.dtype())).elementwise(*criteria.elementwise);
 
   const Pair pair(got, expected);
-  Finding found = pair.in_norm(criteria, nullptr);
+  const Finding plain = pair.in_norm({.tolerance = criteria.tolerance}, nullptr);
+  Finding found = plain.status == Status::fail && criteria.term_size > 0 ? pair.in_norm(criteria, nullptr) : plain;
   if (found.status == Status::fail && criteria.terms) {
     if (const Tensor terms = criteria.terms(); terms.defined()) {
       const Finding again = pair.in_norm(criteria, on_host(terms, DType::fp64).data<double>());
@@ -215,6 +216,7 @@ Finding judge(const Tensor& got, const Tensor& expected, const Criteria& criteri
     found.detail = pair.stray_value(criteria.tainted);
     if (!found.detail.empty()) found.status = Status::fail;
   }
+  if (found.status == Status::pass && plain.status == Status::fail) detail::note_cancellation(found, plain.error);
   found.tolerance = criteria.tolerance;
   return found;
 }

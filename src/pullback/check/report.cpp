@@ -17,15 +17,22 @@ std::string Report::failures() const {
   return all;
 }
 
+std::string verdict(const Finding& f) { return text(f.status, f.status == Status::pass && f.by_terms ? "*" : ""); }
+
 std::string to_string(const Finding& f) {
   std::string all =
-      text(f.status, ' ', f.op, f.op.empty() ? "" : ": ", f.check, " on ", f.options.device, " in ", f.options.dtype);
+      text(verdict(f), ' ', f.op, f.op.empty() ? "" : ": ", f.check, " on ", f.options.device, " in ", f.options.dtype);
   if (f.options.device == Device::cuda) all += text(" (", f.path, " kernels)");
   if (!f.sample.empty()) all += text(", sample \"", f.sample, '"');
   all += text(", seed ", f.seed);
   if (!f.detail.empty()) all += text("\n  ", f.tensor, f.tensor.empty() ? "" : ": ", f.detail);
   if (!f.case_file.empty()) all += text("\n  saved for `replay` as ", f.case_file.string());
   return all;
+}
+
+void detail::note_cancellation(Finding& found, double own_error) {
+  found.by_terms = true;
+  found.detail = "only against its cancelling terms; against itself the error is " + rounded(own_error);
 }
 
 std::string detail::rounded(double value, int digits) {

@@ -22,15 +22,19 @@ enum class Check : std::uint8_t {
   broadcast,   ///< Strides of 0 give the results of dense copies.
   frozen,      ///< Freezing inputs changes no other result.
   unused,      ///< A missing cotangent counts as zero.
+  padding,     ///< NaN in the padding changes no result.
   repeat,      ///< Deterministic mode repeats bit for bit.
   taped,       ///< `call` on a tape agrees with the reference too.
   empty,       ///< A size of 0 gives the right result, or an error.
   shapes,      ///< A wrong shape is refused.
   refusal,     ///< A `refuses` sample throws as it says.
+  coverage,    ///< Some sample exercises each input and attribute.
+  zeros,       ///< Zeros in place of a result would fail in some sample.
 };
 constexpr auto names_of(Check /*tag*/) {
-  return std::array{"reference", "gradcheck", "parity", "transposed", "sliced", "misaligned", "broadcast",
-                    "frozen",    "unused",    "repeat", "taped",      "empty",  "shapes",     "refusal"};
+  return std::array{"reference", "gradcheck", "parity",  "transposed", "sliced", "misaligned",
+                    "broadcast", "frozen",    "unused",  "padding",    "repeat", "taped",
+                    "empty",     "shapes",    "refusal", "coverage",   "zeros"};
 }
 
 /// One check of one tensor. The first three checks report every tensor, and the others only their worst.
@@ -45,6 +49,8 @@ struct Finding {
   double error = 0, tolerance = 0;
   std::string detail;               ///< What is wrong and where; why it was skipped; or a remark.
   std::filesystem::path case_file;  ///< Where a failure was saved.
+  /// It passes only because the error is measured against terms that cancel. Against the result itself it would fail.
+  bool by_terms = false;
 };
 
 struct Report {
@@ -58,9 +64,13 @@ struct Report {
   void add(const Report& other) { findings.insert(findings.end(), other.findings.begin(), other.findings.end()); }
 };
 
+/// The status, with a star for a pass that is `by_terms`.
+std::string verdict(const Finding& finding);
 std::string to_string(const Finding& finding);
 
 namespace detail {
+/// Marks a pass as `by_terms`, given its error relative to the result itself.
+void note_cancellation(Finding& found, double own_error);
 /// `value` to a few significant digits.
 std::string rounded(double value, int digits = 2);
 /// The place of a row-major index: "[2, 7]".

@@ -2,6 +2,7 @@
 #include <pullback/check/differences.h>
 #include <pullback/check/draw.h>
 #include <pullback/check/trial.h>
+#include <pullback/ops/arithmetic.h>
 
 #include <nlohmann/json.hpp>
 
@@ -106,6 +107,34 @@ Report Trial::run_as_given(const Target& target, NamedTensors& results) {
   });
 }
 
+std::map<std::string, bool> Trial::rejects_zeros(const Target& target,
+                                                 const std::function<bool(const std::string&)>& wanted) {
+  const DType dtype = target.options.dtype;
+  NamedTensors blank;
+  for (const auto& [name, result] : expected()) {
+    if (result.numel() == 0 || !wanted(name)) continue;
+    blank[name] = zeros(result.shape(), {is_float(result.dtype()) ? dtype : result.dtype()});
+  }
+  std::map<std::string, bool> rejected;
+  if (blank.empty()) return rejected;
+  const auto is_blank = [&](const std::string& name) { return blank.contains(name); };
+  for (const Finding& found : dtype == DType::fp64 ? gradcheck(blank) : against_reference(blank, dtype, is_blank)) {
+    if (found.status != Status::skip) rejected[found.tensor] = found.status == Status::fail;
+  }
+  return rejected;
+}
+
+std::optional<bool> Trial::depends_on(const std::string& attrs) {
+  const NamedTensors& before = expected();
+  auto changed = nlohmann::json::parse(case_.attrs);
+  changed.update(nlohmann::json::parse(attrs));
+  NamedTensors after;
+  if (refusal_of([&] { after = run_reference({case_.op, changed.dump(), case_.inputs, case_.cotangents}); })) return {};
+  return std::ranges::any_of(before, [&](const auto& result) {
+    return !after.contains(result.first) || judge(after[result.first], result.second, {}).status == Status::fail;
+  });
+}
+
 Report Trial::conclude(Check check, const Target& target, const std::function<Findings()>& body) {
   const Switches switches(target);
   Findings findings;
@@ -118,7 +147,7 @@ Report Trial::conclude(Check check, const Target& target, const std::function<Fi
   }
   const KernelPath path = take_path_used();
   if (check > Check::parity && !findings.empty()) {
-    const auto badness = [](const Finding& f) { return std::pair(f.status, f.error); };
+    const auto badness = [](const Finding& f) { return std::tuple(f.status, f.by_terms, f.error); };
     findings = {std::ranges::max(findings, {}, badness)};
   }
   for (Finding& found : findings) {
@@ -136,16 +165,18 @@ Trial::Findings Trial::dispatch(Check check, TensorOptions options) {
   if (check == Check::refusal) return refused(options, sample_.label);
   if (check == Check::empty) return emptied(options);
   if (check == Check::shapes) return misshapen();
+  if (check == Check::padding && !has_padding()) return {};
   expected();
   switch (check) {
     case Check::reference: return free_of_nan(expected());
-    case Check::gradcheck: return gradcheck();
+    case Check::gradcheck: return gradcheck(expected());
     case Check::transposed: return laid_out(Layout::transposed, options);
     case Check::sliced: return laid_out(Layout::sliced, options);
     case Check::misaligned: return laid_out(Layout::misaligned, options);
     case Check::broadcast: return broadcast(options);
     case Check::frozen: return frozen(options);
     case Check::unused: return unused(options);
+    case Check::padding: return padded(options);
     case Check::repeat: return repeated(options);
     case Check::taped: return against_reference(execute(case_, {.options = options, .taped = true}), options.dtype);
     default: return against_reference(execute(case_, {options}), options.dtype);
@@ -215,7 +246,7 @@ Trial::Findings Trial::against_own(const NamedTensors& got, const NamedTensors& 
   return findings;
 }
 
-Trial::Findings Trial::gradcheck() {
+Trial::Findings Trial::gradcheck(const NamedTensors& gradients) {
   if (case_.cotangents.empty()) return {};
   const std::string& reason =
       samples_.no_gradcheck_reason.empty() ? sample_.no_gradcheck_reason : samples_.no_gradcheck_reason;
@@ -239,8 +270,9 @@ Trial::Findings Trial::gradcheck() {
   Findings findings;
   for (const std::string& input : differentiable_inputs(case_)) {
     const std::string name = "grad." + input;
+    if (!gradients.contains(name)) continue;
     const double term_size = sample_.scales.contains(name) ? sample_.scales[name] : 0;
-    findings.emplace_back(differences.check(point.at(input), expected().at(name), term_size)).tensor = name;
+    findings.emplace_back(differences.check(point.at(input), gradients.at(name), term_size)).tensor = name;
   }
   return findings;
 }
@@ -320,6 +352,31 @@ Trial::Findings Trial::unused(TensorOptions options) {
     zeroed.cotangents[name] = zeros(cotangent.shape(), cotangent.options());
     append(findings, against_own(execute(missing, {options}), execute(zeroed, {options}), options.dtype),
            text("with ", name, " unused"));
+  }
+  return findings;
+}
+
+Tensor Trial::padding_of_case() const {
+  if (!samples_.find_padding) return {};
+  const Tensor is_padding = samples_.find_padding(arguments_of(case_, precision_of(case_)));
+  return is_padding.defined() && std::ranges::count(is_padding.to_vector(), 1) > 0 ? is_padding : Tensor();
+}
+
+/// Deterministic mode may have other kernels, so it runs in both.
+Trial::Findings Trial::padded(TensorOptions options) {
+  const Tensor is_padding = padding_of_case();
+  Case spoilt{case_.op, case_.attrs, case_.inputs, case_.cotangents};
+  for (const std::string& name : samples_.padded_fields) {
+    NamedTensors& tensors = case_.field(name).role == Role::input ? spoilt.inputs : spoilt.cotangents;
+    if (!tensors.contains(name)) continue;
+    Shape shape = is_padding.shape();
+    while (shape.rank() < tensors[name].rank()) shape.push_back(1);
+    tensors[name] = where(is_padding.reshaped(shape), NAN, tensors[name]);
+  }
+  Findings findings;
+  for (const bool repeatable : {false, true}) {
+    const Switches mode({options, kernel_limit(), repeatable});
+    append(findings, against_reference(execute(spoilt, {options}), options.dtype), "with NaN in the padding");
   }
   return findings;
 }

@@ -26,6 +26,16 @@ class Trial : Pinned {
   /// One run that computes no reference and draws no cotangents. Results that the case does not expect are skipped.
   Report run_as_given(const Target& target, NamedTensors& results);
 
+  /// The results that this case has, not empty, and of which `wanted` holds: for each, whether zeros in its place would
+  /// fail on `target`. In fp64 that is for gradcheck to say, and so only of gradients.
+  std::map<std::string, bool> rejects_zeros(const Target& target,
+                                            const std::function<bool(const std::string&)>& wanted);
+  /// Whether the reference gives other results with these attributes changed, given as JSON. Empty if it refuses them.
+  std::optional<bool> depends_on(const std::string& attrs);
+  bool has_padding() const { return padding_of_case().defined(); }
+  /// Whether finite differences are taken.
+  bool is_gradchecked() const { return samples_.no_gradcheck_reason.empty() && sample_.no_gradcheck_reason.empty(); }
+
   const Case& subject() const { return case_; }
   const Sample& sample() const { return sample_; }
 
@@ -43,7 +53,10 @@ class Trial : Pinned {
   Finding judge_result(const std::string& name, const Tensor& got, const Tensor& wanted, Criteria criteria,
                        DType dtype);
 
-  Findings gradcheck();
+  /// Of these gradients, by "grad.NAME".
+  Findings gradcheck(const NamedTensors& gradients);
+  Tensor padding_of_case() const;
+  Findings padded(TensorOptions options);
   Findings laid_out(Layout layout, TensorOptions options);
   Findings broadcast(TensorOptions options);
   Findings frozen(TensorOptions options);

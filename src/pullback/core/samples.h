@@ -35,6 +35,10 @@ using Filler = std::function<void(Draw&)>;
 using Comparison = std::function<std::optional<std::string>(std::string_view name, const Tensor& got,
                                                             const Tensor& expected, const NamedTensors& inputs)>;
 
+/// Says which positions are padding: a bool tensor over the leading axes of the fields that have some, or no tensor if
+/// this call has none. It gets what a `Comparison` gets as `inputs`.
+using PaddingFinder = std::function<Tensor(const NamedTensors& inputs)>;
+
 /// The work of a benchmark, for its share of the roofline.
 struct Work {
   double flop = 0;
@@ -81,6 +85,8 @@ struct Samples {
   std::deque<Sample> all;
   Filler common_filler;
   Comparison comparison;
+  std::vector<std::string> padded_fields;
+  PaddingFinder find_padding;
   std::string no_gradcheck_reason;
 
   /// Small enough for finite differences in fp64.
@@ -104,6 +110,10 @@ struct Samples {
   /// Runs for every sample, before the sample's own filler.
   void fill(Filler filler) { common_filler = std::move(filler); }
   void compare_with(Comparison custom) { comparison = std::move(custom); }
+  /// These inputs, and the cotangents of these outputs, have padding. The checker fills it with NaN.
+  void padding(std::vector<std::string> fields, PaddingFinder find) {
+    padded_fields = std::move(fields), find_padding = std::move(find);
+  }
   /// The whole op cannot be gradchecked; `check` prints the reason.
   void no_gradcheck(std::string reason) { no_gradcheck_reason = std::move(reason); }
 

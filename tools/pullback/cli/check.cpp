@@ -15,19 +15,20 @@ std::string summary(const Report& report, const Belongs& belongs) {
   if (!picked.passed()) return text(picked.count(Status::fail) > 0 ? Status::fail : Status::skip);
   double error = 0;
   for (const Finding& f : picked.findings) error = std::max(error, f.error);
-  return text(Status::pass, ' ', scientific(error));
+  return text(verdict({.by_terms = std::ranges::any_of(picked.findings, &Finding::by_terms)}), ' ', scientific(error));
 }
 
 const Table& overview() {
-  static const Table table{{"op", 22},       {"gradcheck", 13}, {"cpu fp64", 13},  {"cpu fp32", 13},
-                           {"cpu bf16", 13}, {"cuda fp32", 13}, {"cuda bf16", 13}, {"kernel paths", 0}};
+  static const Table table{{"op", 22},       {"gradcheck", 14}, {"coverage", 9},   {"cpu fp64", 14},   {"cpu fp32", 14},
+                           {"cpu bf16", 14}, {"cuda fp32", 14}, {"cuda bf16", 14}, {"kernel paths", 0}};
   return table;
 }
 
 void print_overview(const OpDef& op, const Report& report) {
   const auto on = [&](Device device, DType dtype) {
     return summary(report, [&](const Finding& f) {
-      return f.check != Check::gradcheck && f.options.device == device && f.options.dtype == dtype;
+      return f.check != Check::gradcheck && f.check != Check::coverage && f.options.device == device &&
+             f.options.dtype == dtype;
     });
   };
   std::set<KernelPath> paths;
@@ -35,6 +36,7 @@ void print_overview(const OpDef& op, const Report& report) {
     if (f.options.device == Device::cuda && f.status != Status::skip) paths.insert(f.path);
   }
   overview().print({op.name, summary(report, [](const Finding& f) { return f.check == Check::gradcheck; }),
+                    summary(report, [](const Finding& f) { return f.check == Check::coverage; }).substr(0, 4),
                     on(Device::cpu, DType::fp64), on(Device::cpu, DType::fp32), on(Device::cpu, DType::bf16),
                     on(Device::cuda, DType::fp32), on(Device::cuda, DType::bf16),
                     paths.empty() ? "-" : comma_separated(paths)});
@@ -116,6 +118,10 @@ struct CheckOps {
     require<InputError>(!all.findings.empty(), "there is nothing to check: no sample of that kind is declared");
     if (!shared.json) {
       print_line("");
+      if (const auto count = std::ranges::count_if(all.findings, &Finding::by_terms); count > 0) {
+        print_line(
+            text("PASS* ", count, " results pass only against terms that cancel in them; `check OP` shows which"));
+      }
       print_skips(all);
       print_failures(all);
       print_line(text(all.count(Status::pass), " passed, ", all.count(Status::fail), " failed, ",

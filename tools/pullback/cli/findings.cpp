@@ -21,6 +21,7 @@ JsonObject json_of(const Finding& f) {
     object.emplace_back("error", f.error);
     object.emplace_back("tolerance", f.tolerance);
   }
+  if (f.by_terms) object.emplace_back("by_terms", true);
   if (!f.detail.empty()) object.emplace_back("detail", f.detail);
   if (!f.case_file.empty()) object.emplace_back("case_file", f.case_file.string());
   return object;
@@ -33,11 +34,11 @@ void print_findings(const Report& report) {
   for (const Finding& f : report.findings) {
     if (previous == nullptr || previous->sample != f.sample) print_line(printable(text(f.op, ' ', f.sample)));
     previous = &f;
-    const bool measured = f.status != Status::skip && !f.tensor.empty();
+    const bool measured = f.status != Status::skip && !f.tensor.empty() && f.check < Check::coverage;
     const bool remark = f.status != Status::fail && !f.detail.empty();
     table.print({text("  ", f.check), target_of(f), f.tensor.empty() ? "-" : f.tensor,
                  measured ? scientific(f.error) : "-", measured ? scientific(f.tolerance) : "-",
-                 text(f.status, remark ? ": " + f.detail.substr(0, f.detail.find('\n')) : "")});
+                 text(verdict(f), remark ? ": " + f.detail.substr(0, f.detail.find('\n')) : "")});
   }
 }
 
