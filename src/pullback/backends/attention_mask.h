@@ -65,6 +65,11 @@ struct AttentionMask {
 
   AttentionMask transposed() const { return {cols, rows, {shrink - band.end, 1 - band.begin}, sequences, shrink}; }
 
+  /// The rows and the columns before any padding. Kernels read no others: padding may hold NaN, which a weight of 0
+  /// would not keep out of a product.
+  PB_HOST_DEVICE int real_rows() const { return sequences ? sequences[rows - 1].end : rows; }
+  PB_HOST_DEVICE int real_cols() const { return sequences ? real_rows() : cols; }
+
   /// The columns that `row` sees.
   PB_HOST_DEVICE TokenRange seen_by(int row) const {
     if (row >= rows) return {};

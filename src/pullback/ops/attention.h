@@ -10,7 +10,8 @@ namespace ops {
 /// Query head h uses key and value head h / (Hq / Hkv). A query that sees nothing gives zeros.
 /// Query i sits at p = i + Tk - Tq, level with the keys at their end. If `causal`, it sees key j only if j <= p; with
 /// a `window` above 0, only if |p - j| < window. `cu_seqlens` packs sequences, for B = 1 and Tq = Tk: it starts at 0,
-/// tokens cu_seqlens[n] to cu_seqlens[n + 1] - 1 see only each other, and those after the last sequence are padding.
+/// tokens cu_seqlens[n] to cu_seqlens[n + 1] - 1 see only each other, and those after the last sequence are padding,
+/// which may hold anything and gives zeros.
 struct Attention {
   In<"B Tq Hq Dqk", saved, strided> q;
   In<"B Tk Hkv Dqk", saved, strided> k;
@@ -49,8 +50,8 @@ struct AttentionOptions {
 };
 
 /// q is [B, Tq, Hq, Dqk], k [B, Tk, Hkv, Dqk] and v [B, Tk, Hkv, Dv]; the result is [B, Tq, Hq, Dv].
-/// Hq is a multiple of Hkv, heads have 1 to 256 channels, and all values are finite. Memory is linear in the lengths.
-/// On the GPU, bf16 runs on tensor cores where (Dqk, Dv) is (64, 64), (128, 128) or (192, 128).
+/// Hq is a multiple of Hkv, heads have 1 to 256 channels, and all values but padding are finite. Memory is linear in
+/// the lengths. On the GPU, bf16 runs on tensor cores where (Dqk, Dv) is (64, 64), (128, 128) or (192, 128).
 Tensor attention(const Tensor& q, const Tensor& k, const Tensor& v, const AttentionOptions& options = {},
                  Location where = {});
 

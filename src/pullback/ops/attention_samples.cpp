@@ -38,6 +38,7 @@ void add_masks(Samples& s, std::string_view heads) {
   test("B=1 Tq=191 Tk=191 Hq=1 Hkv=1 causal=true window=20");
   test("B=1 Tq=127 Tk=63 Hq=1 Hkv=1 window=40");
   test("B=1 Tq=140 Tk=140 Hq=1 Hkv=1 Offsets=7 +cu_seqlens causal=true", offsets({0, 0, 31, 32, 32, 133, 133}));
+  test("B=1 Tq=150 Tk=150 Hq=2 Hkv=1 Offsets=2 +cu_seqlens", offsets({0, 5}));
   test("B=2 Tq=1 Tk=65 Hq=2 Hkv=1 causal=true");
   single_key(test("B=2 Tq=1 Tk=1 Hq=2 Hkv=2"));
 }
@@ -89,6 +90,7 @@ Sample& add_bench(Samples& s, std::string name, int b, int t, int hq, int hkv, i
 }  // namespace
 
 void Attention::samples(Samples& s) {
+  detail::pad_after_sequences(s, {"q", "k", "v", "o"});
   s.test("B=2 Tq=5 Tk=5 Hq=2 Hkv=2 Dqk=4 Dv=3");
   s.test("B=2 Tq=7 Tk=7 Hq=10 Hkv=2 Dqk=3 Dv=5 causal=true scale=0.3");
   s.test("B=8 Tq=4 Tk=9 Hq=6 Hkv=1 Dqk=1 Dv=1 causal=true window=3");
@@ -96,6 +98,7 @@ void Attention::samples(Samples& s) {
   s.test("B=1 Tq=9 Tk=9 Hq=2 Hkv=1 Dqk=4 Dv=4 window=4000000000");
   s.test("B=1 Tq=12 Tk=12 Hq=2 Hkv=1 Dqk=4 Dv=4 Offsets=5 +cu_seqlens window=3", offsets({0, 5, 5, 6, 10}));
   s.test("B=1 Tq=3 Tk=3 Hq=1 Hkv=1 Dqk=64 Dv=64 Offsets=1 +cu_seqlens").exact();
+  s.test("B=1 Tq=3 Tk=3 Hq=4 Hkv=2 Dqk=192 Dv=128 Offsets=2 +cu_seqlens").exact();
   s.test("B=2 Tq=3 Tk=0 Hq=2 Hkv=1 Dqk=64 Dv=64").exact();
   s.test("B=2 Tq=0 Tk=3 Hq=2 Hkv=1 Dqk=64 Dv=64").exact();
   single_key(s.test("B=1 Tq=6 Tk=6 Hq=2 Hkv=1 Dqk=4 Dv=4 window=1"));

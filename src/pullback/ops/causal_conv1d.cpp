@@ -15,6 +15,7 @@ void CausalConv1d::shapes(Dims& /*d*/) const {
 }
 
 void CausalConv1d::samples(Samples& s) {
+  detail::pad_after_sequences(s, {"x", "y"});
   for (int taps = 1; taps <= max_taps; ++taps) {
     s.test(text("B=2 T=11 D=", 3 + taps, " W=", taps, taps % 3 ? " +bias" : " activation=none"));
   }

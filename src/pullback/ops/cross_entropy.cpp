@@ -1,3 +1,4 @@
+#include <pullback/ops/arithmetic.h>
 #include <pullback/ops/cross_entropy.h>
 #include <pullback/ops/matmul.h>
 #include <pullback/ops/view.h>
@@ -12,7 +13,8 @@ Filler ignore_every(Index period) {
   return [period](Draw& d) { d.map("targets", [period](Index i, double t) { return i % period == 0 ? -100 : t; }); };
 }
 
-void loss_samples(Samples& s, const std::string& width) {
+void loss_samples(Samples& s, const char* input, const std::string& width) {
+  s.padding({input}, [](const NamedTensors& in) { return in.at("targets") == in.at("ignore_index"); });
   s.test("N=2x3 V=7" + width);
   s.test("N= V=8" + width);
   s.test("N=67 V=24" + width, ignore_every(3));
@@ -32,7 +34,7 @@ void CrossEntropy::shapes(Dims& d) const { require(d["V"] > 0, "logits has no cl
 
 void CrossEntropy::samples(Samples& s) {
   s.fill([](Draw& d) { d.integers("targets", 0, d.size("V")); });
-  loss_samples(s, "");
+  loss_samples(s, "logits", "");
   s.test("N=5 V=40", [](Draw& d) { d.normal("logits", -1e4, 1); }).no_gradcheck("a step is too coarse at 1e4");
   s.test("N=3 V=72", [](Draw& d) {
      d.map("logits", [](Index i, double z) { return i % 72 < 67 ? -HUGE_VAL : z; });
@@ -42,9 +44,17 @@ void CrossEntropy::samples(Samples& s) {
 
 void LinearCrossEntropy::shapes(Dims& d) const { require(d["V"] > 0, "weight has no classes: it is ", weight); }
 
+Tensor LinearCrossEntropy::counted_rows(Index first, Index count) const {
+  const auto part = [&](const Tensor& all, Index cols) {
+    return slice(reshape(all, {targets.numel(), cols}), 0, first, first + count);
+  };
+  constexpr Index beyond_targets = Index{1} << 32;
+  return where(part(targets, 1) == std::clamp(ignore_index, -beyond_targets, beyond_targets), 0, part(x, x.cols()));
+}
+
 void LinearCrossEntropy::compose() {
   const Index rows = targets.numel();
-  const Tensor logits = call(Matmul{.a = reshape(x, {rows, x.cols()}), .b = transpose(weight), .widen = true}).y;
+  const Tensor logits = call(Matmul{.a = counted_rows(0, rows), .b = transpose(weight), .widen = true}).y;
   loss = cross_entropy(logits, reshape(targets, {rows}), ignore_index);
 }
 
@@ -53,7 +63,7 @@ void LinearCrossEntropy::samples(Samples& s) {
     d.integers("targets", 0, d.size("V"));
     d.normal("weight", 0, 2 / std::sqrt(static_cast<double>(d.size("D"))));
   });
-  loss_samples(s, " D=8");
+  loss_samples(s, "x", " D=8");
   s.test("N=5 V=11 D=3");
   // One channel adds 192 to every logit. Rounding such logits to bf16 would move the gradients by 6%.
   s.test("N=16 V=50 D=16", [](Draw& d) {

@@ -1,5 +1,5 @@
 // Classification losses. Each is a mean over the rows whose target is not `ignore_index`, and 0 if there are none.
-// Any other target outside [0, V) is an error.
+// Ignored rows may hold anything. Any other target outside [0, V) is an error.
 #pragma once
 
 #include <pullback/autograd/call.h>
@@ -37,6 +37,8 @@ struct LinearCrossEntropy {
   PB_OP("linear_cross_entropy", x, weight, targets, ignore_index, loss, dx, dweight);
   static constexpr bool native_fp32 = true;
 
+  /// `count` rows of x from `first`, with zeros for the ignored ones, in which a NaN would reach the weight's gradient.
+  Tensor counted_rows(Index first, Index count) const;
   void shapes(Dims& d) const;
   void cpu();
   void cpu_vjp();

@@ -1,6 +1,9 @@
+#include <pullback/ops/arithmetic.h>
+#include <pullback/ops/cumsum.h>
 #include <pullback/ops/detail/samples.h>
 #include <pullback/ops/gated_kda.h>
 #include <pullback/ops/kda_gate.h>
+#include <pullback/ops/view.h>
 
 #include <cmath>
 
@@ -12,6 +15,13 @@ using detail::offsets;
 
 Kda kda_of(const GatedKda& op, const Tensor& g) {
   return {op.q, op.k, op.v, g, op.beta, op.initial_state, op.cu_seqlens, op.scale, op.chunk_size};
+}
+
+/// `kda_gate` knows no padding, and sums its parameters' gradients over all tokens.
+Tensor with_zero_padding(const Tensor& x, const Tensor& cu_seqlens) {
+  if (!cu_seqlens.defined()) return x;
+  const Tensor numbers = cumsum(ones({x.size(1)}, cu_seqlens.options()), 0);
+  return where(reshape(numbers <= slice(cu_seqlens, 0, -1, cu_seqlens.numel()), {x.size(1), 1, 1}), x, 0);
 }
 
 /// q and k have a length near 1, and in either form a state lasts for tens or hundreds of tokens.
@@ -53,13 +63,14 @@ void GatedKda::shapes(Dims& d) const {
 }
 
 void GatedKda::compose() {
-  const Kda parts = call(kda_of(*this, kda_gate(x, A_log, dt_bias, lower_bound)));
+  const Kda parts = call(kda_of(*this, kda_gate(with_zero_padding(x, cu_seqlens), A_log, dt_bias, lower_bound)));
   o = parts.o;
   final_state = parts.final_state;
 }
 
 void GatedKda::samples(Samples& s) {
   s.fill(usual_inputs);
+  detail::pad_after_sequences(s, {"q", "k", "v", "x", "beta", "o"});
   for (const std::string form : {"", " lower_bound=-5"}) {
     s.test("B=2 T=17 N=2 H=2 HV=6 K=3 V=5 +initial_state scale=0.3" + form);
     s.test("B=1 T=6 H=2 HV=2 K=16 V=4" + form, extreme_x);

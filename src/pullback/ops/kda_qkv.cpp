@@ -47,6 +47,7 @@ void KdaQkv::compose() {
 }
 
 void KdaQkv::samples(Samples& s) {
+  detail::pad_after_sequences(s, {"x", "q", "k", "v"});
   const std::string usual = heads(1, 128, 1, 12);
   s.test("B=2 T=19" + usual);
   s.test("B=3 T=1" + heads(2, 64, 4, 64));

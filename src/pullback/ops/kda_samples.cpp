@@ -145,6 +145,7 @@ Sample& add_bench(Samples& s, std::string name, int b, int t, int heads) {
 
 void Kda::samples(Samples& s) {
   s.fill(usual_inputs);
+  detail::pad_after_sequences(s, {"q", "k", "v", "g", "beta", "o"});
   s.test("B=2 T=5 H=2 HV=2 K=4 V=3");
   s.test("B=2 T=17 N=2 H=2 HV=6 K=3 V=5 +initial_state scale=0.3 chunk_size=16");
   s.test("B=3 T=1 N=3 H=1 HV=1 K=1 V=1 +initial_state");

@@ -20,6 +20,7 @@ void MlaAttention::compose() {
 }
 
 void MlaAttention::samples(Samples& s) {
+  detail::pad_after_sequences(s, {"q", "kv_latent", "k_pe", "o"});
   const auto fused = [](const char* spec) { return text(spec, " Dqk=192 D=256 R=64"); };
   s.test("B=2 Tq=5 Tk=7 Hq=4 Hkv=2 Dqk=5 D=7 R=2 causal=true scale=0.3");
   s.test("B=1 Tq=4 Tk=4 Hq=2 Hkv=2 Dqk=4 D=3 R=4");

@@ -179,9 +179,9 @@ class Blocked : Pinned {
 
   template <class F>
   void for_each_block(const F& f) const {
-    for (int first = 0; first < mask_.rows; first += block_rows) {
-      const TokenRange keys = mask_.seen_by_any(first, block_rows);
-      if (keys.size() > 0) f(TokenRange{first, std::min(first + block_rows, mask_.rows)}, keys);
+    for (int first = 0, end = mask_.real_rows(); first < end; first += block_rows) {
+      const TokenRange queries{first, std::min(first + block_rows, end)};
+      if (const TokenRange keys = mask_.seen_by_any(first, queries.size()); keys.size() > 0) f(queries, keys);
     }
   }
 

@@ -85,7 +85,7 @@ void LinearCrossEntropy::cpu() {
       cpu::gemm(z, part(x), weight.transposed());
       losses.add<T>(first, z, dx.defined() || dweight.defined() ? z : Tensor());
       if (dx.defined()) cpu::gemm(part(dx), z, weight);
-      if (dweight.defined()) cpu::gemm(dweight, z.transposed(), part(x), true);
+      if (dweight.defined()) cpu::gemm(dweight, z.transposed(), counted_rows(first, count), true);
     }
     *loss.data<T>() = static_cast<T>(losses.mean());
   });

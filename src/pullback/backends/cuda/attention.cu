@@ -37,7 +37,7 @@ __global__ void find_statistics(const AttentionArguments<T> a, float4* workspace
   const Index flat_head = row / a.statistics.padded_length, batch = flat_head / a.heads, head = flat_head % a.heads;
   const int lane = static_cast<int>(threadIdx.x % lanes_per_query);
   float lse = INFINITY, delta = 0;
-  if (query < a.by_query.rows) {
+  if (query < a.by_query.real_rows()) {
     lse = a.lse[flat_head * a.by_query.rows + query];
     for (int c = lane * N; c < a.v_size; c += lanes_per_query * N) {
       const auto o = Pack<T, N>::load(a.o.at(batch, query, head) + c);

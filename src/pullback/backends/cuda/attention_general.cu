@@ -166,7 +166,7 @@ __global__ void __launch_bounds__(threads, 2)
     attend(const __grid_constant__ AttentionArguments<T> a, const TileOrder order) {
   Panels& shared = ptx::shared_memory<Panels>();
   const Share job(order, a.v_size);
-  const int queries = a.by_query.rows, keys = a.by_query.cols, kv_head = job.head / a.group;
+  const int queries = a.by_query.rows, keys = a.by_query.real_cols(), kv_head = job.head / a.group;
   const Corner q(a.q, job.batch, job.head, queries, a.qk_size), k(a.k, job.batch, kv_head, keys, a.qk_size),
       v(a.v, job.batch, kv_head, keys, a.v_size);
 
@@ -206,7 +206,8 @@ __global__ void __launch_bounds__(threads, 2)
   constexpr bool by_query = Of == Input::q;
   Panels& shared = ptx::shared_memory<Panels>();
   const AttentionMask& mask = by_query ? a.by_query : a.by_key;
-  const int queries = a.by_query.rows, keys = a.by_query.cols, channels = Of == Input::v ? a.v_size : a.qk_size;
+  const int queries = a.by_query.real_rows(), keys = a.by_query.real_cols();
+  const int channels = Of == Input::v ? a.v_size : a.qk_size;
   const Share job(order, channels);
   const int kv_head = by_query ? job.head / a.group : job.head, heads = by_query ? 1 : a.group;
 

@@ -102,8 +102,8 @@ struct Strip {
 template <class Tiles, class Use>
 __device__ __forceinline__ void for_each_key_tile(const Arguments& a, TileOrder::Job job, const Strip<Tiles>& strip,
                                                   typename Tiles::Keys (&stages)[2], Use use) {
-  const auto k = rows_of(a.k, job.batch, job.head / a.group, a.by_query.cols);
-  const auto v = rows_of(a.v, job.batch, job.head / a.group, a.by_query.cols);
+  const auto k = rows_of(a.k, job.batch, job.head / a.group, a.by_query.real_cols());
+  const auto v = rows_of(a.v, job.batch, job.head / a.group, a.by_query.real_cols());
   const auto load = [&](auto& stage, int key) {
     stage.k.template load_async<threads>(k.from(key));
     stage.v.template load_async<threads>(v.from(key));
@@ -154,7 +154,7 @@ template <class Tiles>
 __global__ void __launch_bounds__(threads) query_gradient(const __grid_constant__ Arguments a, const TileOrder order) {
   auto& shared = ptx::shared_memory<typename Tiles::QueryMemory>();
   const TileOrder::Job job = order.job(static_cast<int>(blockIdx.x));
-  const int queries = a.by_query.rows;
+  const int queries = a.by_query.real_rows();
   shared.q.template load_async<threads>(rows_of(a.q, job.batch, job.head, queries).from(job.first));
   shared.d_o.template load_async<threads>(rows_of(a.d_o, job.batch, job.head, queries).from(job.first));
   shared.statistics.load_async(a.statistics_of(job.batch, job.head), job.first);
@@ -171,7 +171,7 @@ __global__ void __launch_bounds__(threads) query_gradient(const __grid_constant_
   });
 
   dq.scale(a.scale);
-  store(rows_of(a.dq, job.batch, job.head, queries).from(strip.first), dq, shared.q, strip.offset);
+  store(rows_of(a.dq, job.batch, job.head, a.by_query.rows).from(strip.first), dq, shared.q, strip.offset);
 }
 
 /// Rows are keys here, so p and ds are the transposes of P and dS, and lse and delta vary by column.
@@ -179,9 +179,9 @@ template <class Tiles>
 __global__ void __launch_bounds__(threads) key_gradients(const __grid_constant__ Arguments a, const TileOrder order) {
   auto& shared = ptx::shared_memory<typename Tiles::KeyMemory>();
   const TileOrder::Job job = order.job(static_cast<int>(blockIdx.x));
-  const int keys = a.by_key.rows, queries = a.by_key.cols;
-  shared.k.template load_async<threads>(rows_of(a.k, job.batch, job.head, keys).from(job.first));
-  shared.v.template load_async<threads>(rows_of(a.v, job.batch, job.head, keys).from(job.first));
+  const int keys = a.by_key.rows, real_keys = a.by_key.real_rows(), queries = a.by_key.real_cols();
+  shared.k.template load_async<threads>(rows_of(a.k, job.batch, job.head, real_keys).from(job.first));
+  shared.v.template load_async<threads>(rows_of(a.v, job.batch, job.head, real_keys).from(job.first));
   const Strip<Tiles> strip(a.by_key, job.first);
 
   typename Tiles::QkSum dk;

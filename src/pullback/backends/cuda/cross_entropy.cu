@@ -155,8 +155,9 @@ void LinearCrossEntropy::cuda(Stream stream) {
     if (padded > classes) fill(z.narrowed(1, classes, padded - classes), -HUGE_VAL);
     with_float(x.dtype(), [&]<class T>() { total.add<float, T, pack>(first, z, dz); });
     if (dx.defined()) gemm(stream, dx.as_matrix().narrowed(0, first, count), dz.narrowed(1, 0, classes), weight);
-    if (dweight.defined())
-      gemm(stream, dweight, dz.narrowed(1, 0, classes).transposed(), inputs, {.accumulate = first > 0});
+    if (!dweight.defined()) continue;
+    gemm(stream, dweight, dz.narrowed(1, 0, classes).transposed(), counted_rows(first, count),
+         {.accumulate = first > 0});
   }
   total.write_mean(loss);
 }

@@ -10,6 +10,17 @@ inline Filler offsets(std::vector<double> values) {
   return [values = std::move(values)](Draw& draw) { draw.values("cu_seqlens", values); };
 }
 
+/// In these `fields`, which start with the axes B and T, the tokens from the last of `cu_seqlens` on are padding.
+inline void pad_after_sequences(Samples& s, const std::vector<std::string>& fields) {
+  s.padding(fields, [first = fields.at(0)](const NamedTensors& inputs) {
+    if (!inputs.contains("cu_seqlens")) return Tensor();
+    const Index tokens = inputs.at(first).size(1), end = inputs.at("cu_seqlens").to_vector<Index>().back();
+    Tensor is_padding = zeros({1, tokens}, {DType::boolean});
+    fill(is_padding.narrowed(1, end, tokens - end), 1);
+    return is_padding;
+  });
+}
+
 /// Each way for `cu_seqlens` to be wrong. `sizes` gives nine tokens, and every size but B and Offsets.
 inline void refuse_bad_offsets(Samples& s, std::string_view sizes) {
   const auto packed = [&](int batch, int count) {

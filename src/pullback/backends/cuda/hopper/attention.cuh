@@ -6,6 +6,7 @@
 #pragma once
 
 #include <pullback/backends/cuda/attention.cuh>
+#include <pullback/backends/cuda/hopper/unpadded_maps.cuh>
 #include <pullback/backends/cuda/hopper/wgmma.cuh>
 
 namespace pb::cuda::hopper {
@@ -53,6 +54,7 @@ struct KeyMap<Rows, key_front + key_tail> {
       : front(t.k.narrowed(3, 0, key_front)), tail(t.tail.k), last_tail(static_cast<int>(t.tail.k.size(2)) - 1) {}
 
   __device__ Place tail_of(Place at) const { return {at.batch, at.token, std::min(at.head, last_tail)}; }
+  __device__ void parts(const auto& f) const { f(front), f(tail); }
 
   TileMap<Rows, key_front> front;
   TileMap<Rows, key_tail> tail;

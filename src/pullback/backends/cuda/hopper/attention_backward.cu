@@ -19,6 +19,7 @@ struct Tiling {
   struct QueryMaps {
     // NOLINTNEXTLINE(google-explicit-constructor)
     QueryMaps(const AttentionTensors& t) : qk(t.q), v(t.d_o) {}
+    __device__ void parts(const auto& f) const { f(qk), f(v); }
     TileMap<Rows, Dqk> qk;
     TileMap<Rows, Dv> v;
   };
@@ -26,6 +27,7 @@ struct Tiling {
   struct KeyMaps {
     // NOLINTNEXTLINE(google-explicit-constructor)
     KeyMaps(const AttentionTensors& t) : qk(t), v(t.v) {}
+    __device__ void parts(const auto& f) const { f(qk), f(v); }
     KeyMap<Rows, Dqk> qk;
     TileMap<Rows, Dv> v;
   };
@@ -43,10 +45,15 @@ struct Tiling {
 
   template <class RowMaps, class ColumnMaps>
   struct Parameters {
+    struct Maps {
+      RowMaps rows;
+      ColumnMaps columns;
+      __device__ void parts(const auto& f) const { f(rows), f(columns); }
+    };
+
     Arguments a;
     Schedule schedule;
-    RowMaps rows;
-    ColumnMaps columns;
+    UnpaddedMaps<Maps> maps;
     int parts = 1;  ///< Each group of query heads is split among this many jobs, which then write partial sums.
     RegisterImage<Dqk>*dq_sums = nullptr, *dk_parts = nullptr;
     RegisterImage<Dv>* dv_parts = nullptr;
@@ -80,18 +87,19 @@ template <class T, bool ByKey, class Parameters>
 __device__ __forceinline__ void feed(const Parameters& p, typename T::Memory& shared) {
   constexpr int bytes = sizeof(shared.columns[0]) + (ByKey ? 2 * sizeof(shared.lse2[0]) : 0);
   const int heads = ByKey ? p.a.group / p.parts : 1;
+  const auto& maps = p.maps.acquire();
   unsigned jobs = 0, n = 0;
   for (Job job = p.schedule.first(); job; job = p.schedule.next()) {
     const Place rows{job.batch, job.first, job.head / p.parts};
-    prefetch(p.rows.qk, rows);
-    prefetch(p.rows.v, rows);
+    prefetch(maps.rows.qk, rows);
+    prefetch(maps.rows.v, rows);
     Place at{job.batch, job.walk.begin, ByKey ? job.head * heads : job.head / p.a.group};
     bool has_rows = false;
     for (const int end = at.head + heads; at.head < end; ++at.head) {
       for (at.token = job.walk.begin; at.token < job.walk.end; at.token += T::step, ++n) {
         Barrier& full = shared.column_ring.reserve(n, bytes);
         const int stage = shared.column_ring.stage(n);
-        shared.columns[stage].load(p.columns, at, full);
+        shared.columns[stage].load(maps.columns, at, full);
         if constexpr (ByKey) {
           const RowStatistics statistics = p.a.statistics_of(at.batch, at.head);
           load(shared.lse2[stage], statistics.lse2 + at.token, full);
@@ -102,7 +110,7 @@ __device__ __forceinline__ void feed(const Parameters& p, typename T::Memory& sh
         Barrier& rows_full = shared.row_ring.reserve(jobs++);
         shared.job = job;
         rows_full.arrive_expecting(sizeof(shared.rows));
-        shared.rows.load(p.rows, rows, rows_full);
+        shared.rows.load(maps.rows, rows, rows_full);
       }
     }
   }
@@ -322,7 +330,8 @@ constexpr Index counters = 4;
 template <class T>
 void run_by_query(Stream stream, const Arguments& a, const AttentionTensors& t, int* drawn) {
   const Schedule schedule{TileOrder::of_queries(a, job_rows), a.by_query, 16, drawn};
-  launch_jobs<typename T::Memory>(by_query<T>, stream, {a, schedule, {t}, {t}});
+  Buffer shortened;
+  launch_jobs<typename T::Memory>(by_query<T>, stream, {a, schedule, {stream, {t, t}, a.by_query, shortened}});
 }
 
 template <class T>
@@ -340,8 +349,10 @@ void run_by_key(Stream stream, const Arguments& a, const AttentionTensors& t, in
   dk.tail = heads_of<BFloat16>(t.tail.dk);
 
   const Schedule schedule{TileOrder::of_keys(a, job_rows, parts), a.by_key, T::adds_dq ? T::step : 16, drawn};
-  launch_jobs<typename T::Memory>(by_key<T>, stream,
-                                  {a, schedule, {t}, {t}, parts, dq.images, dk.images, dv.images, dk.tail});
+  Buffer shortened;
+  launch_jobs<typename T::Memory>(
+      by_key<T>, stream,
+      {a, schedule, {stream, {t, t}, a.by_key, shortened}, parts, dq.images, dk.images, dv.images, dk.tail});
   round(stream, dq);
   round(stream, dk);
   round(stream, dv);

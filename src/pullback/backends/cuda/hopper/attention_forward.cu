@@ -11,12 +11,19 @@ namespace {
 constexpr int step = 128;
 
 template <int Dqk, int Dv>
-struct Forward {
-  Arguments a;
-  Schedule schedule;
+struct Maps {
   TileMap<job_rows, Dqk> q;
   KeyMap<step, Dqk> k;
   TileMap<step, Dv> v;
+
+  __device__ void parts(const auto& f) const { f(q), f(k), f(v); }
+};
+
+template <int Dqk, int Dv>
+struct Forward {
+  Arguments a;
+  Schedule schedule;
+  UnpaddedMaps<Maps<Dqk, Dv>> maps;
 };
 
 template <int Dqk, int Dv>
@@ -42,6 +49,7 @@ struct Memory {
 template <int Dqk, int Dv>
 __device__ __forceinline__ void feed(const Forward<Dqk, Dv>& p, Memory<Dqk, Dv>& shared) {
   constexpr bool has_room_ahead = Memory<Dqk, Dv>::job_stages > 1;
+  const Maps<Dqk, Dv>& maps = p.maps.acquire();
   unsigned jobs = 0, n = 0;
   Place last{};
   const auto send_job = [&](const Job& job) {
@@ -49,16 +57,16 @@ __device__ __forceinline__ void feed(const Forward<Dqk, Dv>& p, Memory<Dqk, Dv>&
     const int stage = shared.q_ring.stage(jobs++);
     shared.jobs[stage] = job;
     full.arrive_expecting(job ? sizeof(shared.q[0]) : 0);
-    if (job) load(shared.q[stage], p.q, job.rows(), full);
+    if (job) load(shared.q[stage], maps.q, job.rows(), full);
   };
   const auto send_last_values = [&] {
-    load(shared.v[shared.v_ring.stage(n - 1)], p.v, last, shared.v_ring.reserve(n - 1, sizeof(shared.v[0])));
+    load(shared.v[shared.v_ring.stage(n - 1)], maps.v, last, shared.v_ring.reserve(n - 1, sizeof(shared.v[0])));
   };
 
   for (Job job = p.schedule.first(); job; job = p.schedule.next()) {
-    has_room_ahead ? send_job(job) : prefetch(p.q, job.rows());
+    has_room_ahead ? send_job(job) : prefetch(maps.q, job.rows());
     for (Place at{job.batch, job.walk.begin, job.head / p.a.group}; at.token < job.walk.end; at.token += step, ++n) {
-      load(shared.k[shared.k_ring.stage(n)], p.k, at, shared.k_ring.reserve(n, sizeof(shared.k[0])));
+      load(shared.k[shared.k_ring.stage(n)], maps.k, at, shared.k_ring.reserve(n, sizeof(shared.k[0])));
       if (n > 0) send_last_values();
       if (!has_room_ahead && at.token == job.walk.begin) send_job(job);
       last = at;
@@ -165,8 +173,9 @@ void attention(Stream stream, const Arguments& a, const AttentionTensors& tensor
   const Buffer drawn = zeros({1}, tensors.q.options(DType::int32));
   const auto run = [&]<int Dqk, int Dv>() {
     const Schedule schedule{TileOrder::of_queries(a, job_rows), a.by_query, step, drawn.data<int>()};
-    const KeyMap<step, Dqk> k(tensors);
-    launch_jobs<Memory<Dqk, Dv>>(attend<Dqk, Dv>, stream, {a, schedule, {tensors.q}, k, {tensors.v}});
+    const Maps<Dqk, Dv> maps{tensors.q, KeyMap<step, Dqk>(tensors), tensors.v};
+    Buffer shortened;
+    launch_jobs<Memory<Dqk, Dv>>(attend<Dqk, Dv>, stream, {a, schedule, {stream, maps, a.by_query, shortened}});
   };
   if (a.qk_size == 64) {
     run.operator()<64, 64>();

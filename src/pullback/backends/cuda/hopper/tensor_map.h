@@ -15,7 +15,7 @@ inline Tensor mappable(const Tensor& heads) { return is_mappable(heads) ? heads 
 CUtensorMap encode_tiles(const Tensor& heads, int rows, int cols);
 
 /// A kernel's means of moving `Tile<Rows, Cols>` from a [B, T, H, D] tensor, where `Cols` divides D. An fp32 channel
-/// counts as two columns. It must lie in a `__grid_constant__` parameter.
+/// counts as two columns. It must lie in a `__grid_constant__` parameter, or in global memory.
 template <int Rows, int Cols>
 struct TileMap {
   static_assert(Rows <= 256 && Cols % 64 == 0);
