@@ -35,9 +35,9 @@ pullback_find_ops(ops ${op_headers})
 pullback_register_ops(pullback pb::add_builtin_ops "${op_headers}" "${ops}")
 
 if(PULLBACK_CUDA)
-  file(GLOB cuda_sources CONFIGURE_DEPENDS pullback/backends/cuda/*.cu pullback/backends/cuda/*.cpp
-       pullback/backends/cuda/hopper/*.cpp)
-  file(GLOB hopper_sources CONFIGURE_DEPENDS pullback/backends/cuda/hopper/*.cu)
+  file(GLOB_RECURSE cuda_sources CONFIGURE_DEPENDS pullback/backends/cuda/*.cu pullback/backends/cuda/*.cpp)
+  file(GLOB_RECURSE hopper_sources CONFIGURE_DEPENDS pullback/backends/cuda/*_sm90.cu)
+  list(REMOVE_ITEM cuda_sources ${hopper_sources})
   target_sources(pullback PRIVATE ${cuda_sources})
   pullback_add_hopper_sources(pullback ${hopper_sources})
   # A user's kernels must be known to the same copy of the CUDA runtime as ours. The installed package defines this

@@ -4,7 +4,7 @@
 #include <pullback/ops/arithmetic.h>
 #include <pullback/ops/matmul.h>
 
-#include <pullback/backends/cuda/hopper/wgmma.cuh>
+#include <pullback/backends/cuda/kit/wgmma_sm90.cuh>
 #include <pullback/backends/cuda/launch.cuh>
 
 #include "testing.h"

@@ -1,7 +1,7 @@
 // Launching kernels. Like every .cu file of the suite, this is compiled for Hopper alone.
 #include <pullback/core/graph.h>
 
-#include <pullback/backends/cuda/overlap.cuh>
+#include <pullback/backends/cuda/kit/overlap.cuh>
 
 #include "testing.h"
 

@@ -2,7 +2,7 @@
 #include <pullback/config.h>
 #if PB_WITH_CUDA
 
-#include <pullback/backends/cuda/race.h>
+#include <pullback/backends/cuda/gemm/race.h>
 #include <pullback/pullback.h>
 
 #include <cmath>

@@ -3,8 +3,8 @@
 #include <pullback/config.h>
 
 #if PB_WITH_CUDA
-#include <pullback/backends/cuda/event.h>
-#include <pullback/backends/cuda/race.h>
+#include <pullback/backends/cuda/device/event.h>
+#include <pullback/backends/cuda/gemm/race.h>
 #endif
 
 namespace pb {

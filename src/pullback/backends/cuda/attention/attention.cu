@@ -1,0 +1,197 @@
+// Attention on the GPU: the two small passes that every path needs, and the choice of path.
+#include <pullback/backends/cuda/kit/offsets.h>
+#include <pullback/backends/cuda/kit/sum.h>
+#include <pullback/backends/cuda/kit/tensor_map_sm90.h>
+#include <pullback/ops/mla_attention.h>
+
+#include <pullback/backends/cuda/attention/attention.cuh>
+#include <pullback/backends/cuda/pack.cuh>
+
+namespace pb::cuda {
+namespace {
+
+__global__ void find_sequences(TokenRange* sequences, int tokens, const int* offsets, Index count) {
+  const Index i = thread_index();
+  if (i < tokens) sequences[i] = sequence_of(static_cast<int>(i), offsets, count, tokens);
+}
+
+/// Each token's `TokenRange`; undefined unless the input is packed.
+Buffer sequences_of(Stream stream, const ops::Attention& op) {
+  if (!op.cu_seqlens.defined()) return {};
+  const Index tokens = op.q.size(1), count = op.cu_seqlens.numel();
+  const Buffer sequences = empty({tokens, 2}, op.cu_seqlens.options());
+  launch(find_sequences, per_item(tokens), stream, reinterpret_cast<TokenRange*>(sequences.data<int>()),
+         static_cast<int>(tokens), op.cu_seqlens.data<int>(), count);
+  return sequences;
+}
+
+constexpr int lanes_per_query = 8;
+
+/// The padded length is a multiple of the queries in a block, so the grid is exact. The kernel mostly waits for its
+/// loads, so it clears the workspace of the later ones on the way.
+template <class T, int N>
+__global__ void find_statistics(const AttentionArguments<T> a, float4* workspace, Index count) {
+#pragma unroll 1
+  for (Index i = thread_index(); i < count; i += Index{gridDim.x} * blockDim.x) workspace[i] = {};
+  const Index row = thread_index() / lanes_per_query, query = row % a.statistics.padded_length;
+  const Index flat_head = row / a.statistics.padded_length, batch = flat_head / a.heads, head = flat_head % a.heads;
+  const int lane = static_cast<int>(threadIdx.x % lanes_per_query);
+  float lse = INFINITY, delta = 0;
+  if (query < a.by_query.real_rows()) {
+    lse = a.lse[flat_head * a.by_query.rows + query];
+    for (int c = lane * N; c < a.v_size; c += lanes_per_query * N) {
+      const auto o = Pack<T, N>::load(a.o.at(batch, query, head) + c);
+      const auto d_o = Pack<T, N>::load(a.d_o.at(batch, query, head) + c * a.d_o.channel_stride);
+#pragma unroll
+      for (int i = 0; i < N; ++i) delta = fmaf(o[i], d_o[i], delta);
+    }
+  }
+  delta = warp_reduce<Sum, lanes_per_query>(delta);
+  if (lane > 0) return;
+  a.statistics.lse2[row] = lse * std::numbers::log2e_v<float>;
+  a.statistics.delta[row] = delta;
+}
+
+KernelPath path_of(const ops::Attention& op) {
+  if (!attention_sm80_takes(op.q, op.v)) return KernelPath::general;
+  if (op.q.numel() > 0 && op.k.numel() > 0 && use_path(KernelPath::sm90)) return KernelPath::sm90;
+  return use_path(KernelPath::sm80) ? KernelPath::sm80 : KernelPath::general;
+}
+
+/// Of a tensor that may be undefined.
+Tensor channels_of(const Tensor& heads, Index first, Index count) {
+  return heads.defined() ? heads.narrowed(3, first, count) : Tensor();
+}
+
+/// One call: its path, and the tensors that must outlive the launches.
+class Call {
+ public:
+  /// With a `tail`, which only Hopper's kernels take, op.k is the front of the keys.
+  Call(Stream stream, const ops::Attention& op, const hopper::KeyTail& tail = {})
+      : stream_(stream),
+        op_(op),
+        path_(tail.k.defined() ? KernelPath::sm90 : path_of(op)),
+        q_(readable(op.q)),
+        k_(readable(op.k)),
+        v_(readable(op.v)),
+        sequences_(sequences_of(stream, op)) {
+    using hopper::key_front, hopper::key_tail;
+    if (tail.k.defined()) {
+      tail_ = {readable(tail.k), tail.dk};
+    } else if (path_ == KernelPath::sm90 && k_.size(3) == key_front + key_tail) {
+      tail_ = {channels_of(k_, key_front, key_tail), channels_of(op.k.grad, key_front, key_tail)};
+    }
+  }
+
+  template <class T>
+  void forward() const {
+    if constexpr (std::is_same_v<T, BFloat16>) {
+      if (path_ == KernelPath::sm90) return hopper::attention(stream_, arguments<T>(), {q_, k_, v_, {}, tail_});
+      if (path_ == KernelPath::sm80) return attention_sm80(stream_, arguments<T>());
+    }
+    attention_general(stream_, arguments<T>());
+  }
+
+  template <class T>
+  void backward() const {
+    AttentionArguments<T> a = arguments<T>();
+    const Tensor d_o = readable(op_.o.grad);
+    const Index length = RowStatistics::length_for(q_.size(1));
+    const Index rows = q_.size(0) * q_.size(2) * length;
+    const Buffer statistics = empty({2, rows}, q_.options(DType::fp32));
+    a.d_o = heads_of<const T>(d_o);
+    a.dq = heads_of<T>(op_.q.grad);
+    a.dk = heads_of<T>(op_.k.grad);
+    a.dv = heads_of<T>(op_.v.grad);
+    a.statistics = {statistics.data<float>(), statistics.data<float>() + rows, length};
+    const auto prepare = [&](float* workspace, Index size) {
+      with_pack<T>(has_aligned_heads(op_.o) && has_aligned_heads(d_o), [&]<int N>() {
+        launch(find_statistics<T, N>, per_item(rows * lanes_per_query), stream_, a,
+               reinterpret_cast<float4*>(workspace), size / 4);
+      });
+    };
+    if constexpr (std::is_same_v<T, BFloat16>) {
+      if (path_ == KernelPath::sm90) {
+        const bool repeatable = deterministic();
+        const Buffer workspace = empty({hopper::attention_workspace(a, repeatable)}, statistics.options());
+        prepare(workspace.data<float>(), workspace.numel());
+        return hopper::attention_vjp(stream_, a, {q_, k_, v_, d_o, tail_}, repeatable, workspace);
+      }
+    }
+    prepare(nullptr, 0);
+    if constexpr (std::is_same_v<T, BFloat16>) {
+      if (path_ == KernelPath::sm80) return attention_sm80_vjp(stream_, a);
+    }
+    attention_general_vjp(stream_, a);
+  }
+
+ private:
+  /// A copy costs far less than leaving the tensor cores.
+  Tensor readable(const Tensor& tensor) const {
+    if (path_ == KernelPath::sm90) return hopper::mappable(tensor);
+    return path_ == KernelPath::general || has_aligned_heads(tensor) ? tensor : tensor.copy();
+  }
+
+  template <class T>
+  AttentionArguments<T> arguments() const {
+    const auto mask = AttentionMask::of(q_.size(1), k_.size(1), op_.causal, op_.window,
+                                        reinterpret_cast<const TokenRange*>(sequences_.data<int>()));
+    return AttentionArguments<T>::of(q_, k_, v_, op_.o, op_.lse, op_.score_scale(), mask);
+  }
+
+  Stream stream_;
+  const ops::Attention& op_;
+  KernelPath path_;
+  Tensor q_, k_, v_;
+  Buffer sequences_;
+  hopper::KeyTail tail_;
+};
+
+/// The same call, with the front of the keys and the values as slices of kv_latent, and their gradients likewise.
+ops::Attention sliced(const ops::MlaAttention& op) {
+  const auto keys = [&](const Tensor& latent) { return channels_of(latent, 0, op.d_nope()); };
+  const auto values = [&](const Tensor& latent) { return channels_of(latent, op.d_nope(), op.o.cols()); };
+  ops::Attention whole{
+      op.q, keys(op.kv_latent), values(op.kv_latent), op.cu_seqlens, op.causal, op.window, op.scale, op.o, op.lse};
+  whole.o.grad = op.o.grad;
+  whole.q.grad = op.q.grad;
+  whole.k.grad = keys(op.kv_latent.grad);
+  whole.v.grad = values(op.kv_latent.grad);
+  return whole;
+}
+
+Tensor as_one_head(const Tensor& k_pe) { return k_pe.reshaped({k_pe.size(0), k_pe.size(1), 1, k_pe.cols()}); }
+
+}  // namespace
+}  // namespace pb::cuda
+
+namespace pb::ops {
+
+void Attention::cuda(Stream stream) {
+  cuda::check_offsets(stream, *this, q.size(1));
+  cuda::with_float(q.dtype(), [&]<class T>() { cuda::Call(stream, *this).forward<T>(); });
+}
+
+void Attention::cuda_vjp(Stream stream) {
+  cuda::with_float(q.dtype(), [&]<class T>() { cuda::Call(stream, *this).backward<T>(); });
+}
+
+bool MlaAttention::cuda_applies() const {
+  const bool tiled = d_nope() == cuda::hopper::key_front && k_pe.cols() == cuda::hopper::key_tail &&
+                     kv_latent.cols() - d_nope() == 128;
+  return tiled && q.dtype() == DType::bf16 && q.numel() > 0 && kv_latent.numel() > 0 && use_path(KernelPath::sm90);
+}
+
+void MlaAttention::cuda(Stream stream) {
+  cuda::check_offsets(stream, *this, q.size(1));
+  cuda::Call(stream, cuda::sliced(*this), {cuda::as_one_head(k_pe), {}}).forward<BFloat16>();
+}
+
+void MlaAttention::cuda_vjp(Stream stream) {
+  const Shape by_head{k_pe.size(0), k_pe.size(1), kv_latent.size(2), k_pe.cols()};
+  const Buffer shares = k_pe.wants_grad() ? empty(by_head, k_pe.options()) : Tensor();
+  cuda::Call(stream, cuda::sliced(*this), {cuda::as_one_head(k_pe), shares}).backward<BFloat16>();
+  if (shares.defined()) cuda::sum_into(stream, k_pe.grad, shares, Reduction(by_head, {2}));
+}
+
+}  // namespace pb::ops

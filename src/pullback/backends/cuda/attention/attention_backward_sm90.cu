@@ -1,0 +1,389 @@
+// Attention's backward on Hopper.
+//
+// `by_key` keeps 128 keys and computes the transposed scores, so that P^T and dS^T are already in the registers from
+// which dV += P^T dO and dK += dS^T Q take them. dQ = dS K sums over the keys of many blocks, and comes in two ways:
+// - `by_key` adds its share to an fp32 buffer. That is five products in all, but the order of the sum varies.
+// - `by_query` computes the scores again: seven products, and the same bits in every run. It also serves heads of 192
+//   channels, which leave no registers for dQ.
+#include <pullback/backends/cuda/attention/attention_sm90.cuh>
+
+namespace pb::cuda::hopper {
+namespace {
+
+/// Both kernels keep two tiles of rows, Q and dO or K and V, and stream the other two past them as columns.
+template <int Dqk, int Dv, int Step, int Stages, bool Fused = false>
+struct Tiling {
+  enum : int { qk_size = Dqk, v_size = Dv, step = Step, adds_dq = Fused };
+
+  template <int Rows>
+  struct QueryMaps {
+    // NOLINTNEXTLINE(google-explicit-constructor)
+    QueryMaps(const AttentionTensors& t) : qk(t.q), v(t.d_o) {}
+    __device__ void parts(const auto& f) const { f(qk), f(v); }
+    TileMap<Rows, Dqk> qk;
+    TileMap<Rows, Dv> v;
+  };
+  template <int Rows>
+  struct KeyMaps {
+    // NOLINTNEXTLINE(google-explicit-constructor)
+    KeyMaps(const AttentionTensors& t) : qk(t), v(t.v) {}
+    __device__ void parts(const auto& f) const { f(qk), f(v); }
+    KeyMap<Rows, Dqk> qk;
+    TileMap<Rows, Dv> v;
+  };
+  template <int Rows>
+  struct Tiles {
+    Tile<Rows, Dqk> qk;
+    Tile<Rows, Dv> v;
+
+    template <class Maps>
+    __device__ void load(const Maps& from, Place at, Barrier& done) {
+      hopper::load(qk, from.qk, at, done);
+      hopper::load(v, from.v, at, done);
+    }
+  };
+
+  template <class RowMaps, class ColumnMaps>
+  struct Parameters {
+    struct Maps {
+      RowMaps rows;
+      ColumnMaps columns;
+      __device__ void parts(const auto& f) const { f(rows), f(columns); }
+    };
+
+    Arguments a;
+    Schedule schedule;
+    UnpaddedMaps<Maps> maps;
+    int parts = 1;  ///< Each group of query heads is split among this many jobs, which then write partial sums.
+    RegisterImage<Dqk>*dq_sums = nullptr, *dk_parts = nullptr;
+    RegisterImage<Dv>* dv_parts = nullptr;
+    Heads<BFloat16> dk_tail{};
+  };
+  using OfQueries = Parameters<QueryMaps<job_rows>, KeyMaps<Step>>;
+  using OfKeys = Parameters<KeyMaps<job_rows>, QueryMaps<Step>>;
+
+  struct Memory {
+    Tiles<job_rows> rows;
+    Tiles<Step> columns[Stages];
+    /// Results leave through it. It also holds dS^T, for dQ.
+    Tile<job_rows, Fused ? Step : 64> scratch[Fused ? 2 : 1];
+    std::conditional_t<Fused, RegisterImage<Dqk>, float4> dq[Fused ? Step / 16 : 1];
+    alignas(16) float lse2[Stages][Step], delta[Stages][Step];
+    Job job;
+    Ring<1> row_ring;
+    Ring<Stages> column_ring;
+    Barrier ds_stored[2];
+
+    __device__ void init() {
+      row_ring.init(working_warps);
+      column_ring.init(working_warps);
+      for (Barrier& barrier : ds_stored) barrier.init(32 * working_warps);
+    }
+  };
+};
+
+/// A job of `by_query` meets one head of columns, and one of `by_key` meets several in turn.
+template <class T, bool ByKey, class Parameters>
+__device__ __forceinline__ void feed(const Parameters& p, typename T::Memory& shared) {
+  constexpr int bytes = sizeof(shared.columns[0]) + (ByKey ? 2 * sizeof(shared.lse2[0]) : 0);
+  const int heads = ByKey ? p.a.group / p.parts : 1;
+  const auto& maps = p.maps.acquire();
+  unsigned jobs = 0, n = 0;
+  for (Job job = p.schedule.first(); job; job = p.schedule.next()) {
+    const Place rows{job.batch, job.first, job.head / p.parts};
+    prefetch(maps.rows.qk, rows);
+    prefetch(maps.rows.v, rows);
+    Place at{job.batch, job.walk.begin, ByKey ? job.head * heads : job.head / p.a.group};
+    bool has_rows = false;
+    for (const int end = at.head + heads; at.head < end; ++at.head) {
+      for (at.token = job.walk.begin; at.token < job.walk.end; at.token += T::step, ++n) {
+        Barrier& full = shared.column_ring.reserve(n, bytes);
+        const int stage = shared.column_ring.stage(n);
+        shared.columns[stage].load(maps.columns, at, full);
+        if constexpr (ByKey) {
+          const RowStatistics statistics = p.a.statistics_of(at.batch, at.head);
+          load(shared.lse2[stage], statistics.lse2 + at.token, full);
+          load(shared.delta[stage], statistics.delta + at.token, full);
+        }
+        if (std::exchange(has_rows, true)) continue;
+        // The last job is still using the rows when the first columns of this one can go.
+        Barrier& rows_full = shared.row_ring.reserve(jobs++);
+        shared.job = job;
+        rows_full.arrive_expecting(sizeof(shared.rows));
+        shared.rows.load(maps.rows, rows, rows_full);
+      }
+    }
+  }
+  Barrier& rows_full = shared.row_ring.reserve(jobs);
+  shared.job = {};
+  rows_full.arrive();
+}
+
+/// Starts S = Q K^T and dP = dO V^T, or their transposes, for the warpgroup's rows.
+template <class T>
+__device__ __forceinline__ void start_scores(WarpTile<16, T::step>& s, WarpTile<16, T::step>& dp,
+                                             typename T::Memory& shared, int stage, int row) {
+  start_product(s, view(shared.rows.qk).template rows<64>(row / 64 * 64), view(shared.columns[stage].qk).transposed());
+  start_product(dp, view(shared.rows.v).template rows<64>(row / 64 * 64), view(shared.columns[stage].v).transposed());
+}
+
+template <int Cols, class Scratch>
+__device__ __forceinline__ void write(const Heads<BFloat16>& to, Place at, int tokens, WarpTile<16, Cols>& sum,
+                                      float scale, Scratch& scratch, int row) {
+  if (!to.data) return;
+  sum.scale(scale);
+  store(rows_of(to, at.batch, at.head, tokens).from(at.token + row), rounded(sum), scratch, row);
+}
+
+/// Likewise, but in two pieces if the sum is as wide as keys that have a tail.
+template <int Cols, class Scratch>
+__device__ __forceinline__ void write(const Heads<BFloat16>& to, const Heads<BFloat16>& tail, Place at, int tokens,
+                                      WarpTile<16, Cols>& sum, float scale, Scratch& scratch, int row) {
+  if constexpr (Cols == key_front + key_tail) {
+    const auto rows = [&](const Heads<BFloat16>& piece) {
+      return rows_of(piece, at.batch, at.head, tokens).from(at.token + row);
+    };
+    sum.scale(scale);
+    const Fragments<Cols> whole = rounded(sum);
+    if (to.data) store(rows(to), whole.template cols<key_front>(0), scratch, row);
+    if (tail.data) store(rows(tail), whole.template cols<key_tail>(key_front), scratch, row);
+  } else {
+    write(to, at, tokens, sum, scale, scratch, row);
+  }
+}
+
+template <class T>
+__global__ void __launch_bounds__(block_threads, 1) by_query(const __grid_constant__ typename T::OfQueries p) {
+  auto& shared = ptx::shared_memory<typename T::Memory>();
+  const Arguments& a = p.a;
+  const auto work = [&](int row) {
+    for (unsigned jobs = 0, n = 0;; ++jobs) {
+      shared.row_ring.wait(jobs);
+      const Job job = shared.job;
+      if (!job) return;
+      const RowMask mask(a.by_query, job.first + row);
+      WarpTile<16, T::qk_size> dq;
+      const RowStatistics all = a.statistics_of(job.batch, job.head);
+      const int query = job.first + row + dq.row(0);
+      const float lse2[2]{all.lse2[query], all.lse2[query + 8]}, delta[2]{all.delta[query], all.delta[query + 8]};
+
+      for (int key = job.walk.begin; key < job.walk.end; key += T::step, ++n) {
+        const int stage = shared.column_ring.wait(n);
+        WarpTile<16, T::step> s, dp;
+        start_scores<T>(s, dp, shared, stage, row);
+        finish<1>(s);
+        mask.hide(s, key);
+        s.for_each([&](float& x, int r, int /*c*/) { x = softmax_weight(x, a.scale2, lse2[r]); });
+        finish_after<0>(s, dp);
+        if (key + T::step >= job.walk.end) shared.row_ring.release(jobs);
+        dp.for_each([&](float& x, int r, int c) { x = s.at[r][c] * (x - delta[r]); });
+        start_adding(dq, rounded(dp), view(shared.columns[stage].qk));
+        finish<0>(dq);
+        shared.column_ring.release(n);
+      }
+      write(a.dq, job.rows(), a.by_query.rows, dq, a.scale, shared.scratch[0], row);
+    }
+  };
+  divide_roles(shared, [&] { feed<T, false>(p, shared); }, work);
+}
+
+/// The index of a warp's rows among the `RegisterImage`s of a tensor whose heads are padded to whole jobs.
+__device__ inline Index strip_of(Place at, int heads, int tokens) {
+  return (Index{at.batch} * heads + at.head) * ((tokens + job_rows - 1) / job_rows * working_warps) + at.token / 16;
+}
+
+/// Adds step n's share of dQ to its sums. The warpgroups take turns at this, so each has dS^T of both. That also frees
+/// the buffers in time: who meets the other at step n has finished all that it began at step n - 1.
+template <class T>
+__device__ __forceinline__ void add_dq(const typename T::OfKeys& p, typename T::Memory& shared, Place queries,
+                                       unsigned n, int row) {
+  constexpr int halves = T::step / 64;
+  const int warp = row % 64 / 16;
+  WarpTile<16, T::qk_size> dq[halves];
+  shared.ds_stored[n % 2].wait(n / 2);
+#pragma unroll
+  for (int i = 0; i < halves; ++i) {
+    start_product(dq[i], view(shared.scratch[n % 2]).transposed().template rows<64>(64 * i), view(shared.rows.qk));
+  }
+  finish<0>(dq[0], dq[halves - 1]);
+  sync_group();  // before any warp of this group writes dS^T again
+#pragma unroll
+  for (int i = 0; i < halves; ++i) shared.dq[group_warps * i + warp].store(dq[i]);
+  publish_stores();
+  __syncwarp();
+  auto* sums = p.dq_sums + strip_of(queries, p.a.heads, p.a.by_key.cols);
+  if (elect_lane()) {
+#pragma unroll
+    for (int i = 0; i < halves; ++i) add_to_global(sums + group_warps * i + warp, shared.dq[group_warps * i + warp]);
+  }
+}
+
+template <class T>
+__global__ void __launch_bounds__(block_threads, 1) by_key(const __grid_constant__ typename T::OfKeys p) {
+  auto& shared = ptx::shared_memory<typename T::Memory>();
+  const Arguments& a = p.a;
+  const auto work = [&](int row) {
+    const int heads = a.group / p.parts;
+    for (unsigned jobs = 0, n = 0;; ++jobs) {
+      shared.row_ring.wait(jobs);
+      const Job job = shared.job;
+      if (!job) return wait_until_sent();
+      const RowMask mask(a.by_key, job.first + row);
+      WarpTile<16, T::qk_size> dk;
+      WarpTile<16, T::v_size> dv;
+
+      for (int head = 0; head < heads; ++head) {
+        for (int query = job.walk.begin; query < job.walk.end; query += T::step, ++n) {
+          const int stage = shared.column_ring.wait(n);
+          WarpTile<16, T::step> s, dp;
+          start_scores<T>(s, dp, shared, stage, row);
+          const float *lse2 = shared.lse2[stage] + s.col(0), *delta = shared.delta[stage] + s.col(0);
+          finish<1>(s);
+          mask.hide(s, query);
+          s.for_each([&](float& x, int /*r*/, int c) { x = softmax_weight(x, a.scale2, column_value(lse2, c)); });
+          T::qk_size > 64 ? finish_after<0>(s, dp) : finish<0>(dp);  // short products end before the exponentials
+          if (!T::adds_dq && head == heads - 1 && query + T::step >= job.walk.end) shared.row_ring.release(jobs);
+          dp.for_each([&](float& x, int r, int c) { x = s.at[r][c] * (x - column_value(delta, c)); });
+          Fragments<T::step> weights = rounded(s), ds = rounded(dp);
+          if constexpr (T::adds_dq) store(shared.scratch[n % 2], row, ds);
+          start_adding(dv, weights, view(shared.columns[stage].v));
+          start_adding(dk, ds, view(shared.columns[stage].qk));
+          if constexpr (T::adds_dq) {
+            wait_until_sent();
+            publish_stores();
+            shared.ds_stored[n % 2].arrive();
+          }
+          finish<0>(dv, dk);
+          shared.column_ring.release(n);
+          if constexpr (T::adds_dq) {
+            if (n % 2 == row / 64) add_dq<T>(p, shared, {job.batch, query, job.head * heads + head}, n, row);
+          }
+        }
+      }
+      if (T::adds_dq) shared.row_ring.release(jobs);
+
+      if (p.parts > 1) {
+        const Index strip = strip_of({job.batch, job.first + row, job.head}, a.kv_heads * p.parts, a.by_key.rows);
+        p.dk_parts[strip].store(dk);
+        p.dv_parts[strip].store(dv);
+      } else {
+        write(a.dk, p.dk_tail, job.rows(), a.by_key.rows, dk, a.scale, shared.scratch[T::adds_dq ? n % 2 : 0], row);
+        write(a.dv, job.rows(), a.by_key.rows, dv, 1, shared.scratch[T::adds_dq ? n % 2 : 0], row);
+      }
+    }
+  };
+  divide_roles(shared, [&] { feed<T, true>(p, shared); }, work);
+}
+
+/// fp32 sums that wait in `RegisterImage`s, with `parts` heads for each head of the result.
+template <int Cols>
+struct Sums {
+  Heads<BFloat16> to;
+  int batches, heads, tokens, parts;
+  float scale;
+  RegisterImage<Cols>* images = nullptr;
+  Heads<BFloat16> tail{};
+
+  __host__ __device__ int tiles() const { return (tokens + job_rows - 1) / job_rows; }
+  Index blocks() const { return Index{batches} * heads * tiles(); }
+  Shape shape() const { return {blocks() * parts, job_rows, Cols}; }
+};
+
+/// The last heads go first, since they are the likeliest to be in the L2 cache still.
+template <int Cols>
+__global__ void __launch_bounds__(32 * working_warps) round_sums(const Sums<Cols> sums) {
+  __shared__ Tile<job_rows, 64> scratch;
+  const int block = static_cast<int>(gridDim.x - 1 - blockIdx.x), head = block / sums.tiles(), row = 16 * warp_index();
+  const Place at{head / sums.heads, block % sums.tiles() * job_rows, head % sums.heads};
+  WarpTile<16, Cols> sum;
+  for (int part = 0; part < sums.parts; ++part) {
+    const Place own{at.batch, at.token + row, at.head * sums.parts + part};
+    sums.images[strip_of(own, sums.heads * sums.parts, sums.tokens)].add_to(sum);
+  }
+  write(sums.to, sums.tail, at, sums.tokens, sum, sums.scale, scratch, row);
+}
+
+template <int Cols>
+void round(Stream stream, const Sums<Cols>& sums) {
+  if (!sums.images || !(sums.to.data || sums.tail.data)) return;
+  launch(round_sums<Cols>, {sums.blocks(), 32 * working_warps}, stream, sums);
+}
+
+/// A job that takes a whole group of query heads is the cheapest, but causal jobs are so unequal that each processor
+/// needs about two.
+int parts_of_a_group(const Arguments& a) {
+  const Index whole_jobs = Index{a.batches} * a.kv_heads * ceil_div(a.by_key.rows, job_rows);
+  int parts = 1;
+  for (int divisor = 2; divisor <= a.group && 10 * whole_jobs * parts < 19 * sm_count(); ++divisor) {
+    if (a.group % divisor == 0 && whole_jobs * divisor <= 8 * sm_count()) parts = divisor;
+  }
+  return parts;
+}
+
+bool sums_dq(const Arguments& a, bool repeatable) {
+  return !repeatable && a.qk_size <= 128 && a.dq.data && (a.dk.data || a.dv.data);
+}
+
+/// The workspace holds any sums of dq, and then these, which count the jobs drawn.
+constexpr Index counters = 4;
+
+template <class T>
+void run_by_query(Stream stream, const Arguments& a, const AttentionTensors& t, int* drawn) {
+  const Schedule schedule{TileOrder::of_queries(a, job_rows), a.by_query, 16, drawn};
+  Buffer shortened;
+  launch_jobs<typename T::Memory>(by_query<T>, stream, {a, schedule, {stream, {t, t}, a.by_query, shortened}});
+}
+
+template <class T>
+void run_by_key(Stream stream, const Arguments& a, const AttentionTensors& t, int* drawn, float* dq_sums = nullptr) {
+  const int parts = parts_of_a_group(a);
+  Sums<T::qk_size> dq{a.dq, a.batches, a.heads, a.by_key.cols, 1, a.scale};
+  Sums<T::qk_size> dk{a.dk, a.batches, a.kv_heads, a.by_key.rows, parts, a.scale};
+  Sums<T::v_size> dv{a.dv, a.batches, a.kv_heads, a.by_key.rows, parts, 1};
+  const TensorOptions fp32 = t.q.options(DType::fp32);
+  const Buffer dk_parts = parts > 1 ? empty(dk.shape(), fp32) : Tensor();
+  const Buffer dv_parts = parts > 1 ? empty(dv.shape(), fp32) : Tensor();
+  dq.images = reinterpret_cast<decltype(dq.images)>(dq_sums);
+  dk.images = reinterpret_cast<decltype(dk.images)>(dk_parts.data<float>());
+  dv.images = reinterpret_cast<decltype(dv.images)>(dv_parts.data<float>());
+  dk.tail = heads_of<BFloat16>(t.tail.dk);
+
+  const Schedule schedule{TileOrder::of_keys(a, job_rows, parts), a.by_key, T::adds_dq ? T::step : 16, drawn};
+  Buffer shortened;
+  launch_jobs<typename T::Memory>(
+      by_key<T>, stream,
+      {a, schedule, {stream, {t, t}, a.by_key, shortened}, parts, dq.images, dk.images, dv.images, dk.tail});
+  round(stream, dq);
+  round(stream, dk);
+  round(stream, dv);
+}
+
+}  // namespace
+
+Index attention_workspace(const Arguments& a, bool repeatable) {
+  const Index queries = Index{a.batches} * a.heads * round_up(a.by_query.rows, job_rows);
+  return (sums_dq(a, repeatable) ? queries * a.qk_size : 0) + counters;
+}
+
+void attention_vjp(Stream stream, const Arguments& a, const AttentionTensors& tensors, bool repeatable,
+                   const Buffer& workspace) {
+  float* sums = workspace.data<float>();
+  int* drawn = reinterpret_cast<int*>(sums + workspace.numel() - counters);
+  const auto run = [&]<class ByQuery, class ByKey, class Fused = void>() {
+    if constexpr (!std::is_void_v<Fused>) {
+      if (sums_dq(a, repeatable)) return run_by_key<Fused>(stream, a, tensors, drawn, sums);
+    }
+    if (a.dq.data) run_by_query<ByQuery>(stream, a, tensors, drawn);
+    if (a.dk.data || a.dv.data || tensors.tail.dk.defined()) run_by_key<ByKey>(stream, a, tensors, drawn + 1);
+  };
+  // Each step is the widest that the registers allow: below 128 columns, shared memory limits the tensor cores.
+  if (a.qk_size == 64) {
+    run.operator()<Tiling<64, 64, 128, 4>, Tiling<64, 64, 128, 4>, Tiling<64, 64, 128, 2, true>>();
+  } else if (a.qk_size == 128) {
+    run.operator()<Tiling<128, 128, 128, 2>, Tiling<128, 128, 80, 3>, Tiling<128, 128, 64, 3, true>>();
+  } else {
+    run.operator()<Tiling<192, 128, 96, 2>, Tiling<192, 128, 48, 3>>();
+  }
+}
+
+}  // namespace pb::cuda::hopper

@@ -1,0 +1,135 @@
+// What Hopper's attention kernels share (after Shah et al., "FlashAttention-3").
+//
+// One block stays on each processor, and takes jobs until none is left. A job is 128 rows, queries or keys, and the
+// columns that they see. One thread feeds tiles to two warpgroups, which own 64 rows each, and it runs ahead of them
+// from one job into the next.
+#pragma once
+
+#include <pullback/backends/cuda/attention/attention.cuh>
+#include <pullback/backends/cuda/kit/unpadded_maps_sm90.cuh>
+#include <pullback/backends/cuda/kit/wgmma_sm90.cuh>
+
+namespace pb::cuda::hopper {
+
+using Arguments = AttentionArguments<BFloat16>;
+
+inline constexpr int job_rows = 128, working_warps = 2 * group_warps, block_threads = 3 * group_threads;
+
+struct Job {
+  int batch, head, first;
+  TokenRange walk;  ///< The columns to visit: never none, unless no job is left.
+
+  __device__ explicit operator bool() const { return walk.begin < walk.end; }
+  __device__ Place rows() const { return {batch, first, head}; }
+};
+
+/// Jobs differ in length, so a block draws its next only when it is nearly free.
+struct Schedule {
+  TileOrder order;
+  AttentionMask mask;
+  int alignment;  ///< Of each walk's start.
+  int* drawn;     ///< Starts at 0.
+
+  __device__ Job first() const { return job(static_cast<int>(blockIdx.x)); }
+  __device__ Job next() const { return job(static_cast<int>(gridDim.x) + atomicAdd(drawn, 1)); }
+
+ private:
+  __device__ Job job(int index) const {
+    if (index >= order.jobs()) return {};
+    const auto [batch, head, first] = order.job(index);
+    const TokenRange walk = mask.seen_by_any(first, job_rows).aligned(alignment);
+    return {batch, head, first, walk.size() > 0 ? walk : TokenRange{0, 1}};
+  }
+};
+
+/// The `TileMap` of the keys, or one for each of their pieces.
+template <int Rows, int Cols>
+struct KeyMap : TileMap<Rows, Cols> {
+  explicit KeyMap(const AttentionTensors& t) : TileMap<Rows, Cols>(t.k) {}
+};
+
+template <int Rows>
+struct KeyMap<Rows, key_front + key_tail> {
+  explicit KeyMap(const AttentionTensors& t)
+      : front(t.k.narrowed(3, 0, key_front)), tail(t.tail.k), last_tail(static_cast<int>(t.tail.k.size(2)) - 1) {}
+
+  __device__ Place tail_of(Place at) const { return {at.batch, at.token, std::min(at.head, last_tail)}; }
+  __device__ void parts(const auto& f) const { f(front), f(tail); }
+
+  TileMap<Rows, key_front> front;
+  TileMap<Rows, key_tail> tail;
+  int last_tail;
+};
+
+/// A tile is a row of panels of 64 columns, so each piece is a tile too.
+template <int Rows>
+__device__ void load(Tile<Rows, key_front + key_tail>& to, const KeyMap<Rows, key_front + key_tail>& from, Place at,
+                     Barrier& done) {
+  load(reinterpret_cast<Tile<Rows, key_front>&>(to), from.front, at, done);
+  load(reinterpret_cast<Tile<Rows, key_tail>&>(to.bytes[key_front / 64]), from.tail, from.tail_of(at), done);
+}
+
+template <int Rows>
+__device__ void prefetch(const KeyMap<Rows, key_front + key_tail>& from, Place at) {
+  prefetch(from.front, at);
+  prefetch(from.tail, from.tail_of(at));
+}
+
+/// A bit for each of the lane's columns of a tile that lies before column `end`.
+__device__ inline unsigned lane_columns_before(int end) {
+  const int distance = std::min(std::max(end - lane_index() % 4 * 2, 0), 128);
+  return __funnelshift_lc(~0U, 0U, distance / 8 * 2 + std::min(distance % 8, 2));
+}
+
+/// Sets scores to -inf, but for those whose bits are set.
+template <int Cols>
+__device__ __forceinline__ void keep_columns(WarpTile<16, Cols>& scores, const unsigned (&shown)[2]) {
+  static_assert(Cols <= 128, "a lane's columns must fit one word");
+  scores.for_each([&](float& x, int r, int c) { x = (shown[r] >> c & 1) != 0 ? x : -INFINITY; });
+}
+
+/// The columns that a lane's two rows see.
+class RowMask {
+ public:
+  /// For the warp's rows from `first`.
+  __device__ RowMask(const AttentionMask& mask, int first)
+      : seen_{mask.seen_by(first + lane_index() / 4), mask.seen_by(first + lane_index() / 4 + 8)} {}
+
+  /// Sets the hidden scores to -inf, in a tile that starts at `column`.
+  template <int Cols>
+  __device__ __forceinline__ void hide(WarpTile<16, Cols>& scores, int column) const {
+    const TokenRange tile{column, column + Cols};
+    if (__all_sync(~0U, seen_[0].contains(tile) && seen_[1].contains(tile))) return;
+    const auto within = [&](TokenRange seen) {
+      return lane_columns_before(seen.end - column) & ~lane_columns_before(seen.begin - column);
+    };
+    keep_columns(scores, {within(seen_[0]), within(seen_[1])});
+  }
+
+ private:
+  TokenRange seen_[2];
+};
+
+/// The body of a kernel: runs `feed()` on one thread, and `work(row)` on the warps of two groups, where `row` is the
+/// warp's first within a job.
+template <class Memory, class Feed, class Work>
+__device__ __forceinline__ void divide_roles(Memory& shared, Feed feed, Work work) {
+  if (threadIdx.x == 0) shared.init();
+  __syncthreads();
+  const int warp = warp_index();
+  if (warp >= working_warps) {
+    give_up_registers<24>();
+    if (warp == working_warps && elect_lane()) feed();
+  } else {
+    take_registers<240>();
+    work(16 * warp);
+  }
+}
+
+template <class Memory, class Parameters>
+void launch_jobs(void (*kernel)(Parameters), Stream stream, const Parameters& parameters) {
+  const Index blocks = std::min<Index>(parameters.schedule.order.jobs(), sm_count());
+  launch(kernel, {blocks, block_threads, sizeof(Memory)}, stream, parameters);
+}
+
+}  // namespace pb::cuda::hopper

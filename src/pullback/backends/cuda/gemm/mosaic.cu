@@ -1,0 +1,80 @@
+// A block writes 1,024 neighbouring packs of one piece. All of a thread's loads are issued before the first is used.
+#include <pullback/backends/cuda/gemm/mosaic.h>
+
+#include <bit>
+#include <pullback/backends/cuda/gemm/nf4.cuh>
+#include <pullback/backends/cuda/kit/overlap.cuh>
+
+namespace pb::cuda {
+namespace {
+
+constexpr int threads = 256, packs_per_thread = 4, most_pieces = 16;
+
+struct Pieces {
+  Mosaic::Piece at[most_pieces];
+  int count;
+  bool beside;
+};
+
+__global__ void __launch_bounds__(threads) write_pieces(const __grid_constant__ Pieces pieces) {
+  if (!pieces.beside) await_previous();
+  admit_next();
+  int index = 0;
+  while (index + 1 < pieces.count && pieces.at[index + 1].first_block <= blockIdx.x) ++index;
+  const Mosaic::Piece& piece = pieces.at[index];
+  const Index start = (blockIdx.x - piece.first_block) * packs_per_thread * threads;
+  const auto source = [&](int p) { return std::min(start + p * threads + threadIdx.x, piece.packs - 1); };
+
+  Pack<BFloat16> packs[packs_per_thread] = {};
+  if (piece.absmax != nullptr) {
+    std::uint32_t words[packs_per_thread];
+    float scales[packs_per_thread];
+#pragma unroll
+    for (int p = 0; p < packs_per_thread; ++p) {
+      words[p] = static_cast<const std::uint32_t*>(piece.from)[source(p)];
+      scales[p] = piece.absmax[8 * source(p) >> piece.block_bits];
+    }
+    const Nf4Levels& levels = Nf4Levels::load();
+#pragma unroll
+    for (int p = 0; p < packs_per_thread; ++p) packs[p] = levels.decode<BFloat16>(words[p], scales[p]);
+  } else if (piece.from != nullptr) {
+#pragma unroll
+    for (int p = 0; p < packs_per_thread; ++p) packs[p] = static_cast<const Pack<BFloat16>*>(piece.from)[source(p)];
+  }
+
+  const Index first_row = start / piece.row_packs;
+  const auto first_pack = static_cast<unsigned>(start - first_row * piece.row_packs);
+#pragma unroll
+  for (int p = 0; p < packs_per_thread; ++p) {
+    const unsigned pack = first_pack + p * threads + threadIdx.x, row = pack / piece.row_packs;
+    BFloat16* to = piece.to + (first_row + row) * piece.stride + Index{8} * (pack - row * piece.row_packs);
+    if (start + p * threads + threadIdx.x < piece.packs) store_whole(to, packs[p]);
+  }
+  if (blockIdx.x == gridDim.x - 1) await_previous();
+}
+
+}  // namespace
+
+void Mosaic::decode(const Tensor& to, const Tensor& packed, const Tensor& absmax, Index block_size) {
+  add(to, packed.address(), absmax.data<float>(), std::countr_zero(static_cast<std::uint64_t>(block_size)));
+}
+
+void Mosaic::add(const Tensor& to, const void* from, const float* absmax, int block_bits) {
+  if (to.numel() == 0) return;
+  pieces_.push_back({Buffer(to).data<BFloat16>(), from, absmax, to.stride(0), to.numel() / 8, 0,
+                     static_cast<unsigned>(to.cols() / 8), block_bits});
+}
+
+void Mosaic::write(Stream stream, bool beside) const {
+  for (auto next = pieces_.begin(); next != pieces_.end();) {
+    Pieces some{.beside = beside};
+    Index blocks = 0;
+    for (; next != pieces_.end() && some.count < most_pieces; ++next) {
+      (some.at[some.count++] = *next).first_block = blocks;
+      blocks += ceil_div(next->packs, packs_per_thread * threads);
+    }
+    launch_early(write_pieces, {blocks, threads}, stream, some);
+  }
+}
+
+}  // namespace pb::cuda

@@ -1,0 +1,331 @@
+// A block takes a slab of rows, 512 columns and 16 of the R. Each warp streams 64 of those columns through a queue of
+// its own in shared memory, 16 rows at a time. Blocks leave partial sums, and a second kernel adds them.
+#include <pullback/backends/cuda/gemm/thin_products.h>
+
+#include <pullback/backends/cuda/kit/logistic.cuh>
+#include <pullback/backends/cuda/kit/overlap.cuh>
+#include <pullback/backends/cuda/kit/tile.cuh>
+
+namespace pb::cuda {
+namespace {
+
+constexpr int warps = 8, threads = 32 * warps, tile_cols = 64 * warps, ranks = 16, most_jobs = 8;
+using Eight = Pack<BFloat16>;
+
+template <class T>
+struct Matrix {
+  T* data;
+  Index row_stride, col_stride;
+
+  __device__ T* at(Index row, Index col) const { return data + row * row_stride + col * col_stride; }
+};
+
+/// One whose rows are contiguous.
+struct Lines {
+  BFloat16* data;
+  Index stride;
+
+  __device__ BFloat16* at(int row, int col) const { return data + row * stride + col; }
+};
+
+/// Up to 16 of the R of one `ThinProducts`.
+struct Job {
+  Matrix<BFloat16> right;
+  Lines by_rows, by_rows_copy, left;
+  Matrix<float> by_cols;
+  float *row_sums, *col_sums;  // [tiles, M, 16] and [slabs, 16, count]
+  float scale;
+  int first, count, rank, tiles;
+  bool writes;  // it is the first job with these columns
+};
+
+struct Plan {
+  Lines x, copy, cotangent, gradient;
+  int rows, cols, slab_rows, slabs, tiles, job_count;
+  Job jobs[most_jobs];
+};
+
+/// A source of G is named by the arrays that it reads: x; gate and up; or those and the cotangent.
+constexpr int plain = 1, gated = 2, gated_vjp = 3;
+
+template <int Arrays>
+__device__ Eight make(const Plan& p, const Eight (&in)[Arrays], int row, int col, bool writes) {
+  Eight g = in[0];
+  if constexpr (Arrays >= gated) g = make_pack<BFloat16, 8>([&](int i) { return Silu(in[0][i]).value * in[1][i]; });
+  if (!writes) return g;
+  if (p.copy.data != nullptr) store_whole(p.copy.at(row, col), g);
+  if constexpr (Arrays == gated_vjp) {
+    BFloat16* to = p.gradient.at(row, col);
+    store_whole(to, make_pack<BFloat16, 8>([&](int i) { return Silu(in[0][i]).slope * in[1][i] * in[2][i]; }));
+    store_whole(to + p.cols, make_pack<BFloat16, 8>([&](int i) { return Silu(in[0][i]).value * in[2][i]; }));
+  }
+  return g;
+}
+
+__device__ const BFloat16* input_at(const Plan& p, int array, int row, int col) {
+  return array < gated ? p.x.at(row, col) + array * p.cols : p.cotangent.at(row, col);
+}
+
+/// With no product to take, the queues would only hold memory back: 3.6 TB/s for 4.2.
+template <int Arrays>
+__global__ void make_only(const __grid_constant__ Plan p) {
+  const Index pack = thread_index(), row_packs = p.cols / 8;
+  const int row = static_cast<int>(pack / row_packs), col = static_cast<int>(pack % row_packs * 8);
+  await_previous();
+  admit_next();
+  if (row >= p.rows) return;
+  Eight in[Arrays];
+#pragma unroll
+  for (int array = 0; array < Arrays; ++array) in[array] = Eight::load(input_at(p, array, row, col));
+  make(p, in, row, col, true);
+}
+
+template <int Arrays>
+struct Queue {
+  static constexpr int steps = Arrays == plain ? 4 : 2;
+  SharedTile<16, 64> at[warps][steps][Arrays];
+};
+
+__device__ std::uint32_t pair_at(const BFloat16* first) { return Pack<BFloat16, 2>::load(first).pairs[0]; }
+
+/// Of an 8 x 8 matrix of bf16, in which lane l has columns 2 (l % 4) and the next of row l / 4.
+__device__ std::uint32_t transposed(std::uint32_t pair) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
+}
+
+template <int Arrays, bool ByRows, bool ByCols>
+__global__ void __launch_bounds__(threads, 2) sweep(const __grid_constant__ Plan p) {
+  constexpr int steps = Queue<Arrays>::steps;
+  auto& queue = ptx::shared_memory<Queue<Arrays>>().at[threadIdx.x / 32];
+  __shared__ float4 shares[2][ByRows ? warps : 1][2][32];
+  static_assert(sizeof(Queue<Arrays>) + sizeof(shares) <= ptx::portable_shared_bytes);
+  const int slab = blockIdx.x / p.tiles, lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+  int tile = blockIdx.x % p.tiles, index = 0;
+  while (tile >= p.jobs[index].tiles) tile -= p.jobs[index++].tiles;
+  const Job& job = p.jobs[index];
+  const int first = slab * p.slab_rows, end = min(first + p.slab_rows, p.rows), corner = tile * tile_cols + 64 * warp;
+  const int down = lane / 4, across = 2 * (lane % 4);  // this lane's place in an 8 x 8 matrix
+
+  // To and from memory, a lane moves 8 columns of every fourth row.
+  const int col = corner + lane % 8 * 8;
+  const auto is_inside = [&](int row) { return row < end && col < job.count; };
+  const auto pack_of = [&](SharedTile<16, 64>& rows, int i) -> Eight& {
+    return *reinterpret_cast<Eight*>(rows.chunk_at(lane / 8 + i % 2 * 4, lane % 8, i / 2 * 8, 0));
+  };
+  const auto enqueue = [&](int top, int slot) {
+#pragma unroll
+    for (int i = 0; i < 4 * Arrays; ++i) {
+      const int row = top + lane / 8 + i % 4 * 4, array = i / 4;
+      const BFloat16* from = input_at(p, array, row, job.first + col);
+      ptx::copy_async(&pack_of(queue[slot][array], i % 4), is_inside(row) ? from : p.x.data, is_inside(row));
+    }
+    ptx::commit_copies();
+  };
+  await_previous();
+  admit_next();
+#pragma unroll
+  for (int slot = 0; slot < steps; ++slot) enqueue(first + 16 * slot, slot);
+
+  // Past the edges, G is zero and the thin matrices repeat. What comes of the repeated ranks is dropped.
+  const int rank_of[2] = {0, job.rank - 8};
+  std::uint32_t left[4] = {}, right[2][8] = {};
+  const auto load_left = [&](int top) {
+#pragma unroll
+    for (int i = 0; ByCols && i < 4; ++i)
+      left[i] = pair_at(job.left.at(min(top + down + i / 2 * 8, end - 1), rank_of[i % 2] + across));
+  };
+  load_left(first);
+#pragma unroll
+  for (int i = 0; ByRows && i < 16; ++i) {
+    const int row = min(corner + i % 8 * 8, job.count - 8), rank = rank_of[i / 8];
+    right[i / 8][i % 8] =
+        pair_at(ByCols ? job.right.at(row + down, rank + across) : job.right.at(row + across, rank + down));
+  }
+#pragma unroll
+  for (int i = 0; ByRows && ByCols && i < 16; ++i) right[i / 8][i % 8] = transposed(right[i / 8][i % 8]);
+
+  WarpTile<ranks, 64> by_cols;
+  for (int top = first, step = 0; top < end; top += 16, ++step) {
+    std::uint32_t left_t[4];
+#pragma unroll
+    for (int i = 0; ByCols && i < 4; ++i) left_t[i] = transposed(left[i]);
+    load_left(top + 16);
+    ptx::wait_for_groups<steps - 1>();
+    auto& arrays = queue[step % steps];
+    if (Arrays != plain || (job.writes && p.copy.data != nullptr)) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        Eight in[Arrays];
+#pragma unroll
+        for (int array = 0; array < Arrays; ++array) in[array] = pack_of(arrays[array], i);
+        const int row = top + lane / 8 + 4 * i;
+        const Eight g = make(p, in, row, job.first + col, job.writes && is_inside(row));
+        if (Arrays != plain) pack_of(arrays[0], i) = g;
+      }
+    }
+    __syncwarp();
+
+    WarpTile<16, ranks> by_rows;
+#pragma unroll
+    for (int k = 0; k < 4; ++k) {
+      const void* place = arrays[0].chunk_at(lane % 16, lane / 16, 0, 2 * k);
+      std::uint32_t g[4];
+      const auto add = [](auto& sums, int n, const std::uint32_t(&a)[4], const std::uint32_t* b) {
+        ptx::mma(sums.at[0][2 * n], sums.at[0][2 * n + 1], sums.at[1][2 * n], sums.at[1][2 * n + 1], a, b[0], b[1]);
+      };
+      if constexpr (ByRows) {
+        ptx::load_matrices<false>(g, place);
+        add(by_rows, 0, g, right[0] + 2 * k);
+        add(by_rows, 1, g, right[1] + 2 * k);
+      }
+      if constexpr (ByCols) {
+        ptx::load_matrices<true>(g, place);
+        add(by_cols, 2 * k, left_t, g);
+        add(by_cols, 2 * k + 1, left_t, g + 2);
+      }
+    }
+    __syncwarp();
+    enqueue(top + 16 * steps, step % steps);
+
+    if constexpr (ByRows) {
+      shares[step % 2][warp][0][lane] = {by_rows.at[0][0], by_rows.at[0][1], by_rows.at[0][2], by_rows.at[0][3]};
+      shares[step % 2][warp][1][lane] = {by_rows.at[1][0], by_rows.at[1][1], by_rows.at[1][2], by_rows.at[1][3]};
+      __syncthreads();
+      float sum = 0;
+#pragma unroll
+      for (int w = 0; w < warps; ++w) sum += reinterpret_cast<const float*>(shares[step % 2][w])[threadIdx.x];
+      const int row = top + threadIdx.x / 16,
+                rank = threadIdx.x / 4 % 4 * 2 + threadIdx.x / 2 % 2 * 8 + threadIdx.x % 2;
+      if (row < end) job.row_sums[(Index{tile} * p.rows + row) * ranks + rank] = sum;
+    }
+  }
+  ptx::wait_for_copies();
+
+#pragma unroll
+  for (int i = 0; ByCols && i < 16; ++i) {
+    const int r = i / 8, c = i % 8 * 2, at = corner + 4 * c + across;
+    float* to = job.col_sums + (Index{slab} * ranks + down + 8 * r) * job.count + at;
+    if (at < job.count) Pack<float, 2>{by_cols.at[r][c], by_cols.at[r][c + 1]}.store(to);
+  }
+}
+
+/// Four lanes of a warp, 8 apart, add up four neighbouring results.
+__global__ void __launch_bounds__(threads) add_partial_sums(const __grid_constant__ Plan p) {
+  const Job& job = p.jobs[blockIdx.x % p.job_count];
+  const Index row_results = job.row_sums != nullptr ? Index{p.rows} * ranks : 0;
+  const Index col_results = job.col_sums != nullptr ? Index{job.count} * ranks : 0;
+  Index at = Index{blockIdx.x} / p.job_count * threads + threadIdx.x / 32 * 32 + threadIdx.x % 8 * 4;
+  const bool of_rows = at < row_results;
+  if (!of_rows) at -= row_results;
+  const float* parts = of_rows ? job.row_sums : job.col_sums;
+  const int count = of_rows ? job.tiles : at < col_results ? p.slabs : 0, own = threadIdx.x % 32 / 8;
+
+  admit_next();
+  await_previous();
+  Pack<float, 4> total{};
+#pragma unroll 8
+  for (int part = own; part < count; part += 4) {
+    const auto term = Pack<float, 4>::load(parts + part * (of_rows ? row_results : col_results) + at);
+    total = make_pack<float, 4>([&](int i) { return total[i] + term[i]; });
+  }
+  for (const int lanes : {8, 16})
+    total = make_pack<float, 4>([&](int i) { return total[i] + __shfl_xor_sync(~0U, total[i], lanes); });
+  if (own > 0 || count == 0) return;
+  if (of_rows) {
+    const int row = static_cast<int>(at / ranks), rank = static_cast<int>(at % ranks);
+    if (rank >= job.rank) return;
+    const auto result = make_pack<BFloat16, 4>([&](int i) { return job.scale * total[i]; });
+    result.store(job.by_rows.at(row, rank));
+    if (job.by_rows_copy.data != nullptr) result.store(job.by_rows_copy.at(row, rank));
+  } else if (at / job.count < job.rank) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) *job.by_cols.at(at / job.count, at % job.count + i) = total[i];
+  }
+}
+
+/// Of the columns from `first`.
+Lines lines_of(const Buffer& x, Index first = 0) {
+  return x.defined() ? Lines{x.data<BFloat16>() + first, x.stride(0)} : Lines{};
+}
+
+std::vector<Job> jobs_of(std::span<const ThinProducts> all) {
+  std::vector<Job> jobs;
+  for (const ThinProducts& t : all) {
+    const Index rank = t.right.defined() ? t.right.cols() : t.left.defined() ? t.left.cols() : 1;
+    for (Index first = 0; first < rank; first += ranks) {
+      Job job{.by_rows = lines_of(t.by_rows, first),
+              .by_rows_copy = lines_of(t.by_rows_copy, first),
+              .left = lines_of(t.left, first),
+              .scale = t.scale,
+              .first = static_cast<int>(t.first),
+              .count = static_cast<int>(t.count),
+              .rank = static_cast<int>(std::min<Index>(ranks, rank - first)),
+              .tiles = static_cast<int>(ceil_div(t.count, tile_cols)),
+              .writes = jobs.empty() || jobs.back().first != t.first};
+      if (const Buffer r = t.right; r.defined())
+        job.right = {r.data<BFloat16>() + first * r.stride(1), r.stride(0), r.stride(1)};
+      if (const Buffer c = t.by_cols; c.defined())
+        job.by_cols = {c.data<float>() + first * c.stride(0), c.stride(0), c.stride(1)};
+      jobs.push_back(job);
+    }
+  }
+  return jobs;
+}
+
+/// With the bytes of its queue.
+std::pair<void (*)(Plan), int> kernel_for(const ThinSource& source, bool by_rows, bool by_cols) {
+  if (source.cotangent.defined()) return {sweep<gated_vjp, false, true>, sizeof(Queue<gated_vjp>)};
+  if (source.gated) return {sweep<gated, true, false>, sizeof(Queue<gated>)};
+  return {!by_cols  ? sweep<plain, true, false>
+          : by_rows ? sweep<plain, true, true>
+                    : sweep<plain, false, true>,
+          sizeof(Queue<plain>)};
+}
+
+void run(Stream stream, const ThinSource& source, std::span<const Job> jobs, const Mosaic& meanwhile) {
+  const Index rows = source.x.rows();
+  const bool by_rows = jobs[0].right.data != nullptr, by_cols = jobs[0].left.data != nullptr;
+  Plan plan{lines_of(source.x),         lines_of(source.copy),
+            lines_of(source.cotangent), lines_of(source.gradient),
+            static_cast<int>(rows),     static_cast<int>(source.x.cols() / (source.gated ? 2 : 1))};
+  if (!by_rows && !by_cols) {
+    launch_early(source.cotangent.defined() ? make_only<gated_vjp> : make_only<gated>, per_item(rows * plan.cols / 8),
+                 stream, plan);
+    return meanwhile.write(stream, rows > 0);
+  }
+  for (const Job& job : jobs) plan.tiles += (plan.jobs[plan.job_count++] = job).tiles;
+  // One wave of blocks; but a slab's sums over its rows must stay small beside those rows.
+  const Index even_share = round_up(ceil_div(rows, std::max(2 * sm_count() / plan.tiles, 1)), 16);
+  plan.slab_rows = static_cast<int>(std::max<Index>(even_share, by_cols ? 64 : 16));
+  plan.slabs = static_cast<int>(ceil_div(rows, plan.slab_rows));
+
+  std::vector<Buffer> sums;
+  const auto room = [&](Index count) {
+    return sums.emplace_back(empty({count, ranks}, source.x.options(DType::fp32))).data<float>();
+  };
+  Index most_results = 0;
+  for (Job& job : std::span(plan.jobs, jobs.size())) {
+    if (by_rows) job.row_sums = room(job.tiles * rows);
+    if (by_cols) job.col_sums = room(Index{plan.slabs} * job.count);
+    most_results = std::max(most_results, ranks * ((by_rows ? rows : 0) + (by_cols ? job.count : 0)));
+  }
+  const auto [kernel, queue_bytes] = kernel_for(source, by_rows, by_cols);
+  launch_early(kernel, {Index{plan.slabs} * plan.tiles, threads, queue_bytes}, stream, plan);
+  meanwhile.write(stream, rows > 0);
+  launch_early(add_partial_sums, {ceil_div(most_results, threads) * plan.job_count, threads}, stream, plan);
+}
+
+}  // namespace
+
+void thin_products(Stream stream, const ThinSource& source, std::span<const ThinProducts> all,
+                   const Mosaic& meanwhile) {
+  const std::vector<Job> jobs = jobs_of(all);
+  if (jobs.empty()) meanwhile.write(stream);
+  for (std::size_t first = 0; first < jobs.size(); first += most_jobs) {
+    run(stream, source, std::span(jobs).subspan(first, std::min<std::size_t>(most_jobs, jobs.size() - first)),
+        first == 0 ? meanwhile : Mosaic());
+  }
+}
+
+}  // namespace pb::cuda

@@ -1,0 +1,325 @@
+// The `Factors` of each chunk. See kda_sm90.cuh.
+//
+// A warp takes 16 tokens, in the layout of mma.sync's operands: so the levels within them never leave the registers,
+// and a shuffle brings the total of the other half. The order of the channels in a dot product is free, so a lane takes
+// 8 neighbours, which is 16 bytes of q. The warps meet once for every 32 channels, to pass on their keys and totals.
+#include <pullback/backends/cuda/kda/kda_sm90.cuh>
+
+namespace pb::cuda::hopper {
+namespace {
+
+constexpr int warps = chunk_size / 16, threads = 32 * warps, slab = 32;
+
+template <int D>
+struct Parameters {
+  KdaArguments<D> a;
+  Heads<const BFloat16> q, k;
+  Heads<const float> g;
+  const BFloat16* beta;
+  Gate gate;
+};
+
+template <int D>
+struct Memory {
+  /// As the threads will use them: [slab][8 tokens][thread].
+  struct Inputs {
+    Pack<BFloat16> q[D / slab][2][threads], k[D / slab][2][threads];
+    Pack<float> g[D / slab][2][2][threads];
+  };
+  struct Matrices {
+    SharedTile<chunk_size, chunk_size> aqk;
+    float l[chunk_size][chunk_size + 4];  ///< beta Akk, by column.
+    float m[chunk_size - 16][chunk_size];
+  };
+  struct Passed {
+    Pack<BFloat16> keys[warps - 1][2][32];
+    Pack<float, 8> totals[warps][4];
+  };
+
+  union {
+    Inputs inputs;
+    Matrices matrices;
+  };
+  Passed passed[2];
+};
+
+/// A lane's 8 channels of one token, decayed within the block of the level reached.
+struct Token {
+  float q[8], k[8];  ///< From the block's start, through the token.
+  float key[8];      ///< From after the token, to the block's end.
+  float total[8];
+
+  __device__ __forceinline__ void follow(const float (&earlier)[8]) {
+#pragma unroll
+    for (int c = 0; c < 8; ++c) q[c] *= earlier[c], k[c] *= earlier[c];
+  }
+  __device__ __forceinline__ void precede(const float (&later)[8]) {
+#pragma unroll
+    for (int c = 0; c < 8; ++c) key[c] *= later[c];
+  }
+};
+
+__device__ __forceinline__ Pack<BFloat16> packed(const float (&values)[8]) {
+  return make_pack<BFloat16, 8>([&](int c) { return values[c]; });
+}
+
+/// A lane's share of the products of 8 tokens with 8 keys.
+struct Dots {
+  float qk[2] = {}, kk[2] = {};
+
+  __device__ __forceinline__ void add(const Token& rows, const Pack<BFloat16>& keys) {
+    const Pack<BFloat16> q = packed(rows.q), k = packed(rows.k);
+#pragma unroll
+    for (int i = 0; i < 4; i += 2) {
+      const std::uint32_t both[4]{q.pairs[i], k.pairs[i], q.pairs[i + 1], k.pairs[i + 1]};
+      ptx::mma(qk[0], qk[1], kk[0], kk[1], both, keys.pairs[i], keys.pairs[i + 1]);
+    }
+  }
+};
+
+/// A warp's 16 rows of Aqk and Akk, by where the columns lie. An index h is a half of the 16.
+struct Rows {
+  float own[2] = {};          ///< [h]: q . k
+  Dots near[2][3];            ///< [h][level], within the half
+  Dots across;                ///< The later half with the earlier.
+  Dots far[warps - 1][2][2];  ///< [an earlier warp][h][its half]
+
+  /// Lane values for rows h and the 8 columns from `column`; zeros above the diagonal.
+  __device__ __forceinline__ Dots at(int warp, int h, int column) const {
+    const int row = lane_index() / 4, other = column / 16, half = column / 8 % 2;
+    if (other < warps - 1 && other < warp) return far[other][h][half];
+    if (other > warp || half > h) return {};
+    if (half < h) return across;
+    Dots dots;
+#pragma unroll
+    for (int e = 0; e < 2; ++e) {
+      const int col = lane_index() % 4 * 2 + e;
+#pragma unroll
+      for (int level = 0; level < 3; ++level) {
+        if (row < col || (row ^ col) >> level != 1) continue;
+        dots.qk[e] = near[h][level].qk[e];
+        dots.kk[e] = near[h][level].kk[e];
+      }
+      if (row == col) dots.qk[e] = own[h];
+    }
+    return dots;
+  }
+};
+
+/// Takes a token through the levels within its 8.
+__device__ __forceinline__ void climb(Token& t, Dots (&near)[3]) {
+#pragma unroll
+  for (int level = 0; level < 3; ++level) {
+    near[level].add(t, packed(t.key));
+    const unsigned is_later = threadIdx.x & 4 << level;
+#pragma unroll
+    for (int c = 0; c < 8; ++c) {
+      const float other = __shfl_xor_sync(~0U, t.total[c], 4 << level);
+      // As a choice between factors, this would take two instructions more.
+      asm("{ .reg .pred p; setp.ne.b32 p, %4, 0; @p mul.f32 %0, %0, %3; @p mul.f32 %1, %1, %3; @!p mul.f32 %2, %2, %3; "
+          "}"
+          : "+f"(t.q[c]), "+f"(t.k[c]), "+f"(t.key[c])
+          : "f"(other), "r"(is_later));
+      t.total[c] *= other;
+    }
+  }
+}
+
+/// With a gate, a thread's places for g arrive holding x in [h][0], and the two halves of its dt_bias in [h][1].
+__device__ __forceinline__ void apply_gate(const Gate& gate, float rate, Pack<float> (&g)[2][2][threads],
+                                           const bool (&real)[2]) {
+  const Pack<float> bias[2]{g[0][1][threadIdx.x], g[1][1][threadIdx.x]};
+  gate.with_curve(rate, [&](auto curve) {
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+      const Pack<float> bits = g[h][0][threadIdx.x];
+      Pack<BFloat16> x;
+      memcpy(&x, &bits, sizeof(x));
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        g[h][i][threadIdx.x] = make_pack<float, 4>([&](int c) {
+          const float value = curve(x[4 * i + c] + bias[i][c]);
+          return real[h] ? value : 0;
+        });
+      }
+    }
+  });
+}
+
+/// Thread j finds column j of M by forward substitution in fp32, 16 rows at a time. Products of powers of L would be
+/// quicker, but lose everything where keys repeat.
+template <int D>
+__device__ __forceinline__ void invert(typename Memory<D>::Matrices& shared, Factors<D>& out) {
+  const int column = static_cast<int>(threadIdx.x), zeros = warp_index() * 32;
+#pragma unroll 1
+  for (int first = 0; first < chunk_size; first += 16) {
+    float m[16];
+#pragma unroll
+    for (int i = 0; i < 16; ++i) m[i] = first + i == column ? 1 : 0;
+    const auto eliminate = [&](int j, float solved, int from) {
+      const auto l = Pack<float, 16>::load(shared.l[j] + first);
+#pragma unroll
+      for (int i = from; i < 16; ++i) m[i] = fmaf(-l[i], solved, m[i]);
+    };
+    if (first >= zeros) {
+#pragma unroll 4
+      for (int j = zeros; j < first; ++j) eliminate(j, shared.m[j][column], 0);
+#pragma unroll
+      for (int j = 0; j < 15; ++j) eliminate(first + j, m[j], j + 1);
+    }
+#pragma unroll
+    for (int i = 0; i < 16; ++i) {
+      if (first + 16 < chunk_size) shared.m[first + i][column] = m[i];
+    }
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const auto high = make_pack<BFloat16, 8>([&](int i) { return m[8 * half + i]; });
+      const auto low = make_pack<BFloat16, 8>([&](int i) { return m[8 * half + i] - high[i]; });
+      store_whole(out.m_transposed[0].chunk_at(column, half, 0, first / 8), high);
+      store_whole(out.m_transposed[1].chunk_at(column, half, 0, first / 8), low);
+    }
+  }
+}
+
+template <int D>
+__global__ void __launch_bounds__(threads, 3) factorize(const __grid_constant__ Parameters<D> p) {
+  auto& shared = ptx::shared_memory<Memory<D>>();
+  const KdaArguments<D>& a = p.a;
+  const int slot = static_cast<int>(blockIdx.x / a.heads), head = static_cast<int>(blockIdx.x % a.heads);
+  const Span chunk = a.chunks.chunk(slot);
+  if (chunk.count == 0) return;
+  Factors<D>& out = a.factors[blockIdx.x];
+  const int thread = static_cast<int>(threadIdx.x), warp = warp_index(), lane = thread % 32, part = lane % 4;
+  const int row = 16 * warp + lane / 4;
+
+  // Tokens past the end read as zeros, which decay nothing and write nothing.
+  bool real[2];
+  float beta[2];
+  const BFloat16 *queries[2], *keys[2], *xs[2];
+  const float* gates[2];
+#pragma unroll
+  for (int h = 0; h < 2; ++h) {
+    real[h] = row + 8 * h < chunk.count;
+    const int token = chunk.first + (real[h] ? row + 8 * h : 0);
+    queries[h] = p.q.at(chunk.batch, token, head / a.group) + 8 * part;
+    keys[h] = p.k.at(chunk.batch, token, head / a.group) + 8 * part;
+    gates[h] = p.g.at(chunk.batch, token, head) + 4 * part;
+    xs[h] = p.gate.x.at(chunk.batch, token, head) + 8 * part;
+    beta[h] = real[h] ? convert<float>(p.beta[(Index{chunk.batch} * a.chunks.tokens + token) * a.heads + head]) : 0;
+  }
+#pragma unroll
+  for (int s = 0; s < D / slab; ++s) {
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+      ptx::copy_async(&shared.inputs.q[s][h][thread], queries[h] + slab * s, real[h]);
+      ptx::copy_async(&shared.inputs.k[s][h][thread], keys[h] + slab * s, real[h]);
+      if (p.gate) {
+        const float* const bias = p.gate.dt_bias + Index{head} * D + 8 * part + 4 * h;
+        ptx::copy_async(&shared.inputs.g[s][h][0][thread], xs[h] + slab * s, real[h]);
+        ptx::copy_async(&shared.inputs.g[s][h][1][thread], bias + slab * s, true);
+        continue;
+      }
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {  // for a neighbour, so that each instruction takes whole sectors
+        const int owner = thread - part + 2 * i + part / 2;
+        ptx::copy_async(&shared.inputs.g[s][h][part % 2][owner], gates[h] + slab * s + 16 * i, real[h]);
+      }
+    }
+    ptx::commit_copies();
+  }
+
+  const float rate = p.gate ? expf(p.gate.a_log[head]) : 0;
+  Rows rows;
+#pragma unroll 1
+  for (int s = 0; s < D / slab; ++s) {
+    ptx::wait_for_groups<D / slab - 1>();
+    ptx::commit_copies();  // an empty group, so that the same count serves each slab
+    __syncwarp();
+    if (p.gate) apply_gate(p.gate, rate, shared.inputs.g[s], real);
+    Token t[2];
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+      const auto q = shared.inputs.q[s][h][thread], k = shared.inputs.k[s][h][thread];
+      const Pack<float> g[2]{shared.inputs.g[s][h][0][thread], shared.inputs.g[s][h][1][thread]};
+#pragma unroll
+      for (int c = 0; c < 8; ++c) {
+        const float decay = fast_exp(g[c / 4][c % 4]), query = a.scale * q[c];
+        rows.own[h] = fmaf(query, k[c], rows.own[h]);
+        t[h].q[c] = query * decay, t[h].k[c] = k[c] * decay, t[h].key[c] = k[c], t[h].total[c] = decay;
+      }
+      climb(t[h], rows.near[h]);
+    }
+    rows.across.add(t[1], packed(t[0].key));
+    t[1].follow(t[0].total);
+    t[0].precede(t[1].total);
+
+    auto& passed = shared.passed[s % 2];
+    if (lane < 4) passed.totals[warp][part] = make_pack<float, 8>([&](int c) { return t[0].total[c] * t[1].total[c]; });
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+      if (warp < warps - 1) passed.keys[warp][h][lane] = packed(t[h].key);
+    }
+    __syncthreads();
+    float gamma = 1;  // of channel `lane`
+#pragma unroll
+    for (int other = warps - 1; other >= 0; --other) {
+      gamma *= passed.totals[other][lane / 8][lane % 8];
+      const Pack<float, 8> total = passed.totals[other][part];
+      if (other > warp) {
+        t[0].precede(total.items);
+        t[1].precede(total.items);
+      } else if (other < warps - 1 && other < warp) {
+#pragma unroll
+        for (int h = 0; h < 2; ++h) {
+          rows.far[other][h][0].add(t[h], passed.keys[other][0][lane]);
+          rows.far[other][h][1].add(t[h], passed.keys[other][1][lane]);
+          t[h].follow(total.items);
+        }
+      }
+    }
+    if (warp == 0) out.gamma[slab * s + lane] = gamma;
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+      store_whole(out.qg.chunk_at(row, part, 8 * h, 4 * s), packed(t[h].q));
+      store_whole(out.kg.chunk_at(row, part, 8 * h, 4 * s), packed(t[h].k));
+      store_whole(out.kd.chunk_at(row, part, 8 * h, 4 * s), packed(t[h].key));
+    }
+  }
+
+  auto& matrices = shared.matrices;
+#pragma unroll
+  for (int h = 0; h < 2; ++h) {
+    rows.own[h] = warp_reduce<Sum, 4>(rows.own[h]);
+    if (part == 0) out.beta[row + 8 * h] = beta[h];
+#pragma unroll
+    for (int column = 0; column < chunk_size; column += 8) {
+      const Dots dots = rows.at(warp, h, column);
+      reinterpret_cast<std::uint32_t*>(matrices.aqk.chunk_at(row, 0, 8 * h, column / 8))[part] =
+          pack_bf16(dots.qk[0], dots.qk[1]);
+      matrices.l[column + 2 * part][row + 8 * h] = beta[h] * dots.kk[0];
+      matrices.l[column + 2 * part + 1][row + 8 * h] = beta[h] * dots.kk[1];
+    }
+  }
+  publish_stores();
+  __syncthreads();
+  if (thread < chunk_size) {
+    invert<D>(matrices, out);
+  } else if (thread == chunk_size) {
+    send(&out.aqk, matrices.aqk);
+    wait_until_sent();
+  }
+}
+
+}  // namespace
+
+template <int D>
+void make_factors(Stream stream, const KdaArguments<D>& a, const KdaTensors& t) {
+  launch(factorize<D>, {a.items(), threads, sizeof(Memory<D>)}, stream,
+         {a, heads_of<const BFloat16>(t.q), heads_of<const BFloat16>(t.k),
+          t.gate ? Heads<const float>() : heads_of<const float>(t.g), t.beta.data<BFloat16>(), t.gate});
+}
+
+template void make_factors(Stream, const KdaArguments<64>&, const KdaTensors&);
+template void make_factors(Stream, const KdaArguments<128>&, const KdaTensors&);
+
+}  // namespace pb::cuda::hopper
