@@ -58,9 +58,11 @@ endif()
 # For code whose speed is not worth a long build.
 set(pullback_barely_optimised -Og)
 set(pullback_lightly_optimised -O1)
+set(pullback_optimised_for_size -Os)
 if(PULLBACK_SANITIZE)
   set(pullback_barely_optimised "")
   set(pullback_lightly_optimised "")
+  set(pullback_optimised_for_size "")
 endif()
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${pullback_cxx_flags}>"
                     "$<$<COMPILE_LANGUAGE:CUDA>:${pullback_cuda_flags}>")

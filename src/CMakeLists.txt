@@ -13,6 +13,11 @@ if(PULLBACK_SANITIZE)
   target_link_options(pullback INTERFACE -fsanitize=address,undefined)
 endif()
 
+# Samples and the checker's bookkeeping are long, and take no time.
+file(GLOB small_sources CONFIGURE_DEPENDS pullback/ops/*_samples.cpp pullback/check/*.cpp)
+list(FILTER small_sources EXCLUDE REGEX "/check/(differences|draw|guard|judge|reruns)\\.cpp$")
+set_source_files_properties(${small_sources} PROPERTIES COMPILE_OPTIONS "${pullback_optimised_for_size}")
+
 # Only the header is used: MPI and NCCL are loaded when a launcher starts the program.
 target_link_libraries(pullback PRIVATE ${CMAKE_DL_LIBS})
 if(PULLBACK_MPI)

@@ -224,3 +224,34 @@ TEST_CASE("a chain of a million ops is differentiated, or dropped, on a 256 KiB 
   CHECK(gradient == 1);
   CHECK(memory_stats(Device::cpu).live == before);
 }
+
+TEST_CASE("an outer tape refuses an inner tape's gradients and results, unless they are stopped") {
+  const Tensor w = leaf({3}), x = leaf({2});
+  Tensor y, gx, deepest;
+  {
+    Tape outer;
+    {
+      Tape inner;
+      y = sum(w * x * x);
+      gx = inner.backward(y)[x];
+      const Tape middle;
+      Tape innermost;
+      deepest = innermost.backward(sum(w * x))[x];
+    }
+    CHECK_ERROR(w * x + gx * gx, "was computed on an inner tape", "stop_gradient");
+    CHECK_ERROR(w * y, "inner tape");
+    CHECK_ERROR(w * deepest, "inner tape");
+    CHECK_ERROR(gx.reshaped({1, 1}), "gradient would be lost");
+    CHECK(gx.item() == 12);
+    const Tensor stopped = stop_gradient(gx);
+    CHECK(outer.backward(sum(w * x + stopped * stopped))[w].item() == 2);
+  }
+  Tape later;
+  Tensor hidden;
+  {
+    const Untaped untaped;
+    Tape inner;
+    hidden = inner.backward(sum(w * x))[x];
+  }
+  CHECK(later.backward(sum(w * gx * hidden))[w].item() == 36);
+}

@@ -2,18 +2,41 @@
 #include <pullback/check/check.h>
 #include <pullback/check/replay.h>
 
+#include <set>
+
 #include "testing.h"
 
 using namespace pb;
 
 namespace {
 
+/// Stricter than the checker, which asks only about the results that it has seen on a kernel path.
+void check_proofs(const OpDef& op, const Report& report) {
+  std::set<std::string> routes, proven;
+  for (const Finding& found : report.findings) {
+    if (found.check != Check::zeros) continue;
+    const std::string route = text(found.options.dtype, ' ', found.path, ' ');
+    routes.insert(route);
+    proven.insert(route + found.tensor);
+  }
+  CHECK(routes.size() >= 2);
+  for (const FieldDef& field : op.fields) {
+    if (!op.differentiable() || field.role != Role::input || !field.differentiable()) continue;
+    for (const std::string& route : routes) {
+      CHECK_MESSAGE(proven.contains(route + "grad." + field.name), "no sample has ", route, "grad.", field.name);
+    }
+  }
+  const bool has_padding = std::ranges::count(op.fields, "cu_seqlens", &FieldDef::name) > 0 ||
+                           std::ranges::count(op.attrs, "ignore_index", &AttrDef::name) > 0;
+  CHECK((std::ranges::count(report.findings, Check::padding, &Finding::check) > 0) == has_padding);
+}
+
 void check_all_ops(Device device, Sample::Kind kind) {
   for (const OpDef* op : builtin_ops().ops()) {
     SUBCASE(op->name) {
       const Report report = check_op(*op, {.device = device, .kind = kind, .failures = "runs/failures"});
       CHECK_EQ(report.failures(), std::string());
-      if (kind == Sample::Kind::test) CHECK(report.count(Status::pass) > 0);
+      if (kind == Sample::Kind::test) check_proofs(*op, report);
     }
   }
 }

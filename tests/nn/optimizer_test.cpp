@@ -1,7 +1,9 @@
 #include <pullback/autograd/tape.h>
+#include <pullback/core/graph.h>
 #include <pullback/nn/optimizer.h>
 #include <pullback/nn/schedule.h>
 #include <pullback/nn/state.h>
+#include <pullback/ops/arithmetic.h>
 #include <pullback/ops/random.h>
 #include <pullback/ops/unary.h>
 
@@ -33,7 +35,77 @@ void three_steps(Optimizer& optimizer, const Tensor& w) {
   optimizer.step(gradients_of({{w, values({-0.1, 0.2, 0.2}, w.options())}}));
 }
 
+/// w -= lr (the mean of the gradients so far). It knows nothing of masters, clipping or skipping.
+class MeanDescent : public Optimizer {
+ public:
+  MeanDescent(const NamedTensors& parameters, double lr, double clip_norm) : Optimizer(lr, 0, {"sum"}, clip_norm) {
+    add_group(parameters);
+  }
+
+ private:
+  void apply(const Update& update, Location /*where*/) override {
+    for (std::size_t i = 0; i < update.weights.size(); ++i) {
+      const Tensor &w = update.weights[i], &sum = update.moments[0][i];
+      assign(sum, sum + update.gradients[i]);
+      assign(w, w - update.lr * sum / update.steps[i]);
+    }
+  }
+};
+
+void check_rule(Device device, bool in_graph) {
+  const Tensor w = ones({2}, {DType::bf16, device}).set_wants_grad(), gradient = zeros({2}, {DType::fp32, device});
+  MeanDescent optimizer({{"w", w}}, 0x1p-11, 1);
+  std::optional<Graph> graph;
+  if (in_graph) graph.emplace([&] { optimizer.step(gradients_of({{w, gradient}})); });
+  for (int step = 0; step < 64; ++step) {
+    for (const double g : {double{NAN}, HUGE_VAL, 8.0}) {
+      assign(gradient, values({g, 0}, gradient.options()));
+      in_graph ? optimizer.replay(*graph) : static_cast<void>(optimizer.step(gradients_of({{w, gradient}})));
+    }
+  }
+  CHECK(w.to_vector() == std::vector{1 - 0x1p-5, 1.0});
+  CHECK(optimizer.state().at("sum.w").to_vector() == std::vector{64.0, 0.0});
+  CHECK(optimizer.state().at("steps.0.w").item() == 64);
+}
+
 }  // namespace
+
+DEVICE_TEST_CASE("a rule of one's own gets skipping, clipping, masters and step counts") { check_rule(device, false); }
+
+GPU_TEST_CASE("a rule of one's own skips in a graph too") { check_rule(Device::cuda, true); }
+
+DEVICE_TEST_CASE("a parameter that joins AdamW late first moves by the learning rate") {
+  const TensorOptions fp32{DType::fp32, device};
+  const Tensor early = zeros({1}, fp32).set_wants_grad(), unreached = zeros({1}, fp32).set_wants_grad();
+  const Tensor thawed = zeros({1}, fp32), slope = ones({1}, fp32);
+  const NamedTensors all{{"early", early}, {"thawed", thawed}, {"unreached", unreached}};
+  AdamW adamw(all, {.lr = 0.5, .weight_decay = 0});
+  for (int step = 0; step < 300; ++step) adamw.step(gradients_of({{early, slope}}));
+  thawed.set_wants_grad();
+
+  const testing::TempDir folder;
+  AdamW resumed(all, {.lr = 0.5, .weight_decay = 0});
+  Optimizer* optimizer = &resumed;
+  SUBCASE("in one process") { optimizer = &adamw; }
+  SUBCASE("after resuming") {
+    save_safetensors(folder.path / "state", adamw.state());
+    load_state(resumed.state(), folder.path / "state");
+  }
+  SUBCASE("after resuming from format 1, which has one count for a group") {
+    NamedTensors stored{{"optimizer.steps.0", tensor<Index>({300}).reshaped({})}}, state;
+    stored["optimizer.steps.1"] = zeros({}, {DType::int64});  // of a group that is all frozen
+    for (const auto& [name, value] : adamw.state()) {
+      if (!name.starts_with("steps.")) stored["optimizer." + name] = value;
+    }
+    for (const auto& [name, value] : resumed.state()) state["optimizer." + name] = value;
+    save_safetensors(folder.path / "state", stored);
+    load_state(state, folder.path / "state");
+  }
+  optimizer->step(gradients_of({{early, slope}, {thawed, slope}, {unreached, slope}}));
+  CHECK(early.item() == doctest::Approx(-150.5).epsilon(1e-5));
+  CHECK(thawed.item() == doctest::Approx(-0.5));
+  CHECK(unreached.item() == doctest::Approx(-0.5));
+}
 
 // The expected values come from the papers' formulas, evaluated apart from this library in fp64.
 DEVICE_TEST_CASE("AdamW and SGD follow their formulas") {

@@ -52,6 +52,30 @@ class Interface(TestCase):
         with self.assertRaisesRegex(ValueError, "x is on meta"):
             pb.rms_norm(x.to("meta"), weight)
 
+    def test_arithmetic_takes_exactly_two_operands(self) -> None:
+        x = torch.full((3,), 0.1).bfloat16()
+        with self.assertRaisesRegex(ValueError, "multiply: b is missing"):
+            pb.multiply(x)
+        with self.assertRaisesRegex(ValueError, "add: number .* both are given"):
+            pb.add(x, x, number=5.0)
+        self.assert_same(pb.multiply(x, number=2), 2 * x)
+        self.assert_same(pb.equal(x, number=0.1), x == 0.1)
+        self.assert_same(pb.greater(x, number=0.1), x > 0.1)
+
+    def test_the_manuals_differences_from_pytorch(self) -> None:
+        def slope(f: Any, *values: float) -> Any:
+            x = torch.tensor(values, requires_grad=True)
+            return torch.autograd.grad(f(x).sum(), x)[0].tolist()
+
+        self.assertEqual(slope(lambda x: pb.max(x).y, 1.0, 1.0), [1, 0])
+        self.assertEqual(slope(lambda x: pb.clamp(x, low=0), 0.0), [1])
+        self.assertEqual(pb.cross_entropy(torch.ones(1, 3), torch.tensor([-100])), 0)
+        wild = pb.cast(torch.tensor([1e20, torch.nan]), dtype=torch.int32)
+        self.assertEqual(wild.tolist(), [2**31 - 1, 0])
+        for refused in pb.mean, lambda x: pb.add(x, x.double()):
+            self.assertRaises(ValueError, refused, torch.ones(0))
+        self.assertRaises(ValueError, pb.add, torch.tensor([1]), number=0.5)
+
     def test_attributes_that_python_holds_equal_are_told_apart(self) -> None:
         x = torch.tensor([[-1.0, 2.0]])
         for _ in range(2):

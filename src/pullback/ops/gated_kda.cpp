@@ -72,7 +72,7 @@ void GatedKda::samples(Samples& s) {
   s.fill(usual_inputs);
   detail::pad_after_sequences(s, {"q", "k", "v", "x", "beta", "o"});
   for (const std::string form : {"", " lower_bound=-5"}) {
-    s.test("B=2 T=17 N=2 H=2 HV=6 K=3 V=5 +initial_state scale=0.3" + form);
+    s.test("B=2 T=17 N=2 H=2 HV=6 K=3 V=5 +initial_state scale=0.3 chunk_size=16" + form);
     s.test("B=1 T=6 H=2 HV=2 K=16 V=4" + form, extreme_x);
     for (const char* heads : {" K=64 V=64", " K=128 V=128"}) add_tuned(s, heads + form);
   }
