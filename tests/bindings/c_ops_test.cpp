@@ -195,8 +195,8 @@ TEST_CASE("C API: the ops are listed and described") {
   CHECK(scale["differentiable"] == true);
   CHECK(scale["attrs"] == Json::parse(R"([{"name": "factor", "type": "float", "default": 2.0}])"));
   CHECK(scale["outputs"] == Json::parse(R"([{"name": "y", "pattern": "*S", "dtype": null, "list": false,
-      "optional": false, "differentiable": true, "mutated": false, "held": false, "wide": false, "saved": false,
-      "saved_for": null, "view_of": null, "in_place_of": "x"}])"));
+      "optional": false, "differentiable": true, "frozen": false, "mutated": false, "held": false, "wide": false,
+      "saved": false, "saved_for": null, "view_of": null, "in_place_of": "x"}])"));
   CHECK(description("increment")["inputs"][0]["mutated"] == true);
   CHECK(description("increment")["differentiable"] == false);
   CHECK(description("normalize")["aux"][0]["held"] == true);

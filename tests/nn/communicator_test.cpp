@@ -164,7 +164,7 @@ TEST_CASE("an accumulator leaves out the gradients of a tape that runs inside it
       Tape inner;
       return inner.backward(sum(square(w))).take(w);
     }();
-    return sum(w * slope) + sum(call(Squared{w}).y);
+    return sum(w * stop_gradient(slope)) + sum(call(Squared{w}).y);
   });
   sums.add(tape, loss, 1);
   CHECK(sums.finish()[w].to_vector() == std::vector{4.0, 8.0});

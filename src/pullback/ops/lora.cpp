@@ -47,11 +47,6 @@ void LoraLinear::samples(Samples& s) {
 }  // namespace ops
 
 Tensor lora_linear(const Tensor& x, const Tensor& weight, const Tensor& bias, const Lora& lora, Location where) {
-  if (weight.defined()) {
-    require(!weight.wants_grad(), "lora_linear: weight wants a gradient, but only the adapter trains; freeze it\n",
-            "  called at ", where);
-    weight.require_untracked();
-  }
   return call(ops::LoraLinear{.x = x,
                               .weight = weight,
                               .bias = bias,
