@@ -113,7 +113,7 @@ TEST_CASE("NF4 functions refuse what their ops cannot see") {
 
   const Lora lora{normal({2, 4}), normal({3, 2})};
   const Tensor x = normal({5, 4}), trained = normal({3, 4}).set_wants_grad();
-  CHECK_ERROR(lora_linear(x, trained, {}, lora), "freeze it");
   const Tape tape;
+  CHECK_ERROR(lora_linear(x, trained, {}, lora), "freeze it");
   CHECK_ERROR(lora_linear(x, 2 * trained, {}, lora), "the tape tracks weight");
 }
