@@ -231,6 +231,16 @@ DEVICE_TEST_CASE("new trainable tokens change no output, and their table cannot 
   }
 }
 
+TEST_CASE("no weight that trains is left out of an adapter or a model") {
+  const TempDir out;
+  const Decoder decoder = load_model({tiny_qwen2()}, {}).decoder;
+  add_lora(decoder, {});
+  CHECK_ERROR(save_model(out.path, decoder, ModelFolder(tiny_qwen2())), "no place for", "lora_A");
+  decoder.parameters().at("model.norm.weight").set_wants_grad();
+  CHECK_ERROR(save_adapter(out.path, decoder.parameters(), {}, {}), "model.norm.weight trains");
+  CHECK(std::filesystem::is_empty(out.path));
+}
+
 TEST_CASE("rows count as untrained if they nearly equal another, the mean or zero") {
   seed(3);
   const Index size = 2000, width = 96;

@@ -103,6 +103,7 @@ Overlay overlay_of(const Safetensors& file, const LoraConfig& config, const fs::
 NamedTensors stored_tensors(const NamedTensors& tensors, const LoraConfig& config) {
   NamedTensors all;
   bool has_matrices = false;
+  std::string left_out;
   for (const auto& [name, tensor] : tensors) {
     const bool is_matrix = name.ends_with(lora_a_suffix) || name.ends_with(lora_b_suffix);
     has_matrices = has_matrices || is_matrix;
@@ -112,9 +113,13 @@ NamedTensors stored_tensors(const NamedTensors& tensors, const LoraConfig& confi
       const std::string table = module_of(name);
       all[text(peft_prefix, table, tokens_of(config, table).empty() ? "" : wrapped_table, ".weight")] =
           tensor.detached();
+    } else if (tensor.wants_grad()) {
+      left_out = name;
     }
   }
   require(has_matrices, "save_adapter: there are no LoRA matrices among the tensors");
+  require(left_out.empty(), "save_adapter: ", left_out,
+          " trains, but would not be saved; freeze it, or list its module in saved_modules");
   if (config.keeps_tie && config.saves(embedding_module)) {  // PEFT wants it under both names
     all[text(peft_prefix, head_weight)] = all.at(text(peft_prefix, embedding_weight));
   }

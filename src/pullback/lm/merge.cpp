@@ -51,10 +51,15 @@ void detail::save_weights(const fs::path& out, const NamedTensors& weights, cons
 void save_model(const fs::path& out, const Decoder& decoder, const ModelFolder& base,
                 const std::optional<std::string>& chat_template) {
   const DType dtype = decoder.options().dtype == DType::bf16 ? DType::bf16 : DType::fp32;
+  const NamedTensors weights = decoder.parameters();
+  for (const auto& [name, weight] : weights) {
+    require(base.tensors().contains(name), "save_model: the base has no place for ", name,
+            "; for an adapter, call save_adapter and then merge");
+  }
   std::optional<StoredTemplate> chat;
   if (chat_template) chat = with_variants({*chat_template, "chat template"}, base);
   write_files(out, whole_model_files(base, chat, dtype));
-  detail::save_weights(out, decoder.parameters(), base, dtype);
+  detail::save_weights(out, weights, base, dtype);
 }
 
 MergeResult merge(const ModelSource& source, const fs::path& out, std::optional<DType> asked,
