@@ -4,6 +4,7 @@
 #include <cmath>
 #include <set>
 
+#include "data_options.h"
 #include "job.h"
 #include "lm_commands.h"
 #include "model_options.h"
@@ -14,15 +15,25 @@
 namespace pb::cli {
 namespace {
 
-void describe_examples(const char* use, const lm::RecordDataset& examples, Index seq_len) {
-  note(text(examples.size(), " examples to ", use, "; ", examples.truncated(), " truncated at --seq-len ", seq_len,
-            ", ", examples.dropped(), " dropped with nothing to train"));
+void describe_examples(const char* use, const lm::RecordDataset& examples) {
+  note(text(examples.size(), " examples to ", use, ", of up to ", examples.longest(), " tokens"));
+  for (const std::string& line : examples.notes()) note(line);
 }
 
-bool trains_eos(const lm::RecordDataset& examples, const lm::ModelFolder& base) {
+/// What the user should know of the data and the template.
+void describe_data(const lm::FinetuningInputs& inputs) {
+  report(inputs.notes);
+  for (const std::string& warning : inputs.warnings) note(warning);
+  describe_examples("train on", *inputs.training);
+  if (inputs.validation) describe_examples("validate on", *inputs.validation);
+}
+
+bool trains_eos(const lm::FinetuningInputs& inputs) {
+  const lm::ModelFolder& base = inputs.files.base;
+  const lm::RecordDataset& examples = *inputs.training;
   std::set<lm::Token> stops(base.stop_tokens().begin(), base.stop_tokens().end());
   stops.insert(base.tokenizer()->end_of_text());
-  if (dynamic_cast<const lm::ByteTokenizer*>(base.tokenizer().get())) stops.insert(lm::ByteTokenizer::turn_end);
+  if (inputs.turn_end) stops.insert(*inputs.turn_end);
   for (Index i = 0; i < examples.size(); ++i) {
     const lm::Example example = examples.at(i);
     for (std::size_t t = 0; t < example.ids.size(); ++t) {
@@ -61,18 +72,17 @@ void describe(const lm::FinetuningRun& run) {
               comma_separated(lora->targets), s.adapter ? "; continuing " + *s.adapter : ""));
   }
   if (inputs.lora) describe_other_parts(*inputs.lora, *inputs.files.base.tokenizer());
-  describe_examples("train on", *inputs.training, *s.seq_len);
-  if (inputs.validation) describe_examples("validate on", *inputs.validation, *s.seq_len);
+  describe_data(inputs);
   note(text(*s.steps, " steps", s.epochs ? text(" (", *s.epochs, " epochs)") : "", " of up to ", *s.batch, " x ",
             *s.accumulate * *s.ranks, *s.pack ? " packed" : " padded", " examples; peak rate ", *s.lr, ", warm-up ",
             *s.warmup, ", weight decay ", *s.weight_decay, ", clip ", *s.clip, ", seed ", *s.seed));
   if (!run.model().decoder.config().takes_packing()) {
     note("packing is off, since nsa and ttt layers cannot keep the examples of one row apart");
   }
-  if (!trains_eos(*inputs.training, inputs.files.base)) {
+  if (!trains_eos(inputs)) {
     note(
         "warning: no example trains one of the model's EOS tokens, so it may not learn to stop"
-        "\n  look at the data with --show-masks; the template or --seq-len may be the cause");
+        "\n  look at the data with --show-masks; the template may be the cause");
   }
 }
 
@@ -83,7 +93,8 @@ struct Finetune : RunCommand {
     lm::RunSettings& s = settings_;
     return with_run_options({
         path_option("--model", s.model, model_help),
-        path_option("--data", s.data, "A JSONL file of chats, completions or texts"),
+        data_option(s, "Files or folders of chats, completions or texts; - for standard input"),
+        columns_option(s.columns),
         path_option("--val", s.val,
                     "A file to validate on, or the fraction of the records to hold out (default: none)"),
         path_option("--chat-template", s.chat_template, chat_template_help),
@@ -104,7 +115,9 @@ struct Finetune : RunCommand {
         option("--epochs", s.epochs, "Passes over the data (default: 3)"),
         option("--steps", s.steps, "Updates to make, in place of --epochs"),
         option("--batch", s.batch, "Examples in a micro-batch (default: 8, or fewer for a small file)"),
-        option("--seq-len", s.seq_len, "Tokens that the model reads of an example, at most (default: 2048)"),
+        option("--seq-len", s.seq_len,
+               "Tokens that the model reads of an example, at most (default: the longest example's, up to the model's "
+               "context)"),
         option("--no-packing", no_packing, "Pad a micro-batch's examples, instead of joining them in one row"),
         option("--lr", s.lr, "The peak learning rate (default: 2e-4; 2e-5 for --full on a Hugging Face model)"),
         option("--warmup", s.warmup, "Steps to reach it (default: a tenth of the run, at most 100)"),
@@ -119,10 +132,10 @@ struct Finetune : RunCommand {
     const lm::RecordDataset& examples = *inputs.training;
     for (Index i = 0; i < examples.size(); ++i) {
       const auto line = static_cast<Index>(examples.line(i));
-      const std::string shown = show_mask(examples.at(i), *inputs.files.base.tokenizer());
+      const std::string shown = marked_text(examples.at(i), *inputs.files.base.tokenizer());
       shared_.json ? print_json({{"line", line}, {"text", shown}}) : print_line(text("line ", line, ":\n", shown));
     }
-    describe_examples("train on", examples, *settings_.seq_len);
+    describe_data(inputs);
   }
 
   int run(const Program& /*program*/) {

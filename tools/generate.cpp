@@ -2,6 +2,7 @@
 #include <pullback/lm/generate.h>
 #include <pullback/lm/model_files.h>
 #include <pullback/lm/prompt.h>
+#include <pullback/lm/record_dataset.h>
 #include <pullback/lm/unicode.h>
 #include <unistd.h>
 
@@ -40,7 +41,7 @@ struct Generate {
     require<InputError>(!(raw && asks_for_chat),
                         "--raw takes no --system, --messages, --template-vars or --chat-template");
     if (!asks_for_chat) return raw ? std::nullopt : files.own_chat_template();
-    std::optional<lm::ChatTemplate> found = files.chat_template(template_file);
+    std::optional<lm::ChatTemplate> found = open_template(files, template_file);
     require<InputError>(found.has_value(), files.base.path().native(),
                         ": the model has no chat template; give one with --chat-template");
     return found;
@@ -52,9 +53,9 @@ struct Generate {
     check(sampling);
     const lm::ModelFiles files = open_model(source);
     const std::optional<lm::ChatTemplate> chat = choose_template(files);
-    const std::string prompt = chat ? chat->render(make_chat(request), true) : request.prompt.value_or("");
-    const std::vector<lm::Token> ids =
-        files.base.tokenizer()->encode(prompt, chat ? lm::TextKind::chat : lm::TextKind::whole);
+    const std::string prompt = chat ? chat_prompt(make_chat(request), *chat) : request.prompt.value_or("");
+    const std::vector<lm::Token> ids = chat ? files.base.tokenizer()->encode(prompt, lm::TextKind::chat)
+                                            : encode_document(prompt, *files.base.tokenizer());
     lm::Model model = files.load(options);
     if (const auto end = chat ? end_of_turn(*chat, *model.tokenizer) : std::nullopt) model.stop_tokens.push_back(*end);
 
@@ -65,12 +66,14 @@ struct Generate {
                   {"ids", std::vector<Index>(drawn.begin(), drawn.end())}});
       return 0;
     }
-    lm::Utf8Stream stream(isatty(STDOUT_FILENO) != 0);
-    if (!chat) std::cout << stream.push(prompt) << std::flush;
-    generate(model, ids, sampling, [&](lm::Token token) {
-      std::cout << stream.push(model.tokenizer->decode({&token, 1})) << std::flush;
+    lm::Utf8Stream stream;
+    const auto show = [&, is_terminal = isatty(STDOUT_FILENO) != 0](std::string_view bytes) {
+      const std::string whole = stream.push(bytes);
+      std::cout << (is_terminal ? printable(whole) : whole) << std::flush;
       require(std::cout.good(), "cannot write to standard output");
-    });
+    };
+    if (!chat) show(prompt);
+    generate(model, ids, sampling, [&](lm::Token token) { show(model.tokenizer->decode({&token, 1})); });
     print_line(stream.finish());
     return 0;
   }

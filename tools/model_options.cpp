@@ -1,5 +1,7 @@
 #include "model_options.h"
 
+#include <pullback/lm/prompt.h>
+
 #include "notes.h"
 
 namespace pb::cli {
@@ -18,6 +20,14 @@ void note_base(const lm::ModelFiles& files, std::optional<lm::Quant> asked) {
                        : "the adapter does not record whether its base was quantised",
             files.base.is_quantized() ? "; using NF4 weights, since the folder has no others, whatever --quant is"
                                       : "; using the dense weights, and --quant nf4 changes that"));
+}
+
+std::optional<lm::ChatTemplate> open_template(const lm::ModelFiles& files,
+                                              const std::optional<std::filesystem::path>& name) {
+  std::optional<lm::ChatTemplate> chat = files.chat_template(name);
+  if (const auto warning = chat && name ? check_markers(*chat, *files.base.tokenizer(), false) : std::nullopt)
+    note(*warning);
+  return chat;
 }
 
 lm::ModelFiles open_model(const lm::ModelSource& source) {

@@ -156,7 +156,7 @@ TEST_CASE("finetune does not start again over a result whose checkpoint was dele
   }
 }
 
-TEST_CASE("a run warns of data that teaches no stop, and of records read as text") {
+TEST_CASE("a run warns of data that teaches no stop") {
   const ChatDesk desk;
   const auto warns = [&](const Words& arguments, const char* words) {
     return desk.run(arguments + Words{"--steps", "1"}).errors.find(words) != std::string::npos;
@@ -164,15 +164,8 @@ TEST_CASE("a run warns of data that teaches no stop, and of records read as text
   write_file(desk.path / "endless.jinja", "{% for m in messages %}{{ m.content }}\n{% endfor %}");
   CHECK(warns(finetune() + Words{"--chat-template", "endless.jinja"}, "learn to stop"));
   CHECK_FALSE(warns(finetune(), "learn to stop"));
-  CHECK(
-      warns({"train", "--data", "chats.jsonl", "--seq-len", "8", "--max-tokens", "0", "--out", "bytes"}, "plain text"));
+  desk.run({"train", "--data", "text.txt", "--steps", "1", "--seq-len", "8", "--max-tokens", "0", "--out", "bytes"});
   CHECK_FALSE(warns(finetune("bytes"), "learn to stop"));
-  std::filesystem::create_directory(desk.path / "set");
-  std::filesystem::copy(desk.path / "text.txt", desk.path / "set");
-  const Words score{"eval", "--model", "bytes", "--data", "set"};
-  CHECK(desk.run(score).errors.empty());
-  std::filesystem::copy(desk.path / "chats.jsonl", desk.path / "set");
-  check_says(desk.run(score), "set/chats.jsonl is read as plain text");
 }
 
 DEVICE_TEST_CASE("finetune --full writes a model of its base's kind") {
@@ -235,7 +228,7 @@ TEST_CASE("finetune shows masks and counts, and refuses bad input with nothing w
   CHECK(desk.run(finetune() + Words{"--show-masks"}).out.find("[[The gradient of the loss.<|im_end|>]]") !=
         std::string::npos);
   const Result cut = desk.run(finetune() + Words{"--show-masks", "--seq-len", "63"});
-  CHECK(cut.errors.find("1 truncated") != std::string::npos);
+  check_says(cut, "1 record with an answer left out, since it does not fit --seq-len 63: chats.jsonl: line 2");
 
   const Words start = finetune() + Words{"--out", "out"};
   write_file(desk.path / "bad.jsonl", desk.chats + "{\n");

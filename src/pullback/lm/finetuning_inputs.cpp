@@ -1,9 +1,10 @@
 #include <pullback/lm/finetuning_inputs.h>
 #include <pullback/lm/lora_settings.h>
 #include <pullback/lm/merge.h>
+#include <pullback/lm/prompt.h>
+#include <pullback/lm/run_data.h>
 #include <pullback/lm/small_files.h>
 
-#include <cmath>
 #include <cstring>
 #include <set>
 
@@ -13,20 +14,39 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr Index default_seq_len = 2048;
+/// What --seq-len is at most by default. The context of a model that `train` wrote is only a window, which slides.
+Index longest_input(const ModelFolder& base) {
+  constexpr Index usual = 2048;
+  return base.checkpoint() || base.max_length() == 0 ? std::max(base.max_length(), usual) : base.max_length();
+}
 
-/// Takes whole records, since the examples of one chat share their text.
-Records hold_out(Records& records, double share, std::uint64_t seed) {
-  const Index total = std::ssize(records.items);
-  const Index count = std::max<Index>(1, std::llround(share * static_cast<double>(total)));
-  require<InputError>(count < total, "--val ", share, " leaves none of the ", total, " records to train on");
-  Shuffler shuffler(total, count, ~seed);
-  const std::span<const Index> drawn = shuffler.at(0);
-  const std::set<Index> chosen(drawn.begin(), drawn.end());
-  Records held{records.source + " (held out)", {}};
-  std::vector<Record> all = std::exchange(records.items, {});
-  for (Index i = 0; i < total; ++i) (chosen.contains(i) ? held : records).items.push_back(std::move(all[i]));
-  return held;
+/// It sees the same date for the whole run. Only a new run is refused for its markers.
+std::optional<ChatTemplate> choose_template(FinetuningInputs& inputs, RunSettings& s, bool train, bool is_resumed) {
+  std::optional<ChatTemplate> chat = inputs.files.chat_template(s.chat_template);
+  if (!chat) return chat;
+  if (is_resumed) chat->set_date(s.date.value_or(""));  // the first release had none
+  if (!is_resumed && chat->reads_date()) s.date = chat->date();
+  const Tokenizer& tokenizer = *inputs.files.base.tokenizer();
+  if (const auto warning = s.chat_template ? check_markers(*chat, tokenizer, train && !is_resumed) : std::nullopt) {
+    inputs.warnings.push_back(*warning);
+  }
+  inputs.turn_end = end_of_turn(*chat, tokenizer);
+  return chat;
+}
+
+void make_examples(FinetuningInputs& inputs, RunSettings& s, const RunRecords& records,
+                   const std::optional<ChatTemplate>& chat) {
+  const Tokenizer& tokenizer = *inputs.files.base.tokenizer();
+  const Index most_tokens = s.seq_len.value_or(longest_input(inputs.files.base)) + 1;
+  const auto examples_of = [&](const Records& from) {
+    if (!began_with_release(s)) return std::make_shared<RecordDataset>(from, tokenizer, chat, most_tokens);
+    auto [examples, lines] = released_examples(from, tokenizer, chat, most_tokens);
+    return std::make_shared<RecordDataset>(std::move(examples), std::move(lines));
+  };
+  inputs.training = examples_of(records.training);
+  if (!records.held.items.empty()) inputs.validation = examples_of(records.held);
+  set_default(s.seq_len,
+              std::max(inputs.training->longest(), inputs.validation ? inputs.validation->longest() : 0) - 1);
 }
 
 /// Continues `hash`. It takes eight bytes at a time, since a model has billions.
@@ -66,9 +86,7 @@ FinetuningInputs FinetuningInputs::read(RunSettings& s, bool train) {
   const bool is_resumed = s.model_hash.has_value();
   s.check();
   require<InputError>(s.model && !s.model->empty(), "--model is required");
-  require<InputError>(s.data && !s.data->empty(), "--data is required");
   set_default(s.full, false);
-  set_default(s.seq_len, default_seq_len);
   if (*s.full) {
     require<InputError>(s.quant != Quant::nf4, "--full cannot train quantised weights; leave out --quant nf4");
     require<InputError>(!s.adapter, "--full takes no --adapter; merge it into the model first");
@@ -76,12 +94,10 @@ FinetuningInputs FinetuningInputs::read(RunSettings& s, bool train) {
                         "--full makes no adapter; leave out the --lora options and --trainable-tokens");
   }
 
-  const std::optional<double> share = s.val_fraction();
-  Records records = read_records(*s.data), held;
-  if (s.val && !share) held = read_records(*s.val);
-  if (share > 0.0) held = hold_out(records, *share, s.seed.value_or(0));
-
-  FinetuningInputs inputs{ModelFiles({*s.model, s.adapter, s.quant})};
+  const RunRecords records = read_run_records(s);
+  FinetuningInputs inputs{ModelFiles({*s.model, s.adapter, s.quant}, !began_with_release(s))};
+  inputs.notes = records.training.notes;
+  inputs.notes += records.held.notes;
   ModelFiles& files = inputs.files;
   require<InputError>(!*s.full || !files.base.is_quantized(), *s.model,
                       ": --full cannot train quantised weights; give the unquantised model");
@@ -91,27 +107,24 @@ FinetuningInputs FinetuningInputs::read(RunSettings& s, bool train) {
   }
   set_default(s.quant, files.quant);
   set_default(s.model_name, public_name(*s.model, !is_resumed));
-  if (is_resumed) files.base.drop_attention_dropout();  // the first release trained without it
+  if (began_with_release(s)) files.base.drop_attention_dropout();  // it has trained without so far
   const double dropout = files.base.config().attention_dropout;
   require<InputError>(!train || dropout == 0, (files.base.path() / "config.json").native(), ": attention_dropout is ",
                       dropout,
                       ", but attention has no dropout here; to train without, set it to 0 in a copy of the folder");
 
-  std::optional<ChatTemplate> chat;
-  if (records.has_chats() || held.has_chats() || s.chat_template) chat = files.chat_template(s.chat_template);
-  const auto examples = [&](const Records& from) {
-    return std::make_shared<RecordDataset>(from, *files.base.tokenizer(), chat, *s.seq_len + 1);
-  };
-  inputs.training = examples(records);
-  if (!held.items.empty()) inputs.validation = examples(held);
+  const bool needs_template = records.training.has_chats() || records.held.has_chats() || s.chat_template;
+  const std::optional<ChatTemplate> chat =
+      needs_template ? choose_template(inputs, s, train, is_resumed) : std::nullopt;
+  make_examples(inputs, s, records, chat);
   if (!train) return inputs;
-  if (is_resumed && inputs.lora) set_default(s.trainable_tokens, "none");  // as the first release had
+  if (began_with_release(s) && inputs.lora) set_default(s.trainable_tokens, "none");
   if (inputs.lora) choose_tokens(s, files.base, *inputs.training, *inputs.lora);
   prepare_result(inputs, s, chat);
 
   // For resuming from another folder. A hub name stays as it is.
-  for (std::optional<std::string>* path : {&s.model, &s.adapter, &s.data, &s.val, &s.chat_template}) {
-    if (*path && is_there(**path) && !(path == &s.val && share)) *path = fs::absolute(**path).string();
+  for (std::optional<std::string>* path : {&s.model, &s.adapter, &s.chat_template}) {
+    if (*path && is_there(**path)) *path = fs::absolute(**path).string();
   }
   return inputs;
 }

@@ -28,6 +28,9 @@ struct FinetuningInputs {
   ModelFiles files;
   std::optional<LoraConfig> lora{};                               ///< Absent if all the weights train.
   std::shared_ptr<const RecordDataset> training{}, validation{};  ///< The second is null if nothing is held out.
+  std::optional<Token> turn_end{};                                ///< The chat template's marker: see `end_of_turn`.
+  std::vector<std::string> warnings{};                            ///< For the user.
+  DataNotes notes{};                                              ///< Of the records.
   std::string base_name{};                                        ///< What an adapter calls its base.
   DType result_dtype = DType::fp32;                               ///< Of a whole model's weights.
   SmallFiles small_files{};                                       ///< What the result holds beside them.

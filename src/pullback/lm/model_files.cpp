@@ -2,9 +2,18 @@
 #include <pullback/lm/small_files.h>
 
 namespace pb::lm {
+namespace {
 
-ModelFiles::ModelFiles(const ModelSource& source)
-    : adapter(source.adapter), base(source.model, adapter ? adapter->overlay() : Overlay{}) {
+Overlay overlay_of(const std::optional<Adapter>& adapter, bool with_tokenizer) {
+  Overlay overlay = adapter ? adapter->overlay() : Overlay{};
+  if (!with_tokenizer) overlay.tokenizer.clear();
+  return overlay;
+}
+
+}  // namespace
+
+ModelFiles::ModelFiles(const ModelSource& source, bool adapter_tokenizer)
+    : adapter(source.adapter), base(source.model, overlay_of(adapter, adapter_tokenizer)) {
   if (adapter) adapter->fit_to(base);
   quant = base.is_quantized() ? Quant::nf4 : source.quant.value_or(trained_on().value_or(Quant::none));
 }
@@ -37,7 +46,7 @@ std::optional<StoredTemplate> ModelFiles::adapter_template() const {
 std::optional<ChatTemplate> ModelFiles::own_chat_template(const std::optional<std::filesystem::path>& file) const {
   std::optional<ChatTemplate> found;
   if (file) {
-    found = ChatTemplate::from_file(*file, base.tokenizer_path());
+    found = ChatTemplate::find(*file, base.tokenizer_path());
   } else {
     std::optional<StoredTemplate> stored = adapter_template();
     if (!stored) stored = StoredTemplate::read(base.path());

@@ -10,7 +10,8 @@ namespace pb::lm {
 /// The files of a `ModelSource`, checked against each other. Opening them takes little time, so a program can read its
 /// data with the tokenizer, and refuse it, before it waits for the weights.
 struct ModelFiles {
-  explicit ModelFiles(const ModelSource& source);
+  /// Without `adapter_tokenizer`, the tokenizer is the base's even if the adapter has one.
+  explicit ModelFiles(const ModelSource& source, bool adapter_tokenizer = true);
 
   Model load(TensorOptions options) const;
 
@@ -19,7 +20,7 @@ struct ModelFiles {
 
   /// The one that pullback or another trainer saved with the adapter. It is read now, but not parsed.
   std::optional<StoredTemplate> adapter_template() const;
-  /// The template in `file`, else the adapter's, else the base's.
+  /// The template that `file` names (see `ChatTemplate::find`), else the adapter's, else the base's.
   std::optional<ChatTemplate> own_chat_template(const std::optional<std::filesystem::path>& file = {}) const;
   /// The same, but a model of bytes that has none gets the built-in one.
   std::optional<ChatTemplate> chat_template(const std::optional<std::filesystem::path>& file = {}) const;
