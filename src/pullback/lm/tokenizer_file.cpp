@@ -26,7 +26,7 @@ auto within(std::string_view place, const F& read) {
     return naming(place, read);
   } catch (const Json::exception& error) {
     const std::string_view what = error.what();
-    fail<InputError>(place, ": ", valid_utf8(what.substr(what.find("] ") + 2, 300), true));
+    fail<InputError>(place, ": ", valid_utf8(what.substr(what.find("] ") + 2, 300)));
   }
 }
 
@@ -59,7 +59,7 @@ bool flag(const Json& object, const char* key, bool otherwise = false) {
   return value.is_null() ? otherwise : value.get<bool>();
 }
 
-std::string shown(const Json& value) { return valid_utf8(value.dump().substr(0, 80), true); }
+std::string shown(const Json& value) { return valid_utf8(value.dump().substr(0, 80)); }
 
 [[noreturn]] void refuse(std::string_view key, const Json& value) {
   fail<InputError>(key, ' ', shown(value), " is not supported");
