@@ -72,7 +72,7 @@ struct Eval {
     auto examples = std::make_unique<lm::RecordDataset>(
         records, *files.base.tokenizer(), records.has_chats() ? files.chat_template(template_file) : std::nullopt);
     if (seq_len) note("--seq-len applies to plain text only: records are scored whole");
-    if (examples->dropped() > 0) note(text("examples left out, with nothing to score: ", examples->dropped()));
+    for (const std::string& line : examples->notes()) note(line);
     return examples;
   }
 

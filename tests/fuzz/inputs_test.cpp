@@ -26,6 +26,7 @@ const std::map<std::string, std::string> outcomes{
     {"safetensors/too_many_elements", "tensor \"a\": the shape [32, 36028797018963967] has too many elements"},
     {"table/parquet", "\"arguments\": {\"b\": \"x\"}"},
     {"table/semicolons", "user\na;\n\"b\"<|im_end|>\n<|im_start|>assistant\n[[c<|im_end|>]]"},
+    {"template/generation", "USER: a\nASSISTANT: [[b.]]"},
     {"template/own_chat", "{\n \"role\": \"tool\",\n \"content\": [\n  1e-07\n ]\n}99999999999999999999"},
     {"template/tools", "{\"x\": [1.5, null]}}}]\u00e9\u00e9\n[{'name': 'f'}] 1 1000.0"},
     {"tokenizer/each_stage", "6, 4, 5, 3, 3, 2, 7, 8: <s>ab ab11 \u00e9</s>"},

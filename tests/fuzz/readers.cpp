@@ -2,6 +2,7 @@
 
 #include <pullback/check/replay.h>
 #include <pullback/io/printable.h>
+#include <pullback/lm/prompt.h>
 #include <pullback/lm/record_dataset.h>
 #include <pullback/lm/text_files.h>
 #include <pullback/lm/text_pieces.h>
@@ -61,8 +62,18 @@ std::string read_template(std::string_view input) {
                               R"([{"name": "f"}])");
   const std::vector<std::string_view> parts = split(input, divider);
   const lm::ChatTemplate parsed = lm::ChatTemplate::from_file(as_file("input.jinja", parts[0]));
-  if (parts.size() == 1) return parsed.render(usual, true);
-  return parsed.render(lm::parse_records(lm::decode_text(parts[1]), "chat").items[0].chat.value_or(usual), true);
+  const lm::Chat chat =
+      parts.size() == 1 ? usual : lm::parse_records(lm::decode_text(parts[1]), "chat").items[0].chat.value_or(usual);
+  std::string shown = parsed.render(chat, true);
+  const lm::ByteTokenizer tokenizer;
+  try {
+    lm::check_markers(parsed, tokenizer, false);
+    for (const lm::Example& example : chat_examples(chat, parsed, tokenizer, 256))
+      shown += show_mask(example, tokenizer);
+  } catch (const InputError& error) {
+    shown += error.what();
+  }
+  return shown;
 }
 
 /// Nothing if the bytes are refused.
