@@ -70,7 +70,7 @@ struct Eval {
 
   std::unique_ptr<lm::Dataset> as_examples(const lm::Records& records, const lm::ModelFiles& files) const {
     auto examples = std::make_unique<lm::RecordDataset>(
-        records, *files.base.tokenizer(), records.has_chats() ? files.chat_template(template_file) : std::nullopt);
+        records, *files.base.tokenizer(), records.has_chats() ? open_template(files, template_file) : std::nullopt);
     if (seq_len) note("--seq-len applies to plain text only: records are scored whole");
     for (const std::string& line : examples->notes()) note(line);
     return examples;

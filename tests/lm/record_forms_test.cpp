@@ -101,7 +101,7 @@ TEST_CASE("the common names of columns are known, in any case") {
         R"({"contents": [{"role": "user", "parts": [{"text": "a"}]}, {"role": "model", "parts": ["b"]}]})"}) {
     CHECK(read(line) == "user:a|assistant*:b");
   }
-  CHECK(read(R"({"content": "a"})") == "[a]");
+  CHECK(read(R"({"content": "a", "conversation": "c17"})") == "[a]");
   CHECK_ERROR(read(R"({"role": "user", "content": "a"})"), "got 'role', 'content'");
   CHECK_ERROR(read(R"({"problem": "a", "solution": "b", "answer": "c"})"), "both \"answer\" and \"solution\"",
               "--columns");

@@ -28,6 +28,10 @@ bool repeats(const Field& whole, const Field& part) {
   return find_text(whole.value.as_string(), strip_left(strip_right(part.value.as_string()))) != std::string_view::npos;
 }
 
+bool is_list_or_its_text(const Value& value) {
+  return value.is(Kind::list) || (value.is(Kind::string) && strip_left(value.as_string()).starts_with('['));
+}
+
 bool starts_with_system(const Value& messages) {
   if (!messages.is(Kind::list) || !messages.truthy()) return false;
   const Value role = in_any_case(messages.as_list()[0], "role");
@@ -72,6 +76,10 @@ RecordParser::Fields RecordParser::all(Part part) {
   for (const std::string_view name : usual_keys(part)) {
     if (!columns_->is_chosen(name)) add(name);
   }
+  // These two also name an id, or a plain text.
+  std::erase_if(found, [](const Field* field) {
+    return (field->name == "conversation" || field->name == "contents") && !is_list_or_its_text(field->value);
+  });
   return found;
 }
 
@@ -224,7 +232,7 @@ std::optional<std::string> RecordParser::document() {
 
 Record RecordParser::from_messages(Field& messages) {
   form_ = "read as chat messages";
-  messages.value = decoded(messages.value, quoted(messages));
+  if (is_list_or_its_text(messages.value)) messages.value = decoded(messages.value, quoted(messages));
   Chat chat = opening(starts_with_system(messages.value));
   add_turns(chat, messages, true);
   require<InputError>(messages.value.truthy(), "the list of messages is empty");
@@ -286,7 +294,7 @@ void RecordParser::add_history(Chat& chat, Field& history) {
 
 void RecordParser::add_turns(Chat& chat, Field& field, bool trained) {
   field.is_read = true;
-  chat.add_messages(decoded(field.value, quoted(field)), trained);
+  chat.add_messages(is_list_or_its_text(field.value) ? decoded(field.value, quoted(field)) : field.value, trained);
 }
 
 void RecordParser::add_answer(Chat& chat, Field& answer) {
