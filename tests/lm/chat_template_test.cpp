@@ -168,6 +168,13 @@ TEST_CASE("strftime_now formats the template's date") {
   CHECK_ERROR(dated.set_date("29.2.2024"), "'29.2.2024'", "form");
 }
 
+TEST_CASE("a run of format 1 sees its template as it did") {
+  const ChatTemplate source("{{ strftime_now is defined }} {{ messages[0].reasoning_content }}{{ '.' }} \n\n");
+  const Chat chat(R"([{"role": "assistant", "content": "a", "thinking": "r"}])");
+  CHECK_EQ(source.render(chat, false), "True r.");
+  CHECK_EQ(source.as_released().render(chat, false), "False . \n");
+}
+
 TEST_CASE("tojson keeps the order of keys, text and numbers") {
   const std::string json = R"({"z": "é<\"\n\u0001", "a": [1.0, null, true, 123456789012345678901234567890], "e": {}})";
   CHECK_EQ(render("{{ x|tojson }}", "{\"x\": " + json + "}"), json);

@@ -52,6 +52,10 @@ TEST_CASE("a turn that the template later rewrites ends an example") {
   // An EOS after the whole chat rewrites nothing.
   CHECK(trained(simple() + "{{ '<eos>' if not add_generation_prompt }}", two_turns()) ==
         Texts{"<u>a<e><a>[[b<e>]]<u>c<e><a>[[d<e><eos>]]"});
+  // Nor is the end of a turn lost because it is written after the last loop.
+  CHECK(trained("{% for m in messages %}{{ '<e>' if not loop.first }}<{{ m.role[0] }}>{{ m.content }}<i>{% endfor %}<e>"
+                "{{ '<a>' if add_generation_prompt }}",
+                two_turns()) == Texts{"<u>a<i><e><a>[[b<i><e>]]<u>c<i><e><a>[[d<i><e>]]"});
   CHECK_ERROR(RecordDataset(parse_records(chat(two_turns()), "a"), ByteTokenizer(), std::nullopt), "line 1",
               "no chat template");
 }
@@ -190,6 +194,7 @@ TEST_CASE("a chat is spelt as its template needs") {
   const std::string parts = simple("{% for part in m.content %}{{ part.text }}{% endfor %}");
   CHECK(trained(parts, two_turns()) == trained(simple(), two_turns()));
   CHECK_EQ(chat_prompt(Chat(text('[', user("a"), ']')), ChatTemplate(parts)), "<u>a<e><a>");
+  CHECK_EQ(chat_prompt(Chat(text('[', calling, ']')), ChatTemplate(simple("{{ m.content + '' }}"))), "<a><e><a>");
   // A list of parts would get the reasoning past this template, as Python's data.
   CHECK_ERROR(trained(simple(text("{% if '</think>' in m.content %}", without_reasoning,
                                   "{% else %}{{ m.content }}{% endif %}")),

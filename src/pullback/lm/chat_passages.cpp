@@ -30,6 +30,19 @@ bool consume(std::string_view& rest, std::string_view piece, bool any_numbers) {
   return true;
 }
 
+/// Whether `longer` keeps what `passage` trains, or at least its first `lasting` bytes. Then no more than that stays
+/// trained.
+bool continue_with(Passage& passage, std::string_view longer, std::size_t lasting) {
+  const auto keeps = [&](std::size_t size) {
+    return longer.starts_with(std::string_view(passage.text).substr(0, size));
+  };
+  if (keeps(std::ranges::max(passage.trained, {}, &Passage::Trained::end).end)) return true;
+  if (!keeps(lasting)) return false;
+  std::erase_if(passage.trained, [&](const auto& part) { return part.begin >= lasting; });
+  for (auto& part : passage.trained) part.end = std::min(part.end, lasting);
+  return true;
+}
+
 class PassageFinder {
  public:
   PassageFinder(const Chat& chat, const ChatTemplate& chat_template, Spelling spelling)
@@ -70,11 +83,8 @@ class PassageFinder {
         found.is_complete = false;
         break;
       }
-      if (found.items.empty() || !turn.text.starts_with(std::string_view(found.items.back().text).substr(0, lasting)))
-        found.items.emplace_back();
+      if (found.items.empty() || !continue_with(found.items.back(), turn.text, lasting)) found.items.emplace_back();
       Passage& passage = found.items.back();
-      std::erase_if(passage.trained, [&](const auto& part) { return part.begin >= lasting; });
-      for (auto& part : passage.trained) part.end = std::min(part.end, lasting);
       for (const jinja::Span span : turn.trained) passage.trained.push_back({span.begin, span.end, index});
       passage.text = std::move(turn.text);
       lasting = turn.lasting;

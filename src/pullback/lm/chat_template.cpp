@@ -10,6 +10,7 @@
 #include <algorithm>
 #include <array>
 #include <ctime>
+#include <utility>
 
 namespace pb::lm {
 
@@ -41,6 +42,10 @@ std::string without_trailing_space(std::string source) {
 
 /// Drops null members, and gives the reasoning both of the names that templates look for.
 Value as_in_transformers(const Value& message) {
+  const auto is_usual = [](const auto& member) {
+    return (member.first == "role" || member.first == "content") && !member.second.is_absent();
+  };
+  if (std::ranges::all_of(message.as_object(), is_usual)) return message;
   Members members = message.as_object();
   std::erase_if(members, [](const auto& member) { return member.second.is_absent(); });
   for (const char* key : {"reasoning_content", "thinking", "reasoning"}) {
@@ -59,7 +64,8 @@ ChatTemplate::ChatTemplate(std::string source, std::string name)
     : ChatTemplate(StoredTemplate{std::move(source), std::move(name)}) {}
 
 ChatTemplate::ChatTemplate(StoredTemplate stored) : stored_(std::move(stored)), date_(today()) {
-  stored_.source = without_trailing_space(stored_.source);
+  const std::string whole = std::exchange(stored_.source, without_trailing_space(stored_.source));
+  trailing_space_ = whole.substr(stored_.source.size());
   root_ = std::make_shared<Node>(naming(stored_.name, [&] { return parse(stored_.source); }));
   if (const auto found = stored_.variants.find("tool_use"); found != stored_.variants.end()) {
     found->second = without_trailing_space(found->second);
@@ -136,8 +142,18 @@ void ChatTemplate::set_date(std::string date) {
   date_ = std::move(date);
 }
 
+ChatTemplate ChatTemplate::as_released() const {
+  ChatTemplate released = *this;
+  released.root_ = std::make_shared<Node>(parse(stored_.source + trailing_space_));
+  released.date_.clear();
+  released.is_released_ = true;
+  return released;
+}
+
 std::string ChatTemplate::render(const Chat& chat, bool add_generation_prompt) const {
-  return render(inputs_of(chat), add_generation_prompt).text;
+  return render(is_released_ ? Inputs{chat.messages_, chat.tools_, chat.variables_} : inputs_of(chat),
+                add_generation_prompt)
+      .text;
 }
 
 ChatTemplate::Inputs ChatTemplate::inputs_of(const Chat& chat) {

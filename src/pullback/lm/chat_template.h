@@ -43,6 +43,10 @@ class ChatTemplate {
   const std::string& date() const { return date_; }
   void set_date(std::string date);
 
+  /// The template as runs of format 1 saw it, whose examples must stay the same: with the white space after its last
+  /// tag, no date, and the messages as they are.
+  ChatTemplate as_released() const;
+
   /// With `add_generation_prompt`, the text ends where the assistant's next message starts.
   std::string render(const Chat& chat, bool add_generation_prompt) const;
 
@@ -60,10 +64,12 @@ class ChatTemplate {
     bool had_text_arguments = false;
   };
   static Inputs inputs_of(const Chat& chat);
+  static bool has_tools(const Chat& chat) { return !chat.tools_.is_absent(); }
   jinja::Rendering render(const Inputs& inputs, bool add_generation_prompt) const;
 
   StoredTemplate stored_;
-  std::string date_;
+  std::string date_, trailing_space_;
+  bool is_released_ = false;
   std::shared_ptr<const jinja::Node> root_, tool_use_;
   jinja::Members special_tokens_;
 };

@@ -9,6 +9,7 @@ namespace {
 using namespace jinja;
 using Part = TaggedMessage::Part;
 constexpr std::size_t npos = std::string_view::npos;
+constexpr std::ptrdiff_t most_header_writes = 32;
 
 std::size_t common_prefix(std::string_view a, std::string_view b) {
   return std::ranges::mismatch(a, b).in1 - a.begin();
@@ -33,7 +34,9 @@ std::string_view reasoning_opener(std::string_view prompt) {
 std::size_t stray_header(const Rendering& prompt, const Rendering& whole) {
   std::size_t begin = whole.text.size();
   for (auto ours = whole.writes.rbegin(), theirs = prompt.writes.rbegin();
-       ours != whole.writes.rend() && theirs != prompt.writes.rend(); ++ours, ++theirs) {
+       ours - whole.writes.rbegin() < std::min(std::ssize(whole.writes), most_header_writes) &&
+       theirs != prompt.writes.rend();
+       ++ours, ++theirs) {
     if (whole.text.compare(ours->begin, npos, prompt.text, theirs->begin) != 0) break;
     if (ours->in_loop &&
         (ours->node != theirs->node || std::ranges::count(whole.writes, ours->node, &Rendering::Write::node) > 1))
@@ -123,7 +126,8 @@ class TurnFinder {
 
     for (const Span span : turn.trained) turn.lasting = std::max(turn.lasting, span.end);
     const std::size_t looped = whole.text.size() - epilogue_size(whole);
-    if (looped > join.start && strip_right(kept.substr(0, looped)).ends_with('>'))
+    if (!turn.trained.empty() && place(looped) > turn.trained[0].begin &&
+        strip_right(kept.substr(0, looped)).ends_with('>'))
       turn.lasting = std::min(turn.lasting, place(looped));
     return turn;
   }

@@ -100,6 +100,7 @@ Chat make_chat(const ChatRequest& request) {
 }
 
 std::string chat_prompt(const Chat& chat, const ChatTemplate& chat_template) {
+  std::optional<std::string> incomplete;
   for (const Spelling spelling : SpeltChat::spellings(chat)) {
     const SpeltChat spelt(chat, chat_template, spelling);
     List plain, tagged;
@@ -112,10 +113,11 @@ std::string chat_prompt(const Chat& chat, const ChatTemplate& chat_template) {
       std::size_t written = 0;
       while (written < chat.size() && !spelt.tagged(written).dropped(found, false)) ++written;
       if (written == chat.size()) return spelt.render(plain, true).text;
+      if (!incomplete) incomplete = spelt.render(plain, true).text;
     } catch (const InputError&) {  // NOLINT(bugprone-empty-catch): the next spelling may serve
     }
   }
-  return chat_template.render(chat, true);
+  return incomplete ? *incomplete : chat_template.render(chat, true);
 }
 
 std::optional<std::string> check_markers(const ChatTemplate& chat_template, const Tokenizer& tokenizer, bool strict) {

@@ -192,10 +192,11 @@ Records read_released_records(const std::string& path) {
 
 ReleasedExamples released_examples(const Records& records, const Tokenizer& tokenizer,
                                    const std::optional<ChatTemplate>& chat_template, Index max_tokens) {
+  const auto released = chat_template ? std::optional(chat_template->as_released()) : std::nullopt;
   std::vector<Example> examples;
   std::vector<std::size_t> lines;
   for (const Record& record : records.items) {
-    const auto make = [&] { return examples_of(record, tokenizer, chat_template, max_tokens); };
+    const auto make = [&] { return examples_of(record, tokenizer, released, max_tokens); };
     for (Example& example : naming(record.place(), make)) {
       example.ids.resize(std::min(std::ssize(example.ids), max_tokens));
       example.trained.resize(example.ids.size());

@@ -41,8 +41,8 @@ std::vector<Spelling> SpeltChat::spellings(const Chat& chat) {
 }
 
 bool SpeltChat::drops_tools(const Chat& chat, const ChatTemplate& chat_template) {
+  if (!ChatTemplate::has_tools(chat)) return false;
   ChatTemplate::Inputs inputs = ChatTemplate::inputs_of(chat);
-  if (inputs.tools.is_absent()) return false;
   inputs.messages.erase(
       std::ranges::find(inputs.messages, "assistant", [](const Value& message) { return message["role"].str(); }),
       inputs.messages.end());
