@@ -133,7 +133,10 @@ struct Finetune : RunCommand {
     for (Index i = 0; i < examples.size(); ++i) {
       const auto line = static_cast<Index>(examples.line(i));
       const std::string shown = marked_text(examples.at(i), *inputs.files.base.tokenizer());
-      shared_.json ? print_json({{"line", line}, {"text", shown}}) : print_line(text("line ", line, ":\n", shown));
+      const std::string file = examples.file(i);
+      JsonObject object{{"line", line}, {"text", shown}};
+      if (!file.empty()) object.emplace_back("file", file);
+      shared_.json ? print_json(object) : print_line(text(file, file.empty() ? "" : ": ", "line ", line, ":\n", shown));
     }
     describe_data(inputs);
   }

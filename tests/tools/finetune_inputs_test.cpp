@@ -91,3 +91,16 @@ TEST_CASE("a resumed run's template sees the date on which the run began") {
   write_file(desk.path / "run/pullback-run.json", settings.dump());
   CHECK(desk.run(masks).out.find("1999-12-31") != std::string::npos);
 }
+
+TEST_CASE("finetune reads several files by their columns, and --show-masks names each example's") {
+  const InputsDesk desk;
+  write_file(desk.path / "a.csv", "body,reply,id\nHi.,Yo.,1\nUp?,Down.,2\n");
+  write_file(desk.path / "b.jsonl", R"({"body": "Bye.", "reply": "Ta."})");
+  const Result result = desk.run({"finetune", "--model", desk.model.path, "--data", "a.csv", "b.jsonl", "--columns",
+                                  "user=body,assistant=reply", "--show-masks", "--json"});
+  Words files;
+  for (const json& line : json_lines(result.out)) files.push_back(line.at("file"));
+  CHECK(files == Words{"a.csv", "a.csv", "b.jsonl"});
+  CHECK(result.out.find("[[Ta.<|im_end|>]]") != std::string::npos);
+  check_says(result, "\"id\"");
+}

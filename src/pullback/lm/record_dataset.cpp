@@ -196,6 +196,7 @@ RecordDataset::RecordDataset(const Records& records, const Tokenizer& tokenizer,
     if (!record.chat && fitted.examples.size() > 1) split.add(record);
     if (record.chat && SpeltChat::drops_tools(*record.chat, *chat_template)) toolless.add(record);
     dropped_ += fitted.examples.empty() ? 1 : 0;
+    if (files_.empty() || files_.rbegin()->second != record.file()) files_[std::ssize(examples_)] = record.file();
     lines_.insert(lines_.end(), fitted.examples.size(), record.line);
     std::ranges::move(fitted.examples, std::back_inserter(examples_));
   }
@@ -238,6 +239,11 @@ Index RecordDataset::longest() const {
 std::size_t RecordDataset::line(Index index) const {
   check_index(index);
   return lines_[index];
+}
+
+std::string RecordDataset::file(Index index) const {
+  check_index(index);
+  return files_.size() < 2 ? "" : std::prev(files_.upper_bound(index))->second;
 }
 
 std::uint64_t RecordDataset::fingerprint() const {

@@ -44,6 +44,8 @@ class RecordDataset : public Dataset {
   Index longest() const;
   /// The line of the file that an example came from.
   std::size_t line(Index index) const;
+  /// That file, if the records came from several. Otherwise it is empty.
+  std::string file(Index index) const;
 
   /// How many records lost an answer that did not fit, and how many gave no example. A record may count in both.
   Index truncated() const { return truncated_; }
@@ -56,6 +58,7 @@ class RecordDataset : public Dataset {
  private:
   std::vector<Example> examples_;
   std::vector<std::size_t> lines_;
+  std::map<Index, std::string> files_;  // by their first examples
   std::vector<std::string> notes_;
   Index truncated_ = 0, dropped_ = 0;
 };
