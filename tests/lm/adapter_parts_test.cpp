@@ -241,6 +241,24 @@ TEST_CASE("no weight that trains is left out of an adapter or a model") {
   CHECK(std::filesystem::is_empty(out.path));
 }
 
+TEST_CASE("a run that the first release began goes on with no trainable tokens, and in spite of attention_dropout") {
+  const FolderCopy model;
+  model.patch("config.json", R"({"attention_dropout": 0.1})");
+  model.edit("model.safetensors", [](NamedTensors& all) { fill(all.at(embedding_weight).narrowed(0, 312, 1), 0); });
+  write_file(model.path / "data.jsonl", R"({"text": "a"})");
+  RunSettings settings;
+  settings.model = model.path;
+  settings.data = model.path / "data.jsonl";
+  settings.data_hash = settings.model_hash = 1;  // and no `reading`, as it saved them
+  const FinetuningInputs inputs = FinetuningInputs::read(settings);
+  CHECK(untrained_tokens(inputs.files.base, *inputs.training) == std::vector<Index>{312});
+  const Decoder decoder = inputs.load({}).decoder;
+  CHECK(decoder.is_training());
+  CHECK(std::isfinite(loss_of(decoder).item()));
+  CHECK_FALSE(decoder.embedding().rows().defined());
+  CHECK(inputs.base_name == model.path.filename());
+}
+
 TEST_CASE("rows count as untrained if they nearly equal another, the mean or zero") {
   seed(3);
   const Index size = 2000, width = 96;
