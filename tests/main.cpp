@@ -43,6 +43,7 @@ int main(int argc, char** argv) {
   if (!pb::has_cuda()) {
     std::cout << "GPU tests are skipped: " << pb::why_no_cuda() << '\n';
     if (given("--require-gpu")) return 1;
+    setenv("CUDA_VISIBLE_DEVICES", "", 1);  // or the program would refuse a GPU that is there and unusable
   }
   pb::set_deterministic(true);
   doctest::Context context(argc, argv);

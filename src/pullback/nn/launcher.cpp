@@ -1,7 +1,9 @@
+#include <pullback/core/device.h>
 #include <pullback/core/error.h>
 #include <pullback/nn/launcher.h>
 
 #include <charconv>
+#include <cstdlib>
 #include <sstream>
 #include <vector>
 
@@ -36,6 +38,35 @@ std::string choose_gpu(const char* visible, int local_rank) {
   std::istringstream list(visible);
   for (std::string gpu; std::getline(list, gpu, ',') && !gpu.starts_with('-');) gpus.push_back(gpu);  // -1 ends it
   return gpus.empty() ? visible : gpus[local_rank % gpus.size()];
+}
+
+std::string find_sign_of_gpu(Environment variable, const std::filesystem::path& devices) {
+  if (const char* set = variable("CUDA_VISIBLE_DEVICES")) {
+    const std::string_view list = set;  // older Slurms say NoDevFiles to a job that has none
+    return list.empty() || list.starts_with('-') || list == "NoDevFiles" ? "" : text("CUDA_VISIBLE_DEVICES is ", list);
+  }
+  // The first two list the GPUs' numbers, and the last counts them.
+  for (const auto& [name, none] :
+       {std::pair{"SLURM_STEP_GPUS", ""}, {"SLURM_JOB_GPUS", ""}, {"SLURM_GPUS_ON_NODE", "0"}}) {
+    const std::string_view value = variable(name) != nullptr ? variable(name) : "";
+    if (!value.empty() && value != none) return text(name, " is ", value);
+  }
+  std::error_code error;
+  for (std::filesystem::directory_iterator entry(devices, error), end; !error && entry != end; entry.increment(error)) {
+    const std::string name = entry->path().filename();  // nvidiactl and the like are there without a GPU
+    if (name.starts_with("nvidia") && name.find_first_of("0123456789") == 6) return entry->path().string() + " exists";
+  }
+  return "";
+}
+
+const std::string& expected_gpu() {
+  static const std::string sign = find_sign_of_gpu([](const char* name) { return std::getenv(name); }, "/dev");
+  return sign;
+}
+
+void refuse_unusable_gpu() {
+  require<InputError>(has_cuda() || expected_gpu().empty(), expected_gpu(),
+                      ", but there is no usable GPU: ", why_no_cuda(), "\n  to run on the CPU, give --device cpu");
 }
 
 }  // namespace pb::detail

@@ -1,6 +1,7 @@
 #include <pullback/cli/command.h>
 #include <pullback/core/generator.h>
 #include <pullback/core/settings.h>
+#include <pullback/nn/launcher.h>
 
 #include <charconv>
 #include <cmath>
@@ -64,6 +65,7 @@ TensorOptions Shared::apply(DType gpu_dtype) const {
     require<InputError>(dtype != DType::fp64, "--dtype fp64 runs only on the CPU; use --device cpu");
     require<InputError>(has_cuda(), "--device cuda: there is no usable GPU: ", why_no_cuda());
   }
+  if (!device && dtype != DType::fp64) pb::detail::refuse_unusable_gpu();
   pb::seed(seed);
   set_deterministic(deterministic);
   const Device chosen = device ? *device : dtype == DType::fp64 ? Device::cpu : default_device();

@@ -94,7 +94,8 @@ struct Shared {
   /// `own`, then --device, --dtype, --seed, --deterministic and --json.
   std::vector<Option> after(std::vector<Option> own);
   /// Seeds the generator, sets deterministic mode, and settles the device and the dtype: unless others were given, the
-  /// GPU in `gpu_dtype` if there is one, else the CPU in fp32. What the machine cannot run is an `InputError`.
+  /// GPU in `gpu_dtype` if there is one, else the CPU in fp32. What the machine cannot run is an `InputError`, and so
+  /// is a GPU that is present or allocated but unusable, unless the CPU was asked for.
   TensorOptions apply(DType gpu_dtype = DType::bf16) const;
 };
 
