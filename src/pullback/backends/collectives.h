@@ -18,6 +18,9 @@ class Collectives : Pinned {
   virtual void wait() = 0;
   /// Ends the connection, together with the other ranks.
   virtual void close() = 0;
+
+  /// `wait` calls this again and again while it waits. If it throws, the exchanges are given up.
+  std::function<void()> watch = [] {};
 };
 
 class Mpi : public Collectives {

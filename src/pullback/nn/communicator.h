@@ -5,6 +5,12 @@
 
 namespace pb {
 
+/// An exchange failed or was given up, so this rank cannot reach the others any more. Its own tensors are still usable.
+class JobLost : public Error {
+ public:
+  using Error::Error;
+};
+
 /// A handle, which serves one thread at a time. All ranks must make the same exchanges in the same order.
 class Communicator {
  public:
@@ -12,8 +18,9 @@ class Communicator {
   Communicator() = default;
   /// Joins the job that `mpirun` or `srun` started; without a launcher, the process stays on its own. Call it once, and
   /// before anything uses CUDA: it narrows `CUDA_VISIBLE_DEVICES` to this rank's GPU. Unless `OMP_NUM_THREADS` is set,
-  /// it also shares a machine's processors among its ranks.
-  static Communicator join();
+  /// it also shares a machine's processors among its ranks. `has_ended` is asked at each exchange and while one waits;
+  /// once it returns true, they throw `JobLost`.
+  static Communicator join(std::function<bool()> has_ended = {});
 
   /// Whether there is a job, even one of a single rank.
   explicit operator bool() const { return job_ != nullptr; }
@@ -33,6 +40,8 @@ class Communicator {
   void broadcast(const Tensor& tensor) const;
   std::string broadcast(std::string bytes) const;
 
+  /// Throws `JobLost` if the job has ended, as the next exchange would: for long work between exchanges.
+  void require_running() const;
   /// Every rank's last exchange. A launcher takes a rank that ends without it to have failed.
   void leave() const;
   /// Ends all ranks, this one too, with an exit status. Call it after an error, since the others would wait for ever.

@@ -77,7 +77,10 @@ class LoadedMpi final : public Mpi {
 
   void wait() override {
     std::vector<MPI_Request> requests = std::exchange(requests_, {});
-    PB_MPI(MPI_Waitall, static_cast<int>(requests.size()), requests.data(), MPI_STATUSES_IGNORE);
+    for (int done = 0; done == 0;) {
+      PB_MPI(MPI_Testall, static_cast<int>(requests.size()), requests.data(), &done, MPI_STATUSES_IGNORE);
+      if (done == 0) watch();
+    }
   }
 
   void close() override {

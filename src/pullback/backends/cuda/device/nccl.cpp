@@ -92,6 +92,12 @@ class Nccl final : public Collectives {
     while ((status = cudaStreamQuery(stream_)) == cudaErrorNotReady) {
       cudaGetLastError();  // so that a later launch does not find it
       throw_late_error();
+      try {
+        watch();
+      } catch (...) {  // its kernels would wait for the other ranks for ever
+        if (comm_ != nullptr) call("ncclCommAbort", std::exchange(comm_, nullptr));
+        throw;
+      }
       std::this_thread::yield();
     }
     cuda::check(status, "waiting for NCCL");
