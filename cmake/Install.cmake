@@ -27,6 +27,7 @@ install(DIRECTORY ${folders} DESTINATION ${include_dir} FILES_MATCHING PATTERN *
         REGEX "/nn/launcher\\.h$" EXCLUDE
         REGEX "/lm/(bpe_tokenizer|merges|nfc|pattern|settled_tokens|tokenizer_config|unicode)\\.h$" EXCLUDE
         REGEX "/lm/(folders|json_text|message_parts|naming|nsa_cache|other_weights)\\.h$" EXCLUDE
+        REGEX "/lm/(divergence|host_memory|overlap|save_policy|saver)\\.h$" EXCLUDE
         REGEX "/lm/(arrow|(columns|data_files|form_tally|input_file|record_parser|rows|run_data|tables)\\.h)$" EXCLUDE
         REGEX "/lm/jinja/(evaluator|filters|json|lexer|operators|parser|strings)\\.h$" EXCLUDE)
 install(FILES src/pullback/pullback.h ${PROJECT_BINARY_DIR}/src/include/pullback/config.h

@@ -87,7 +87,7 @@ void describe(const lm::FinetuningRun& run) {
 }
 
 struct Finetune : RunCommand {
-  bool full = false, no_packing = false, show_masks = false;
+  bool full = false, show_masks = false;
 
   std::vector<Option> options() {
     lm::RunSettings& s = settings_;
@@ -118,11 +118,11 @@ struct Finetune : RunCommand {
         option("--seq-len", s.seq_len,
                "Tokens that the model reads of an example, at most (default: the longest example's, up to the model's "
                "context)"),
-        option("--no-packing", no_packing, "Pad a micro-batch's examples, instead of joining them in one row"),
+        flag_option("--no-packing", s.pack, false, "Pad a micro-batch's examples, instead of joining them in one row"),
+        flag_option("--packing", s.pack, true, "Undo --no-packing when resuming"),
         option("--lr", s.lr, "The peak learning rate (default: 2e-4; 2e-5 for --full on a Hugging Face model)"),
         option("--warmup", s.warmup, "Steps to reach it (default: a tenth of the run, at most 100)"),
         option("--weight-decay", s.weight_decay, "Of the matrices (default: 0)"),
-        option("--save-every", s.save_every, "Steps between checkpoints; 0 for the end only (default: 200)"),
     });
   }
 
@@ -148,7 +148,6 @@ struct Finetune : RunCommand {
   int finetune_model() {
     prepare();
     if (full) settings_.full = true;
-    if (no_packing) settings_.pack = false;
     if (show_masks) {
       if (job().rank() == 0) print_masks();
       return 0;

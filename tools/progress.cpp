@@ -32,7 +32,7 @@ void Progress::update(const lm::StepRecord& record) {
   // The first step pays for warming up, so the second replaces it in the averages.
   const double weight = 1 / static_cast<double>(std::clamp<Index>(seen_++, 1, 20));
   seconds_ += weight * (record.seconds - seconds_);
-  tokens_ += weight * (static_cast<double>(record.tokens) - tokens_);
+  tokens_ += weight * (static_cast<double>(record.all_tokens) - tokens_);
   since_shown_ += record.seconds;
   if (shown_ && record.step < steps_ && since_shown_ < (on_terminal_ ? 0.1 : 5)) return;
   shown_ = true;

@@ -1,9 +1,9 @@
 #include "run_command.h"
 
+#include <fmt/format.h>
 #include <poll.h>
 #include <pullback/cli/print.h>
 #include <pullback/core/settings.h>
-#include <pullback/lm/unicode.h>
 #include <unistd.h>
 
 #include <cmath>
@@ -43,6 +43,29 @@ bool wait_for_reader() {
   return true;
 }
 
+/// In place of the bar, which the next step draws below.
+void note_while_training(const std::string& line) {
+  if (isatty(STDERR_FILENO) != 0) std::cerr << "\r\033[K";
+  note(line);
+}
+
+std::string resume_command(const lm::Run& run, std::string_view command) {
+  return text(job().size() > 1 ? text(", on ", job().size(), " ranks") : "", ": pullback ", command, " --resume --out ",
+              shell_word(run.folder().path().string()));
+}
+
+Option save_every_option(std::optional<Index>& setting) {
+  Option made = option(
+      "--save-every", setting,
+      "Steps between checkpoints, 0 for the end only, or auto: by time, at least every 10 minutes (default: auto)");
+  made.set = [&setting, read = made.set](const std::string& word) {
+    if (word == "auto") return void(setting = lm::RunSettings::by_time);
+    read(word);
+    require<InputError>(setting >= 0, "--save-every must be at least 0, got ", word);
+  };
+  return made;
+}
+
 std::string describe_job(Device device) {
   return text("data parallel: ", job().size(), job().size() == 1 ? " rank" : " ranks", " over ", job().engine(device),
               device == Device::cpu ? text("; threads on rank 0: ", cpu_threads()) : "");
@@ -61,6 +84,14 @@ Option path_option(const std::string& name, std::optional<std::string>& setting,
   return made;
 }
 
+Option flag_option(const std::string& name, std::optional<bool>& setting, bool value, const std::string& help) {
+  const auto set = [name, &setting, value](const std::string&) {
+    require<InputError>(setting != !value, name, " cannot go with its opposite");
+    setting = value;
+  };
+  return {.name = name, .help = help, .kind = Option::Kind::flag, .set = set};
+}
+
 std::vector<Option> RunCommand::with_run_options(std::vector<Option> own) {
   lm::RunSettings& s = settings_;
   own.insert(own.end(),
@@ -71,25 +102,29 @@ std::vector<Option> RunCommand::with_run_options(std::vector<Option> own) {
                  option("--val-every", s.val_every,
                         "Steps between validations; 0 for the end only (default: 0 in train, an epoch in finetune)"),
                  option("--clip", s.clip, "The largest gradient norm; 0 for no limit (default: 1)"),
-                 option("--recompute", recompute_, "Save memory by running each layer again in backward"),
-                 option("--no-graph", no_graph_,
-                        "On the GPU, queue each step's kernels anew instead of replaying a CUDA graph"),
+                 save_every_option(s.save_every),
+                 flag_option("--recompute", s.recompute, true, "Save memory by running each layer again in backward"),
+                 flag_option("--no-recompute", s.recompute, false, "Undo --recompute when resuming"),
+                 flag_option("--no-graph", s.graph, false,
+                             "On the GPU, queue each step's kernels anew instead of replaying a CUDA graph"),
+                 flag_option("--graph", s.graph, true, "Undo --no-graph when resuming"),
+                 flag_option("--no-deterministic", s.deterministic, false, "Undo --deterministic when resuming"),
              });
   std::vector<Option> all = shared_.after(std::move(own));
   // A resumed run has to tell a seed of 0 from none.
   *std::ranges::find(all, "--seed", &Option::name) = option("--seed", s.seed, "Of weights and batches (default: 0)");
+  Option& deterministic = *std::ranges::find(all, "--deterministic", &Option::name);
+  deterministic = flag_option(deterministic.name, s.deterministic, true, deterministic.help);
   return all;
 }
 
 void RunCommand::prepare() {
   settings_.device = shared_.device;
   settings_.dtype = shared_.dtype;
-  if (shared_.deterministic) settings_.deterministic = true;
-  if (recompute_) settings_.recompute = true;
-  if (no_graph_) settings_.graph = false;
   run_options_.world = job();
   run_options_.on_step = [this](const lm::StepRecord& record) { show(record); };
   run_options_.on_validation = [this](const lm::Validation& validation) { show(validation); };
+  run_options_.on_warning = [](const std::string& warning) { note_while_training("warning: " + warning); };
 }
 
 int RunCommand::carry_out(lm::Run& run, std::string_view command) {
@@ -99,6 +134,10 @@ int RunCommand::carry_out(lm::Run& run, std::string_view command) {
   try {
     if (const int status = train(run, command); status != 0) return status;
     summarize(run);
+  } catch (lm::Diverged& error) {
+    error.wrap("", text("\n  to go on from there with a lower learning rate", resume_command(run, command), " --lr ",
+                        fmt::format("{:.2g}", *run.settings().lr / 10)));
+    throw;
   } catch (OutOfMemory& error) {
     error.wrap("", text("\n  try ", *run.settings().recompute ? "" : "--recompute, ",
                         "a smaller --batch with a larger --accumulate, or a shorter --seq-len"));
@@ -120,8 +159,7 @@ void RunCommand::print_while_training(const std::string& json) {
 void RunCommand::show(const lm::Validation& validation) {
   if (job().rank() > 0) return;
   print_while_training(to_json(validation));
-  if (isatty(STDERR_FILENO) != 0) std::cerr << "\r\033[K";  // in place of the bar, which the next step draws below
-  note(text(describe(validation), ", after step ", validation.step));
+  note_while_training(text(describe(validation), ", after step ", validation.step));
 }
 
 void RunCommand::show(const lm::StepRecord& record) {
@@ -132,17 +170,22 @@ void RunCommand::show(const lm::StepRecord& record) {
 }
 
 int RunCommand::train(lm::Run& run, std::string_view command) {
-  const StopSignals signals;
-  {
+  const StopSignals signals([&] { run.folder().announce_end(); });
+  bool is_lost = false;
+  try {
     Progress bar(*run.settings().steps);
     const Scoped shown(progress_, &bar);
     run.train([&] { return StopSignals::received() != 0 || output_error_; });
+  } catch (const JobLost&) {  // as when mpirun ends the other ranks, which is a stop like any other if all is saved
+    if (StopSignals::received() == 0 || run.saved_step() < run.trainer().steps_taken()) throw;
+    is_lost = true;
   }
   for (const std::string& line : held_lines_) print_line(line);
-  if (run.trainer().finished()) return 0;
-  note(text("stopped after step ", run.trainer().steps_taken(), "; to continue",
-            job().size() > 1 ? text(", on ", job().size(), " ranks") : "", ": pullback ", command, " --resume --out ",
-            shell_word(run.folder().path().string())));
+  if (run.trainer().finished() && !is_lost) return 0;
+  const Index taken = run.trainer().steps_taken();
+  note(text("stopped after step ", taken,
+            run.saved_step() < taken ? text(", while the loss was spiking, and kept step ", run.saved_step()) : "",
+            "; to continue", resume_command(run, command)));
   if (StopSignals::received() != 0) return 128 + StopSignals::received();
   if (output_error_) std::rethrow_exception(output_error_);
   return 128 + SIGTERM;  // another rank got the signal
@@ -160,7 +203,7 @@ void RunCommand::summarize(lm::Run& run) const {
 }
 
 void RunCommand::say(const std::string& line) const {
-  if (job().rank() == 0) shared_.json ? note(line) : print_line(lm::valid_utf8(line, true));
+  if (job().rank() == 0) shared_.json ? note(line) : print_line(line);
 }
 
 }  // namespace pb::cli

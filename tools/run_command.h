@@ -11,6 +11,9 @@ class Progress;
 /// For a setting that a run keeps as a string, but that names a file or a folder.
 Option path_option(const std::string& name, std::optional<std::string>& setting, const std::string& help);
 
+/// A flag that gives a setting a value. A resumed run keeps its saved value unless one such flag is given.
+Option flag_option(const std::string& name, std::optional<bool>& setting, bool value, const std::string& help);
+
 class RunCommand {
  protected:
   /// `own`, then the options that mean the same in every run.
@@ -33,7 +36,6 @@ class RunCommand {
   int train(lm::Run& run, std::string_view command);
   void summarize(lm::Run& run) const;
 
-  bool recompute_ = false, no_graph_ = false;
   Progress* progress_ = nullptr;  // while steps are being taken
   std::exception_ptr output_error_;
   std::vector<std::string> held_lines_;  // until a stopped run has saved

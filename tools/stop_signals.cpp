@@ -1,6 +1,7 @@
 #include "stop_signals.h"
 
 #include <atomic>
+#include <cerrno>
 #include <ctime>
 
 namespace pb::cli {
@@ -8,6 +9,7 @@ namespace {
 
 std::atomic<int> first_signal;
 std::atomic<long long> first_ms;
+std::function<void()> on_first_signal;
 
 extern "C" void on_stop_signal(int number) {
   timespec now{};
@@ -16,6 +18,8 @@ extern "C" void on_stop_signal(int number) {
   if (first_signal == 0) {
     first_ms = ms;
     first_signal = number;
+    const Scoped kept(errno, 0);
+    on_first_signal();
   } else if ((number == SIGINT || number == SIGTERM) && ms - first_ms > 1000) {
     std::signal(number, SIG_DFL);
     std::raise(number);
@@ -24,7 +28,8 @@ extern "C" void on_stop_signal(int number) {
 
 }  // namespace
 
-StopSignals::StopSignals() {
+StopSignals::StopSignals(std::function<void()> on_first) {
+  on_first_signal = std::move(on_first);
   first_signal = 0;
   struct sigaction action{};
   action.sa_handler = on_stop_signal;

@@ -4,22 +4,25 @@
 
 #include <array>
 #include <csignal>
+#include <functional>
 
 namespace pb::cli {
 
-/// Turns Ctrl-C, SIGTERM, SIGUSR1, a closed terminal and a closed pipe into a request to stop, until the scope ends. A
-/// later Ctrl-C or SIGTERM ends the process as usual, unless it comes within a second: `timeout`, for one, sends each
-/// twice.
+/// Turns Ctrl-C, SIGTERM, a scheduler's warnings, a closed terminal and a closed pipe into a request to stop, until the
+/// scope ends. A later Ctrl-C or SIGTERM ends the process as usual, unless it comes within a second: `timeout`, for
+/// one, sends each twice.
 class StopSignals : Pinned {
  public:
-  StopSignals();
+  static constexpr std::array numbers{SIGINT, SIGTERM, SIGUSR1, SIGUSR2, SIGXCPU, SIGHUP, SIGPIPE};
+
+  /// `on_first` runs in the handler of the first signal.
+  explicit StopSignals(std::function<void()> on_first = [] {});
   ~StopSignals();
 
   /// The signal that came, or 0.
   static int received();
 
  private:
-  static constexpr std::array numbers{SIGINT, SIGTERM, SIGUSR1, SIGHUP, SIGPIPE};
   std::array<struct sigaction, numbers.size()> previous_{};
 };
 

@@ -59,7 +59,6 @@ struct Train : RunCommand {
         option("--lr", s.lr, "The peak learning rate (default: the preset's)"),
         option("--warmup", s.warmup, "Steps to reach it (default: the preset's, at most a tenth of the run)"),
         option("--weight-decay", s.weight_decay, "Of the matrices (default: 0.1)"),
-        option("--save-every", s.save_every, "Steps between checkpoints; 0 for the end only (default: the preset's)"),
         option("--max-tokens", max_tokens, "The length of the sample at the end"),
     });
   }

@@ -117,6 +117,15 @@ DEVICE_TEST_CASE("a model that has diverged neither trains nor replaces its chec
   CHECK(read_file(file) == good);
 }
 
+TEST_CASE("a short run whose every update is skipped has diverged") {
+  struct Spoiler : Observer {
+    void gradient_ready(const Tensor& /*leaf*/, const Tensor& gradient) override { fill(gradient, INFINITY); }
+  } spoiler;
+  const ObserverScope scope(spoiler);
+  Trainer trainer(small_byte_model({}), prose(100, 16), {.schedule = {.steps = 3}});
+  CHECK_ERROR(losses_to_the_end(trainer), "not been finite since step 1");
+}
+
 DEVICE_TEST_CASE("a step that runs out of memory can be taken again") {
   const auto data = prose(2000, 100);
   Trainer trainer(small_byte_model({DType::fp32, device}), data, {.schedule = {.steps = 2}});
@@ -305,7 +314,7 @@ DEVICE_TEST_CASE("a checkpoint gives back its model, and a wrong one is refused"
     save_safetensors(file, model.decoder.parameters(), changed);
     load_model({file}, options);
   };
-  CHECK_ERROR(load_with("pullback_checkpoint", "2"), checkpoint_name, "format 2");
+  CHECK_ERROR(load_with("pullback_checkpoint", "3"), checkpoint_name, "format 3");
   CHECK_ERROR(load_with("config", "{}"), checkpoint_name, "config");
   CHECK_ERROR(load_with("tokenizer", "words"), checkpoint_name, "words");
   model.decoder.save(file);

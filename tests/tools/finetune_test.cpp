@@ -13,15 +13,20 @@ struct ChatDesk : Desk {
   explicit ChatDesk(Device device = Device::cpu) : on{"--device", to_string(device), "--deterministic", "--json"} {
     for (const json& chat : expected["chats"]) chats += json{{"messages", chat["messages"]}}.dump() + '\n';
     write_file(path / "chats.jsonl", chats);
+    for (json chat : expected["chats"]) {
+      chat["messages"][0]["content"] = chat["messages"][0]["content"].get<std::string>() + '!';
+      held += json{{"messages", chat["messages"]}}.dump() + '\n';
+    }
+    write_file(path / "held.jsonl", held);
   }
 
   Result run(const Words& arguments) const { return Desk::run(arguments + on); }
-  double eval(const Words& model) const {
-    return json_lines(run(Words{"eval", "--data", "chats.jsonl", "--dtype", "fp32"} + model).out).back().at("loss");
+  double eval(const Words& model, const char* data = "chats.jsonl") const {
+    return json_lines(run(Words{"eval", "--data", data, "--dtype", "fp32"} + model).out).back().at("loss");
   }
 
   const json expected = read_json(tiny_qwen2() / "expected.json");
-  std::string chats;
+  std::string chats, held;
   Words on;
 };
 
@@ -124,7 +129,7 @@ DEVICE_TEST_CASE("finetune resumes bit for bit") {
 DEVICE_TEST_CASE("finetune validates after each epoch, which changes no step, and a resumed run keeps the results") {
   const ChatDesk desk(device);
   const Words start =
-      finetune() + Words{"--batch", "1", "--val", "chats.jsonl", "--lora-dropout", "0.5", "--lr", "3e-3"};
+      finetune() + Words{"--batch", "1", "--val", "held.jsonl", "--lora-dropout", "0.5", "--lr", "3e-3"};
   const auto scores = [](const std::string& lines) {
     std::map<int, double> found;
     for (const json& line : json_lines(lines)) {
@@ -176,10 +181,11 @@ DEVICE_TEST_CASE("finetune --full writes a model of its base's kind") {
     const std::string out = base == "bytes" ? "a" : "b";
     const double before = desk.eval({"--model", base});
     const Result tuned = desk.run(finetune(base) + Words{"--full", "--out", out, "--steps", "5", "--lr", "2e-3",
-                                                         "--dtype", "fp32", "--val", "chats.jsonl"});
+                                                         "--dtype", "fp32", "--val", "held.jsonl"});
     const double after = desk.eval({"--model", out});
     CHECK(std::abs(first_loss(tuned) - before) < 1e-4);
-    CHECK(std::abs(json_lines(tuned.out).back().at("val_loss").get<double>() - after) < 1e-4);
+    const double validated = json_lines(tuned.out).back().at("val_loss");
+    CHECK(std::abs(validated - desk.eval({"--model", out}, "held.jsonl")) < 1e-4);
     CHECK(after < before - 0.5);
     const json said = json::parse(desk.run({"generate", "--model", out, "--prompt", "Hi", "--max-tokens", "2"}).out);
     CHECK(said.at("prompt").get<std::string>().ends_with("<|im_start|>assistant\n"));

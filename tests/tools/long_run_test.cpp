@@ -56,7 +56,7 @@ void check_same_results(const fs::path& folder, const fs::path& expected) {
     } else if (name == "log.jsonl") {
       const auto untimed = [](const fs::path& log) {
         std::vector<nlohmann::json> lines = json_lines(read_file(log));
-        for (nlohmann::json& line : lines) line["tokens_per_s"] = line["peak_mib"] = 0;
+        for (nlohmann::json& line : lines) line["tokens_per_s"] = line["all_tokens_per_s"] = line["peak_mib"] = 0;
         return lines;
       };
       CHECK((untimed(folder / name) == untimed(expected / name)));
@@ -130,7 +130,7 @@ TEST_CASE("train resumes bit for bit after 50 kills") { survives_kills(train, 50
 
 TEST_CASE("finetune resumes bit for bit after 20 kills, of an adapter or of all the weights") {
   const Words finetune{"finetune", "--model", tiny_qwen2(), "--batch", "2", "--device", "cpu"};
-  const Words data{"--data", "data.jsonl", "--val", "data.jsonl"};
+  const Words data{"--data", "data.jsonl", "--val", "0.3"};
   survives_kills(finetune + data + Words{"--lora-dropout", "0.1"}, 14);
   survives_kills(finetune + data + Words{"--full"}, 6);
 }

@@ -26,6 +26,8 @@ struct JobDesk : Desk {
     std::string records;
     for (std::size_t i = 0; i < 11; ++i) records += json{{"text", prose.substr(100 * i, 10 + 9 * i)}}.dump() + '\n';
     write_file(path / "records.jsonl", records);
+    write_file(path / "held.jsonl",
+               "{\"text\": \"The tape.\"}\n{\"text\": \"A loss.\"}\n{\"text\": \"Two more steps.\"}\n");
   }
 
   /// With no ranks, there is no launcher.
@@ -35,13 +37,16 @@ struct JobDesk : Desk {
   }
 
   /// Each rank first writes its process's number to rankN, and the launcher's to launcher.
-  Process start(const Words& arguments, int seconds_to_save = 1) const {
+  Process start(const Words& arguments) const {
     const Words noting{"sh", "-c", R"(echo $$ >rank$OMPI_COMM_WORLD_RANK; echo $PPID >launcher; exec "$0" "$@")"};
-    return {path, Process::Command{mpirun() + Words{"--mca", "odls_base_sigkill_timeout", text(seconds_to_save)} +
-                                   ranks(2, noting + Words{program()} + arguments)}};
+    return {path, Process::Command{mpirun() + ranks(2, noting + Words{program()} + arguments)}};
   }
   pid_t id_of(const char* name) const { return std::stoi(read_file(path / name)); }
-  Index saved_steps() const { return lm::Checkpoint(path / "run").trainer_tensor("log").size(0); }
+  /// Waits for rank 0, which may outlive the launcher, to let go of the folder.
+  Index saved_steps() const {
+    succeed({"flock", "--timeout", "100", "run", "true"});
+    return lm::Checkpoint(path / "run").trainer_tensor("log").size(0);
+  }
 };
 
 void check_same_steps(const Result& got, const Result& expected, double tolerance = 1e-4) {
@@ -49,7 +54,7 @@ void check_same_steps(const Result& got, const Result& expected, double toleranc
   REQUIRE(wanted.size() > 4);
   REQUIRE(lines.size() == wanted.size());
   for (std::size_t i = 0; i < lines.size(); ++i) {
-    for (const char* key : {"step", "loss", "grad_norm", "tokens", "val_loss", "val_tokens"}) {
+    for (const char* key : {"step", "loss", "grad_norm", "tokens", "all_tokens", "val_loss", "val_tokens"}) {
       if (!wanted[i].contains(key)) continue;
       INFO(key, " in ", lines[i].dump(), " and ", wanted[i].dump());
       CHECK(std::abs(lines[i].at(key).get<double>() - wanted[i][key].get<double>()) <= tolerance);
@@ -78,7 +83,7 @@ MPI_TEST_CASE("ranks fine-tune as one process does, on unequal records and with 
   const JobDesk desk;
   REQUIRE(read_json(tiny_qwen2() / "config.json").at("tie_word_embeddings") == true);
   for (const Words& way : {Words{}, Words{"--full"}}) {
-    const Words common = finetune() + on_cpu + way + Words{"--epochs", "3", "--val", "records.jsonl"};
+    const Words common = finetune() + on_cpu + way + Words{"--epochs", "3", "--val", "held.jsonl"};
     const Result alone = desk.run(0, common + Words{"--batch", "8"});
     check_same_steps(desk.run(2, common + Words{"--batch", "4"}), alone);
     check_same_steps(desk.run(2, common + Words{"--batch", "1", "--accumulate", "4"}), alone);
@@ -111,12 +116,47 @@ MPI_TEST_CASE("a signal to the launcher stops all ranks at one step, and saves i
   for (const int signal : {SIGINT, SIGTERM, SIGUSR1}) {
     CAPTURE(signal);
     const JobDesk desk;
-    Process job = desk.start(endless + Words{"--save-every", "0"}, signal == SIGUSR1 ? 1 : 4);
+    Process job = desk.start(endless + Words{"--save-every", "0"});
     job.wait_for_output("grad_norm");
     kill(desk.id_of("launcher"), signal);
     CHECK(job.finish().status > 0);
     CHECK(desk.saved_steps() == std::ssize(json_lines(read_file(desk.path / "run/log.jsonl"))));
   }
+}
+
+MPI_TEST_CASE("Ctrl-C saves a job whose step outlasts the launcher") {
+  const JobDesk desk;
+  Process job = desk.start(endless + Words{"--save-every", "0"});
+  job.wait_for_output("grad_norm");
+  // The step never ends while rank 1 is held. The launcher's first act is to wake it.
+  const pid_t held = desk.id_of("rank1");
+  kill(desk.id_of("launcher"), SIGINT);
+  while (!fs::exists(desk.path / "run/checkpoint.safetensors") && kill(held, SIGSTOP) == 0) usleep(1000);
+  CHECK(job.finish().status > 0);
+  CHECK(desk.saved_steps() == std::ssize(json_lines(read_file(desk.path / "run/log.jsonl"))));
+}
+
+MPI_TEST_CASE("rank 0 saves after its launcher was killed") {
+  const JobDesk desk;
+  Process job = desk.start(endless + Words{"--save-every", "0"});
+  job.wait_for_output("grad_norm");
+  kill(desk.id_of("launcher"), SIGKILL);
+  kill(desk.id_of("rank1"), SIGKILL);
+  job.finish();
+  CHECK(desk.saved_steps() == std::ssize(json_lines(read_file(desk.path / "run/log.jsonl"))));
+}
+
+MPI_TEST_CASE("a job that diverges keeps the step that one process keeps, and says so once") {
+  const JobDesk desk;
+  const Words wild{"finetune", "--model", tiny_qwen2(), "--data", "records.jsonl", "--full", "--lr",     "30",
+                   "--warmup", "100",     "--steps",    "20",     "--save-every",  "1",      "--device", "cpu"};
+  const Result result =
+      desk.attempt(mpirun() + ranks(2, Words{program()} + wild + Words{"--batch", "2", "--out", "two"}));
+  const Result alone = desk.attempt(Words{program()} + wild + Words{"--batch", "4", "--out", "one"});
+  check_fails(alone, 1, "kept step ");
+  const std::size_t start = alone.errors.find("kept step ");
+  check_fails(result, 1, alone.errors.substr(start, alone.errors.find(',', start) + 1 - start), "on 2 ranks");
+  CHECK(result.errors.find("training diverged") == result.errors.rfind("training diverged"));
 }
 
 TEST_CASE("a reader that has stalled does not keep a stopped run from saving") {
@@ -136,14 +176,14 @@ TEST_CASE("a reader that has stalled does not keep a stopped run from saving") {
   for (const int end : ends) close(end);
 }
 
-MPI_TEST_CASE("a rank that dies ends the job, and the checkpoint stays whole") {
+MPI_TEST_CASE("a rank that dies ends the job, and rank 0 saves the last whole step") {
   for (const char* rank : {"0", "1"}) {
     const JobDesk desk;
-    Process job = desk.start(endless + Words{"--save-every", "1"});
+    Process job = desk.start(endless + Words{"--save-every", "0"});
     job.wait_for_output("\"step\":3,");
     kill(desk.id_of(text("rank", rank).c_str()), SIGKILL);
     check_fails(job.finish(), 128 + SIGKILL, text("rank ", rank, " with PID"));
-    CHECK(desk.saved_steps() >= 2);
+    CHECK(desk.saved_steps() >= 3);
     desk.run(0, {"eval", "--model", "run", "--data", "text.txt", "--device", "cpu"});
   }
 }

@@ -1,7 +1,7 @@
 // train, eval and generate, as a user runs them.
+#include <pullback/io/printable.h>
 #include <pullback/io/safetensors.h>
 #include <pullback/lm/checkpoint.h>
-#include <pullback/lm/unicode.h>
 
 #include <set>
 
@@ -59,8 +59,10 @@ void learns_english(Device device) {
 std::pair<lm::DecoderConfig, std::string> try_every_command(const Words& model, const char* probed, Device device) {
   const Desk desk;
   const Words on{"--device", text(device)}, data{"--data", "text.txt"};
-  desk.run(Words{"train", "--steps", "2", "--val", "text.txt", "--max-tokens", "0", "--out", "run"} + model + data +
-           on);
+  write_file(desk.path / "other.txt", read_file("LICENSE").substr(2000, 1000));
+  desk.run(
+      Words{"train", "--steps", "2", "--data", "other.txt", "--val", "text.txt", "--max-tokens", "0", "--out", "run"} +
+      model + on);
   const json total = json_lines(desk.run(Words{"eval", "--model", "run", "--json"} + data + on).out).back();
   const double validated = json_lines(read_file(desk.path / "run/log.jsonl")).back().at("val_loss");
   CHECK(total.at("loss").get<double>() == doctest::Approx(validated).epsilon(2e-3));
@@ -83,9 +85,10 @@ TEST_CASE("tiny learns 200 kB of English in 200 steps [cuda]" * doctest::test_su
 DEVICE_TEST_CASE("eval and generate read what train wrote") {
   const Desk desk;
   const Words on{"--device", text(device)};
-  const Result trained = desk.run(quick + on + Words{"--epochs", "1", "--val", "text.txt", "--out", "my run é"});
+  write_file(desk.path / "held.txt", read_file("LICENSE").substr(2000, 1000));
+  const Result trained = desk.run(quick + on + Words{"--epochs", "1", "--val", "held.txt", "--out", "my run é"});
   CHECK(trained.out.find("validation loss") != std::string::npos);
-  CHECK(trained.out == lm::valid_utf8(trained.out, true));
+  CHECK(trained.out == printable(trained.out));
   CHECK(trained.errors.find("step 32/32") != std::string::npos);
   CHECK(trained.errors.find('\r') == std::string::npos);
   CHECK(read_file(desk.path / "my run é/loss.svg").starts_with("<svg"));
@@ -93,7 +96,7 @@ DEVICE_TEST_CASE("eval and generate read what train wrote") {
   CHECK(losses_in(log).size() == 32);
 
   std::vector<json> lines =
-      json_lines(desk.run(Words{"eval", "--model", "my run é", "--data", "text.txt", "--json"} + on).out);
+      json_lines(desk.run(Words{"eval", "--model", "my run é", "--data", "held.txt", "--json"} + on).out);
   REQUIRE(lines.size() == 64);
   const json total = lines.back();
   lines.pop_back();
@@ -180,7 +183,7 @@ DEVICE_TEST_CASE("a run that is stopped or killed resumes bit for bit") {
   const Safetensors whole(desk.path / "whole/checkpoint.safetensors");
 
   const Hangups usual(SIG_DFL);
-  for (const int signal : {SIGINT, SIGTERM, SIGHUP, SIGKILL}) {
+  for (const int signal : {SIGINT, SIGTERM, SIGUSR2, SIGHUP, SIGKILL}) {
     const std::string out = text("signal", signal);
     Process process(desk.path, train + Words{"--out", out, "--save-every", signal == SIGKILL ? "100" : "0"});
     process.wait_for_output(signal == SIGKILL ? "\"step\":105," : "\"step\":3,");
@@ -347,7 +350,7 @@ TEST_CASE("a run carries the tokenizer that it was given") {
   for (const char* name : {"tokenizer.json", "tokenizer_config.json"}) {
     fs::copy(fs::path("tests/cases/tiny-qwen2") / name, folder);
   }
-  desk.fails(quick + Words{"--tokenizer", "nowhere"}, "nowhere/tokenizer.json");
+  desk.fails(quick + Words{"--tokenizer", "nowhere"}, "nowhere: there is no such folder");
   const Words start = quick + Words{"--tokenizer", "words", "--steps", "2", "--out", "run", "--json"};
   const std::vector<double> losses = losses_in(desk.run(start).out);
   CHECK(Safetensors(desk.path / "run/checkpoint.safetensors").load("model.embed_tokens.weight").shape()[0] == 320);

@@ -19,8 +19,9 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// Every release must read the formats of all earlier ones: tests/cases/format-1 holds a file of this one.
-constexpr const char *version_key = "pullback_checkpoint", *version = "1";
+// Every release must read the formats of all earlier ones. Format 1, which tests/cases/format-1 holds, differs only in
+// having one step count for each group of parameters; `load_state` migrates those.
+constexpr const char *version_key = "pullback_checkpoint", *version = "2";
 
 /// These and `rope_scaling` are stored only where they are on.
 constexpr std::array switches{
@@ -69,13 +70,6 @@ DecoderConfig decode(const nlohmann::json& stored) {
   return config;
 }
 
-NamedTensors all_tensors(const Decoder& decoder, const NamedTensors& trainer_state) {
-  NamedTensors all = decoder.parameters();
-  if (!trainer_state.empty()) std::erase_if(all, [](const auto& entry) { return !entry.second.wants_grad(); });
-  for (const auto& [name, tensor] : trainer_state) all[trainer_prefix + name] = tensor;
-  return all;
-}
-
 fs::path find_file(const fs::path& path) {
   std::error_code ignored;
   if (!fs::is_directory(path, ignored)) return path;
@@ -86,16 +80,28 @@ fs::path find_file(const fs::path& path) {
 
 }  // namespace
 
+NamedTensors checkpoint_tensors(const Decoder& decoder, const NamedTensors& trainer_state) {
+  NamedTensors all = decoder.parameters();
+  if (!trainer_state.empty()) std::erase_if(all, [](const auto& entry) { return !entry.second.wants_grad(); });
+  for (const auto& [name, tensor] : trainer_state) all[trainer_prefix + name] = tensor;
+  return all;
+}
+
 void save_checkpoint(const fs::path& file, const Model& model, const NamedTensors& trainer_state) {
-  save_safetensors(file, all_tensors(model.decoder, trainer_state),
+  write_checkpoint(file, model, checkpoint_tensors(model.decoder, trainer_state));
+}
+
+void write_checkpoint(const fs::path& file, const Model& model, const NamedTensors& tensors) {
+  save_safetensors(file, tensors,
                    {{version_key, version},
                     {"config", encode(model.decoder.config())},
                     {"tokenizer", model.tokenizer->definition()}});
 }
 
 Checkpoint::Checkpoint(const fs::path& path) : file_(find_file(path)) {
-  require<InputError>(metadata(version_key) == version, file_.path().string(), ": the checkpoint has format ",
-                      metadata(version_key), ", and this version of pullback reads format ", version);
+  require<InputError>(metadata(version_key) == version || metadata(version_key) == "1", file_.path().string(),
+                      ": the checkpoint has format ", metadata(version_key),
+                      ", and this version of pullback reads formats 1 to ", version);
 }
 
 const std::string& Checkpoint::metadata(const char* key) const {
@@ -128,7 +134,7 @@ std::shared_ptr<const Tokenizer> Checkpoint::tokenizer() const {
 Tensor Checkpoint::trainer_tensor(std::string_view name) const { return file_.load(text(trainer_prefix, name)); }
 
 void Checkpoint::restore(const Decoder& decoder, const NamedTensors& trainer_state) const {
-  load_state(all_tensors(decoder, trainer_state), file_);
+  load_state(checkpoint_tensors(decoder, trainer_state), file_);
 }
 
 }  // namespace pb::lm

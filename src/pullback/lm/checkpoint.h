@@ -13,7 +13,11 @@ inline constexpr const char* checkpoint_name = "checkpoint.safetensors";
 /// What the names of a trainer's tensors start with.
 inline constexpr const char* trainer_prefix = "trainer.";
 
-/// With a trainer's state, frozen parameters are left out.
+/// The live tensors of a checkpoint, under their names in it. With a trainer's state, frozen parameters are left out.
+NamedTensors checkpoint_tensors(const Decoder& decoder, const NamedTensors& trainer_state = {});
+/// Writes those tensors, or a copy of them. It reads none of the model's.
+void write_checkpoint(const std::filesystem::path& file, const Model& model, const NamedTensors& tensors);
+/// Both of the above.
 void save_checkpoint(const std::filesystem::path& file, const Model& model, const NamedTensors& trainer_state = {});
 
 /// An open checkpoint. Whatever is wrong with it is an `InputError` that names the file. `load_model` makes a

@@ -6,7 +6,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr Index default_batch = 8, default_save_every = 200, most_warmup = 100;
+constexpr Index default_batch = 8, most_warmup = 100;
 constexpr double default_epochs = 3, beta2 = 0.999;
 
 /// The small models that `train` writes take far larger steps than published ones.
@@ -29,14 +29,14 @@ FinetuningRun::FinetuningRun(RunSettings settings, const RunOptions& options)
   set_default(s.batch, sizes_itself ? batch_for(inputs_.training->size() / examples_per_step(1)) : default_batch);
   set_default(s.lr, default_lr(inputs_));
   set_default(s.weight_decay, 0);
-  set_default(s.save_every, default_save_every);
   s.pack = s.pack.value_or(true) && inputs_.files.base.config().takes_packing();
   set_default(s.val_every, ceil_div(inputs_.training->size(), examples_per_step(*s.batch)));
   start({load(), inputs_.training, inputs_.validation, "fine-tuning on " + fs::path(*s.data).filename().string(),
          most_warmup, beta2},
         options);
   if (trainer_->steps_taken() > 0) {
-    if (writes()) write_result();  // the run may have been killed between its checkpoint and its result
+    // The run may have been killed between its checkpoint and its result.
+    if (writes()) write_result(trainer_->checkpoint());
   } else if (const NamedTensors exact = inputs_.initial_weights(model().decoder); !exact.empty()) {
     trainer_->set_weights(exact);
   }
@@ -52,6 +52,7 @@ FinetuningInputs FinetuningRun::read_inputs(bool resume) {
                    "--data, the tokenizer or the chat template: the examples differ from those");
   keep_fingerprint(settings_.val_hash, inputs.validation ? inputs.validation->fingerprint() : 0,
                    "--val: the held-out examples differ from those");
+  if (inputs.validation) check_held_out(*inputs.training, *inputs.validation);
   return inputs;
 }
 
@@ -60,7 +61,13 @@ Model FinetuningRun::load() const {
   return inputs_.load({*settings_.dtype, *settings_.device});
 }
 
-void FinetuningRun::write_result() { inputs_.save_result(folder_.path(), trainer_->weights()); }
+bool FinetuningRun::result_needs_masters() const {
+  return settings_.dtype == DType::bf16 && (inputs_.lora || inputs_.result_dtype != DType::bf16);
+}
+
+void FinetuningRun::write_result(const NamedTensors& checkpoint) const {
+  inputs_.save_result(folder_.path(), Trainer::weights_in(checkpoint, result_needs_masters()));
+}
 
 }  // namespace pb::lm
 // NOLINTEND(bugprone-unchecked-optional-access)

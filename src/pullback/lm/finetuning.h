@@ -17,7 +17,8 @@ class FinetuningRun : public Run {
  private:
   FinetuningInputs read_inputs(bool resume);
   Model load() const;
-  void write_result() final;
+  bool result_needs_masters() const final;
+  void write_result(const NamedTensors& checkpoint) const final;
 
   FinetuningInputs inputs_;
 };

@@ -67,6 +67,8 @@ std::vector<Batch> Loader::at(Index step) {
   return made;
 }
 
+Index Loader::tokens_at(Index step) { return length_of(*data_, shuffler_.at(step), true); }
+
 std::optional<Batch> Loader::largest_after(Index first, Index end) {
   constexpr Index most_examples = Index{1} << 20;
   const std::vector<Indices> next = parts(first);

@@ -24,6 +24,8 @@ class Loader {
 
   /// This rank's micro-batches of a step, counted from 0, on the CPU.
   std::vector<Batch> at(Index step);
+  /// The tokens that all ranks read in a step, without padding.
+  Index tokens_at(Index step);
   /// The micro-batch with the most tokens in the steps from `first` to `end` - 1, unless step `first` starts with one
   /// as large. If those steps take over a million examples, it is the largest that the data could give.
   std::optional<Batch> largest_after(Index first, Index end);

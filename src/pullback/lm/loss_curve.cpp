@@ -1,4 +1,5 @@
 #include <fmt/format.h>
+#include <pullback/io/printable.h>
 #include <pullback/lm/loss_curve.h>
 #include <pullback/lm/unicode.h>
 
@@ -12,7 +13,7 @@ constexpr std::size_t most_points = 1000, longest_title = 80;
 
 /// As XML text, shortened to fit the plot.
 std::string escaped(std::string_view raw) {
-  const std::string valid = valid_utf8(raw, true);
+  const std::string valid = printable(raw);
   std::string_view rest = valid;
   std::string xml;
   for (std::size_t count = 0; !rest.empty() && count < longest_title; ++count) {

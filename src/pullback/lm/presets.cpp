@@ -29,27 +29,14 @@ DecoderConfig hybrid_500m() {
 
 const std::vector<Preset>& presets() {
   static const std::vector<Preset> all{
-      {.name = "tiny",
-       .model = llama(256, 128, 384, 2, 128),
-       .batch = 16,
-       .steps = 800,
-       .warmup = 20,
-       .save_every = 200,
-       .lr = 1.5e-3},
+      {.name = "tiny", .model = llama(256, 128, 384, 2, 128), .batch = 16, .steps = 800, .warmup = 20, .lr = 1.5e-3},
       {.name = "llama-124m",
        .model = llama(50304, 768, 2048, 12, 1024),
        .batch = 16,
        .steps = 1000,
        .warmup = 100,
-       .save_every = 1000,
        .lr = 6e-4},
-      {.name = "hybrid-500m",
-       .model = hybrid_500m(),
-       .batch = 8,
-       .steps = 1000,
-       .warmup = 100,
-       .save_every = 1000,
-       .lr = 4e-4},
+      {.name = "hybrid-500m", .model = hybrid_500m(), .batch = 8, .steps = 1000, .warmup = 100, .lr = 4e-4},
   };
   return all;
 }

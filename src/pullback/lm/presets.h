@@ -8,7 +8,7 @@ namespace pb::lm {
 struct Preset {
   std::string name;
   DecoderConfig model;  ///< Its vocabulary is a minimum, which a tokenizer can raise.
-  Index batch = 0, steps = 0, warmup = 0, save_every = 0;
+  Index batch = 0, steps = 0, warmup = 0;
   double lr = 0;
 };
 

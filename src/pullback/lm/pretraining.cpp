@@ -133,7 +133,6 @@ PretrainingRun::PretrainingRun(RunSettings settings, const RunOptions& options)
   set_default(s.seq_len, p.model.context);
   set_default(s.lr, p.lr);
   set_default(s.weight_decay, TrainOptions().weight_decay);
-  set_default(s.save_every, p.save_every);
   if (!s.epochs) set_default(s.steps, p.steps);
 
   data_ = read_data(options);

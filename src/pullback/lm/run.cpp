@@ -1,7 +1,9 @@
 #include <pullback/core/settings.h>
 #include <pullback/lm/evaluate.h>
-#include <pullback/lm/json_fields.h>
+#include <pullback/lm/overlap.h>
 #include <pullback/lm/run.h>
+#include <pullback/lm/saver.h>
+#include <pullback/nn/launcher.h>
 
 #include <cerrno>
 #include <cmath>
@@ -9,10 +11,6 @@
 // NOLINTBEGIN(bugprone-unchecked-optional-access): the constructors fill the settings before anything reads them.
 namespace pb::lm {
 namespace {
-
-namespace fs = std::filesystem;
-
-std::string json_number(double value) { return std::isfinite(value) ? to_string(value) : "null"; }
 
 /// The examples that fall to this rank when they are dealt in turn.
 struct Share final : Dataset {
@@ -24,34 +22,15 @@ struct Share final : Dataset {
   Index rank, ranks;
 };
 
-/// The validations in a log, by step. A crash may have cut its last line short.
-std::map<Index, Validation> read_validations(const fs::path& log) {
-  std::map<Index, Validation> found;
-  std::ifstream lines(log);
-  for (std::string line; std::getline(lines, line);) {
-    if (!line.starts_with("{\"after_step\":") || !line.ends_with('}')) continue;
-    const JsonFields fields(line, log.string());
-    const Index step = fields.integer("after_step");
-    found[step] = {step, fields.number("val_loss", NAN), fields.integer("val_tokens")};
-  }
-  return found;
-}
-
 }  // namespace
 
-std::string to_json(const Validation& v) {
-  return text("{\"after_step\":", v.step, ",\"val_loss\":", json_number(v.loss), ",\"val_tokens\":", v.tokens, '}');
-}
-
-std::string to_json(const StepRecord& r) {
-  return text("{\"step\":", r.step, ",\"loss\":", json_number(r.loss), ",\"grad_norm\":", json_number(r.grad_norm),
-              ",\"lr\":", json_number(r.lr), ",\"tokens\":", r.tokens,
-              ",\"tokens_per_s\":", convert<Index>(static_cast<double>(r.tokens) / r.seconds),
-              ",\"peak_mib\":", r.peak_bytes >> 20, '}');
-}
-
 Run::Run(RunSettings settings, const RunOptions& options, RunKind kind)
-    : world_(options.world), folder_(options.out, options.resume, kind, world_), settings_(std::move(settings)) {
+    : world_(options.world),
+      folder_(options.out, options.resume, kind, world_),
+      settings_(std::move(settings)),
+      kind_(kind),
+      options_(options) {
+  if (!writes() || !options_.on_warning) options_.on_warning = [](const std::string&) {};
   RunSettings& s = settings_;
   s.check();
   require<InputError>(!s.steps || !s.epochs, "give --steps or --epochs, not both");
@@ -81,12 +60,15 @@ Run::Run(RunSettings settings, const RunOptions& options, RunKind kind)
   set_default(s.seed, 0);
   set_default(s.recompute, false);
   set_default(s.deterministic, deterministic());
-  if (!s.device) s.device = s.dtype == DType::fp64 ? Device::cpu : default_device();
+  set_default(s.save_every, RunSettings::by_time);
+  const bool wants_any_gpu = !s.device && s.dtype != DType::fp64;
+  set_default(s.device, wants_any_gpu ? default_device() : Device::cpu);
   if (world_) {
     // If any rank takes the GPU, one that has none must be an error, and not go on with the CPU.
     const bool uses_gpus = world_.sum(s.device == Device::cuda && s.dtype != DType::fp64 ? 1 : 0) > 0;
     world_.engine(uses_gpus ? Device::cuda : Device::cpu);
   }
+  if (wants_any_gpu) pb::detail::refuse_unusable_gpu();
   set_default(s.dtype, s.device == Device::cuda ? DType::bf16 : DType::fp32);
   require<InputError>(is_float(*s.dtype), "--dtype must be fp64, fp32 or bf16; got ", *s.dtype);
   if (s.device == Device::cuda) {
@@ -95,10 +77,13 @@ Run::Run(RunSettings settings, const RunOptions& options, RunKind kind)
   }
 }
 
+Run::~Run() = default;
+
 void Run::start(Plan plan, const RunOptions& options) {
   model_ = std::make_unique<Model>(std::move(plan.model));
   validation_ = std::move(plan.validation);
-  on_validation_ = options.on_validation;
+  training_ = plan.training;
+  if (kind_ == RunKind::pretraining && validation_) check_held_out(*training_, *validation_);
   title_ = std::move(plan.title);
   RunSettings& s = settings_;
   const auto steps_per_epoch = static_cast<double>(ceil_div(plan.training->size(), examples_per_step(*s.batch)));
@@ -123,6 +108,8 @@ void Run::start(Plan plan, const RunOptions& options) {
       std::make_unique<Trainer>(*model_, plan.training, training, [this, on_step = options.on_step](auto& record) {
         append_to_log(to_json(record));
         if (on_step) on_step(record);
+        if (!std::isfinite(record.grad_norm))
+          options_.on_warning(text("step ", record.step, " updated nothing, since its gradient is not finite"));
       });
   if (options.resume) {
     // A run that was killed before its first checkpoint starts again; the log loses what came after the last one.
@@ -141,6 +128,19 @@ void Run::keep_fingerprint(std::optional<std::uint64_t>& saved, std::uint64_t ha
   saved = hash;
 }
 
+void Run::check_held_out(const Dataset& training, const Dataset& held_out) const {
+  if (!settings_.val || settings_.val_fraction()) return;
+  const auto shared = kind_ == RunKind::pretraining ? detail::shared_text : detail::shared_examples;
+  const double share = shared(held_out, training);
+  if (share == 0) return;
+  const std::string overlap = text("--val: ", std::max<Index>(1, std::llround(100 * share)), "% of ", *settings_.val,
+                                   " is also in the training data");
+  require<InputError>(options_.resume || (share <= 0.5 && shared(training, held_out) <= 0.5), overlap,
+                      ", so its loss would say nothing of new data"
+                      "\n  give other data, or a fraction such as --val 0.05 to hold some out");
+  options_.on_warning(overlap + ", which lowers its loss");
+}
+
 void Run::restore_log() {
   const std::map<Index, Validation> earlier = read_validations(folder_.log());
   std::string lines;
@@ -155,39 +155,91 @@ void Run::restore_log() {
 }
 
 void Run::train(const std::function<bool()>& stop) {
-  const auto is_due = [&](Index every) { return every > 0 && trainer_->steps_taken() % every == 0; };
-  model_->decoder.set_training();
   try {
-    while (!trainer_->finished() && world_.sum(stop && stop() ? 1 : 0) == 0) {
-      trainer_->step();
-      if (is_due(settings_.val_every.value_or(0)) && !trainer_->finished()) {
-        if (const auto result = validate(); result && on_validation_) on_validation_(*result);
-      }
-      if (is_due(*settings_.save_every)) save();
-    }
-    model_->decoder.set_training(false);
-    save();
+    if (writes() && !saver_ && !trainer_->finished()) start_saver();
+    take_steps(stop);
+    finish_saving(&detail::Saver::finish);
+    // A rank that ended before this exchange could take rank 0 with it.
+    const std::string objection = world_.broadcast(saver_ ? saver_->objection().value_or("") : "");
+    require<Diverged>(objection.empty() || !trainer_->finished(), "training diverged: ", objection);
+    saved_step_ = convert<Index>(world_.sum(writes() ? static_cast<double>(saved_step_) : 0));
   } catch (Error& error) {
-    if (saved_step_ > 0 && !folder_.is_deleted()) {
+    // A step changes the weights only after its last exchange, so those of the step before a lost one are whole.
+    const bool is_lost = dynamic_cast<const JobLost*>(&error) != nullptr;
+    try {
+      finish_saving(is_lost ? &detail::Saver::finish : &detail::Saver::keep_earlier);
+    } catch (const Error& later) {
+      if (!folder_.is_deleted()) error.wrap("", text("\n  ", later.what()));
+    }
+    if (saver_) saved_step_ = saver_->saved_step();
+    if (dynamic_cast<const Diverged*>(&error) != nullptr) {
+      saved_step_ = convert<Index>(world_.sum(writes() ? static_cast<double>(saved_step_) : 0));
+      error.wrap("", what_is_kept());
+    } else if (saved_step_ > 0 && !folder_.is_deleted()) {
       error.wrap("", text("\n  ", folder_.checkpoint().string(), " still holds step ", saved_step_));
     }
     throw;
+  } catch (...) {
+    saver_.reset();  // its writer must not outlive the derived class
+    throw;
   }
+  if (writes() && trainer_->finished())
+    folder_.update([&] { settings_.save_without_absolute_paths(folder_.settings()); });
 }
 
-void Run::save() {
-  if (saved_step_ == trainer_->steps_taken()) return;
-  trainer_->flush();
-  if (writes()) {
-    folder_.update([&] { trainer_->save(folder_.checkpoint()); });
-    saved_step_ = trainer_->steps_taken();
-    if (!std::exchange(settings_.has_saved, true).value_or(false))
+std::string Run::what_is_kept() const {
+  if (saved_step_ == 0) return "\n  kept step 0: no later one was found good, so the run has no result";
+  return text("\n  kept step ", saved_step_, ", the last that was found good, in ", folder_.path().string());
+}
+
+void Run::start_saver() {
+  const RunSettings& s = settings_;
+  const auto on_checkpoint = [this](const NamedTensors& checkpoint) {
+    if (!std::exchange(settings_.has_saved, true).value_or(false)) {
       folder_.update([&] { settings_.save(folder_.settings()); });
-    folder_.update([&] { write_result(); });
-    write_curve();
+    }
+    folder_.update([&] { write_result(checkpoint); });
+  };
+  SaveOptions saving = options_.saving;
+  if (result_needs_masters()) saving.most_final_state = INT64_MAX;
+  saver_ = std::make_unique<detail::Saver>(
+      *trainer_, *model_, *training_, folder_,
+      detail::Saver::Options{saving, s.save_every == RunSettings::by_time ? std::nullopt : s.save_every,
+                             std::min<Index>(*s.steps, 1024) * std::min<Index>(examples_per_step(*s.batch), 1024),
+                             on_checkpoint, options_.on_warning});
+}
+
+void Run::take_steps(const std::function<bool()>& stop) {
+  model_->decoder.set_training();
+  while (!trainer_->finished()) {
+    // One exchange settles both: only rank 0 knows when a save is due, and any rank may ask for a stop.
+    const double votes = world_.sum((saver_ && saver_->is_due() ? 1 : 0) + (stop && stop() ? 2 : 0));
+    if (votes >= 2) break;
+    if (votes == 1) {
+      trainer_->flush();
+      if (saver_ && saver_->save()) write_curve();
+      continue;  // a stop may have been asked for meanwhile
+    }
+    trainer_->step();
+    const Index every = settings_.val_every.value_or(0);
+    if (every > 0 && trainer_->steps_taken() % every == 0 && !trainer_->finished()) {
+      try {
+        if (const auto result = validate(); result && options_.on_validation) options_.on_validation(*result);
+      } catch (const OutOfMemory&) {  // which has not touched the weights
+        finish_saving(&detail::Saver::finish);
+        throw;
+      }
+    }
   }
-  world_.sum(0);  // a rank that ended now could take rank 0 with it
-  saved_step_ = trainer_->steps_taken();
+  model_->decoder.set_training(false);
+  trainer_->flush();
+}
+
+void Run::finish_saving(void (detail::Saver::*finish)()) {
+  if (!saver_) return;
+  (saver_.get()->*finish)();
+  saved_step_ = saver_->saved_step();
+  if (!trainer_->log().empty()) write_curve();
 }
 
 std::optional<Validation> Run::validate() {
@@ -197,7 +249,10 @@ std::optional<Validation> Run::validate() {
   const bool was_training = decoder.is_training();
   decoder.set_training(false);
   Evaluation result;
-  trainer_->between_steps([&] { result = evaluate(decoder, Share(*validation_, world_), *settings_.batch); });
+  trainer_->between_steps([&] {
+    const detail::Interruptible scope(world_);
+    result = evaluate(decoder, Share(*validation_, world_), *settings_.batch);
+  });
   if (world_.size() > 1) {
     const auto own = static_cast<double>(result.tokens);
     const double tokens = world_.sum(own);

@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include <cerrno>
+#include <thread>
 
 namespace pb::lm {
 namespace {
@@ -129,10 +130,18 @@ void RunFolder::lock() {
   descriptor_ = open(path_.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
   if (descriptor_ < 0) fail<InputError>(path_.string(), ": cannot open it: ", std::generic_category().message(errno));
   // Any other failure means a file system without locks, which is no reason not to train.
-  if (flock(descriptor_, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
-    close(descriptor_);
-    fail<InputError>(path_.string(), ": another run is using the folder");
+  while (flock(descriptor_, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
+    if (flock(descriptor_, LOCK_SH | LOCK_NB) != 0) {  // a run that is ending holds only a shared lock
+      close(descriptor_);
+      fail<InputError>(path_.string(), ": another run is using the folder");
+    }
+    flock(descriptor_, LOCK_UN);
+    std::this_thread::sleep_for(std::chrono::milliseconds(50));
   }
+}
+
+void RunFolder::announce_end() const noexcept {
+  if (descriptor_ >= 0) flock(descriptor_, LOCK_SH | LOCK_NB);
 }
 
 }  // namespace pb::lm

@@ -41,6 +41,9 @@ class RunFolder : Pinned {
   /// Calls `write`, and again if it failed because the folder was moved meanwhile. Once a run is under way, a file that
   /// it cannot make is no longer the fault of its input, so no `InputError` leaves this.
   void update(const std::function<void()>& write) const;
+  /// Says that this run is about to end, so that the next one waits for the folder and is not refused. A signal handler
+  /// may call it.
+  void announce_end() const noexcept;
 
  private:
   /// `path`, or empty.

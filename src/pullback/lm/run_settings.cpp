@@ -79,6 +79,21 @@ void for_each_setting(const F& f) {
   f("model-hash", &S::model_hash, false);
 }
 
+void for_each_path(RunSettings& s, const std::function<void(std::string&)>& f) {
+  for (std::optional<std::string>* path : {&s.model, &s.adapter, &s.chat_template, &s.data, &s.val, &s.tokenizer}) {
+    if (*path) f(**path);
+  }
+  std::ranges::for_each(s.more_data, f);
+}
+
+/// With links followed, so that ".." means the same to the system and in the text of a path.
+std::filesystem::path real_parent(const std::filesystem::path& path) {
+  std::error_code error;
+  const std::filesystem::path parent = std::filesystem::absolute(path).parent_path();
+  const std::filesystem::path real = std::filesystem::weakly_canonical(parent, error);
+  return error ? parent : real;
+}
+
 std::vector<std::string> split_names(const std::optional<std::string>& names) {
   const std::string list = names.value_or("");
   std::vector<std::string> all;
@@ -138,6 +153,7 @@ void RunSettings::inherit(const RunSettings& saved) {
   if (split_names(layers) == split_names(saved.layers)) layers = saved.layers;
   if (lora_target_names() == saved.lora_target_names()) lora_targets = saved.lora_targets;
   if (!data) more_data = saved.more_data;
+  const bool lowers_lr = lr && lr < saved.lr;
   std::string differences;
   const auto refuse = [&](const char* name, const auto& old, const auto& value) {
     differences += text("\n  --", name, " was ", old ? text(*old) : "not given", ", and is now ", value);
@@ -147,10 +163,10 @@ void RunSettings::inherit(const RunSettings& saved) {
     auto& value = this->*member;
     const auto& old = saved.*member;
     if (!value) value = old;
-    if (kept && value && value != old) refuse(name, old, *value);
+    if (kept && value && value != old && !(lowers_lr && name == std::string_view("lr"))) refuse(name, old, *value);
   });
-  require<InputError>(differences.empty(), "a run can only be resumed with the settings that it began with",
-                      differences);
+  require<InputError>(differences.empty(),
+                      "a run can only be resumed with the settings that it began with, or a lower --lr", differences);
 }
 
 void RunSettings::check() const {
@@ -172,7 +188,7 @@ void RunSettings::check() const {
   require_at_least("--accumulate", accumulate, 1);
   require_at_least("--seq-len", seq_len, 1);
   require_at_least("--warmup", warmup, 0);
-  require_at_least("--save-every", save_every, 0);
+  if (save_every != by_time) require_at_least("--save-every", save_every, 0);
   require_at_least("--val-every", val_every, 0);
   require_at_least("--weight-decay", weight_decay, 0);
   require_at_least("--clip", clip, 0);
@@ -216,8 +232,19 @@ void RunSettings::save(const std::filesystem::path& file) const {
       }
     }
   });
+  if (save_every == by_time) json.erase("save-every");
   for (const std::string& path : more_data) json["more-data"].push_back(encode(path));
   write_file(file, json.dump(2) + '\n');
+}
+
+void RunSettings::save_without_absolute_paths(const std::filesystem::path& file) const {
+  RunSettings portable = *this;
+  for_each_path(portable, [&](std::string& path) {
+    if (!path.starts_with('/')) return;
+    const std::filesystem::path real = real_parent(path) / std::filesystem::path(path).filename();
+    path = "./" + real.lexically_relative(real_parent(file)).string();
+  });
+  portable.save(file);
 }
 
 RunSettings RunSettings::load(const std::filesystem::path& file) {
@@ -243,6 +270,9 @@ RunSettings RunSettings::load(const std::filesystem::path& file) {
       }
     });
     for (const Json& path : json.value("more-data", Json())) settings.more_data.push_back(decode(path, "more-data"));
+    for_each_path(settings, [&](std::string& path) {
+      if (path.starts_with("./")) path = (real_parent(file) / path).lexically_normal().string();
+    });
     require<InputError>(settings.data_hash.has_value(), "data-hash is missing");
     settings.check();
   } catch (const std::exception& error) {

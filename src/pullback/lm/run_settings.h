@@ -12,7 +12,7 @@ namespace pb::lm {
 
 /// What is left empty takes its default or, when a run is resumed, its saved value.
 struct RunSettings {
-  // These decide the results, so a resumed run must keep them.
+  // These decide the results, so a resumed run must keep them. Only `lr` may be lowered.
   std::optional<std::string> preset, layers;
   std::optional<Index> kv_heads, query_rank, value_heads;
   std::optional<Index> block_size, top_k, init_blocks, local_blocks, window;
@@ -41,6 +41,8 @@ struct RunSettings {
   /// The base as the user named it, the day that chat templates see, and the fields of the records.
   std::optional<std::string> model_name, date, columns;
   std::optional<Index> save_every, val_every;
+  /// The default of `save_every`. A saved run records it as no value.
+  static constexpr Index by_time = -1;
   std::optional<Device> device;
   std::optional<bool> recompute, deterministic, pack, graph;
 
@@ -57,6 +59,8 @@ struct RunSettings {
   void check_against(const Communicator& world) const;
 
   void save(const std::filesystem::path& file) const;
+  /// The same, with paths that lead from the file's folder: people publish that of a finished run.
+  void save_without_absolute_paths(const std::filesystem::path& file) const;
   static RunSettings load(const std::filesystem::path& file);
 };
 

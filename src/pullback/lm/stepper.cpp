@@ -45,6 +45,7 @@ Index Stepper::step(std::span<const Batch> parts) {
     sums_->begin(own, total);
     Index left = own;
     for (const Batch& part : parts) {
+      options_.world.require_running();
       left -= part.trained;
       if (part.trained > 0) run(part, options_.world && left == 0);
     }
@@ -132,6 +133,7 @@ void Stepper::run(const Batch& part, bool sends) {
 }
 
 void Stepper::compute(const Batch& inputs, bool sends) {
+  const Interruptible until_update(options_.world);  // in a job, the update is made elsewhere
   Tape tape;
   const Tensor loss = forward(inputs);
   has_sent_ = sends;

@@ -1,6 +1,7 @@
 // The device's part of a training step. Internal.
 #pragma once
 
+#include <pullback/autograd/observer.h>
 #include <pullback/core/graph.h>
 #include <pullback/core/settings.h>
 #include <pullback/lm/dataset.h>
@@ -9,6 +10,20 @@
 #include <pullback/nn/optimizer.h>
 
 namespace pb::lm::detail {
+
+/// In a job, gives up the work of its scope at the next op once the job has ended, so that rank 0 can save at once.
+class Interruptible final : Observer, Pinned {
+ public:
+  explicit Interruptible(Communicator world) : world_(std::move(world)) {
+    if (world_ && !is_capturing()) scope_.emplace(static_cast<Observer&>(*this));
+  }
+
+ private:
+  void before(const OpEvent& /*event*/) override { world_.require_running(); }
+
+  Communicator world_;
+  std::optional<ObserverScope> scope_;
+};
 
 /// Queues forward, backward and the update. With graphs, each shape of batch runs eagerly once and is replayed from
 /// then on, all in one pool of memory; the results are the same. A graph is a whole step, or with accumulation one

@@ -26,8 +26,7 @@ NamedTensors select(const Decoder& decoder, bool decaying) {
 }
 
 void require_finite(double loss, const char* when, Index step) {
-  require(std::isfinite(loss), "training diverged: the loss ", when, " step ", step, " is ", loss,
-          "\n  try a lower learning rate or a longer warm-up");
+  require<Diverged>(std::isfinite(loss), "training diverged: the loss ", when, " step ", step, " is ", loss);
 }
 
 }  // namespace
@@ -72,6 +71,7 @@ void Trainer::step() {
   }
   const std::vector<Batch> parts = loader_.at(steps_taken());
   StepRecord next{.step = steps_taken() + 1};
+  next.all_tokens = loader_.tokens_at(steps_taken());
   next.lr = options_.schedule(next.step);
 
   optimizer_.set_lr(next.lr);
@@ -101,16 +101,19 @@ void Trainer::record(Pending done) {
   if (on_step_) on_step_(record);
 
   const auto skipped = [](const StepRecord& past) { return !std::isfinite(past.grad_norm); };
-  require(std::ssize(log_) < most_skipped || !std::all_of(log_.end() - most_skipped, log_.end(), skipped),
-          "training diverged: the gradient has not been finite since step ", record.step - most_skipped + 1);
+  const Index limit = std::clamp<Index>(options_.schedule.steps, 1, most_skipped);
+  require<Diverged>(std::ssize(log_) < limit || !std::all_of(log_.end() - limit, log_.end(), skipped),
+                    "training diverged: the gradient has not been finite since step ", record.step - limit + 1);
 }
 
-NamedTensors Trainer::weights() {
-  const NamedTensors state = optimizer_.state();
+NamedTensors Trainer::weights() { return weights_in(checkpoint_tensors(model_.decoder, optimizer_.state()), true); }
+
+NamedTensors Trainer::weights_in(const NamedTensors& checkpoint, bool masters) {
   NamedTensors all;
-  for (const auto& [name, parameter] : model_.decoder.parameters()) {
-    const auto master = state.find("master." + name);
-    if (parameter.wants_grad()) all[name] = master == state.end() ? parameter : master->second;
+  for (const auto& [name, tensor] : checkpoint) {
+    if (name.starts_with(trainer_prefix)) continue;
+    const auto master = checkpoint.find(text(trainer_prefix, "master.", name));
+    all[name] = masters && master != checkpoint.end() ? master->second : tensor;
   }
   return all;
 }
@@ -120,8 +123,8 @@ void Trainer::set_weights(const NamedTensors& values) {
   copy_state(model_.decoder.parameters(), values, {.allow_missing = true});
 }
 
-NamedTensors Trainer::state(const Tensor& log, const Tensor& generator) {
-  NamedTensors all = optimizer_.state();
+NamedTensors Trainer::state(const Tensor& log, const Tensor& generator, bool with_optimizer) {
+  NamedTensors all = with_optimizer ? optimizer_.state() : NamedTensors();
   all["log"] = log;
   all["generator"] = generator;
   return all;
@@ -136,25 +139,34 @@ void Trainer::save(const std::filesystem::path& file) {
     const Batch batch = make_batch(first, model_.decoder.options().device);
     require_finite(model_.decoder.loss(batch.ids, batch.targets).item(), "after", steps_taken());
   });
+  write_checkpoint(file, model_, checkpoint());
+}
+
+NamedTensors Trainer::checkpoint(bool with_optimizer) {
+  flush();
   std::vector<double> table;
   for (const StepRecord& r : log_) {
     table.insert(table.end(), {r.loss, r.grad_norm, r.lr, static_cast<double>(r.tokens), r.seconds,
                                static_cast<double>(r.peak_bytes)});
   }
   const Tensor words = tensor({static_cast<Index>(generator_.seed), static_cast<Index>(generator_.draws)});
-  save_checkpoint(file, model_, state(tensor(table, {std::ssize(log_), log_columns}), words));
+  return checkpoint_tensors(model_.decoder,
+                            state(tensor(table, {std::ssize(log_), log_columns}), words, with_optimizer));
 }
 
 void Trainer::resume(const Checkpoint& checkpoint) {
   const Tensor table = empty({checkpoint.trainer_tensor("log").numel() / log_columns, log_columns}, {DType::fp64});
   const Tensor words = empty({2}, {DType::int64});
-  checkpoint.restore(model_.decoder, state(table, words));
+  const auto is_stored = [&](const auto& entry) { return checkpoint.file().contains(trainer_prefix + entry.first); };
+  const bool with_optimizer =
+      table.size(0) < options_.schedule.steps || std::ranges::any_of(optimizer_.state(), is_stored);
+  checkpoint.restore(model_.decoder, state(table, words, with_optimizer));
   generator_ = {static_cast<std::uint64_t>(words.data<Index>()[0]), static_cast<std::uint64_t>(words.data<Index>()[1])};
   pending_.reset();
   log_.clear();
   for (Index i = 0; i < table.rows(); ++i) {
     const std::span<const double> r = table.row(i);
-    log_.push_back({i + 1, r[0], r[1], r[2], convert<Index>(r[3]), r[4], convert<Index>(r[5])});
+    log_.push_back({i + 1, r[0], r[1], r[2], convert<Index>(r[3]), r[4], convert<Index>(r[5]), loader_.tokens_at(i)});
   }
 }
 

@@ -34,6 +34,13 @@ struct StepRecord {
   Index tokens = 0;  ///< Those that count in the loss, over all ranks.
   double seconds = 0;
   Index peak_bytes = 0;  ///< Of the device's tensors, so far.
+  Index all_tokens = 0;  ///< Those that the model read, over all ranks: prompts too, but no padding.
+};
+
+/// Training has gone wrong for good. In a job, all ranks throw it at the same step.
+class Diverged : public Error {
+ public:
+  using Error::Error;
 };
 
 /// Trains a model with AdamW. The GPU never waits for the host, because a step's results are read only once the next
@@ -49,8 +56,8 @@ class Trainer : Pinned {
   bool finished() const { return steps_taken() >= options_.schedule.steps; }
 
   /// Queues the next step. On the GPU, the log stays one step behind until `flush` or the last step.
-  /// A loss that is not finite throws, as do ten skipped updates in a row. The first call tries the run's largest
-  /// batch, so that a lack of memory shows at once.
+  /// A loss that is not finite throws `Diverged`, as do ten skipped updates in a row, or all of a shorter run's. The
+  /// first call tries the run's largest batch, so that a lack of memory shows at once.
   void step();
   void flush();
   const std::vector<StepRecord>& log() const { return log_; }
@@ -66,7 +73,12 @@ class Trainer : Pinned {
   /// Overwrites all of those, masters included.
   void set_weights(const NamedTensors& values);
 
-  /// Saves all that the next step depends on, and the log. If the weights have diverged, it throws and keeps the file.
+  /// The live tensors of a checkpoint: all that the next step depends on, and the log. A finished run's checkpoint may
+  /// do without the optimiser's state.
+  NamedTensors checkpoint(bool with_optimizer = true);
+  /// The parameters among the tensors of a checkpoint; with `masters`, as `weights` gives them.
+  static NamedTensors weights_in(const NamedTensors& checkpoint, bool masters);
+  /// Writes the checkpoint. If the weights give a loss that is not finite, it throws and keeps the file.
   void save(const std::filesystem::path& file);
   /// With the data and the options of the trainer that saved it, the run goes on as if it had never stopped.
   void resume(const Checkpoint& checkpoint);
@@ -79,7 +91,7 @@ class Trainer : Pinned {
   };
 
   void record(Pending done);
-  NamedTensors state(const Tensor& log, const Tensor& generator);
+  NamedTensors state(const Tensor& log, const Tensor& generator, bool with_optimizer);
 
   Model model_;
   std::shared_ptr<const Dataset> data_;

@@ -1,5 +1,6 @@
 #include <pullback/cli/ops_program.h>
 #include <pullback/cli/program.h>
+#include <pullback/io/printable.h>
 
 #include <iostream>
 
@@ -10,7 +11,7 @@ int run_ops_program(const char* name, void (*add_ops)(Registry&), int argc, cons
   try {
     add_ops(program.registry);
   } catch (const Error& error) {  // a malformed op, or two with one name
-    std::cerr << name << ": " << error.what() << '\n';
+    std::cerr << name << ": " << printable(error.what()) << '\n';
     return 1;
   }
   return run(program, argc, argv);
