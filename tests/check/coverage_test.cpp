@@ -105,7 +105,7 @@ TEST_CASE("a pass that only cancelling terms allow is shown as one") {
   for (const Criteria& criteria : {declared, measured}) {
     CHECK(verdict(judge(exact, exact, criteria)) == "PASS");
     CHECK(verdict(judge(none, exact, criteria)) == "PASS*");
-    CHECK(judge(none, exact, criteria).detail.ends_with("against itself the error is 1"));
+    CHECK(judge(none, exact, criteria).detail.ends_with("without them, relative error 1 exceeds 0.02"));
   }
 }
 

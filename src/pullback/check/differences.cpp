@@ -207,7 +207,7 @@ Finding FiniteDifferences::check(const Tensor& input, const Tensor& gradient, do
   Finding plain = measure(input, gradient, 0);
   if (plain.status != Status::fail || term_size == 0) return plain;
   Finding found = measure(input, gradient, term_size);
-  if (found.status == Status::pass) note_cancellation(found, plain.error);
+  if (found.status == Status::pass) note_cancellation(found, plain);
   return found;
 }
 

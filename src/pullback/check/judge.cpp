@@ -216,7 +216,7 @@ Finding judge(const Tensor& got, const Tensor& expected, const Criteria& criteri
     found.detail = pair.stray_value(criteria.tainted);
     if (!found.detail.empty()) found.status = Status::fail;
   }
-  if (found.status == Status::pass && plain.status == Status::fail) detail::note_cancellation(found, plain.error);
+  if (found.status == Status::pass && plain.status == Status::fail) detail::note_cancellation(found, plain);
   found.tolerance = criteria.tolerance;
   return found;
 }

@@ -30,9 +30,9 @@ std::string to_string(const Finding& f) {
   return all;
 }
 
-void detail::note_cancellation(Finding& found, double own_error) {
+void detail::note_cancellation(Finding& found, const Finding& plain) {
   found.by_terms = true;
-  found.detail = "only against its cancelling terms; against itself the error is " + rounded(own_error);
+  found.detail = "only against its cancelling terms; without them, " + plain.detail.substr(0, plain.detail.find(';'));
 }
 
 std::string detail::rounded(double value, int digits) {

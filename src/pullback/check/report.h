@@ -69,8 +69,8 @@ std::string verdict(const Finding& finding);
 std::string to_string(const Finding& finding);
 
 namespace detail {
-/// Marks a pass as `by_terms`, given its error relative to the result itself.
-void note_cancellation(Finding& found, double own_error);
+/// Marks a pass as `by_terms`, given how it fails without them.
+void note_cancellation(Finding& found, const Finding& plain);
 /// `value` to a few significant digits.
 std::string rounded(double value, int digits = 2);
 /// The place of a row-major index: "[2, 7]".

@@ -140,10 +140,11 @@ Tensor apply(const Operand& a, const Operand& b) {
   const auto converted = [&](const Operand& x) {
     return x.tensor != nullptr ? to(*x.tensor, dtype, a.where) : Tensor();
   };
-  ops::Binary<F> op{.a = converted(a), .b = converted(b)};
-  if (a.tensor == nullptr) op.number = a.number;
-  if (b.tensor == nullptr) op.number = b.number;
-  return call(std::move(op), a.where).y;
+  std::optional<double> number;
+  if (a.tensor == nullptr || b.tensor == nullptr) number = a.tensor == nullptr ? a.number : b.number;
+  ops::Binary<F> op{.a = converted(a), .b = converted(b), .number = number};
+  call(op_ref(op), a.where);
+  return std::move(op.y);
 }
 
 }  // namespace

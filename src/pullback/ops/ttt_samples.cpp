@@ -46,10 +46,10 @@ void zero_columns(Draw& draw) {
 /// The argument of silu passes 100 on both sides.
 void saturated(Draw& draw) { draw.normal("w0", 0, 60); }
 
-/// An update ignores the scale of its rates, so in a chunk of one or two tokens their gradient mostly cancels.
-/// So it does for a matrix of one row, whose update the rescaling undoes.
-void rates_cancel(Sample& sample, std::initializer_list<const char*> results = {"grad.lr0", "grad.lr1", "grad.lr2"}) {
-  for (const char* result : results) sample.cancels(result, 100);
+/// An update ignores the scale of its rates, so in a chunk of one token their gradient is all but zero: a difference of
+/// terms of the size 1 / rate.
+void lone_rates_cancel(Sample& sample) {
+  for (const char* result : {"grad.lr0", "grad.lr1", "grad.lr2"}) sample.cancels(result, 100);
 }
 
 void add_extremes(const std::function<Sample&(Filler)>& add) {
@@ -74,7 +74,8 @@ void add_tuned(Samples& s) {
     large("B=2 L=600 chunk_size=256" + context(200));
     large("B=2 L=63 chunk_size=256" + context(0));
     large("B=2 L=129 chunk_size=64");
-    for (const char* spec : {"B=2 L=1", "B=2 L=2"}) rates_cancel(large(spec));
+    lone_rates_cancel(large("B=2 L=1"));
+    large("B=2 L=2");
     large("B=270 L=80" + context(16));  // more rows than a card holds at once
     add_extremes([&](Filler filler) -> Sample& { return large("B=2 L=150" + context(20), std::move(filler)); });
   }
@@ -124,11 +125,12 @@ void Ttt::samples(Samples& s) {
   s.test("B=2 L=8 d=7 dh=4 chunk_size=4 causal=false" + context(13));
   s.test("B=1 L=5 d=4 dh=4 chunk_size=9223372036854775807" + context(0));
   s.test("B=2 L=0 d=4 dh=3").exact();
-  rates_cancel(s.test("B=2 L=9 d=5 dh=1 chunk_size=9"), {"grad.lr1"});
-  rates_cancel(s.test("B=2 L=9 d=1 dh=5 chunk_size=9"), {"grad.lr0", "grad.lr2"});
+  // The rescaling all but undoes the update of a matrix of one row.
+  s.test("B=2 L=9 d=5 dh=1 chunk_size=9").cancels("grad.lr1", 0.1);
+  s.test("B=2 L=9 d=1 dh=5 chunk_size=9").cancels("grad.lr0", 0.1).cancels("grad.lr2", 0.1);
   s.test("B=2 L=20 d=4 dh=9 chunk_size=10 muon_steps=2" + context(9));
   s.test("B=1 L=40 d=16 dh=4 muon_steps=5 causal=false");
-  rates_cancel(s.test("B=2 L=3 d=6 dh=5 chunk_size=1"));
+  lone_rates_cancel(s.test("B=2 L=3 d=6 dh=5 chunk_size=1"));
   add_extremes([&](Filler filler) -> Sample& {
     return s.test("B=1 L=14 d=6 dh=8 chunk_size=8" + context(5), std::move(filler));
   });
