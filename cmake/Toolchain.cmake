@@ -41,6 +41,9 @@ string(REGEX REPLACE "(^| )(-arch|--gpu-architecture|-gencode|--generate-code|-c
 
 set(pullback_cxx_flags -Wall -Wextra -Wno-missing-field-initializers -fno-math-errno -fno-semantic-interposition)
 pullback_nvcc_flags(pullback_cuda_flags)
+if(CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 12.8)
+  list(APPEND pullback_cuda_flags --compress-mode=size)
+endif()
 if(PULLBACK_NATIVE)
   list(APPEND pullback_cxx_flags -march=native)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")

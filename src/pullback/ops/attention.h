@@ -51,7 +51,7 @@ struct AttentionOptions {
 
 /// q is [B, Tq, Hq, Dqk], k [B, Tk, Hkv, Dqk] and v [B, Tk, Hkv, Dv]; the result is [B, Tq, Hq, Dv].
 /// Hq is a multiple of Hkv, heads have 1 to 256 channels, and all values but padding are finite. Memory is linear in
-/// the lengths. On the GPU, bf16 runs on tensor cores where (Dqk, Dv) is (64, 64), (128, 128) or (192, 128).
+/// the lengths. On the GPU, bf16 runs on tensor cores where Dqk and Dv are multiples of 8.
 Tensor attention(const Tensor& q, const Tensor& k, const Tensor& v, const AttentionOptions& options = {},
                  Location where = {});
 

@@ -11,7 +11,7 @@ using detail::offsets;
 
 constexpr double bf16_tolerance = 1e-2;
 
-/// The head sizes that run on tensor cores.
+/// The head sizes that fill the tiles of Hopper's kernels.
 constexpr std::array<const char*, 3> tuned_heads{"Dqk=64 Dv=64", "Dqk=128 Dv=128", "Dqk=192 Dv=128"};
 
 /// Adds `shift` to every score through the last channel, which leaves the softmax as it was.
@@ -68,6 +68,16 @@ void add_large(Samples& s, std::string_view heads) {
   }
 }
 
+/// Heads that leave a part of each tile empty, down to whole panels of 64 channels, and the widest.
+void add_other_heads(Samples& s) {
+  for (const char* heads :
+       {"Dqk=8 Dv=40", "Dqk=96 Dv=80", "Dqk=56 Dv=72", "Dqk=136 Dv=24", "Dqk=72 Dv=200", "Dqk=256 Dv=256"}) {
+    s.test(text("B=1 Tq=40 Tk=40 Hq=2 Hkv=1 Offsets=3 +cu_seqlens causal=true ", heads), offsets({0, 11, 35}));
+    s.large(text("B=2 Tq=300 Tk=333 Hq=6 Hkv=2 causal=true ", heads));
+    s.large(text("B=17 Tq=260 Tk=260 Hq=8 Hkv=8 window=20 ", heads));
+  }
+}
+
 void add_refusals(Samples& s) {
   s.refuses("B=1 Tq=3 Tk=3 Hq=3 Hkv=2 Dqk=4 Dv=4", "multiple");
   s.refuses("B=1 Tq=3 Tk=3 Hq=2 Hkv=0 Dqk=4 Dv=4", "multiple");
@@ -114,6 +124,7 @@ void Attention::samples(Samples& s) {
     add_large(s, heads);
   }
   add_large(s, "Dqk=80 Dv=33");
+  add_other_heads(s);
   add_refusals(s);
 
   add_bench(s, "attention_gqa", 4, 2048, 12, 2, 128, 128);

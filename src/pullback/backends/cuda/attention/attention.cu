@@ -53,8 +53,10 @@ __global__ void find_statistics(const AttentionArguments<T> a, float4* workspace
 }
 
 KernelPath path_of(const ops::Attention& op) {
-  if (!attention_sm80_takes(op.q, op.v)) return KernelPath::general;
-  if (op.q.numel() > 0 && op.k.numel() > 0 && use_path(KernelPath::sm90)) return KernelPath::sm90;
+  if (op.q.dtype() != DType::bf16 || op.q.size(2) == 0 || (op.q.cols() | op.v.cols()) % 8 != 0)
+    return KernelPath::general;
+  const bool is_narrow = HeadTiles::fitting(op.q.cols(), op.v.cols()).qk < 256;
+  if (is_narrow && op.q.numel() > 0 && op.k.numel() > 0 && use_path(KernelPath::sm90)) return KernelPath::sm90;
   return use_path(KernelPath::sm80) ? KernelPath::sm80 : KernelPath::general;
 }
 
@@ -75,11 +77,12 @@ class Call {
         k_(readable(op.k)),
         v_(readable(op.v)),
         sequences_(sequences_of(stream, op)) {
-    using hopper::key_front, hopper::key_tail;
+    using hopper::key_front;
     if (tail.k.defined()) {
       tail_ = {readable(tail.k), tail.dk};
-    } else if (path_ == KernelPath::sm90 && k_.size(3) == key_front + key_tail) {
-      tail_ = {channels_of(k_, key_front, key_tail), channels_of(op.k.grad, key_front, key_tail)};
+    } else if (path_ == KernelPath::sm90 && k_.cols() > key_front) {
+      const Index rest = k_.cols() - key_front;
+      tail_ = {channels_of(k_, key_front, rest), channels_of(op.k.grad, key_front, rest)};
     }
   }
 

@@ -73,15 +73,26 @@ void attention_general(Stream stream, const AttentionArguments<T>& a);
 template <class T>
 void attention_general_vjp(Stream stream, const AttentionArguments<T>& a);
 
-/// For the calls that `attention_sm80_takes`, where every tensor `has_aligned_heads`.
-bool attention_sm80_takes(const Tensor& q, const Tensor& v);
+/// The tensor-core kernels exist for four sizes of heads, and fill smaller heads up with zeros as they load them.
+struct HeadTiles {
+  int qk, v;
+
+  static HeadTiles fitting(Index qk_size, Index v_size) {
+    for (const HeadTiles tiles : {HeadTiles{64, 64}, {128, 128}, {192, 128}}) {
+      if (qk_size <= tiles.qk && v_size <= tiles.v) return tiles;
+    }
+    return {256, 256};
+  }
+};
+
+/// For bf16, where every tensor `has_aligned_heads`.
 void attention_sm80(Stream stream, const AttentionArguments<BFloat16>& a);
 void attention_sm80_vjp(Stream stream, const AttentionArguments<BFloat16>& a);
 
 namespace hopper {
 
-/// Keys of 192 channels, and their gradients, come in two pieces that may lie apart. Of k and dk the kernels touch only
-/// the front.
+/// Keys of more than 128 channels, and their gradients, come in two pieces that may lie apart. Of k and dk the kernels
+/// touch only the front.
 inline constexpr int key_front = 128, key_tail = 64;
 
 struct KeyTail {
@@ -95,7 +106,7 @@ struct AttentionTensors {
   KeyTail tail{};
 };
 
-/// For the same calls, if there are queries and keys and every tensor `is_mappable`.
+/// For the same calls, if their `HeadTiles` are below 256, there are queries and keys, and every tensor `is_mappable`.
 void attention(Stream stream, const AttentionArguments<BFloat16>& a, const AttentionTensors& tensors);
 /// If `repeatable`, dq has a kernel of its own, and needs neither atomics nor fp32 sums.
 void attention_vjp(Stream stream, const AttentionArguments<BFloat16>& a, const AttentionTensors& tensors,

@@ -20,8 +20,8 @@ struct Tiling {
     // NOLINTNEXTLINE(google-explicit-constructor)
     QueryMaps(const AttentionTensors& t) : qk(t.q), v(t.d_o) {}
     __device__ void parts(const auto& f) const { f(qk), f(v); }
-    TileMap<Rows, Dqk> qk;
-    TileMap<Rows, Dv> v;
+    HeadMap<Rows, Dqk> qk;
+    HeadMap<Rows, Dv> v;
   };
   template <int Rows>
   struct KeyMaps {
@@ -29,7 +29,7 @@ struct Tiling {
     KeyMaps(const AttentionTensors& t) : qk(t), v(t.v) {}
     __device__ void parts(const auto& f) const { f(qk), f(v); }
     KeyMap<Rows, Dqk> qk;
-    TileMap<Rows, Dv> v;
+    HeadMap<Rows, Dv> v;
   };
   template <int Rows>
   struct Tiles {
@@ -128,27 +128,27 @@ __device__ __forceinline__ void start_scores(WarpTile<16, T::step>& s, WarpTile<
 }
 
 template <int Cols, class Scratch>
-__device__ __forceinline__ void write(const Heads<BFloat16>& to, Place at, int tokens, WarpTile<16, Cols>& sum,
-                                      float scale, Scratch& scratch, int row) {
+__device__ __forceinline__ void write(const Heads<BFloat16>& to, Place at, int tokens, int channels,
+                                      WarpTile<16, Cols>& sum, float scale, Scratch& scratch, int row) {
   if (!to.data) return;
   sum.scale(scale);
-  store(rows_of(to, at.batch, at.head, tokens).from(at.token + row), rounded(sum), scratch, row);
+  store(rows_of(to, at.batch, at.head, tokens, channels).from(at.token + row), rounded(sum), scratch, row);
 }
 
 /// Likewise, but in two pieces if the sum is as wide as keys that have a tail.
 template <int Cols, class Scratch>
 __device__ __forceinline__ void write(const Heads<BFloat16>& to, const Heads<BFloat16>& tail, Place at, int tokens,
-                                      WarpTile<16, Cols>& sum, float scale, Scratch& scratch, int row) {
+                                      int channels, WarpTile<16, Cols>& sum, float scale, Scratch& scratch, int row) {
   if constexpr (Cols == key_front + key_tail) {
-    const auto rows = [&](const Heads<BFloat16>& piece) {
-      return rows_of(piece, at.batch, at.head, tokens).from(at.token + row);
+    const auto rows = [&](const Heads<BFloat16>& piece, int cols) {
+      return rows_of(piece, at.batch, at.head, tokens, cols).from(at.token + row);
     };
     sum.scale(scale);
     const Fragments<Cols> whole = rounded(sum);
-    if (to.data) store(rows(to), whole.template cols<key_front>(0), scratch, row);
-    if (tail.data) store(rows(tail), whole.template cols<key_tail>(key_front), scratch, row);
+    if (to.data) store(rows(to, key_front), whole.template cols<key_front>(0), scratch, row);
+    if (tail.data) store(rows(tail, channels - key_front), whole.template cols<key_tail>(key_front), scratch, row);
   } else {
-    write(to, at, tokens, sum, scale, scratch, row);
+    write(to, at, tokens, channels, sum, scale, scratch, row);
   }
 }
 
@@ -181,7 +181,7 @@ __global__ void __launch_bounds__(block_threads, 1) by_query(const __grid_consta
         finish<0>(dq);
         shared.column_ring.release(n);
       }
-      write(a.dq, job.rows(), a.by_query.rows, dq, a.scale, shared.scratch[0], row);
+      write(a.dq, job.rows(), a.by_query.rows, a.qk_size, dq, a.scale, shared.scratch[0], row);
     }
   };
   divide_roles(shared, [&] { feed<T, false>(p, shared); }, work);
@@ -267,8 +267,9 @@ __global__ void __launch_bounds__(block_threads, 1) by_key(const __grid_constant
         p.dk_parts[strip].store(dk);
         p.dv_parts[strip].store(dv);
       } else {
-        write(a.dk, p.dk_tail, job.rows(), a.by_key.rows, dk, a.scale, shared.scratch[T::adds_dq ? n % 2 : 0], row);
-        write(a.dv, job.rows(), a.by_key.rows, dv, 1, shared.scratch[T::adds_dq ? n % 2 : 0], row);
+        write(a.dk, p.dk_tail, job.rows(), a.by_key.rows, a.qk_size, dk, a.scale,
+              shared.scratch[T::adds_dq ? n % 2 : 0], row);
+        write(a.dv, job.rows(), a.by_key.rows, a.v_size, dv, 1, shared.scratch[T::adds_dq ? n % 2 : 0], row);
       }
     }
   };
@@ -279,7 +280,7 @@ __global__ void __launch_bounds__(block_threads, 1) by_key(const __grid_constant
 template <int Cols>
 struct Sums {
   Heads<BFloat16> to;
-  int batches, heads, tokens, parts;
+  int batches, heads, tokens, channels, parts;
   float scale;
   RegisterImage<Cols>* images = nullptr;
   Heads<BFloat16> tail{};
@@ -300,7 +301,7 @@ __global__ void __launch_bounds__(32 * working_warps) round_sums(const Sums<Cols
     const Place own{at.batch, at.token + row, at.head * sums.parts + part};
     sums.images[strip_of(own, sums.heads * sums.parts, sums.tokens)].add_to(sum);
   }
-  write(sums.to, sums.tail, at, sums.tokens, sum, sums.scale, scratch, row);
+  write(sums.to, sums.tail, at, sums.tokens, sums.channels, sum, sums.scale, scratch, row);
 }
 
 template <int Cols>
@@ -337,9 +338,9 @@ void run_by_query(Stream stream, const Arguments& a, const AttentionTensors& t, 
 template <class T>
 void run_by_key(Stream stream, const Arguments& a, const AttentionTensors& t, int* drawn, float* dq_sums = nullptr) {
   const int parts = parts_of_a_group(a);
-  Sums<T::qk_size> dq{a.dq, a.batches, a.heads, a.by_key.cols, 1, a.scale};
-  Sums<T::qk_size> dk{a.dk, a.batches, a.kv_heads, a.by_key.rows, parts, a.scale};
-  Sums<T::v_size> dv{a.dv, a.batches, a.kv_heads, a.by_key.rows, parts, 1};
+  Sums<T::qk_size> dq{a.dq, a.batches, a.heads, a.by_key.cols, a.qk_size, 1, a.scale};
+  Sums<T::qk_size> dk{a.dk, a.batches, a.kv_heads, a.by_key.rows, a.qk_size, parts, a.scale};
+  Sums<T::v_size> dv{a.dv, a.batches, a.kv_heads, a.by_key.rows, a.v_size, parts, 1};
   const TensorOptions fp32 = t.q.options(DType::fp32);
   const Buffer dk_parts = parts > 1 ? empty(dk.shape(), fp32) : Tensor();
   const Buffer dv_parts = parts > 1 ? empty(dv.shape(), fp32) : Tensor();
@@ -362,7 +363,7 @@ void run_by_key(Stream stream, const Arguments& a, const AttentionTensors& t, in
 
 Index attention_workspace(const Arguments& a, bool repeatable) {
   const Index queries = Index{a.batches} * a.heads * round_up(a.by_query.rows, job_rows);
-  return (sums_dq(a, repeatable) ? queries * a.qk_size : 0) + counters;
+  return (sums_dq(a, repeatable) ? queries * HeadTiles::fitting(a.qk_size, a.v_size).qk : 0) + counters;
 }
 
 void attention_vjp(Stream stream, const Arguments& a, const AttentionTensors& tensors, bool repeatable,
@@ -377,9 +378,9 @@ void attention_vjp(Stream stream, const Arguments& a, const AttentionTensors& te
     if (a.dk.data || a.dv.data || tensors.tail.dk.defined()) run_by_key<ByKey>(stream, a, tensors, drawn + 1);
   };
   // Each step is the widest that the registers allow: below 128 columns, shared memory limits the tensor cores.
-  if (a.qk_size == 64) {
+  if (const int size = HeadTiles::fitting(a.qk_size, a.v_size).qk; size == 64) {
     run.operator()<Tiling<64, 64, 128, 4>, Tiling<64, 64, 128, 4>, Tiling<64, 64, 128, 2, true>>();
-  } else if (a.qk_size == 128) {
+  } else if (size == 128) {
     run.operator()<Tiling<128, 128, 128, 2>, Tiling<128, 128, 80, 3>, Tiling<128, 128, 64, 3, true>>();
   } else {
     run.operator()<Tiling<192, 128, 96, 2>, Tiling<192, 128, 48, 3>>();

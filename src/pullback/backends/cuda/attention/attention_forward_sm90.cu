@@ -12,9 +12,9 @@ constexpr int step = 128;
 
 template <int Dqk, int Dv>
 struct Maps {
-  TileMap<job_rows, Dqk> q;
+  HeadMap<job_rows, Dqk> q;
   KeyMap<step, Dqk> k;
-  TileMap<step, Dv> v;
+  HeadMap<step, Dv> v;
 
   __device__ void parts(const auto& f) const { f(q), f(k), f(v); }
 };
@@ -117,7 +117,7 @@ __device__ __forceinline__ void work(const Forward<Dqk, Dv>& p, Memory<Dqk, Dv>&
       normalizer[r] = result.normalizer;
     }
     o.scale_rows(normalizer);
-    store(rows_of(a.o, rows.batch, rows.head, a.by_query.rows).from(first), rounded(o), shared.scratch, row);
+    store(rows_of(a.o, rows.batch, rows.head, a.by_query.rows, a.v_size).from(first), rounded(o), shared.scratch, row);
   };
 
   shared.k_ring.wait(n);
@@ -177,9 +177,9 @@ void attention(Stream stream, const Arguments& a, const AttentionTensors& tensor
     Buffer shortened;
     launch_jobs<Memory<Dqk, Dv>>(attend<Dqk, Dv>, stream, {a, schedule, {stream, maps, a.by_query, shortened}});
   };
-  if (a.qk_size == 64) {
+  if (const int size = HeadTiles::fitting(a.qk_size, a.v_size).qk; size == 64) {
     run.operator()<64, 64>();
-  } else if (a.qk_size == 128) {
+  } else if (size == 128) {
     run.operator()<128, 128>();
   } else {
     run.operator()<192, 128>();

@@ -102,8 +102,8 @@ struct Strip {
 template <class Tiles, class Use>
 __device__ __forceinline__ void for_each_key_tile(const Arguments& a, TileOrder::Job job, const Strip<Tiles>& strip,
                                                   typename Tiles::Keys (&stages)[2], Use use) {
-  const auto k = rows_of(a.k, job.batch, job.head / a.group, a.by_query.real_cols());
-  const auto v = rows_of(a.v, job.batch, job.head / a.group, a.by_query.real_cols());
+  const auto k = rows_of(a.k, job.batch, job.head / a.group, a.by_query.real_cols(), a.qk_size);
+  const auto v = rows_of(a.v, job.batch, job.head / a.group, a.by_query.real_cols(), a.v_size);
   const auto load = [&](auto& stage, int key) {
     stage.k.template load_async<threads>(k.from(key));
     stage.v.template load_async<threads>(v.from(key));
@@ -118,7 +118,7 @@ __global__ void __launch_bounds__(threads) attend(const __grid_constant__ Argume
   auto& shared = ptx::shared_memory<typename Tiles::ForwardMemory>();
   const TileOrder::Job job = order.job(static_cast<int>(blockIdx.x));
   const int queries = a.by_query.rows;
-  shared.q.template load_async<threads>(rows_of(a.q, job.batch, job.head, queries).from(job.first));
+  shared.q.template load_async<threads>(rows_of(a.q, job.batch, job.head, queries, a.qk_size).from(job.first));
   const Strip<Tiles> strip(a.by_query, job.first);
 
   using Output = typename Tiles::VSum;
@@ -147,7 +147,7 @@ __global__ void __launch_bounds__(threads) attend(const __grid_constant__ Argume
     factor[r] = normalizer;
   }
   o.scale_rows(factor);
-  store(rows_of(a.o, job.batch, job.head, queries).from(strip.first), o, shared.q, strip.offset);
+  store(rows_of(a.o, job.batch, job.head, queries, a.v_size).from(strip.first), o, shared.q, strip.offset);
 }
 
 template <class Tiles>
@@ -155,8 +155,8 @@ __global__ void __launch_bounds__(threads) query_gradient(const __grid_constant_
   auto& shared = ptx::shared_memory<typename Tiles::QueryMemory>();
   const TileOrder::Job job = order.job(static_cast<int>(blockIdx.x));
   const int queries = a.by_query.real_rows();
-  shared.q.template load_async<threads>(rows_of(a.q, job.batch, job.head, queries).from(job.first));
-  shared.d_o.template load_async<threads>(rows_of(a.d_o, job.batch, job.head, queries).from(job.first));
+  shared.q.template load_async<threads>(rows_of(a.q, job.batch, job.head, queries, a.qk_size).from(job.first));
+  shared.d_o.template load_async<threads>(rows_of(a.d_o, job.batch, job.head, queries, a.v_size).from(job.first));
   shared.statistics.load_async(a.statistics_of(job.batch, job.head), job.first);
   const Strip<Tiles> strip(a.by_query, job.first);
 
@@ -171,23 +171,24 @@ __global__ void __launch_bounds__(threads) query_gradient(const __grid_constant_
   });
 
   dq.scale(a.scale);
-  store(rows_of(a.dq, job.batch, job.head, a.by_query.rows).from(strip.first), dq, shared.q, strip.offset);
+  store(rows_of(a.dq, job.batch, job.head, a.by_query.rows, a.qk_size).from(strip.first), dq, shared.q, strip.offset);
 }
 
 /// Rows are keys here, so p and ds are the transposes of P and dS, and lse and delta vary by column.
-template <class Tiles>
+template <class Tiles, bool Dk, bool Dv>
 __global__ void __launch_bounds__(threads) key_gradients(const __grid_constant__ Arguments a, const TileOrder order) {
   auto& shared = ptx::shared_memory<typename Tiles::KeyMemory>();
   const TileOrder::Job job = order.job(static_cast<int>(blockIdx.x));
   const int keys = a.by_key.rows, real_keys = a.by_key.real_rows(), queries = a.by_key.real_cols();
-  shared.k.template load_async<threads>(rows_of(a.k, job.batch, job.head, real_keys).from(job.first));
-  shared.v.template load_async<threads>(rows_of(a.v, job.batch, job.head, real_keys).from(job.first));
+  shared.k.template load_async<threads>(rows_of(a.k, job.batch, job.head, real_keys, a.qk_size).from(job.first));
+  if (Dk) shared.v.template load_async<threads>(rows_of(a.v, job.batch, job.head, real_keys, a.v_size).from(job.first));
   const Strip<Tiles> strip(a.by_key, job.first);
 
   typename Tiles::QkSum dk;
   typename Tiles::VSum dv;
   for (int head = job.head * a.group; head < (job.head + 1) * a.group; ++head) {
-    const auto q = rows_of(a.q, job.batch, head, queries), d_o = rows_of(a.d_o, job.batch, head, queries);
+    const auto q = rows_of(a.q, job.batch, head, queries, a.qk_size),
+               d_o = rows_of(a.d_o, job.batch, head, queries, a.v_size);
     const RowStatistics statistics = a.statistics_of(job.batch, head);
     const auto load = [&](auto& stage, int query) {
       stage.q.template load_async<threads>(q.from(query));
@@ -198,16 +199,19 @@ __global__ void __launch_bounds__(threads) key_gradients(const __grid_constant__
       if (!strip.sees(query)) return;
       auto p = strip.scores(shared.k, stage.q, query);
       p.for_each([&](float& x, int /*r*/, int c) { x = softmax_weight(x, a.scale2, stage.statistics.lse2[p.col(c)]); });
+      if (!Dk) return add_product(dv, p, stage.d_o);
       auto ds = dot_rows<Tiles::strip>(shared.v, strip.offset, stage.d_o);
       ds.for_each([&](float& x, int r, int c) { x = p.at[r][c] * (x - stage.statistics.delta[p.col(c)]); });
-      add_product(dv, p, stage.d_o);
+      if (Dv) add_product(dv, p, stage.d_o);
       add_product(dk, ds, stage.q);
     });
   }
 
   dk.scale(a.scale);
-  if (a.dk.data) store(rows_of(a.dk, job.batch, job.head, keys).from(strip.first), dk, shared.k, strip.offset);
-  if (a.dv.data) store(rows_of(a.dv, job.batch, job.head, keys).from(strip.first), dv, shared.v, strip.offset);
+  if (Dk && a.dk.data)
+    store(rows_of(a.dk, job.batch, job.head, keys, a.qk_size).from(strip.first), dk, shared.k, strip.offset);
+  if (Dv && a.dv.data)
+    store(rows_of(a.dv, job.batch, job.head, keys, a.v_size).from(strip.first), dv, shared.v, strip.offset);
 }
 
 template <class Memory>
@@ -218,22 +222,18 @@ void launch_tiles(void (*kernel)(Arguments, TileOrder), Stream stream, const Arg
 /// Calls `f.operator()<Forward, ByQuery, ByKey>()` with the tilings of the three kernels.
 template <class F>
 void with_tilings(const Arguments& a, const F& f) {
-  if (a.qk_size == 64) {
+  if (const int size = HeadTiles::fitting(a.qk_size, a.v_size).qk; size == 64) {
     f.template operator()<Tiling<64, 64, 32, 64>, Tiling<64, 64, 32, 64>, Tiling<64, 64, 32, 32>>();
-  } else if (a.qk_size == 128) {
+  } else if (size == 128) {
     f.template operator()<Tiling<128, 128, 32, 48>, Tiling<128, 128, 16, 64>, Tiling<128, 128, 16, 64>>();
-  } else {
+  } else if (size == 192) {
     f.template operator()<Tiling<192, 128, 32, 32>, Tiling<192, 128, 16, 32>, Tiling<192, 128, 16, 32>>();
+  } else {
+    f.template operator()<Tiling<256, 256, 16, 32>, Tiling<256, 256, 16, 16>, Tiling<256, 256, 16, 16>>();
   }
 }
 
 }  // namespace
-
-bool attention_sm80_takes(const Tensor& q, const Tensor& v) {
-  const Index dqk = q.size(3), dv = v.size(3);
-  const bool tiled = (dqk == 64 && dv == 64) || (dqk == 128 && dv == 128) || (dqk == 192 && dv == 128);
-  return tiled && q.dtype() == DType::bf16 && q.size(2) > 0;
-}
 
 void attention_sm80(Stream stream, const Arguments& a) {
   with_tilings(a, [&]<class Forward, class ByQuery, class ByKey>() {
@@ -247,8 +247,14 @@ void attention_sm80_vjp(Stream stream, const Arguments& a) {
       launch_tiles<typename ByQuery::QueryMemory>(query_gradient<ByQuery>, stream, a,
                                                   TileOrder::of_queries(a, ByQuery::rows));
     }
-    if (a.dk.data || a.dv.data) {
-      launch_tiles<typename ByKey::KeyMemory>(key_gradients<ByKey>, stream, a, TileOrder::of_keys(a, ByKey::rows));
+    const auto by_key = [&](auto kernel) {
+      launch_tiles<typename ByKey::KeyMemory>(kernel, stream, a, TileOrder::of_keys(a, ByKey::rows));
+    };
+    if constexpr (sizeof(typename ByKey::QkSum) + sizeof(typename ByKey::VSum) <= 192 * sizeof(float)) {  // registers
+      if (a.dk.data || a.dv.data) by_key(key_gradients<ByKey, true, true>);
+    } else {
+      if (a.dk.data) by_key(key_gradients<ByKey, true, false>);
+      if (a.dv.data) by_key(key_gradients<ByKey, false, true>);
     }
   });
 }

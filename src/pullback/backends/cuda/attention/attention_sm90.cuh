@@ -42,10 +42,10 @@ struct Schedule {
   }
 };
 
-/// The `TileMap` of the keys, or one for each of their pieces.
+/// The `HeadMap` of the keys, or one for each of their pieces.
 template <int Rows, int Cols>
-struct KeyMap : TileMap<Rows, Cols> {
-  explicit KeyMap(const AttentionTensors& t) : TileMap<Rows, Cols>(t.k) {}
+struct KeyMap : HeadMap<Rows, Cols> {
+  explicit KeyMap(const AttentionTensors& t) : HeadMap<Rows, Cols>(t.k) {}
 };
 
 template <int Rows>
@@ -56,8 +56,8 @@ struct KeyMap<Rows, key_front + key_tail> {
   __device__ Place tail_of(Place at) const { return {at.batch, at.token, std::min(at.head, last_tail)}; }
   __device__ void parts(const auto& f) const { f(front), f(tail); }
 
-  TileMap<Rows, key_front> front;
-  TileMap<Rows, key_tail> tail;
+  HeadMap<Rows, key_front> front;
+  HeadMap<Rows, key_tail> tail;
   int last_tail;
 };
 

@@ -17,14 +17,28 @@ struct Place {
   int column = 0;  ///< A multiple of 64.
 };
 
+/// Starts to copy one box of a map, from column `within` of the panel at `at`.
+__device__ __forceinline__ void load_box(void* to, const CUtensorMap& map, Place at, int within, Barrier& done) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%7, %2, %6, %3, %4}], "
+      "[%5];" ::"r"(ptx::shared_address(to)),
+      "l"(&map), "r"(at.token), "r"(at.head), "r"(at.batch), "r"(done.address()), "r"(at.column / 64), "r"(within)
+      : "memory");
+}
+
 /// Starts to fill a tile, with zeros past the last token. `sizeof(to)` bytes then arrive at `done`. For one thread.
 template <int Rows, int Cols>
 __device__ void load(Tile<Rows, Cols>& to, const TileMap<Rows, Cols>& from, Place at, Barrier& done) {
-  asm volatile(
-      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {0, %2, %6, %3, %4}], "
-      "[%5];" ::"r"(ptx::shared_address(&to)),
-      "l"(&from.map), "r"(at.token), "r"(at.head), "r"(at.batch), "r"(done.address()), "r"(at.column / 64)
-      : "memory");
+  load_box(&to, from.map, at, 0, done);
+}
+
+/// The same, with zeros past the last channel too.
+template <int Rows, int Cols>
+__device__ void load(Tile<Rows, Cols>& to, const HeadMap<Rows, Cols>& from, Place at, Barrier& done) {
+  load_box(&to, from.map, at, 0, done);
+  if (!from.is_narrow) return;
+#pragma unroll
+  for (int panel = 1; panel < Cols / 64; ++panel) load_box(to.bytes[panel], from.map, at, 64 * panel, done);
 }
 
 /// Likewise for the bytes of `from` as they lie, whose number and addresses are multiples of 16.
@@ -57,9 +71,9 @@ __device__ __forceinline__ void clear_rows(int first, Tiles&... tiles) {
   __syncthreads();
 }
 
-/// Brings a tile as far as the L2 cache, while there is no room for it yet.
-template <int Rows, int Cols>
-__device__ void prefetch(const TileMap<Rows, Cols>& from, Place at) {
+/// Brings a tile as far as the L2 cache, while there is no room for it yet. Of a narrow head, the first panel.
+template <class Map>
+__device__ void prefetch(const Map& from, Place at) {
   asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {0, %1, %4, %2, %3}];" ::"l"(&from.map), "r"(at.token),
                "r"(at.head), "r"(at.batch), "r"(at.column / 64));
 }
@@ -105,7 +119,7 @@ __device__ __forceinline__ void store(GlobalRows<BFloat16> to, Tile<Rows, Cols>&
 #pragma unroll
   for (int i = 0; i < count; ++i) {
     const int r = row + i % rounds * rows_at_once;
-    if (r < to.count)
+    if (r < to.count && i / rounds * 64 + 8 * chunk < to.cols)
       __stwb(reinterpret_cast<uint4*>(to.data + r * to.stride + i / rounds * 64 + 8 * chunk), chunks[i]);
   }
   __syncwarp();

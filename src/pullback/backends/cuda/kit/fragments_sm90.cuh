@@ -117,7 +117,8 @@ __device__ __forceinline__ void store(GlobalRows<BFloat16> to, const Fragments<C
     for (int i = 0; i < count; ++i) {
       auto* place = reinterpret_cast<uint4*>(origin + i % 4 * 4 * to.stride + col + i / 4 * 64);
       // A plain store would be split in four.
-      if (row + i % 4 * 4 < to.count) Streaming ? __stcs(place, chunks[i]) : __stwb(place, chunks[i]);
+      const bool inside = row + i % 4 * 4 < to.count && 8 * chunk + col + i / 4 * 64 < to.cols;
+      if (inside) Streaming ? __stcs(place, chunks[i]) : __stwb(place, chunks[i]);
     }
     __syncwarp();
   }

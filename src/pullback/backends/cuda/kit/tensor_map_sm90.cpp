@@ -27,13 +27,14 @@ bool is_mappable(const Tensor& heads) {
   return has_aligned_heads(heads) && advances(0) && advances(1) && advances(2);
 }
 
-CUtensorMap encode_tiles(const Tensor& heads, int rows, int cols) {
+CUtensorMap encode_tiles(const Tensor& heads, int rows, int cols, bool by_panel) {
   static const auto encode = find_encoder();
   // The driver needs a context on this thread, which the runtime binds only when it needs one itself.
   int device = 0;
   check(cudaGetDevice(&device), "binding a context");
   check(cudaSetDevice(device), "binding a context");
-  require(heads.rank() == 4 && heads.size(3) * size_of(heads.dtype()) % (2 * Index{cols}) == 0 && is_mappable(heads),
+  require(heads.rank() == 4 && (by_panel || heads.size(3) * size_of(heads.dtype()) % (2 * Index{cols}) == 0) &&
+              is_mappable(heads),
           "the copy engine cannot cut ", heads, " into tiles of ", cols, " columns");
 
   // A swizzled box is at most 128 bytes wide, so the channels are split into panels, which are an axis of their own.
@@ -41,8 +42,9 @@ CUtensorMap encode_tiles(const Tensor& heads, int rows, int cols) {
   const auto bytes = [&](int axis) {
     return static_cast<cuuint64_t>(size(axis) == 1 ? 16 : heads.stride(axis) * size_of(heads.dtype()));
   };
-  const auto panels = static_cast<cuuint32_t>(cols / 64);
-  const std::array<cuuint64_t, 5> sizes{64, size(1), size(3) * size_of(heads.dtype()) / 128, size(2), size(0)};
+  const auto panels = static_cast<cuuint32_t>(by_panel ? 1 : cols / 64);
+  const cuuint64_t columns = size(3) * size_of(heads.dtype()) / 2, width = by_panel ? columns : 64;
+  const std::array<cuuint64_t, 5> sizes{width, size(1), columns / width, size(2), size(0)};
   const std::array<cuuint64_t, 4> strides{bytes(1), 128, bytes(2), bytes(0)};
   const std::array<cuuint32_t, 5> box{64, static_cast<cuuint32_t>(rows), panels, 1, 1}, steps{1, 1, 1, 1, 1};
   CUtensorMap map;

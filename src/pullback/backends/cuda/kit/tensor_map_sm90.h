@@ -11,8 +11,9 @@ bool is_mappable(const Tensor& heads);
 /// The tensor if it is mappable, else a copy.
 inline Tensor mappable(const Tensor& heads) { return is_mappable(heads) ? heads : heads.copy(); }
 
-/// The map that cuts a mappable tensor, which is not empty, into tiles of `rows` tokens of one head.
-CUtensorMap encode_tiles(const Tensor& heads, int rows, int cols);
+/// The map that cuts a mappable tensor, which is not empty, into tiles of `rows` tokens of one head. If `by_panel`,
+/// the head is one panel of any width, of which a box takes 64 columns.
+CUtensorMap encode_tiles(const Tensor& heads, int rows, int cols, bool by_panel = false);
 
 /// A kernel's means of moving `Tile<Rows, Cols>` from a [B, T, H, D] tensor, where `Cols` divides D. An fp32 channel
 /// counts as two columns. It must lie in a `__grid_constant__` parameter, or in global memory.
@@ -24,6 +25,17 @@ struct TileMap {
   TileMap(const Tensor& heads) : map(encode_tiles(heads, Rows, Cols)) {}
 
   CUtensorMap map;
+};
+
+/// The same for whole bf16 heads of up to `Cols` channels. A narrower head takes a copy for each panel of the tile.
+template <int Rows, int Cols>
+struct HeadMap {
+  // NOLINTNEXTLINE(google-explicit-constructor)
+  HeadMap(const Tensor& heads)
+      : map(encode_tiles(heads, Rows, Cols, heads.cols() < Cols)), is_narrow(heads.cols() < Cols) {}
+
+  CUtensorMap map;
+  bool is_narrow;
 };
 
 }  // namespace pb::cuda::hopper

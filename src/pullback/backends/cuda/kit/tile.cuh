@@ -4,6 +4,7 @@
 
 #include <pullback/backends/heads.h>
 
+#include <climits>
 #include <pullback/backends/cuda/kit/ptx.cuh>
 #include <pullback/backends/cuda/pack.cuh>
 
@@ -13,20 +14,21 @@ __device__ inline int lane_index() { return static_cast<int>(ptx::thread_in_bloc
 /// The shuffle tells the compiler that the result is the same across the warp, so branches on it do not diverge.
 __device__ inline int warp_index() { return __shfl_sync(~0U, static_cast<int>(threadIdx.x / 32), 0); }
 
-/// Rows in global memory, each starting on a 16-byte boundary. Those from `count` on read as zeros and are not written.
+/// Rows in global memory, each starting on a 16-byte boundary. Those from `count` on, and columns from `cols` on, a
+/// multiple of 8, read as zeros and are not written.
 template <class T>
 struct GlobalRows {
   T* data;
   Index stride;
-  int count;
+  int count, cols = INT_MAX;
 
-  __device__ GlobalRows from(int first) const { return {data + first * stride, stride, count - first}; }
+  __device__ GlobalRows from(int first) const { return {data + first * stride, stride, count - first, cols}; }
 };
 
 /// The first `count` tokens of one head.
 template <class T>
-__device__ GlobalRows<T> rows_of(const Heads<T>& tensor, int batch, int head, int count) {
-  return {tensor.at(batch, 0, head), tensor.token_stride, count};
+__device__ GlobalRows<T> rows_of(const Heads<T>& tensor, int batch, int head, int count, int cols = INT_MAX) {
+  return {tensor.at(batch, 0, head), tensor.token_stride, count, cols};
 }
 
 /// A warp's fp32 matrix, laid out as the tensor cores produce it. Each lane holds a small matrix of its own, whose
@@ -94,7 +96,8 @@ struct alignas(128) SharedTile {
     for (int r = 0; r < Rows; r += rows_at_once, source += rows_at_once * from.stride) {
 #pragma unroll
       for (int c = 0; c < Cols / 8; c += 8)
-        ptx::copy_async(chunk_at(row, chunk, r, c), source + 8 * c, row + r < from.count);
+        ptx::copy_async(chunk_at(row, chunk, r, c), source + 8 * c,
+                        row + r < from.count && 8 * (c + chunk) < from.cols);
     }
   }
 };
@@ -181,7 +184,7 @@ __device__ __forceinline__ void store(GlobalRows<BFloat16> to, const WarpTile<Ro
 #pragma unroll
     for (int c = 0; c < Cols / 8; c += 8) {
       const auto chunk = *reinterpret_cast<const Pack<BFloat16>*>(scratch.chunk_at(first + row, lane % 8, 0, c));
-      if (row < to.count) chunk.store(to.data + row * to.stride + 8 * (c + lane % 8));
+      if (row < to.count && 8 * (c + lane % 8) < to.cols) chunk.store(to.data + row * to.stride + 8 * (c + lane % 8));
     }
   }
 }

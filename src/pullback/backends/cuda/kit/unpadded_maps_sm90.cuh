@@ -9,7 +9,7 @@
 
 namespace pb::cuda::hopper {
 
-/// Calls `f(map)` for each `CUtensorMap` of a `TileMap`, or of a struct that lists its maps in `parts`.
+/// Calls `f(map)` for each `CUtensorMap` of a `HeadMap`, or of a struct that lists its maps in `parts`.
 template <class Maps, class F>
 __device__ __forceinline__ void for_each_map(const Maps& maps, const F& f) {
   if constexpr (requires { maps.map; }) {
@@ -46,7 +46,8 @@ __global__ void shorten_maps(const __grid_constant__ Maps whole, AttentionMask m
   for_each_map(to->maps, [&](const CUtensorMap* map) {
     resize<1>(map, std::max(tokens, 1));
     if (tokens > 0) return;
-    resize<2>(map, 1);  // an axis cannot be empty
+    resize<0>(map, 64);  // an axis cannot be empty, so the map is pointed at zeros
+    resize<2>(map, 1);
     resize<3>(map, 1);
     asm volatile(
         "tensormap.replace.tile.global_address.global.b1024.b64 [%0], %1;" ::"l"(__cvta_generic_to_global(map)),
