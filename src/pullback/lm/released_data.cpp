@@ -94,12 +94,31 @@ namespace {
 
 constexpr const char* kept_reading = ": read as by pullback 0.1, which began this run";
 
+/// Without a character that the start or the end cuts in two, if whole ones elsewhere show the text to be UTF-8.
+TextSource released_text(InputFile& file) {
+  return [&file, decoder = TextDecoder(), started = false, cut = false, is_ascii = true]() mutable {
+    std::string piece;
+    while (piece.empty() && !file.peek().empty()) {
+      std::string bytes = file.read();
+      for (int i = 0; !started && i < 3 && (bytes[0] & 0xC0) == 0x80; ++i, cut = true) bytes.erase(0, 1);
+      started = true;
+      piece = decoder.push(bytes);
+      is_ascii &= count_chars(piece) == piece.size();
+    }
+    if (piece.empty() && is_ascii) {
+      require<InputError>(!cut, "line 1 is not UTF-8");
+      decoder.finish();
+    }
+    return piece;
+  };
+}
+
 /// Why the file was passed over, or nothing.
 std::string why_skipped(const fs::path& path) {
   try {
     InputFile file(path);
     if (file.is_compressed() || kind_by_name(path) == FileKind::csv) return "it is compressed, or a table";
-    for (const TextSource more = text_of(file); !more().empty();) continue;
+    for (const TextSource more = released_text(file); !more().empty();) continue;
     return "";
   } catch (const InputError& error) {
     return error.what();
@@ -172,7 +191,7 @@ DataNotes read_released_documents(const DataSource& source, DocumentSink& docume
       }
       naming(name.native(), [&] {
         InputFile file(name);
-        documents.add_document(text_of(file));
+        documents.add_document(released_text(file));
       });
     }
     notes.forms.push_back(path + kept_reading);
