@@ -1,4 +1,3 @@
-#include <pullback/io/printable.h>
 #include <pullback/lm/unicode.h>
 #include <utf8proc.h>
 
@@ -60,7 +59,7 @@ std::string Utf8Stream::push(std::string_view bytes) {
     rest.remove_prefix(c.bytes);
   }
   pending_.erase(0, pending_.size() - rest.size());
-  return hide_controls_ ? printable(out) : out;
+  return out;
 }
 
 std::string Utf8Stream::finish() {
@@ -70,8 +69,8 @@ std::string Utf8Stream::finish() {
   return out;
 }
 
-std::string valid_utf8(std::string_view bytes, bool hide_controls) {
-  Utf8Stream stream(hide_controls);
+std::string valid_utf8(std::string_view bytes) {
+  Utf8Stream stream;
   std::string out = stream.push(bytes);
   return out += stream.finish();
 }

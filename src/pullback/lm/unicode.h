@@ -24,18 +24,14 @@ std::size_t valid_length(std::string_view bytes);
 /// Turns any bytes, as they arrive, into valid UTF-8. What is not valid becomes U+FFFD.
 class Utf8Stream {
  public:
-  /// With `hide_controls`, the text is made `printable`.
-  explicit Utf8Stream(bool hide_controls = false) : hide_controls_(hide_controls) {}
-
   /// The characters that `bytes` complete.
   std::string push(std::string_view bytes);
   std::string finish();
 
  private:
-  bool hide_controls_;
   std::string pending_;
 };
 
-std::string valid_utf8(std::string_view bytes, bool hide_controls = false);
+std::string valid_utf8(std::string_view bytes);
 
 }  // namespace pb::lm
