@@ -15,8 +15,13 @@
 namespace pb::cli {
 namespace {
 
+template <class Number>
+std::string counted(Number count, const char* noun) {
+  return text(count, ' ', noun, count == 1 ? "" : "s");
+}
+
 void describe_examples(const char* use, const lm::RecordDataset& examples) {
-  note(text(examples.size(), " examples to ", use, ", of up to ", examples.longest(), " tokens"));
+  note(text(counted(examples.size(), "example"), " to ", use, ", of up to ", examples.longest(), " tokens"));
   for (const std::string& line : examples.notes()) note(line);
 }
 
@@ -73,9 +78,9 @@ void describe(const lm::FinetuningRun& run) {
   }
   if (inputs.lora) describe_other_parts(*inputs.lora, *inputs.files.base.tokenizer());
   describe_data(inputs);
-  note(text(*s.steps, " steps", s.epochs ? text(" (", *s.epochs, " epochs)") : "", " of up to ", *s.batch, " x ",
-            *s.accumulate * *s.ranks, *s.pack ? " packed" : " padded", " examples; peak rate ", *s.lr, ", warm-up ",
-            *s.warmup, ", weight decay ", *s.weight_decay, ", clip ", *s.clip, ", seed ", *s.seed));
+  note(text(counted(*s.steps, "step"), s.epochs ? text(" (", counted(*s.epochs, "epoch"), ')') : "", " of up to ",
+            *s.batch, " x ", *s.accumulate * *s.ranks, *s.pack ? " packed" : " padded", " examples; peak rate ", *s.lr,
+            ", warm-up ", *s.warmup, ", weight decay ", *s.weight_decay, ", clip ", *s.clip, ", seed ", *s.seed));
   if (!run.model().decoder.config().takes_packing()) {
     note("packing is off, since nsa and ttt layers cannot keep the examples of one row apart");
   }

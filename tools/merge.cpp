@@ -33,9 +33,12 @@ struct Merge {
           "merged into NF4 weights, since the folder has no others, whatever --quant is"
           "\n  their rounding is now part of the model; to avoid that, give the unquantised model as --model");
     } else if (!source.quant && result.trained_on != lm::Quant::none) {
-      note(text("merged into the original, dense weights; the adapter ",
-                result.trained_on ? "was trained on NF4" : "does not record whether it was trained on NF4",
-                ", and --quant nf4 merges into that rounding"));
+      note(text("merged into the original, dense weights; ",
+                result.trained_on
+                    ? "the adapter was trained on NF4, so this can lose part of its tuning"
+                    : "the adapter does not record its base, and if that was NF4 this can lose part of its tuning",
+                "\n  --quant nf4 keeps the tuning, at a cost in general quality; an adapter from finetune --quant none "
+                "keeps both"));
     }
   }
 

@@ -105,7 +105,9 @@ TEST_CASE("merge adds a QLoRA adapter to the original weights, in their precisio
     }
   });
   desk.run(desk.finetune("adapter") + Words{"--lora-targets", "v_proj", "--lr", "1e-2"});
-  check_says(desk.run(merge("adapter", "merged")), "--quant nf4");
+  const Result result = desk.run(merge("adapter", "merged"));
+  for (const char* words : {"original", "lose part of its tuning", "--quant nf4", "finetune --quant none"})
+    check_says(result, words);
   const NamedTensors merged = read_tensors(desk.path / "merged" / weights);
   for (const auto& [name, original] : read_tensors(desk.base.path / weights)) {
     CHECK(identical(merged.at(name), original) != name.ends_with("v_proj.weight"));
