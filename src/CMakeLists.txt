@@ -13,8 +13,8 @@ if(PULLBACK_SANITIZE)
   target_link_options(pullback INTERFACE -fsanitize=address,undefined)
 endif()
 
-# Samples and the checker's bookkeeping are long, and take no time.
-file(GLOB small_sources CONFIGURE_DEPENDS pullback/ops/*_samples.cpp pullback/check/*.cpp)
+# Samples, the checker's bookkeeping and messages are long, and take no time.
+file(GLOB small_sources CONFIGURE_DEPENDS pullback/ops/*_samples.cpp pullback/check/*.cpp pullback/io/printable.cpp)
 list(FILTER small_sources EXCLUDE REGEX "/check/(differences|draw|guard|judge|reruns)\\.cpp$")
 set_source_files_properties(${small_sources} PROPERTIES COMPILE_OPTIONS "${pullback_optimised_for_size}")
 

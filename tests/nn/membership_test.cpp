@@ -11,7 +11,7 @@ using namespace pb;
 
 namespace {
 
-struct Net : Module {
+struct Net : Module {  // NOLINT(bugprone-exception-escape): as Child's assignment
   Child<Linear> up = child("up", Linear(2, 2));
   Tensor gain = parameter("gain", ones({1})), seen = buffer("seen", zeros({1}));
   Tensor operator()(const Tensor& x) const { return up(x) * gain; }

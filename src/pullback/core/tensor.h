@@ -49,9 +49,9 @@ class Tensor {
   Tensor(Tensor&& other) noexcept = default;
   /// Makes this handle name another tensor, which is an error for a module's parameter or buffer: see `assign`.
   Tensor& operator=(const Tensor& other) { return rebind(other); }  // NOLINT(bugprone-unhandled-self-assignment)
-  Tensor& operator=(Tensor&& other) {
+  Tensor& operator=(Tensor&& other) {  // NOLINT(bugprone-exception-escape, performance-noexcept-move-constructor)
     return rebind(std::move(other));
-  }  // NOLINT(performance-noexcept-move-constructor)
+  }
   /// A dense tensor with unspecified contents.
   static Tensor allocate(const Shape& shape, TensorOptions options);
   /// A dense tensor at the start of `storage`.
@@ -196,7 +196,7 @@ std::ostream& operator<<(std::ostream& out, Device device);
 using NamedTensors = std::map<std::string, Tensor, std::less<>>;
 
 /// A tensor that a kernel is filling: a gradient or a workspace. Its `data` is writable, and counts no write.
-struct Buffer : Tensor {
+struct Buffer : Tensor {  // NOLINT(bugprone-exception-escape): as Tensor's assignment
   Buffer() = default;
   Buffer(Tensor tensor) : Tensor(std::move(tensor)) {}  // NOLINT(google-explicit-constructor)
 

@@ -22,7 +22,7 @@ class Child {
   Child(Child&& other) noexcept = default;
   /// Replacing a child that a module has declared is an error.
   Child& operator=(const Child& other) { return rebind(other); }        // NOLINT(bugprone-unhandled-self-assignment)
-  Child& operator=(Child&& other) { return rebind(std::move(other)); }  // NOLINT(performance-noexcept-move-constructor)
+  Child& operator=(Child&& other) { return rebind(std::move(other)); }  // NOLINT(*-exception-escape, *-noexcept-move-*)
 
   template <class... Arguments>
   decltype(auto) operator()(Arguments&&... arguments) const {
