@@ -8,19 +8,21 @@ namespace pb::cli {
 namespace {
 
 std::atomic<int> first_signal;
-std::atomic<long long> first_ms;
+std::atomic<long long> interrupted_ms;  ///< When the first Ctrl-C or SIGTERM came, or 0.
 std::function<void()> on_first_signal;
 
 extern "C" void on_stop_signal(int number) {
-  timespec now{};
-  clock_gettime(CLOCK_MONOTONIC, &now);
-  const long long ms = now.tv_sec * 1000LL + now.tv_nsec / 1'000'000;
   if (first_signal == 0) {
-    first_ms = ms;
     first_signal = number;
     const Scoped kept(errno, 0);
     on_first_signal();
-  } else if ((number == SIGINT || number == SIGTERM) && ms - first_ms > 1000) {
+  }
+  if (number != SIGINT && number != SIGTERM) return;
+  timespec now{};
+  clock_gettime(CLOCK_MONOTONIC, &now);
+  const long long ms = now.tv_sec * 1000LL + now.tv_nsec / 1'000'000;
+  if (interrupted_ms == 0) interrupted_ms = ms;
+  if (ms - interrupted_ms > 1000) {
     std::signal(number, SIG_DFL);
     std::raise(number);
   }
@@ -31,6 +33,7 @@ extern "C" void on_stop_signal(int number) {
 StopSignals::StopSignals(std::function<void()> on_first) {
   on_first_signal = std::move(on_first);
   first_signal = 0;
+  interrupted_ms = 0;
   struct sigaction action{};
   action.sa_handler = on_stop_signal;
   action.sa_flags = SA_RESTART;

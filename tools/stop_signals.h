@@ -9,7 +9,7 @@
 namespace pb::cli {
 
 /// Turns Ctrl-C, SIGTERM, a scheduler's warnings, a closed terminal and a closed pipe into a request to stop, until the
-/// scope ends. A later Ctrl-C or SIGTERM ends the process as usual, unless it comes within a second: `timeout`, for
+/// scope ends. A second Ctrl-C or SIGTERM ends the process as usual, unless it comes within a second: `timeout`, for
 /// one, sends each twice.
 class StopSignals : Pinned {
  public:

@@ -159,7 +159,7 @@ MPI_TEST_CASE("a job that diverges keeps the step that one process keeps, and sa
   CHECK(result.errors.find("training diverged") == result.errors.rfind("training diverged"));
 }
 
-TEST_CASE("a reader that has stalled does not keep a stopped run from saving") {
+TEST_CASE("neither a stalled reader nor a first SIGTERM cuts short a run that was warned to stop") {
   const JobDesk desk;
   std::array<int, 2> ends{};
   REQUIRE(pipe2(ends.data(), O_CLOEXEC) == 0);
@@ -171,8 +171,13 @@ TEST_CASE("a reader that has stalled does not keep a stopped run from saving") {
     return fs::exists(desk.path / file);
   };
   REQUIRE(appears("run/log.jsonl"));
-  process.send(SIGTERM);
+  process.send(SIGUSR1);
   CHECK(appears("run/checkpoint.safetensors"));
+  usleep(1'010'000);  // the line that it still has to print holds it, as a long save would
+  process.send(SIGTERM);
+  std::string taken = filling;
+  CHECK(read(ends[0], taken.data(), taken.size()) > 0);
+  CHECK(process.finish().status == 128 + SIGUSR1);
   for (const int end : ends) close(end);
 }
 
