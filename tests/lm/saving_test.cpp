@@ -52,6 +52,7 @@ class ScriptedRun : public Run {
       return step == stop_after;
     });
   }
+  void save_unchecked() { trainer_->save(folder().checkpoint()); }
   Index step_on_disk() const { return Checkpoint(folder().checkpoint()).trainer_tensor("log").size(0); }
 
  private:
@@ -202,6 +203,22 @@ DEVICE_TEST_CASE("a spike is never saved, and is no error if it passes") {
   CHECK(comma_separated(script.results) == "2, 8, 10, 12");
   REQUIRE(script.warnings.size() == 1);
   CHECK(script.warnings[0].starts_with("after step 4 "));
+}
+
+DEVICE_TEST_CASE("a run that was saved after it diverged says so, and goes on saving what is no worse") {
+  Script script(device, 32);
+  script.settings.save_every = 10;
+  script.scales = {{12, 16}};
+  {
+    ScriptedRun unguarded(script);
+    unguarded.train(26);
+    unguarded.save_unchecked();
+  }
+  script.scales = {{31, 16}};
+  ScriptedRun run(script, true);
+  CHECK_ERROR(run.train(), "training diverged", "kept step 30, which is no better");
+  CHECK(run.step_on_disk() == 30);
+  CHECK(script.warnings.back().ends_with("had diverged when it was saved"));
 }
 
 DEVICE_TEST_CASE("a short run that diverges keeps a late good step, though it had written nothing") {

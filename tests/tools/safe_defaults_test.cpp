@@ -171,6 +171,8 @@ TEST_CASE("switches can be undone on resuming, and a finished run records no abs
   desk.run(resume + Words{"--no-recompute", "--graph", "--no-deterministic", "--packing", "--save-every", "auto"});
   CHECK(state() == "[false,true,false,true,false]");
   desk.fails(resume + Words{"--graph", "--no-graph"}, "its opposite");
+  desk.fails(resume + Words{"--lr", "1e-9"}, "--lr: the run has taken all its 1 steps");
+  CHECK(desk.settings().at("lr") == 2e-4);
   CHECK(desk.settings().at("data") == "./../data.jsonl");
   CHECK(desk.settings().at("model").get<std::string>().starts_with("./"));
 }

@@ -85,7 +85,8 @@ std::vector<double> DivergenceCheck::score(Decoder& decoder) const {
 
 std::optional<std::string> DivergenceCheck::judge(std::vector<double> losses, std::span<const StepRecord> log) {
   const double loss = mean_of(losses);
-  const std::string now = fmt::format("after step {} the training loss is {:.3g}", log.size(), loss);
+  std::string now = fmt::format("after step {} the training loss is {:.3g}", log.size(), loss);
+  is_near_best_ = false;
   if (!std::isfinite(loss)) return now;
   const auto since = [&](Level level) {
     return fmt::format("{}, up from {:.3g} {}", now, level.loss,
@@ -100,6 +101,7 @@ std::optional<std::string> DivergenceCheck::judge(std::vector<double> losses, st
     const double doubt = 2 * standard_error(losses, best_) * std::sqrt(unsampled_);
     if (is_clearly_above(loss - doubt, mean_of(best_))) return since({mean_of(best_), best_step_});
   }
+  is_near_best_ = true;
 
   // The log also knows the steps that were never scored, and those before the run was resumed. But its batches differ,
   // so each of the latest losses must be above all those of an earlier window. For a mix of easy and hard batches to do

@@ -17,12 +17,15 @@ class DivergenceCheck {
   /// Why the weights with these losses, after the steps of `log`, are clearly worse than earlier ones. It is empty if
   /// they are not. Later calls compare with the best losses so far.
   std::optional<std::string> judge(std::vector<double> losses, std::span<const StepRecord> log);
+  /// Whether the losses last judged were about as low as any that were scored, so that only the log could object.
+  bool is_near_best() const { return is_near_best_; }
 
  private:
   std::vector<Example> sample_;
   double unsampled_;  ///< The share of the data that is not in the sample.
   std::vector<double> best_;
   Index best_step_ = 0;
+  bool is_near_best_ = false;
 };
 
 }  // namespace pb::lm::detail

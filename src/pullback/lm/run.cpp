@@ -115,6 +115,9 @@ void Run::start(Plan plan, const RunOptions& options) {
     // A run that was killed before its first checkpoint starts again; the log loses what came after the last one.
     if (folder_.has_checkpoint()) trainer_->resume(Checkpoint(folder_.checkpoint()));
     saved_step_ = trainer_->steps_taken();
+    require<InputError>(!trainer_->finished() || s.lr == RunSettings::load(folder_.settings()).lr,
+                        "--lr: the run has taken all its ", saved_step_,
+                        " steps, so a lower rate would change nothing\n  start a new run with another --out");
     if (writes()) restore_log();
   }
   s.has_saved = saved_step_ > 0;
@@ -189,7 +192,9 @@ void Run::train(const std::function<bool()>& stop) {
 
 std::string Run::what_is_kept() const {
   if (saved_step_ == 0) return "\n  kept step 0: no later one was found good, so the run has no result";
-  return text("\n  kept step ", saved_step_, ", the last that was found good, in ", folder_.path().string());
+  const bool is_good = !saver_ || saver_->has_good_state();
+  return text("\n  kept step ", saved_step_, is_good ? ", the last that was found good," : ", which is no better,",
+              " in ", folder_.path().string());
 }
 
 void Run::start_saver() {

@@ -24,6 +24,7 @@ Saver::Saver(Trainer& trainer, Model model, const Dataset& data, const RunFolder
       folder_(folder),
       options_(std::move(options)),
       check_(data, options_.examples_in_run),
+      has_good_state_(trainer.steps_taken() == 0),
       seen_step_(trainer.steps_taken()),
       saved_step_(seen_step_) {
   if (!options_.clock) {
@@ -34,6 +35,7 @@ Saver::Saver(Trainer& trainer, Model model, const Dataset& data, const RunFolder
   if (!options_.free_memory) options_.free_memory = [] { return free_host_memory(); };
   const double began = options_.clock();
   passes();
+  if (objection_ && !has_good_state_) options_.on_warning(*objection_ + "; the run had diverged when it was saved");
   resumed_at_ = options_.clock();
   policy_ = SavePolicy(bytes_of(trainer_.checkpoint()), resumed_at_ - began);
 }
@@ -45,8 +47,10 @@ bool Saver::passes() {
     trainer_.between_steps([&] { losses = check_.score(model_.decoder); });
     objection_ = check_.judge(std::move(losses), trainer_.log());
     checked_step_ = trainer_.steps_taken();
+    has_good_state_ |= !objection_;
+    passed_ = has_good_state_ ? !objection_ : check_.is_near_best();
   }
-  return !objection_;
+  return passed_;
 }
 
 bool Saver::is_due() {
@@ -65,7 +69,7 @@ bool Saver::save() {
   trainer_.flush();
   const double began = options_.clock();
   const Index step = trainer_.steps_taken();
-  const bool had_passed = !objection_;
+  const bool had_passed = passed_;
   bool writes = false;
   if (passes()) {
     const NamedTensors state = trainer_.checkpoint();
@@ -79,10 +83,11 @@ bool Saver::save() {
     } else if (writes) {
       writer_ = std::async(std::launch::async, [this, step] { write(copy_, step); });
     }
+  } else if (objection_ && had_passed) {
+    options_.on_warning(*objection_ + "; the run saves nothing more unless it recovers");
   }
-  if (objection_ && had_passed) options_.on_warning(*objection_ + "; the run saves nothing more unless it recovers");
   const double now = options_.clock();
-  policy_.paused(now - began, !objection_);
+  policy_.paused(now - began, passed_);
   resumed_at_ += now - began;
   return writes;
 }
@@ -120,8 +125,8 @@ void Saver::wait() {
 }
 
 void Saver::finish() {
+  wait();  // first, so that no error leaves the writer running
   if (!passes()) return keep_earlier();
-  wait();
   if (saved_step_ != trainer_.steps_taken()) {
     NamedTensors state = trainer_.checkpoint();
     if (trainer_.finished()) {  // no step will read the optimiser's state

@@ -35,8 +35,11 @@ class Saver : Pinned {
   void keep_earlier();
 
   Index saved_step() const { return saved_step_; }
-  /// Why the latest weights were not saved; empty if they were.
+  /// Why the latest weights are clearly worse than earlier ones; empty if they are not.
   const std::optional<std::string>& objection() const { return objection_; }
+  /// False if the state that was resumed had already diverged, and no later one has recovered. With no good state to
+  /// protect, any that is no worse is saved.
+  bool has_good_state() const { return has_good_state_; }
 
  private:
   bool passes();
@@ -51,6 +54,7 @@ class Saver : Pinned {
   DivergenceCheck check_;
   SavePolicy policy_{0, 0};
   std::optional<std::string> objection_;
+  bool has_good_state_, passed_ = false;
   double resumed_at_ = 0;  ///< When training last went on, by the clock.
   Index seen_step_, checked_step_ = -1;
   std::atomic<Index> saved_step_;
