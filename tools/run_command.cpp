@@ -43,6 +43,14 @@ bool wait_for_reader() {
   return true;
 }
 
+/// Runs in a signal's handler. A long step or save would otherwise invite the second Ctrl-C that loses it.
+void answer_ctrl_c() {
+  constexpr std::string_view line = "\nstopping to save; another Ctrl-C quits at once, and loses what is not saved\n";
+  pollfd errors{.fd = STDERR_FILENO, .events = POLLOUT};
+  if (StopSignals::received() != SIGINT || poll(&errors, 1, 0) <= 0) return;
+  std::ignore = write(STDERR_FILENO, line.data(), line.size());
+}
+
 /// In place of the bar, which the next step draws below.
 void note_while_training(const std::string& line) {
   if (isatty(STDERR_FILENO) != 0) std::cerr << "\r\033[K";
@@ -135,6 +143,7 @@ int RunCommand::carry_out(lm::Run& run, std::string_view command) {
     if (const int status = train(run, command); status != 0) return status;
     summarize(run);
   } catch (lm::Diverged& error) {
+    if (run.saved_step() == *run.settings().steps) throw;
     error.wrap("", text("\n  to go on from there with a lower learning rate", resume_command(run, command), " --lr ",
                         fmt::format("{:.2g}", *run.settings().lr / 10)));
     throw;
@@ -170,7 +179,10 @@ void RunCommand::show(const lm::StepRecord& record) {
 }
 
 int RunCommand::train(lm::Run& run, std::string_view command) {
-  const StopSignals signals([&] { run.folder().announce_end(); });
+  const StopSignals signals([&] {
+    run.folder().announce_end();
+    answer_ctrl_c();
+  });
   bool is_lost = false;
   try {
     Progress bar(*run.settings().steps);
@@ -183,9 +195,10 @@ int RunCommand::train(lm::Run& run, std::string_view command) {
   for (const std::string& line : held_lines_) print_line(line);
   if (run.trainer().finished() && !is_lost) return 0;
   const Index taken = run.trainer().steps_taken();
+  const bool is_spiking = run.saved_step() < taken;
   note(text("stopped after step ", taken,
-            run.saved_step() < taken ? text(", while the loss was spiking, and kept step ", run.saved_step()) : "",
-            "; to continue", resume_command(run, command)));
+            is_spiking ? text(", while the loss was spiking, and kept step ", run.saved_step()) : "", "; to continue",
+            resume_command(run, command), is_spiking ? "\n  if it was diverging, add a lower --lr" : ""));
   if (StopSignals::received() != 0) return 128 + StopSignals::received();
   if (output_error_) std::rethrow_exception(output_error_);
   return 128 + SIGTERM;  // another rank got the signal

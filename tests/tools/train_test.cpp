@@ -253,7 +253,7 @@ TEST_CASE("a folder takes one run at a time, which resumes only as it began") {
   desk.fails(resume, "text.txt differs");
   Process again(desk.path, resume + Words{"--data", "moved.txt", "--json"});
   again.wait_for_output("\"step\":1,");
-  CHECK(again.finish(SIGINT).status == 130);
+  check_fails(again.finish(SIGINT), 130, "another Ctrl-C quits at once");
 }
 
 TEST_CASE("a run resumes whatever its data's path, or is refused at its start") {
