@@ -46,6 +46,17 @@ TEST_CASE("a loss near zero may wander, and a few examples may get worse") {
   CHECK(diverges({all(0), two_wrong}, {}, 8));  // when they are a quarter of all the data
 }
 
+TEST_CASE("a rise on a few examples is a divergence where the steps bear it out") {
+  const auto is_refused = [](double rare_loss) {
+    const auto loss = [&](Index step) { return step % 4 != 0 ? 0.01 : step <= 60 ? 0.5 : rare_loss; };
+    lm::detail::DivergenceCheck check(testing::VariedExamples(1000, 4), 1);
+    REQUIRE_FALSE(check.judge(all(0.1), log_of(30, loss)));
+    return check.judge({0, 0, 30, 0, 0, 0, 0, 0}, log_of(100, loss)).has_value();
+  };
+  CHECK(is_refused(15));
+  CHECK_FALSE(is_refused(0.5));
+}
+
 TEST_CASE("the log shows a divergence that came between two scores, or before the run was resumed") {
   const auto collapse = [](Index step) { return step < 60 ? 2.0 : 3.3; };
   CHECK(diverges({all(5.5), all(3.3)}, log_of(100, collapse)));

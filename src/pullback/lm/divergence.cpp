@@ -42,6 +42,21 @@ double standard_error(std::span<const double> now, std::span<const double> befor
   return std::sqrt(squares / std::max(count - 1, 1.0) / count);
 }
 
+/// Of the steps after `first` and up to `last`, as far as the log has them. It is NaN if there are none.
+double mean_loss(std::span<const StepRecord> log, Index first, Index last) {
+  first = std::max<Index>(first, 0);
+  last = std::min(last, std::ssize(log));
+  double sum = 0;
+  for (Index i = first; i < last; ++i) sum += log[i].loss;
+  return first < last ? sum / static_cast<double>(last - first) : NAN;
+}
+
+/// Whether the latest steps are, on the whole, clearly worse than those just before or just after `step`.
+bool has_risen_since(std::span<const StepRecord> log, Index step, Index window) {
+  const double then = std::fmin(mean_loss(log, step - window, step), mean_loss(log, step, step + window));
+  return is_clearly_above(mean_loss(log, std::ssize(log) - window, std::ssize(log)), then);
+}
+
 struct Level {
   double loss = INFINITY;
   Index step = 0;
@@ -93,12 +108,15 @@ std::optional<std::string> DivergenceCheck::judge(std::vector<double> losses, st
                        level.step > 0 ? text("at step ", level.step) : "at the start");
   };
 
+  const std::size_t window = 5 + static_cast<std::size_t>(std::bit_width(log.size()));
   if (best_.empty() || loss < mean_of(best_)) {
     best_ = std::move(losses);
     best_step_ = std::ssize(log);
   } else {
-    // A rise on one or two of the examples says little about the rest of the data.
-    const double doubt = 2 * standard_error(losses, best_) * std::sqrt(unsampled_);
+    // A rise on one or two of the examples says little about the rest of the data, unless the steps bear it out:
+    // a model that has collapsed to the commonest answer is wrong only on the rare ones.
+    const bool is_borne_out = has_risen_since(log, best_step_, static_cast<Index>(window));
+    const double doubt = is_borne_out ? 0 : 2 * standard_error(losses, best_) * std::sqrt(unsampled_);
     if (is_clearly_above(loss - doubt, mean_of(best_))) return since({mean_of(best_), best_step_});
   }
   is_near_best_ = true;
@@ -106,7 +124,6 @@ std::optional<std::string> DivergenceCheck::judge(std::vector<double> losses, st
   // The log also knows the steps that were never scored, and those before the run was resumed. But its batches differ,
   // so each of the latest losses must be above all those of an earlier window. For a mix of easy and hard batches to do
   // that has a chance of at most steps / 4^window.
-  const std::size_t window = 5 + static_cast<std::size_t>(std::bit_width(log.size()));
   if (log.size() < 2 * window) return std::nullopt;
   const Level best = lowest_ceiling(log, window);
   const double floor = std::ranges::min(log.last(window), {}, &StepRecord::loss).loss;
