@@ -290,3 +290,10 @@ TEST_CASE("a text that starts with BOS gets no second one") {
   CHECK_EQ(show_mask(completion_example("<|endoftext|>Up?", "No", *adding), *adding),
            "<|endoftext|>Up?[[No<|im_end|>]]");
 }
+
+TEST_CASE("a greeting that a template has no prompt for is named, with a remedy that works") {
+  const std::string source = "{{ messages[0].role[0] }}" + simple();
+  CHECK_ERROR(trained(source, {assistant("a"), user("b"), assistant("c")}), "nothing before it", "\"weight\": 0");
+  CHECK(trained(source, {assistant("a", R"("weight": 0)"), user("b"), assistant("c")}) ==
+        Texts{"a<a>a<e><u>b<e><a>[[c<e>]]"});
+}

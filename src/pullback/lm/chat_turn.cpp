@@ -229,8 +229,12 @@ Turn find_turn(const SpeltChat& chat, std::span<const std::size_t> order, std::s
   } catch (const DroppedPart&) {
     throw;
   } catch (InputError& error) {
-    error.wrap(order.size() > 1 ? text("message ", order.back() + 1, ": ")
-                                : "message 1 is the assistant's, with nothing before it: ");
+    if (order.size() > 1) {
+      error.wrap(text("message ", order.back() + 1, ": "));
+    } else {
+      error.wrap("message 1 is the assistant's, with nothing before it: ",
+                 "\n  put a system message before it, or make it context with \"weight\": 0");
+    }
     throw;
   }
 }
