@@ -40,16 +40,47 @@ std::string with_flag(std::string_view flag, std::string_view on_user = "") {
 }  // namespace
 
 TEST_CASE("a flag on a turn makes it context") {
-  for (const char* off : {R"("weight": 0)", R"("Weight": 0.0)", R"("loss": false)", R"("train": false)",
-                          R"("training": "False")", R"("masked": true)", R"("loss_scale": 0, "loss": true)"}) {
+  for (const char* off :
+       {R"("weight": 0)", R"("Weight": 0.0)", R"("loss": false)", R"("train": false)", R"("training": "False")",
+        R"("masked": true)", R"("loss_scale": 0, "loss": true)", R"("loss_mask": 0)", R"("label": false)"}) {
     CHECK(read(with_flag(off)) == "user:a|assistant:b|user:c|assistant*:d");
   }
-  for (const char* on : {R"("weight": 1)", R"("weight": null)", R"("loss": true)", R"("masked": false)"}) {
+  for (const char* on :
+       {R"("weight": 1)", R"("weight": null)", R"("loss": true)", R"("masked": false)", R"("label": 0)"}) {
     CHECK(read(with_flag(on, R"(, "weight": 1)")) == "user:a|assistant*:b|user:c|assistant*:d");
   }
   CHECK_ERROR(read(with_flag(R"("weight": 0.5)")), "line 1: message 2: \"weight\" is '0.5'");
   CHECK_ERROR(read(with_flag(R"("train_detail": [{}])")), "message 2", "part of a message");
   CHECK_ERROR(read(with_flag(R"("train": true)", R"(, "train": true)")), "message 1", "only the assistant's");
+}
+
+TEST_CASE("a part that is flagged, or is a thought, is never joined into an answer") {
+  const auto with_part = [](const char* role, const char* flag) {
+    return read(text(R"({"contents": [{"role": ")", role, R"(", "parts": [{"text": "a", )", flag, R"(}, "b"]}]})"));
+  };
+  CHECK(with_part("model", R"("train": true)") == "assistant*:ab");
+  CHECK(with_part("user", R"("train": false)") == "user:ab");
+  CHECK_ERROR(with_part("model", R"("train": false)"), "message 1", "whole or not at all");
+  CHECK_ERROR(with_part("model", R"("weight": 0)"), "message 1", "whole or not at all");
+  CHECK_ERROR(with_part("model", R"("thought": true)"), "message 1", "reasoning_content");
+}
+
+TEST_CASE("an answer is never trained on part of its question") {
+  const char* plain = R"({"context": "a", "prompt": "b", "completion": "c"})";
+  CHECK_ERROR(read(plain), "\"context\" may be part of the question", "--columns context=");
+  CHECK(read(plain, "context=context") == "user:b\n\na|assistant*:c");
+  CHECK(read(plain, "context=") == "b[c]");
+  CHECK(read(R"({"input": "a", "context": "", "prompt": "Q: a", "completion": "c"})") == "Q: a[c]");
+
+  const char* quiz = R"({"question": "a", "choices": ["b", "c"], "answer": "c"})";
+  CHECK_ERROR(read(quiz), "\"choices\" may be part of the question");
+  CHECK(read(quiz, "context=choices") == "user:a\n\nb\nc|assistant*:c");
+  CHECK(read(R"({"question": "b or c?", "options": ["b", "c"], "answer": "c"})") == "user:b or c?|assistant*:c");
+}
+
+TEST_CASE("a whole number is an answer, unless it may count among choices") {
+  CHECK(read(R"({"problem": "a", "answer": 204})") == "user:a|assistant*:204");
+  CHECK_ERROR(read(R"({"question": "b or c?", "choices": ["b", "c"], "answer": 1})"), "must be a string");
 }
 
 TEST_CASE("an answer that is labelled false is never trained") {
@@ -88,6 +119,8 @@ TEST_CASE("history, context and system are read") {
   CHECK(read(R"({"instruction": "a", "question": "b", "answer": "c"})") == "user:a\n\nb|assistant*:c");
   CHECK(read(R"({"system_prompt": "s", "question": "a", "response": "b"})") == "system:s|user:a|assistant*:b");
   CHECK(read(R"({"system": "s", "prompt": "a", "completion": "b"})") == "system:s|user:a|assistant*:b");
+  CHECK(read(R"({"systemInstruction": {"parts": [{"text": "s"}]}, "contents": [{"role": "model", "parts": ["b"]}]})") ==
+        "system:s|assistant*:b");
   CHECK(read(R"({"system": "", "prompt": "a", "completion": "b"})") == "a[b]");
   CHECK_ERROR(read(R"({"instruction": "c", "output": "d", "history": [["a"]]})"), "\"history\"", "pairs");
 }
@@ -130,6 +163,7 @@ TEST_CASE("a record that fits two forms is never read as just its text") {
   CHECK(read(passage, "text=") == "user:Sum up.|assistant*:tape");
   CHECK(read(passage, "text=text") == "[A tape.]");
   CHECK_ERROR(read(R"({"text": "a", "answer": "b"})"), "two forms", "user=text");
+  CHECK_ERROR(read(R"({"question": "Why?", "text": "A tape.", "response": null})"), "the answer is missing");
 }
 
 TEST_CASE("the forms that were read, and the keys that were not, are told") {

@@ -20,14 +20,27 @@ std::string_view key_among(const Value& message, std::initializer_list<std::stri
   return found == keys.end() ? *keys.begin() : *found;
 }
 
+/// Joining the parts of an answer would train one that Axolotl's flags leave out, and speak one of Gemini's thoughts.
+void check_parts(const Value& content) {
+  if (!content.is(Kind::list)) return;
+  for (const Value& part : content.as_list()) {
+    for (const char* key : {"train", "weight"}) {
+      require<InputError>(as_flag(in_any_case(part, key)) != false, "the \"", key,
+                          "\" of a part would leave it out, but a message is trained whole or not at all");
+    }
+    require<InputError>(!in_any_case(part, "thought").truthy(),
+                        R"(a part is a "thought"; move its text to the message's "reasoning_content")");
+  }
+}
+
 /// Whether the flags of OpenAI, ms-swift, Axolotl and torchtune leave a message to be trained.
 bool flags_allow(const Value& message, bool from_assistant) {
   for (const char* key : {"train_detail", "training_detail"}) {
     require<InputError>(!in_any_case(message, key).truthy(), '"', key,
                         "\" would train part of a message, but one is trained whole or not at all; use \"train\"");
   }
-  bool allowed = true;
-  for (const std::string_view key : {"weight", "loss", "loss_scale", "train", "training", "masked"}) {
+  bool allowed = ascii_lower(in_any_case(message, "label").str()) != "false";  // other labels may be classes
+  for (const std::string_view key : {"weight", "loss", "loss_mask", "loss_scale", "train", "training", "masked"}) {
     const Value value = in_any_case(message, key);
     if (value.is_absent()) continue;
     const std::optional<bool> flag = as_flag(value);
@@ -100,6 +113,7 @@ void Chat::add_message(const Value& message, bool trained) {
   const std::string speaker = is_call ? "assistant" : spelt;
   trained &= flags_allow(message, speaker == "assistant");
   Value content = in_any_case(message, content_key);
+  if (trained) check_parts(content);
   List calls = is_call ? function_calls(std::exchange(content, Value::none()), had_text_arguments_)
                        : standard_calls(in_any_case(message, "tool_calls"), had_text_arguments_);
   if (calls.empty()) calls = function_calls(in_any_case(message, "function_call"), had_text_arguments_);

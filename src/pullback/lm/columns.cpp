@@ -23,7 +23,7 @@ const std::vector<PartKeys>& parts() {
       {"completion", {}},
       {"text", {"text", "content"}},
       {"context", {"question", "query", "problem", "input", "context"}},
-      {"system", {"system", "system_prompt", "system_message"}},
+      {"system", {"system", "system_prompt", "system_message", "system_instruction", "systeminstruction"}},
       {"history", {"history"}},
       {"tools", {"tools", "functions"}},
       {"label", {"label", "kto_tag"}}};

@@ -28,6 +28,16 @@ bool repeats(const Field& whole, const Field& part) {
   return find_text(whole.value.as_string(), strip_left(strip_right(part.value.as_string()))) != std::string_view::npos;
 }
 
+/// A list of strings as one, with a line for each. Any other list stays as it is.
+Value as_lines(const Value& list) {
+  std::string lines;
+  for (const Value& item : list.as_list()) {
+    if (!item.is(Kind::string)) return list;
+    lines += (lines.empty() ? "" : "\n") + item.as_string();
+  }
+  return Value(std::move(lines));
+}
+
 bool is_list_or_its_text(const Value& value) {
   return value.is(Kind::list) || (value.is(Kind::string) && strip_left(value.as_string()).starts_with('['));
 }
@@ -59,6 +69,12 @@ RecordParser::RecordParser(const Value& object, const Columns& columns, bool in_
 
 bool RecordParser::is_chosen(Part part) const {
   return columns_->chosen().contains(part) && !columns_->chosen().at(part).empty();
+}
+
+/// Whether it has one of a part's usual keys, even a blank one.
+bool RecordParser::has_key(Part part) const {
+  const auto is_usual = [&](const Field& field) { return std::ranges::count(usual_keys(part), field.name) > 0; };
+  return !columns_->chosen().contains(part) && std::ranges::any_of(fields_, is_usual);
 }
 
 /// The fields that may hold a part, the likeliest first.
@@ -142,6 +158,19 @@ void RecordParser::check_text_repeats(const Field* user, const Field& answer) {
                    "text=", whole->name, " to train it alone", user ? ", or text= to leave it out" : "");
 }
 
+/// Without a field of one of these names, the answer would be trained on part of its question.
+void RecordParser::check_question_is_whole(const Field& user, std::initializer_list<std::string_view> names) const {
+  if (columns_->chosen().contains(Part::context)) return;
+  for (const Field& field : fields_) {
+    if (&field == &user || std::ranges::count(names, field.name) == 0 || columns_->is_chosen(field.name)) continue;
+    const Value texts = field.value.is(Kind::string) ? Value(List{field.value}) : field.value;
+    const auto is_lost = [&](const Value& part) { return part.is(Kind::string) && !repeats(user, {.value = part}); };
+    if (!texts.is(Kind::list) || std::ranges::none_of(texts.as_list(), is_lost)) continue;
+    fail<InputError>(quoted(field), " may be part of the question, but ", quoted(user), " does not repeat it\n  ",
+                     "add it with --columns context=", field.name, ", or leave it out with --columns context=");
+  }
+}
+
 bool RecordParser::holds_turns(const Field& field) const {
   if (!in_table_ || !field.value.is(Kind::string)) return field.value.is(Kind::list);
   const std::string_view cell = field.value.as_string(), start = cell.substr(0, 32);
@@ -160,6 +189,7 @@ std::string RecordParser::question(Field& user) {
   std::string joined = string(user);
   for (Field* more : all(Part::context)) {
     if (more == &user || !more->value.truthy() || (more->value == user.value && more->name != "input")) continue;
+    if (more->value.is(Kind::list) && is_chosen(Part::context)) more->value = as_lines(more->value);
     joined += (joined.empty() ? "" : "\n\n") + string(*more);
   }
   return joined;
@@ -184,6 +214,7 @@ std::optional<Record> RecordParser::record() {
   if (user && answer) {
     if (is_avoided()) return std::nullopt;
     const bool is_plain = as_plain || (!as_exchange && user->name == "prompt" && answer->name == "completion");
+    if (answer->name == "answer" && !as_exchange) check_question_is_whole(*user, {"choices", "options"});
     return from_exchange(*user, *answer, is_plain);
   }
 
@@ -197,7 +228,8 @@ std::optional<Record> RecordParser::record() {
     return std::nullopt;
   }
   const auto is_role = [](const Field& field) { return field.name == "role"; };  // of a lone message
-  if (!whole || (whole->name == "content" && !as_text && std::ranges::any_of(fields_, is_role))) {
+  const bool lacks_answer = whole && !users.empty() && has_key(Part::assistant) && !repeats(*whole, *users[0]);
+  if (!whole || lacks_answer || (whole->name == "content" && !as_text && std::ranges::any_of(fields_, is_role))) {
     fail_for_keys(answers.empty() && !users.empty() ? users[0] : nullptr);
   }
   if (answer && is_avoided()) return std::nullopt;
@@ -248,6 +280,7 @@ Record RecordParser::from_exchange(Field& user, Field& answer, bool is_plain) {
   const bool has_turns = holds_turns(user) || holds_turns(answer);
   if (is_plain && !has_turns && !optional(Part::system) && !optional(Part::history) && !is_chosen(Part::context)) {
     form_ = "read as a plain prompt and completion";
+    if (!is_chosen(Part::prompt)) check_question_is_whole(user, {"instruction", "input", "context"});
     return {.prompt = string(user), .completion = string(answer)};
   }
   form_ = has_turns ? "read as chat messages, with the prompt as context" : "read as a question and an answer";
@@ -268,6 +301,7 @@ Chat RecordParser::opening(bool has_own_system) {
   Chat chat;
   if (Field* system = has_own_system ? nullptr : optional(Part::system)) {
     system->is_read = true;
+    if (const Value parts = system->value["parts"]; parts.is(Kind::list)) system->value = parts;  // Gemini's
     chat.add_messages(one_message("system", system->value.is(Kind::list) ? system->value : Value(string(*system))));
   }
   if (Field* history = optional(Part::history)) naming(quoted(*history), [&] { add_history(chat, *history); });
@@ -298,6 +332,10 @@ void RecordParser::add_turns(Chat& chat, Field& field, bool trained) {
 }
 
 void RecordParser::add_answer(Chat& chat, Field& answer) {
+  // A whole number has one spelling. But it may count among the choices of the question.
+  const auto is_choices = [](const Field& field) { return field.name == "choices" || field.name == "options"; };
+  if (answer.value.is(Kind::integer) && std::ranges::none_of(fields_, is_choices))
+    answer.value = Value(answer.value.str());
   holds_turns(answer) ? add_turns(chat, answer, true) : chat.add("assistant", string(answer));
 }
 
@@ -334,6 +372,10 @@ void RecordParser::fail_for_keys(const Field* user) const {
                         : user->name == "instruction" ? "\"output\" is missing"
                         : user->name == "prompt"      ? "\"completion\" is missing"
                                                       : "the answer is missing";
+  // The keys of a form, with a blank among them, make a faulty record, and not something else.
+  const bool has_form =
+      (has_key(Part::user) && has_key(Part::assistant)) || std::ranges::count(fields_, "messages", &Field::name) > 0;
+  require<InputError>(!has_form, missing, "; got ", got, "\n  fill in what is missing, or remove the record");
   fail<NoForm>(missing, "; got ", got);
 }
 

@@ -16,7 +16,7 @@ class NoForm : public InputError {
 class RecordParser {
  public:
   struct Field {
-    std::string key, name;  ///< As it is written, and its `key_name`.
+    std::string key{}, name{};  ///< As it is written, and its `key_name`.
     jinja::Value value;
     bool is_read = false;
   };
@@ -37,6 +37,7 @@ class RecordParser {
   using Fields = std::vector<Field*>;
 
   bool is_chosen(Part part) const;
+  bool has_key(Part part) const;
   Fields all(Part part);
   Field* first(Part part);
   Field* optional(Part part);
@@ -45,6 +46,7 @@ class RecordParser {
 
   bool is_avoided();
   void check_text_repeats(const Field* user, const Field& answer);
+  void check_question_is_whole(const Field& user, std::initializer_list<std::string_view> names) const;
   bool holds_turns(const Field& field) const;
   std::string string(Field& field);
   std::string question(Field& user);
