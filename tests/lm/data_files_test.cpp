@@ -92,11 +92,29 @@ TEST_CASE("a folder loses nothing in silence") {
        {std::tuple{"notes", "one\ncaf\xE9 noir"sv, "line 2 is not UTF-8"},
         {"wide.txt", "o\0n\0e\0"sv, "UTF-16"},
         {"x.parquet", "version https://git-lfs.github.com/spec/v1"sv, "git lfs pull"},
+        {"x.json", R"([{"question": "a", "answer": null}, {"text": "b"}])"sv, "the answer is missing"},
         {"x.jsonl", R"({"body": "a"})"sv, "--columns"}}) {
     const fs::path file = folder.write(fs::path("set") / name, bytes);
     CHECK_ERROR(read_corpus(folder.path / "set"), name, cause);
     fs::remove(file);
   }
+}
+
+TEST_CASE("a script beside examples is none of them, and settings among sources stop nothing") {
+  const Folder folder;
+  folder.write("a.json", R"([{"text": "a"}])");
+  folder.write("convert.py", "b");
+  const Records records = read_records(folder.path);
+  CHECK(records.items.size() == 1);
+  CHECK(comma_separated(records.notes.skipped).ends_with("convert.py: it holds no records"));
+
+  folder.write("tsconfig.json", "{\n// strict\n}");
+  CHECK_ERROR(read_corpus(folder.path), "tsconfig.json", "no comments");
+  folder.write("main.ts", "c");
+  folder.write("test.ts", "d");
+  const Corpus corpus = read_corpus(folder.path);
+  CHECK(corpus.documents == Texts{"a", "b", "c", "d"});
+  CHECK(comma_separated(corpus.skipped).find("tsconfig.json: it is not valid JSON") != std::string::npos);
 }
 
 TEST_CASE("several paths are read in their order, and a data set's README is not data") {
@@ -123,6 +141,13 @@ TABLE_TEST_CASE("CSV and TSV are read as spreadsheets save them") {
            {"a.tsv", "prompt\tcompletion\n007\t\"a, b; \"\"c\"\"\nd\"\nNA\t é\n"},
            {"nameless", "prompt,completion\n007,\"a, b; \"\"c\"\"\nd\"\nNA, é\n"}}) {
     CHECK_MESSAGE(folder.read(name, saved) == expected, saved);
+  }
+  CHECK(folder.read("a.csv", "\"Row\nnumber\";text\n1;a\n") == Texts{">a"});
+  CHECK(folder.read("nameless", "Row number,text\n1,a\n") == Texts{">a"});
+  CHECK(folder.read("nameless", "text\n\"a\"\nb\n") == Texts{">a", ">b"});
+  CHECK(folder.read("nameless", "my body\na\n", "text=my body") == Texts{">a"});
+  for (const char* prose : {"Problem\nA tape.\n", "Hello, user, and welcome\nA tape.\n"}) {
+    CHECK(folder.read("nameless", prose) == Texts{text('>', prose)});
   }
   CHECK(folder.read("a.csv", "text\none, two\n") == Texts{">one, two"});
   CHECK(folder.read("a.csv", "kind,body\ntext,a\n", "text=body") == Texts{">a"});

@@ -77,12 +77,12 @@ class DataReader final : RowSink {
   void read_folder(const fs::path& folder) {
     const std::size_t before = found_, skipped = notes_.skipped.size();
     const std::vector<fs::path> files = list_files(folder, source_.left_out);
-    const bool has_card = is_data_set(files);
+    in_data_set_ = is_data_set(files);
     for (const fs::path& file : files) {
       std::error_code error;
       if (!fs::exists(file, error) && fs::is_symlink(file, error)) {
         notes_.skipped.push_back(file.string() + ": cannot read it: it is a broken link");
-      } else if (has_card && is_readme(file)) {
+      } else if (in_data_set_ && is_readme(file)) {
         notes_.skipped.push_back(file.string() + ": it describes the data set");
       } else {
         read_file_of_folder(file);
@@ -102,7 +102,9 @@ class DataReader final : RowSink {
       notes_.skipped.emplace_back(error.what());
     } catch (const NoForm& error) {
       if (named != FileKind::unknown) return notes_.skipped.push_back(error.what());
-      read_file(file, false, FileKind::text);  // such as a notebook, among other sources
+      // Such as a script or a notebook: among sources it is text, but beside examples it is none of them.
+      if (records_ && in_data_set_) return notes_.skipped.push_back(file.string() + ": it holds no records");
+      read_file(file, false, FileKind::text);
     }
   }
 
@@ -130,6 +132,7 @@ class DataReader final : RowSink {
       const TextSource all = [&] { return start.empty() ? rest() : std::exchange(start, {}); };
       has_begun_ = true;
       if (found == FileKind::text) {
+        require<NoForm>(!may_be_other || !records_ || !in_data_set_, "it is plain text");
         read_text_file(all);
       } else if (found != FileKind::csv) {
         read_json_rows(all, *this);
@@ -206,7 +209,9 @@ class DataReader final : RowSink {
   }
 
   bool fault(std::string_view cause, RowPlace place) override {
-    if (may_be_other_ && kind_by_name(*file_) == FileKind::unknown) fail<NoForm>(cause);
+    // Among sources, a .json file that does not start as JSON is a tool's settings, with comments.
+    const bool is_settings = !in_data_set_ && cause.starts_with("it is not valid JSON");
+    if (may_be_other_ && (is_settings || kind_by_name(*file_) == FileKind::unknown)) fail<NoForm>(cause);
     may_be_other_ = false;
     if (cause != last_cause_ || cause.find('\n') == cause.npos) {  // a remedy is told once
       faults_ += text(faults_.empty() ? "" : "\n", *file_, place.in_table ? ": row " : ": line ", place.line,
@@ -229,6 +234,7 @@ class DataReader final : RowSink {
   DocumentSink* texts_;
   DataNotes notes_;
   std::size_t found_ = 0, kept_ = 0, text_files_ = 0;
+  bool in_data_set_ = false;  // whether the folder that is being read holds mostly records
 
   // Of the file that is being read.
   std::shared_ptr<const std::string> file_;

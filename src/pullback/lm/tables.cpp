@@ -138,7 +138,7 @@ std::string read_table(const Table& table, const char* kind, RowSink& rows, std:
   return valid_utf8(error.substr(0, 200));
 }
 
-/// Arrow takes any quotes, so one that is never closed would swallow rows, and `"Hi", she said` would lose two.
+/// Arrow takes any quotes, with no error: one that is never closed swallows rows, and `"Hi" she said` loses both.
 class QuoteCheck {
  public:
   explicit QuoteCheck(const CsvHeader& header) : header_(header), line_(header.lines_above + 1) {}
@@ -197,6 +197,17 @@ std::vector<std::string> names_in(std::string_view line, char delimiter) {
   return names;
 }
 
+/// The first line, and those that a quoted cell runs on into.
+std::string_view first_row(std::string_view text) {
+  bool quoted = false;
+  std::size_t end = 0;
+  for (; end < text.size() && (quoted || text[end] != '\n'); ++end) {
+    const bool may_open = end == 0 || std::string_view("\t,;|\"").find(text[end - 1]) != text.npos;
+    if (text[end] == '"') quoted = !quoted && may_open;
+  }
+  return text.substr(0, quoted ? text.find('\n') : end);
+}
+
 char delimiter_of(std::string_view line) {
   char best = no_delimiter;
   for (const char mark : {'\t', ',', ';', '|'}) {
@@ -230,7 +241,7 @@ CsvHeader CsvHeader::find(std::string_view start, const Columns& columns) {
   std::optional<CsvHeader> first;
   std::size_t offset = 0, widest = 0;
   for (std::size_t above = 0; above <= most_title_lines && offset < start.size(); ++above) {
-    const std::string_view line = start.substr(offset, start.find('\n', offset) - offset);
+    const std::string_view line = first_row(start.substr(offset));
     CsvHeader header{offset, above, delimiter_of(line)};
     offset += line.size() + 1;
     const std::vector<std::string> names = names_in(line, header.delimiter);
@@ -238,8 +249,11 @@ CsvHeader CsvHeader::find(std::string_view start, const Columns& columns) {
     header.is_spaced = names.size() > 1 && std::ranges::adjacent_find(line, lacks_space) == line.end();
     if (names.empty() || (line.size() == 5 && line.starts_with("sep="))) continue;  // Excel's hint
     if (names.size() > widest && std::ranges::any_of(names, [&](const auto& name) { return columns.knows(name); })) {
+      // Prose has words between its commas, and a space after them. And it may have a heading such as "Problem".
       const auto has_space = [](const std::string& name) { return name.find(' ') != std::string::npos; };
-      header.is_evident = !first && names.size() > 1 && std::ranges::none_of(names, has_space);
+      const bool is_prose = names.size() == 1 ? names[0] != "text" && !columns.is_chosen(names[0])
+                                              : header.is_spaced && std::ranges::any_of(names, has_space);
+      header.is_evident = !first && !is_prose;
       return header;
     }
     if (!first) first = header;

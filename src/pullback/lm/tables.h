@@ -21,7 +21,7 @@ struct CsvHeader {
   std::size_t offset = 0, lines_above = 0;
   char delimiter = ',';
   bool is_spaced = false;  ///< A space follows each delimiter, and is no part of a cell.
-  /// Whether it shows a file of any name to be a table: it is the first line, of several words, and one is known.
+  /// Whether it shows a file of any name to be a table: it is the first line, has a known name, and is no prose.
   bool is_evident = false;
 };
 
