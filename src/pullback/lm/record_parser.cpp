@@ -15,6 +15,7 @@ namespace {
 using Field = RecordParser::Field;
 
 constexpr std::string_view plain_text = "read as plain text", no_text = "left out, with no text";
+constexpr std::size_t most_choices = 32;  // that are looked for in their question, since each costs a pass over it
 
 std::string quoted(const Field& field) { return text('"', field.key.substr(0, 80), '"'); }
 
@@ -165,7 +166,9 @@ void RecordParser::check_question_is_whole(const Field& user, std::initializer_l
     if (&field == &user || std::ranges::count(names, field.name) == 0 || columns_->is_chosen(field.name)) continue;
     const Value texts = field.value.is(Kind::string) ? Value(List{field.value}) : field.value;
     const auto is_lost = [&](const Value& part) { return part.is(Kind::string) && !repeats(user, {.value = part}); };
-    if (!texts.is(Kind::list) || std::ranges::none_of(texts.as_list(), is_lost)) continue;
+    if (!texts.is(Kind::list)) continue;
+    const List& items = texts.as_list();
+    if (std::ranges::none_of(std::span(items).first(std::min(items.size(), most_choices)), is_lost)) continue;
     fail<InputError>(quoted(field), " may be part of the question, but ", quoted(user), " does not repeat it\n  ",
                      "add it with --columns context=", field.name, ", or leave it out with --columns context=");
   }
