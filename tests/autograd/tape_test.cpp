@@ -227,7 +227,7 @@ TEST_CASE("a chain of a million ops is differentiated, or dropped, on a 256 KiB 
 
 TEST_CASE("an outer tape refuses an inner tape's gradients and results, unless they are stopped") {
   const Tensor w = leaf({3}), x = leaf({2});
-  Tensor y, gx, deepest;
+  Tensor y, gx, penalty, deepest;
   {
     Tape outer;
     {
@@ -235,11 +235,13 @@ TEST_CASE("an outer tape refuses an inner tape's gradients and results, unless t
       y = sum(w * x * x);
       gx = inner.backward(y)[x];
       const Tape middle;
+      penalty = gx * gx;
       Tape innermost;
       deepest = innermost.backward(sum(w * x))[x];
     }
     CHECK_ERROR(w * x + gx * gx, "was computed on an inner tape", "stop_gradient");
     CHECK_ERROR(w * y, "inner tape");
+    CHECK_ERROR(w * penalty, "inner tape");
     CHECK_ERROR(w * deepest, "inner tape");
     CHECK_ERROR(gx.reshaped({1, 1}), "gradient would be lost");
     CHECK(gx.item() == 12);

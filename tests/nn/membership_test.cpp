@@ -94,16 +94,22 @@ TEST_CASE("a layer that is made from another's tensor is tied to it") {
 
 TEST_CASE("training refuses a module that is a member but no child") {
   const Forgetful<Linear> flat;
-  CHECK_ERROR(train(Sgd(flat.parameters()), flat), "no parameters() lists", "Child");
+  flat.second.copy_from(flat.second.parameters());
+  CHECK_ERROR(train(Sgd(flat.parameters()), flat), "no optimizer has", "Child");
   const Forgetful<Net> nested;
-  CHECK_ERROR(train(AdamW(nested.parameters()), nested), "no parameters() lists");
+  CHECK_ERROR(train(AdamW(nested.parameters()), nested), "no optimizer has");
   const Forgetful<Linear> given(Linear(2, 2));
-  CHECK_ERROR(train(Sgd(given.parameters()), given), "no parameters() lists");
+  CHECK_ERROR(train(Sgd(given.parameters()), given), "no optimizer has");
+
+  Net replaced;
+  Sgd stale(replaced.parameters());
+  replaced = Net();
+  CHECK_ERROR(train(std::move(stale), replaced), "no optimizer has");
 
   Accumulator sums(flat.parameters());
   sums.begin(1);
   Tape tape;
-  CHECK_ERROR(sums.add(tape, sum(flat(ones({1, 2}))), 1), "no parameters() lists");
+  CHECK_ERROR(sums.add(tape, sum(flat(ones({1, 2}))), 1), "no optimizer has");
 }
 
 TEST_CASE("an optimizer may train a part of a model, or one of several") {

@@ -7,6 +7,18 @@ namespace {
 
 constinit std::atomic<std::uint64_t> tapes_made = 0;
 
+/// What an inner tape computes from another's gradients is a constant to it, but not to a tape that encloses both.
+void pass_on_origin(const Invocation& call) {
+  if (!call.op().def().differentiable()) return;
+  std::uint64_t origin = 0;
+  for (const FieldRef& input : call.fields()) {
+    if (carries_gradient(input, Role::input)) origin = std::max(origin, input->self().tape);
+  }
+  for (const FieldRef& output : call.fields()) {
+    if (carries_gradient(output, Role::output)) output->self().tape = origin;
+  }
+}
+
 }  // namespace
 
 int& pause_count() {
@@ -148,7 +160,11 @@ void Recording::give_history(const Invocation& call) {
 }
 
 void Recording::run(Invocation& call) {
-  if (!admit(call)) return call.run();
+  if (!admit(call)) {
+    call.run();
+    if (is_inner_) pass_on_origin(call);
+    return;
+  }
   call.run(id_);
   give_history(call);
   if (in_block_) return;

@@ -32,7 +32,7 @@ Accumulator::Accumulator(const NamedTensors& parameters, Communicator world, Ind
   // With layers.9 before layers.10, a bucket holds gradients that are complete at about the same time.
   std::ranges::sort(parameters_,
                     [](const auto& a, const auto& b) { return strverscmp(a.first.c_str(), b.first.c_str()) < 0; });
-  for (const auto& [name, parameter] : parameters_) detail::note_listed(parameter);
+  for (const auto& [name, parameter] : parameters_) detail::note_trained(parameter);
   lay_out();
 }
 

@@ -58,7 +58,7 @@ struct ModuleRecord : Pinned {
   ModuleRecord* parent = nullptr;
   const std::uint64_t made = ++ticks;
   std::atomic<std::uint64_t> placed = made;  // when it was last copied or moved
-  bool is_listed = false;
+  bool is_trained = false;
 };
 
 Membership::Membership() : record_(std::make_shared<ModuleRecord>()) {}
@@ -87,14 +87,9 @@ void Membership::add(const Membership& child) const {
   child.record_->parent = record_.get();
 }
 
-void Membership::note_listed() const {
+void note_trained(const Tensor& tensor) {
   const std::scoped_lock lock(table().mutex);
-  record_->root().is_listed = true;
-}
-
-void note_listed(const Tensor& tensor) {
-  const std::scoped_lock lock(table().mutex);
-  for (const auto& [key, entry] : table().of(tensor)) entry.module->root().is_listed = true;
+  for (const auto& [key, entry] : table().of(tensor)) entry.module->root().is_trained = true;
 }
 
 bool is_part_of_module_copy(const void* to, const void* from) noexcept {
@@ -118,10 +113,10 @@ void refuse_if_forgotten(const Tensor& reached, const Tensor& trained) {
   if (owners.empty() || models.empty()) return;
   for (const auto& [key, entry] : owners) {
     const ModuleRecord& root = entry.module->root();
-    if (root.is_listed || root.placed < models.begin()->second.module->root().made) return;
+    if (root.is_trained || root.placed < models.begin()->second.module->root().made) return;
   }
-  fail("the loss depends on ", owners.begin()->second.name, " (", reached, ") of a module that no parameters() lists, ",
-       "so it would be neither trained nor saved\n  make that module a Child, as in Child<Linear> up = child(\"up\", ",
+  fail("the loss depends on ", owners.begin()->second.name, " (", reached, ") of a module that no optimizer has, ",
+       "so it would never train\n  make that module a Child, as in Child<Linear> up = child(\"up\", ",
        "Linear(4, 16)); or, if it is not to train, call set_frozen() on it");
 }
 

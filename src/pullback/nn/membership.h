@@ -18,18 +18,16 @@ class Membership {
 
   void add(const std::string& name, const Tensor& tensor) const;
   void add(const Membership& child) const;
-  /// Someone has asked for the module's tensors, to train, freeze, load or save them.
-  void note_listed() const;
 
  private:
   std::shared_ptr<ModuleRecord> record_;
 };
 
-/// The same for the module of a tensor, if it has one.
-void note_listed(const Tensor& tensor);
+/// An optimiser or an accumulator has this tensor.
+void note_trained(const Tensor& tensor);
 
-/// `reached` has a gradient, but is not among the parameters being trained, of which `trained` is one. Throws if no
-/// part of its tree of modules was ever listed, as happens to a member that is not a `Child`. A module that was in
+/// `reached` has a gradient, but is not among the parameters being trained, of which `trained` is one. Throws if
+/// nothing trains any part of its tree of modules, as happens to a member that is not a `Child`. A module that was in
 /// place before that of `trained` began cannot be its member, and passes.
 void refuse_if_forgotten(const Tensor& reached, const Tensor& trained);
 

@@ -8,7 +8,6 @@
 namespace pb {
 
 NamedTensors Module::tensors(bool with_buffers) const {
-  membership_.note_listed();
   NamedTensors all;
   std::unordered_set<const void*> seen;
   visit("", [&](const std::string& name, const Member& member) {

@@ -54,7 +54,7 @@ void Optimizer::add_group(const NamedTensors& parameters, const GroupOptions& op
     if (!seen.insert(&weight.self()).second) continue;  // tied
     Slot& slot = added[weight.dtype()].slots.emplace_back(Slot{name, weight});
     if (weight.wants_grad()) prepare(slot);
-    detail::note_listed(weight);
+    detail::note_trained(weight);
   }
   for (auto& [dtype, group] : added) {
     group.options = options;
@@ -125,9 +125,10 @@ Tensor Optimizer::step(const Gradients& gradients, Location where) {
     if (!update.weights.empty()) updates.push_back(std::move(update));
   }
   if (std::ssize(stepped) < gradients.size()) {
-    const Tensor& own = groups_[0].slots[0].weight;
-    gradients.for_each(
-        [&](const Tensor& reached, const Tensor& /*gradient*/) { detail::refuse_if_forgotten(reached, own); });
+    // If the loss reached none of ours, the model may have been replaced whole, so no module passes for its age.
+    gradients.for_each([&](const Tensor& reached, const Tensor& /*gradient*/) {
+      detail::refuse_if_forgotten(reached, stepped.empty() ? reached : stepped[0]->weight);
+    });
   }
   if (updates.empty()) return zeros({}, groups_[0].lr.options(widest));
 
