@@ -26,7 +26,7 @@ install(DIRECTORY ${folders} DESTINATION ${include_dir} FILES_MATCHING PATTERN *
         REGEX "/check/(coverage|differences|exact_call|execute|guard|judge|reruns|trial)\\.h$" EXCLUDE
         REGEX "/nn/launcher\\.h$" EXCLUDE
         REGEX "/lm/(bpe_tokenizer|merges|nfc|pattern|settled_tokens|unicode)\\.h$" EXCLUDE
-        REGEX "/lm/(folders|json_text|message_parts|naming|nsa_cache|other_weights)\\.h$" EXCLUDE
+        REGEX "/lm/(json_text|message_parts|naming|nsa_cache|other_weights)\\.h$" EXCLUDE
         REGEX "/lm/(adapter_config|lora_settings|small_files|untrained_rows)\\.h$" EXCLUDE
         REGEX "/lm/(chat_passages|chat_turn|spelt_chat|tagged_message)\\.h$" EXCLUDE
         REGEX "/lm/(divergence|host_memory|overlap|save_policy|saver)\\.h$" EXCLUDE

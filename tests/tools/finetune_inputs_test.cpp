@@ -1,4 +1,6 @@
 // How finetune settles its template and the length of its examples, and keeps them when it resumes.
+#include <pullback/lm/tables.h>
+
 #include "lm/tiny_qwen2.h"
 #include "tools/desk.h"
 
@@ -92,7 +94,8 @@ TEST_CASE("a resumed run's template sees the date on which the run began") {
   CHECK(desk.run(masks).out.find("1999-12-31") != std::string::npos);
 }
 
-TEST_CASE("finetune reads several files by their columns, and --show-masks names each example's") {
+TEST_CASE("finetune reads several files by their columns, and --show-masks names each example's" *
+          doctest::test_suite("tables") * doctest::skip(!lm::can_read_tables())) {
   const InputsDesk desk;
   write_file(desk.path / "a.csv", "body,reply,id\nHi.,Yo.,1\nUp?,Down.,2\n");
   write_file(desk.path / "b.jsonl", R"({"body": "Bye.", "reply": "Ta."})");

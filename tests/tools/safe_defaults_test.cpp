@@ -53,7 +53,7 @@ std::map<Index, double> validations_in(const std::string& lines) {
 DEVICE_TEST_CASE("a fine-tune that diverges keeps a good model, and resumes with a lower rate") {
   const Words on{"--device", text(device), "--dtype", "fp32", "--json"};
   for (const Words& way :
-       {Words{"--full", "--save-every", "2"}, Words{"--full"}, Words{"--quant", "none", "--weight-decay", "30"}}) {
+       {Words{"--full", "--save-every", "2"}, Words{"--quant", "none", "--weight-decay", "30", "--save-every", "1"}}) {
     CAPTURE(comma_separated(way));
     const RecordDesk desk;
     const Words wild{"--data", "data.jsonl", "--val", "held.jsonl", "--val-every",

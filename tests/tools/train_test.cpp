@@ -337,10 +337,12 @@ TEST_CASE("bad usage and bad files are named, and leave nothing behind") {
 
 TEST_CASE("a run that diverges says so, and keeps its last good checkpoint") {
   const Desk desk;
-  // Decay at this rate multiplies the weights by about -1000 a step, until they overflow.
-  desk.fails(quick + Words{"--lr", "1", "--weight-decay", "1000", "--warmup", "0", "--save-every", "1", "--out", "run"},
-             "diverged", 1);
-  desk.run({"eval", "--model", "run", "--data", "text.txt", "--device", "cpu", "--dtype", "fp64"});
+  // As the rate grows, decay flips the weights and then blows them up, until the model only guesses and at last
+  // overflows.
+  const Words wild{"--lr", "30", "--weight-decay", "1000", "--warmup", "100000", "--steps", "60", "--save-every", "1"};
+  desk.fails(quick + wild + Words{"--out", "run"}, "diverged", 1);
+  const Safetensors kept(desk.path / "run/checkpoint.safetensors");
+  for (const double weight : kept.load("model.embed_tokens.weight").to_vector()) REQUIRE(std::abs(weight) < 1);
 }
 
 TEST_CASE("a run carries the tokenizer that it was given") {

@@ -1,4 +1,4 @@
-// Finding and making the folders of models.
+// Finding and making the folders of models. Internal.
 #pragma once
 
 #include <filesystem>

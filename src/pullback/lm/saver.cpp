@@ -1,6 +1,8 @@
 #include <pullback/lm/host_memory.h>
 #include <pullback/lm/saver.h>
 
+#include <cmath>
+
 namespace pb::lm::detail {
 namespace {
 
@@ -45,7 +47,11 @@ bool Saver::passes() {
   if (checked_step_ != trainer_.steps_taken()) {
     std::vector<double> losses;
     trainer_.between_steps([&] { losses = check_.score(model_.decoder); });
-    objection_ = check_.judge(std::move(losses), trainer_.log());
+    // Weights that overflow make every norm give zeros. Early in pretraining, that loss is as good as any so far.
+    const double guessing = std::log(static_cast<double>(model_.decoder.config().vocabulary));
+    const bool is_dead = std::ranges::all_of(losses, [&](double loss) { return std::abs(loss - guessing) < 1e-5; });
+    objection_ = is_dead ? text("after step ", trainer_.steps_taken(), " the model finds every token equally likely")
+                         : check_.judge(std::move(losses), trainer_.log());
     checked_step_ = trainer_.steps_taken();
     has_good_state_ |= !objection_;
     passed_ = has_good_state_ ? !objection_ : check_.is_near_best();
