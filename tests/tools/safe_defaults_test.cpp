@@ -53,11 +53,11 @@ std::map<Index, double> validations_in(const std::string& lines) {
 DEVICE_TEST_CASE("a fine-tune that diverges keeps a good model, and resumes with a lower rate") {
   const Words on{"--device", text(device), "--dtype", "fp32", "--json"};
   for (const Words& way :
-       {Words{"--full", "--save-every", "2"}, Words{"--quant", "none", "--weight-decay", "30", "--save-every", "1"}}) {
+       {Words{"--full", "--save-every", "2", "--warmup", "1000"},
+        Words{"--quant", "none", "--weight-decay", "100", "--save-every", "1", "--warmup", "20000"}}) {
     CAPTURE(comma_separated(way));
     const RecordDesk desk;
-    const Words wild{"--data", "data.jsonl", "--val", "held.jsonl", "--val-every",
-                     "1",      "--lr",       "100",   "--warmup",   "1000"};
+    const Words wild{"--data", "data.jsonl", "--val", "held.jsonl", "--val-every", "1", "--lr", "100"};
     const Result result =
         desk.attempt_run(finetune() + wild + way + on + Words{"--steps", "40", "--batch", "2", "--out", "run"});
     check_fails(result, 1, "training diverged", "--resume --out run --lr 10");
@@ -77,7 +77,7 @@ DEVICE_TEST_CASE("a fine-tune that diverges keeps a good model, and resumes with
     desk.fails(resume + Words{"101"}, "--lr was 100, and is now 101");
     const json next = json_lines(desk.run(resume + Words{"0.02"}).out).at(0);
     CHECK(next.at("step") == kept + 1);
-    CHECK(next.at("lr").get<double>() == doctest::Approx(2e-5 * static_cast<double>(kept + 1)));
+    CHECK(next.at("lr").get<double>() == doctest::Approx(0.02 / std::stod(way.back()) * static_cast<double>(kept + 1)));
     CHECK(losses_in(read_file(desk.path / "run/log.jsonl")).size() == 40);
   }
 }
