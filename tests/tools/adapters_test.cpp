@@ -185,7 +185,7 @@ TEST_CASE("the tokenizer that a trainer saved with an adapter is used, and hande
     CHECK(json_lines(desk.run(eval).out).at(0).at("ids").back() == 313);
   }
   CHECK(read_file(desk.path / "merged/chat_template.jinja") ==
-        read_json(tiny_qwen2() / "tokenizer_config.json").at("chat_template"));
+        read_json(tiny_qwen2() / "tokenizer_config.json").at("chat_template").get<std::string>());
 }
 
 TEST_CASE("all-linear names every projection") {
