@@ -64,7 +64,7 @@ if(PULLBACK_PROGRAM)
   install(TARGETS pullback_program)
 endif()
 install(DIRECTORY docs DESTINATION ${CMAKE_INSTALL_DATAROOTDIR}/doc/pullback)
-install(FILES README.md LICENSE DESTINATION ${CMAKE_INSTALL_DATAROOTDIR}/doc/pullback)
+install(FILES README.md CHANGELOG.md LICENSE DESTINATION ${CMAKE_INSTALL_DATAROOTDIR}/doc/pullback)
 
 set(package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/pullback)
 set(generated ${PROJECT_BINARY_DIR}/cmake)
