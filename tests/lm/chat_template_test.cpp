@@ -283,6 +283,7 @@ TEST_CASE("a chat template is found in a model's folder") {
   CHECK_EQ(found(), "none");
   configure(R"({"chat_template": [{"name": "default", "template": "d"}, {"name": "tool_use", "template": "t"}]})");
   CHECK_EQ(found(), "d");
+  // NOLINTNEXTLINE(bugprone-unchecked-optional-access): value() throws
   CHECK_EQ(ChatTemplate::from_folder(dir.path).value().render(Chat("", "[{}]"), false), "t");
   configure(R"({"chat_template": [{"name": "default", "template": "d"}, {"name": "tool_use", "template": "{{"}]})");
   CHECK_EQ(found(), "d");
@@ -332,7 +333,9 @@ TEST_CASE("a template is refused if its turns end in a marker that is no token")
   CHECK_FALSE(check_markers(ChatTemplate::for_bytes(), bytes));
   CHECK_ERROR(check_markers(ending_in("<|eot|>"), bytes), "<|user|>, <|eot|>, <|assistant|>",
               "stop the model at <|eot|>");
+  // NOLINTNEXTLINE(bugprone-unchecked-optional-access): value() throws
   CHECK(check_markers(ending_in("[END]"), bytes, false).value().find("stop the model at [END]") != std::string::npos);
+  // NOLINTNEXTLINE(bugprone-unchecked-optional-access): value() throws
   CHECK(check_markers(ending_in("<|im_end|>"), bytes)
             .value()
             .ends_with("<|user|>, <|assistant|>, which the model will read as plain text"));

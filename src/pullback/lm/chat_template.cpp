@@ -87,7 +87,7 @@ ChatTemplate ChatTemplate::find(const fs::path& name, const fs::path& folder) {
           : StoredTemplate::read(naming("--chat-template", [&] { return find_folder(name, "tokenizer_config.json"); }));
   require<InputError>(stored.has_value(), name.string(), ": it has no chat template",
                       is_file ? "; if there is a chat_template.jinja beside it, give their folder" : "");
-  ChatTemplate found(*stored);
+  ChatTemplate found(*stored);  // NOLINT(bugprone-unchecked-optional-access)
   if (!folder.empty()) found.read_special_tokens(folder);
   return found;
 }
@@ -95,7 +95,7 @@ ChatTemplate ChatTemplate::find(const fs::path& name, const fs::path& folder) {
 std::optional<ChatTemplate> ChatTemplate::from_folder(const fs::path& folder) {
   const std::optional<StoredTemplate> stored = StoredTemplate::read(folder);
   if (!stored) return std::nullopt;
-  ChatTemplate found(*stored);
+  ChatTemplate found(*stored);  // NOLINT(bugprone-unchecked-optional-access)
   found.read_special_tokens(folder);
   return found;
 }

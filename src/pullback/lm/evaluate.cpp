@@ -55,6 +55,7 @@ Evaluation evaluate(const Decoder& model, const Dataset& data, Index batch, cons
     for (const std::vector<Index>& chosen :
          batches_by_length(data, first, std::min(first + window, data.size()), batch)) {
       std::vector<Example> examples;
+      examples.reserve(chosen.size());
       for (const Index index : chosen) examples.push_back(data.at(index));
       const auto [ids, targets, trained, packing] = make_batch(examples, model.options().device);
       tokens += trained;

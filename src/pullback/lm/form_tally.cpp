@@ -37,6 +37,7 @@ void FormTally::add(const RecordParser& parser) {
 
 std::vector<std::string> FormTally::lines(const std::string& source) const {
   std::vector<std::string> all;
+  all.reserve(forms_.size());
   for (const auto& [words, count, keys] : forms_) {
     all.push_back(text(source, ": ", count, count == 1 ? " record " : " records ", words,
                        keys.empty() ? "" : " (" + comma_separated(keys) + ')'));

@@ -48,7 +48,7 @@ Value standard_call(const Value& call, bool& had_text) {
       members.emplace_back(name == "name" ? name : key, value);
     }
   }
-  const Value standard(members);
+  Value standard(members);
   if (standard["name"].is_absent() || !standard["arguments"].is_absent() || !standard["function"].is_absent()) {
     return standard;
   }

@@ -185,8 +185,8 @@ RecordDataset::RecordDataset(const Records& records, const Tokenizer& tokenizer,
       require<InputError>(
           !record.chat || chat_template,
           "it is a chat, but the model has no chat template; give one with --chat-template, such as chatml");
-      fitted =
-          record.chat ? fit_chat(*record.chat, *chat_template, tokenizer, most) : fit_plain(record, tokenizer, most);
+      fitted = record.chat && chat_template ? fit_chat(*record.chat, *chat_template, tokenizer, most)
+                                            : fit_plain(record, tokenizer, most);
     } catch (InputError& error) {
       error.wrap(record.place() + ": ");
       throw;
@@ -194,7 +194,7 @@ RecordDataset::RecordDataset(const Records& records, const Tokenizer& tokenizer,
     if (fitted.lost_answer) truncated.add(record);
     if (!fitted.lost_answer && fitted.examples.empty()) empty.add(record);
     if (!record.chat && fitted.examples.size() > 1) split.add(record);
-    if (record.chat && SpeltChat::drops_tools(*record.chat, *chat_template)) toolless.add(record);
+    if (record.chat && chat_template && SpeltChat::drops_tools(*record.chat, *chat_template)) toolless.add(record);
     dropped_ += fitted.examples.empty() ? 1 : 0;
     if (files_.empty() || files_.rbegin()->second != record.file()) files_[std::ssize(examples_)] = record.file();
     lines_.insert(lines_.end(), fitted.examples.size(), record.line);

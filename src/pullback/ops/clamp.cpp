@@ -12,8 +12,8 @@ void Clamp::shapes(Dims& /*d*/) const {
 
 void Clamp::compose() {
   y = x;
-  if (low) y = call(Maximum{.a = y, .number = *low}).y;
-  if (high) y = call(Minimum{.a = y, .number = *high}).y;
+  if (low) y = call(Maximum{.a = y, .number = low}).y;
+  if (high) y = call(Minimum{.a = y, .number = high}).y;
 }
 
 void Clamp::vjp() { x.grad = where(y == x, y.grad, 0); }

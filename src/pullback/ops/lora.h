@@ -7,9 +7,9 @@
 namespace pb {
 
 /// The update `scale` b a to a weight [N, K]. With neither matrix, there is none.
-struct Lora {
-  Tensor a;  ///< [rank, K]
-  Tensor b;  ///< [N, rank]
+struct Lora {  // NOLINT(bugprone-exception-escape): as Tensor's assignment
+  Tensor a;    ///< [rank, K]
+  Tensor b;    ///< [N, rank]
   double scale = 1;
   double dropout = 0;  ///< Of the update's input. The weight itself sees all of x.
 };

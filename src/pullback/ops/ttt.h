@@ -62,12 +62,12 @@ struct TttWeights {
 };
 
 /// Each token's learning rate for each matrix: [B, tokens, 1], at least fp32, of any sign.
-struct TttRates {
+struct TttRates {  // NOLINT(bugprone-exception-escape): as Tensor's assignment
   Tensor lr0, lr1, lr2;
 };
 
 /// Pairs that are learnt in one step, before the first chunk. k and v are [B, T, d]. Give all five tensors or none.
-struct TttContext {
+struct TttContext {  // NOLINT(bugprone-exception-escape): as Tensor's assignment
   Tensor k, v;
   TttRates rates;
 };

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <list>
 #include <numeric>
 #include <set>
 
@@ -37,9 +38,9 @@ List keys_of(const List& items, const Value& path, const Value& case_sensitive, 
 }
 
 List sorted(const List& items, const List& keys, bool reverse) {
-  std::vector<std::size_t> order(items.size());
+  std::list<std::size_t> order(items.size());
   std::iota(order.begin(), order.end(), 0);
-  std::ranges::stable_sort(order, [&](auto a, auto b) { return less(keys[reverse ? b : a], keys[reverse ? a : b]); });
+  order.sort([&](auto a, auto b) { return less(keys[reverse ? b : a], keys[reverse ? a : b]); });
   List result;
   for (const std::size_t i : order) result.push_back(items[i]);
   return result;
@@ -116,7 +117,8 @@ Value reverse(const Call& c) {
 /// The items that pass a test, or that fail it. `by_member`, the test sees the member that the first argument names.
 template <bool passing, bool by_member>
 Value select(const Call& c) {
-  const Value path = by_member ? c[0] : Value(), name = c[by_member ? 1 : 0];
+  const Value path = by_member ? c[0] : Value();
+  const Value& name = c[by_member ? 1 : 0];
   List kept;
   for (const Value& each : c.self.truthy() ? c.budget.iterate(c.self) : List()) {
     Value verdict = follow(each, path, c.budget);
