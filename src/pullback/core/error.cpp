@@ -15,4 +15,13 @@ std::string to_string(double value) {
   return {digits.data(), std::to_chars(digits.data(), digits.data() + digits.size(), value).ptr};
 }
 
+detail::TextPart::TextPart(const char* string)
+    : value(string), append([](std::string& joined, const void* part) { joined += static_cast<const char*>(part); }) {}
+
+std::string detail::join(std::initializer_list<TextPart> parts) {
+  std::string joined;
+  for (const TextPart& part : parts) part.append(joined, part.value);
+  return joined;
+}
+
 }  // namespace pb

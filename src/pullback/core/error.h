@@ -2,6 +2,7 @@
 #pragma once
 
 #include <exception>
+#include <initializer_list>
 #include <string>
 #include <string_view>
 #include <type_traits>
@@ -47,11 +48,17 @@ struct Location {
 std::string to_string(Location where);  ///< "model.cpp:41"
 std::string to_string(double value);    ///< The shortest text that reads back as `value`.
 
-/// Joins strings, numbers and anything else that has a `to_string`.
-template <class... Parts>
-std::string text(const Parts&... parts) {
-  std::string joined;
-  [[maybe_unused]] const auto append = [&]<class T>(const T& part) {
+namespace detail {
+
+/// A reference to an argument of `text`, with its type erased so that the joining is compiled once.
+struct TextPart {
+  explicit TextPart(const char* string);
+  template <class T>
+  explicit TextPart(const T& part) : value(&part), append(&append_as<T>) {}
+
+  template <class T>
+  static void append_as(std::string& joined, const void* value) {
+    const T& part = *static_cast<const T*>(value);
     if constexpr (std::is_convertible_v<T, std::string_view> || std::is_same_v<T, char>) {
       joined += part;
     } else if constexpr (std::is_integral_v<T>) {
@@ -59,9 +66,25 @@ std::string text(const Parts&... parts) {
     } else {
       joined += to_string(part);
     }
-  };
-  (append(parts), ...);
-  return joined;
+  }
+
+  const void* value;
+  void (*append)(std::string& joined, const void* value);
+};
+
+std::string join(std::initializer_list<TextPart> parts);
+
+template <class E>
+[[noreturn, gnu::noinline]] void throw_joined(std::initializer_list<TextPart> parts) {
+  throw E(join(parts));
+}
+
+}  // namespace detail
+
+/// Joins strings, numbers and anything else that has a `to_string`.
+template <class... Parts>
+std::string text(const Parts&... parts) {
+  return detail::join({detail::TextPart(parts)...});
 }
 
 /// "a, b, c"
@@ -74,7 +97,7 @@ std::string comma_separated(const Range& items) {
 
 template <class E = Error, class... Parts>
 [[noreturn, gnu::cold, gnu::noinline]] void fail(const Parts&... parts) {
-  throw E(text(parts...));
+  detail::throw_joined<E>({detail::TextPart(parts)...});
 }
 
 /// Throws unless `ok`. The text is built only on failure; inside an op, the dispatcher adds the op's name.
