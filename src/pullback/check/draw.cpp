@@ -279,7 +279,7 @@ NamedTensors draw_cotangents(const NamedTensors& outputs, DType dtype, std::uint
   NamedTensors cotangents;
   for (const auto& [name, output] : outputs) {
     const Scoped<Generator> own_numbers(generator(), {.seed = seed ^ detail::fingerprint("cot." + name)});
-    cotangents[name] = normal(output.shape(), {std::max(dtype, output.dtype()), Device::cpu}, 0, 1, detail::in_checker);
+    cotangents[name] = normal(output.shape(), {coarser(dtype, output.dtype()), Device::cpu}, 0, 1, detail::in_checker);
   }
   return cotangents;
 }

@@ -144,7 +144,7 @@ ExactCall::Verdict judge_all(const ExactCall& call, const NamedTensors& got, DTy
     if (result == got.end()) {
       found = failure("the op did not compute it");
     } else if (!samples.comparison || result->second.shape() != expected.shape()) {
-      const DType narrowest = is_float(result->second.dtype()) ? std::max(dtype, result->second.dtype()) : dtype;
+      const DType narrowest = is_float(result->second.dtype()) ? coarser(dtype, result->second.dtype()) : dtype;
       Criteria criteria{.tolerance = tolerance_of(samples, narrowest)};
       verdict.sample.tolerance(narrowest, criteria.tolerance);
       reruns.attach(criteria, name);

@@ -114,7 +114,7 @@ Report compare(const CheckedFunction& f, const CheckedFunction& reference, const
   TensorOptions narrowest{DType::fp64, Device::cpu};
   const auto include = [&](const Tensor& tensor) {
     if (!tensor.defined() || !is_float(tensor.dtype())) return;
-    narrowest = {std::max(narrowest.dtype, tensor.dtype()), std::max(narrowest.device, tensor.device())};
+    narrowest = {coarser(narrowest.dtype, tensor.dtype()), std::max(narrowest.device, tensor.device())};
   };
   std::ranges::for_each(inputs.tensors, include);
   for (const auto& [name, result] : got) include(result);

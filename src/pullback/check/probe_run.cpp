@@ -143,7 +143,7 @@ class Prober : public Observer {
       const bool may_change = record.shadows[0].contains(name) || detail::is_overwritten(event.op.def(), *field.def);
       record.call.subject.inputs[name] = may_change ? copy : field->detached();
       if (is_float(copy.dtype()) && !field.def->has(Flag::fixed_dtype)) {
-        record.dtype = std::max(record.dtype, copy.dtype());
+        record.dtype = coarser(record.dtype, copy.dtype());
       }
     }
   }

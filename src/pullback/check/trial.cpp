@@ -200,7 +200,7 @@ const NamedTensors& Trial::expected() {
 Finding Trial::judge_result(const std::string& name, const Tensor& got, const Tensor& wanted, Criteria criteria,
                             DType dtype) {
   // An output may be narrower than the dtype under test, as a cast's is.
-  if (is_float(got.dtype())) dtype = std::max(dtype, got.dtype());
+  if (is_float(got.dtype())) dtype = coarser(dtype, got.dtype());
   criteria.tolerance = sample_.tolerances.contains(dtype) ? sample_.tolerances[dtype] : default_tolerance(dtype);
   criteria.elementwise = sample_.elementwise_bound;
   if (sample_.scales.contains(name)) criteria.term_size = std::max(criteria.term_size, sample_.scales[name]);

@@ -44,11 +44,33 @@ struct BFloat16 {
   }
 };
 
-/// Listed from the widest float down, then from the widest integer down.
 enum class DType : std::uint8_t { fp64, fp32, bf16, int64, int32, uint8, boolean };
 
+/// All that the runtime knows of a dtype. The enum's order means nothing.
+struct DTypeTraits {
+  const char* name;
+  int bytes;
+  enum Kind : std::uint8_t { floating, signed_integer, unsigned_integer, truth } kind;
+  int digits;  ///< Bits of precision.
+};
+
+/// By `DType`.
+inline constexpr std::array<DTypeTraits, 7> dtype_traits{{{"fp64", 8, DTypeTraits::floating, 53},
+                                                          {"fp32", 4, DTypeTraits::floating, 24},
+                                                          {"bf16", 2, DTypeTraits::floating, 8},
+                                                          {"int64", 8, DTypeTraits::signed_integer, 63},
+                                                          {"int32", 4, DTypeTraits::signed_integer, 31},
+                                                          {"uint8", 1, DTypeTraits::unsigned_integer, 8},
+                                                          {"bool", 1, DTypeTraits::truth, 1}}};
+
+constexpr DTypeTraits traits_of(DType dtype) { return dtype_traits[static_cast<std::size_t>(dtype)]; }
+
 /// An enum with such a function can be printed, parsed, and used as an op's attribute.
-constexpr auto names_of(DType /*tag*/) { return std::array{"fp64", "fp32", "bf16", "int64", "int32", "uint8", "bool"}; }
+constexpr auto names_of(DType /*tag*/) {
+  std::array<const char*, dtype_traits.size()> names{};
+  for (std::size_t i = 0; i < names.size(); ++i) names[i] = dtype_traits[i].name;
+  return names;
+}
 
 template <class E>
 concept NamedEnum = std::is_enum_v<E> && requires(E value) { names_of(value); };
@@ -68,14 +90,20 @@ E parse_enum(std::string_view name, std::string_view what) {
   fail<InputError>(what, " must be one of ", comma_separated(names), "; got \"", name, "\"");
 }
 
-constexpr Index size_of(DType dtype) { return std::array{8, 4, 2, 8, 4, 1, 1}[static_cast<std::size_t>(dtype)]; }
-constexpr bool is_float(DType dtype) { return dtype <= DType::bf16; }
+constexpr Index size_of(DType dtype) { return traits_of(dtype).bytes; }
+constexpr bool is_float(DType dtype) { return traits_of(dtype).kind == DTypeTraits::floating; }
 
 /// The dtype that sums of `dtype` run in: at least fp32.
 constexpr DType widened(DType dtype) { return dtype == DType::fp64 ? DType::fp64 : DType::fp32; }
 
 /// The dtype of mixed arithmetic: any float wins over an integer, and otherwise the wider one.
-constexpr DType promoted(DType a, DType b) { return a < b ? a : b; }
+constexpr DType promoted(DType a, DType b) {
+  if (is_float(a) != is_float(b)) return is_float(a) ? a : b;
+  return traits_of(a).digits >= traits_of(b).digits ? a : b;
+}
+
+/// The less precise of two floats.
+constexpr DType coarser(DType a, DType b) { return promoted(a, b) == a ? b : a; }
 
 template <class T>
 consteval DType dtype_of() {

@@ -34,8 +34,8 @@ void Binary<F>::shapes(Dims& d) const {
   require(!has_both || !number, "number stands in for a or b, but both are given");
   const DType dtype = operand_dtype();
   require(!has_both || b.dtype() == dtype, "b must be ", dtype, " (as is a), got ", b);
-  require(is_float(dtype) || (F::integers && dtype <= DType::int32), "the operands must be float",
-          F::integers ? ", int32 or int64" : "", " tensors, got ", dtype);
+  require(is_float(dtype) || (F::integers && traits_of(dtype).kind == DTypeTraits::signed_integer),
+          "the operands must be float", F::integers ? ", int32 or int64" : "", " tensors, got ", dtype);
   // Beyond 2^53 a double may already have rounded it.
   const double most = dtype == DType::int32 ? INT32_MAX : 0x1p53 - 1, given = number.value_or(0);
   require(is_float(dtype) || (given == std::trunc(given) && std::abs(given) <= most), "with an ", dtype,
