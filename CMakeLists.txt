@@ -47,6 +47,7 @@ function(pullback_add_hopper_sources target)
   set_target_properties(${target}_hopper PROPERTIES CUDA_ARCHITECTURES 90a-real)
   target_include_directories(${target}_hopper PRIVATE $<TARGET_PROPERTY:${target},INCLUDE_DIRECTORIES>)
   target_compile_features(${target}_hopper PRIVATE cxx_std_20)
+  target_compile_definitions(${target}_hopper PRIVATE PB_SM90)
   target_sources(${target} PRIVATE $<TARGET_OBJECTS:${target}_hopper>)
 endfunction()
 

@@ -44,7 +44,8 @@ if(PULLBACK_CUDA)
   file(GLOB_RECURSE hopper_sources CONFIGURE_DEPENDS pullback/backends/cuda/*_sm90.cu)
   list(REMOVE_ITEM cuda_sources ${hopper_sources})
   target_sources(pullback PRIVATE ${cuda_sources})
-  pullback_add_hopper_sources(pullback ${hopper_sources})
+  file(GLOB_RECURSE tiled_sources CONFIGURE_DEPENDS pullback/backends/cuda/*_tiled.cu) # compiled for both paths
+  pullback_add_hopper_sources(pullback ${hopper_sources} ${tiled_sources})
   # A user's kernels must be known to the same copy of the CUDA runtime as ours. The installed package defines this
   # target again, from what it finds on the user's machine.
   add_library(pullback::cuda_runtime INTERFACE IMPORTED GLOBAL)

@@ -12,12 +12,13 @@ target_link_libraries(pullback_tests PRIVATE pullback::pullback $<TARGET_NAME_IF
                       pullback_deps::doctest pullback_deps::json Threads::Threads
                       $<TARGET_NAME_IF_EXISTS:pullback::cuda_runtime>)
 # Tests only call the library, so they are compiled for a short build.
-target_compile_options(pullback_tests PRIVATE -O0)
+target_compile_options(pullback_tests PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-O0>)
 add_dependencies(pullback_tests pullback_program) # the tests of the commands run it
 add_test(NAME pullback_tests COMMAND pullback_tests WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
 if(PULLBACK_CUDA)
   file(GLOB_RECURSE hopper_sources CONFIGURE_DEPENDS *.cu)
   pullback_add_hopper_sources(pullback_tests ${hopper_sources})
+  target_sources(pullback_tests PRIVATE backends/kit_test_tiled.cu)
 endif()
 if(PULLBACK_C_API)
   # The API's own objects, in place of the shared library, so that the suite stays one file and can add toy ops.

@@ -69,7 +69,7 @@ Tensor channels_of(const Tensor& heads, Index first, Index count) {
 class Call {
  public:
   /// With a `tail`, which only Hopper's kernels take, op.k is the front of the keys.
-  Call(Stream stream, const ops::Attention& op, const hopper::KeyTail& tail = {})
+  Call(Stream stream, const ops::Attention& op, const sm90::KeyTail& tail = {})
       : stream_(stream),
         op_(op),
         path_(tail.k.defined() ? KernelPath::sm90 : path_of(op)),
@@ -77,7 +77,7 @@ class Call {
         k_(readable(op.k)),
         v_(readable(op.v)),
         sequences_(sequences_of(stream, op)) {
-    using hopper::key_front;
+    using sm90::key_front;
     if (tail.k.defined()) {
       tail_ = {readable(tail.k), tail.dk};
     } else if (path_ == KernelPath::sm90 && k_.cols() > key_front) {
@@ -89,7 +89,7 @@ class Call {
   template <class T>
   void forward() const {
     if constexpr (std::is_same_v<T, BFloat16>) {
-      if (path_ == KernelPath::sm90) return hopper::attention(stream_, arguments<T>(), {q_, k_, v_, {}, tail_});
+      if (path_ == KernelPath::sm90) return sm90::attention(stream_, arguments<T>(), {q_, k_, v_, {}, tail_});
       if (path_ == KernelPath::sm80) return attention_sm80(stream_, arguments<T>());
     }
     attention_general(stream_, arguments<T>());
@@ -116,9 +116,9 @@ class Call {
     if constexpr (std::is_same_v<T, BFloat16>) {
       if (path_ == KernelPath::sm90) {
         const bool repeatable = deterministic();
-        const Buffer workspace = empty({hopper::attention_workspace(a, repeatable)}, statistics.options());
+        const Buffer workspace = empty({sm90::attention_workspace(a, repeatable)}, statistics.options());
         prepare(workspace.data<float>(), workspace.numel());
-        return hopper::attention_vjp(stream_, a, {q_, k_, v_, d_o, tail_}, repeatable, workspace);
+        return sm90::attention_vjp(stream_, a, {q_, k_, v_, d_o, tail_}, repeatable, workspace);
       }
     }
     prepare(nullptr, 0);
@@ -131,7 +131,7 @@ class Call {
  private:
   /// A copy costs far less than leaving the tensor cores.
   Tensor readable(const Tensor& tensor) const {
-    if (path_ == KernelPath::sm90) return hopper::mappable(tensor);
+    if (path_ == KernelPath::sm90) return mappable(tensor);
     return path_ == KernelPath::general || has_aligned_heads(tensor) ? tensor : tensor.copy();
   }
 
@@ -147,7 +147,7 @@ class Call {
   KernelPath path_;
   Tensor q_, k_, v_;
   Buffer sequences_;
-  hopper::KeyTail tail_;
+  sm90::KeyTail tail_;
 };
 
 /// The same call, with the front of the keys and the values as slices of kv_latent, and their gradients likewise.
@@ -180,8 +180,8 @@ void Attention::cuda_vjp(Stream stream) {
 }
 
 bool MlaAttention::cuda_applies() const {
-  const bool tiled = d_nope() == cuda::hopper::key_front && k_pe.cols() == cuda::hopper::key_tail &&
-                     kv_latent.cols() - d_nope() == 128;
+  const bool tiled =
+      d_nope() == cuda::sm90::key_front && k_pe.cols() == cuda::sm90::key_tail && kv_latent.cols() - d_nope() == 128;
   return tiled && q.dtype() == DType::bf16 && q.numel() > 0 && kv_latent.numel() > 0 && use_path(KernelPath::sm90);
 }
 

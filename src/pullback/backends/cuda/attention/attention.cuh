@@ -89,7 +89,7 @@ struct HeadTiles {
 void attention_sm80(Stream stream, const AttentionArguments<BFloat16>& a);
 void attention_sm80_vjp(Stream stream, const AttentionArguments<BFloat16>& a);
 
-namespace hopper {
+namespace sm90 {
 
 /// Keys of more than 128 channels, and their gradients, come in two pieces that may lie apart. Of k and dk the kernels
 /// touch only the front.
@@ -114,7 +114,7 @@ void attention_vjp(Stream stream, const AttentionArguments<BFloat16>& a, const A
 /// The fp32 elements of that workspace, a multiple of 4. The caller clears them.
 Index attention_workspace(const AttentionArguments<BFloat16>& a, bool repeatable);
 
-}  // namespace hopper
+}  // namespace sm90
 
 /// The order in which blocks take tiles of rows. Under a causal mask the tiles differ in work, so the longest go first;
 /// but only within sets of heads whose columns fit the L2 cache together, since each tile of a head reads them again.

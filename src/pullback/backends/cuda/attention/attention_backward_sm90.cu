@@ -7,7 +7,7 @@
 //   channels, which leave no registers for dQ.
 #include <pullback/backends/cuda/attention/attention_sm90.cuh>
 
-namespace pb::cuda::hopper {
+namespace pb::cuda::sm90 {
 namespace {
 
 /// Both kernels keep two tiles of rows, Q and dO or K and V, and stream the other two past them as columns.
@@ -38,8 +38,8 @@ struct Tiling {
 
     template <class Maps>
     __device__ void load(const Maps& from, Place at, Barrier& done) {
-      hopper::load(qk, from.qk, at, done);
-      hopper::load(v, from.v, at, done);
+      sm90::load(qk, from.qk, at, done);
+      sm90::load(v, from.v, at, done);
     }
   };
 
@@ -387,4 +387,4 @@ void attention_vjp(Stream stream, const Arguments& a, const AttentionTensors& te
   }
 }
 
-}  // namespace pb::cuda::hopper
+}  // namespace pb::cuda::sm90

@@ -5,7 +5,7 @@
 // other warpgroup has the tensor cores. The steps run on across jobs, so the pipeline does not drain between them.
 #include <pullback/backends/cuda/attention/attention_sm90.cuh>
 
-namespace pb::cuda::hopper {
+namespace pb::cuda::sm90 {
 namespace {
 
 constexpr int step = 128;
@@ -186,4 +186,4 @@ void attention(Stream stream, const Arguments& a, const AttentionTensors& tensor
   }
 }
 
-}  // namespace pb::cuda::hopper
+}  // namespace pb::cuda::sm90

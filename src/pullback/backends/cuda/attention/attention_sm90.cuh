@@ -6,10 +6,11 @@
 #pragma once
 
 #include <pullback/backends/cuda/attention/attention.cuh>
+#include <pullback/backends/cuda/kit/product.cuh>
+#include <pullback/backends/cuda/kit/ring_sm90.cuh>
 #include <pullback/backends/cuda/kit/unpadded_maps_sm90.cuh>
-#include <pullback/backends/cuda/kit/wgmma_sm90.cuh>
 
-namespace pb::cuda::hopper {
+namespace pb::cuda::sm90 {
 
 using Arguments = AttentionArguments<BFloat16>;
 
@@ -132,4 +133,4 @@ void launch_jobs(void (*kernel)(Parameters), Stream stream, const Parameters& pa
   launch(kernel, {blocks, block_threads, sizeof(Memory)}, stream, parameters);
 }
 
-}  // namespace pb::cuda::hopper
+}  // namespace pb::cuda::sm90

@@ -10,7 +10,7 @@ namespace {
 
 template <class Op>
 bool runs_on_hopper(const Op& op) {
-  return cuda::hopper::kda_takes(op.q, op.v, op.cu_seqlens) && use_path(KernelPath::sm90);
+  return cuda::sm90::kda_takes(op.q, op.v, op.cu_seqlens) && use_path(KernelPath::sm90);
 }
 
 template <class Op>
@@ -30,13 +30,13 @@ void prepare_backward(Stream stream, const Op& op, const Field& decays) {
 
 void Kda::cuda(Stream stream) {
   prepare_forward(stream, *this);
-  if (runs_on_hopper(*this)) return cuda::hopper::kda(stream, *this);
+  if (runs_on_hopper(*this)) return cuda::sm90::kda(stream, *this);
   cuda::kda_general(stream, *this);
 }
 
 void Kda::cuda_vjp(Stream stream) {
   prepare_backward(stream, *this, g);
-  if (chunks.defined()) return cuda::hopper::kda_vjp(stream, *this);
+  if (chunks.defined()) return cuda::sm90::kda_vjp(stream, *this);
   cuda::kda_general_vjp(stream, *this);
 }
 
@@ -44,13 +44,13 @@ bool GatedKda::cuda_applies() const { return runs_on_hopper(*this); }
 
 void GatedKda::cuda(Stream stream) {
   prepare_forward(stream, *this);
-  cuda::hopper::kda(stream, *this);
+  cuda::sm90::kda(stream, *this);
 }
 
 void GatedKda::cuda_vjp(Stream stream) {
   require(chunks.defined(), "the forward kept no chunks; the kernel limit must not rise between it and the backward");
   prepare_backward(stream, *this, x);
-  cuda::hopper::kda_vjp(stream, *this);
+  cuda::sm90::kda_vjp(stream, *this);
 }
 
 }  // namespace pb::ops

@@ -5,7 +5,7 @@
 // 8 neighbours, which is 16 bytes of q. The warps meet once for every 32 channels, to pass on their keys and totals.
 #include <pullback/backends/cuda/kda/kda_sm90.cuh>
 
-namespace pb::cuda::hopper {
+namespace pb::cuda::sm90 {
 namespace {
 
 constexpr int warps = chunk_size / 16, threads = 32 * warps, slab = 32;
@@ -322,4 +322,4 @@ void make_factors(Stream stream, const KdaArguments<D>& a, const KdaTensors& t) 
 template void make_factors(Stream, const KdaArguments<64>&, const KdaTensors&);
 template void make_factors(Stream, const KdaArguments<128>&, const KdaTensors&);
 
-}  // namespace pb::cuda::hopper
+}  // namespace pb::cuda::sm90

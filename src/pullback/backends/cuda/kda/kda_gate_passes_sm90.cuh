@@ -5,7 +5,7 @@
 
 #include <pullback/backends/cuda/kda/kda_sm90.cuh>
 
-namespace pb::cuda::hopper {
+namespace pb::cuda::sm90 {
 
 /// Each may be null.
 struct GateGradients {
@@ -97,4 +97,4 @@ class GatePass {
   float a_log_;
 };
 
-}  // namespace pb::cuda::hopper
+}  // namespace pb::cuda::sm90

@@ -16,7 +16,7 @@
 // the next chunk's operands for them arrive while the levels run, on mma.sync, which can skip the empty blocks.
 #include <pullback/backends/cuda/kda/kda_gate_passes_sm90.cuh>
 
-namespace pb::cuda::hopper {
+namespace pb::cuda::sm90 {
 namespace {
 
 constexpr int blocks = chunk_size / 16;
@@ -539,4 +539,4 @@ void make_gradients(Stream stream, const KdaArguments<D>& a, const KdaTensors& t
 template void make_gradients(Stream, const KdaArguments<64>&, const KdaTensors&);
 template void make_gradients(Stream, const KdaArguments<128>&, const KdaTensors&);
 
-}  // namespace pb::cuda::hopper
+}  // namespace pb::cuda::sm90

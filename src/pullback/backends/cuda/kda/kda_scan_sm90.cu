@@ -8,7 +8,7 @@
 // walk waits for memory and not for products, so the operands at fault get a second product with their remainders.
 #include <pullback/backends/cuda/kda/kda_sm90.cuh>
 
-namespace pb::cuda::hopper {
+namespace pb::cuda::sm90 {
 namespace {
 
 constexpr int columns = 64;
@@ -175,4 +175,4 @@ template void scan<64, true>(Stream, const KdaArguments<64>&, const Walk&);
 template void scan<128, false>(Stream, const KdaArguments<128>&, const Walk&);
 template void scan<128, true>(Stream, const KdaArguments<128>&, const Walk&);
 
-}  // namespace pb::cuda::hopper
+}  // namespace pb::cuda::sm90

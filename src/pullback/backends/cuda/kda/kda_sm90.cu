@@ -4,7 +4,7 @@
 
 #include <pullback/backends/cuda/kda/kda_sm90.cuh>
 
-namespace pb::cuda::hopper {
+namespace pb::cuda::sm90 {
 namespace {
 
 /// The fields of either op. For `gated_kda`, g is x.
@@ -120,4 +120,4 @@ void kda(Stream stream, ops::GatedKda& op) { forward(stream, call_of(op)); }
 void kda_vjp(Stream stream, ops::Kda& op) { backward(stream, call_of(op, op.g)); }
 void kda_vjp(Stream stream, ops::GatedKda& op) { backward(stream, call_of(op)); }
 
-}  // namespace pb::cuda::hopper
+}  // namespace pb::cuda::sm90

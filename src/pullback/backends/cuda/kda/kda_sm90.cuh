@@ -18,11 +18,11 @@
 
 #include <pullback/backends/cuda/kda/kda_gate.cuh>
 #include <pullback/backends/cuda/kit/chunks.cuh>
-#include <pullback/backends/cuda/kit/wgmma_sm90.cuh>
+#include <pullback/backends/cuda/kit/product.cuh>
 #include <pullback/backends/cuda/launch.cuh>
 #include <pullback/backends/cuda/reduce.cuh>
 
-namespace pb::cuda::hopper {
+namespace pb::cuda::sm90 {
 
 inline constexpr int chunk_size = Chunks::size;
 
@@ -96,4 +96,4 @@ void scan(Stream stream, const KdaArguments<D>& a, const Walk& walk);
 template <int D>
 void make_gradients(Stream stream, const KdaArguments<D>& a, const KdaTensors& tensors);
 
-}  // namespace pb::cuda::hopper
+}  // namespace pb::cuda::sm90

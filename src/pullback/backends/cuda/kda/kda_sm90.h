@@ -3,7 +3,7 @@
 
 #include <pullback/ops/gated_kda.h>
 
-namespace pb::cuda::hopper {
+namespace pb::cuda::sm90 {
 
 /// bf16, with K = V = 64 or 128, and nothing empty.
 bool kda_takes(const Tensor& q, const Tensor& v, const Tensor& cu_seqlens);
@@ -14,4 +14,4 @@ void kda(Stream stream, ops::GatedKda& op);
 void kda_vjp(Stream stream, ops::Kda& op);
 void kda_vjp(Stream stream, ops::GatedKda& op);
 
-}  // namespace pb::cuda::hopper
+}  // namespace pb::cuda::sm90

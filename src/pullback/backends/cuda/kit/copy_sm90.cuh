@@ -1,21 +1,11 @@
-// Moving tiles between global and shared memory on Hopper.
+// Hopper's half of copy.cuh, on the copy engine (TMA). Unless a function takes `Threads`, one thread calls it.
 #pragma once
 
 #include <pullback/backends/cuda/kit/tensor_map_sm90.h>
 
-#include <pullback/backends/cuda/kit/sync_sm90.cuh>
+#include <pullback/backends/cuda/kit/place.cuh>
 
-namespace pb::cuda::hopper {
-
-/// The copy engine and the tensor cores swizzle by address, so a tile starts where their pattern does.
-template <int Rows, int Cols>
-struct alignas(1024) Tile : SharedTile<Rows, Cols> {};
-
-/// Where a tile starts in a [B, T, H, D] tensor.
-struct Place {
-  int batch, token, head;
-  int column = 0;  ///< A multiple of 64.
-};
+namespace pb::cuda::sm90 {
 
 /// Starts to copy one box of a map, from column `within` of the panel at `at`.
 __device__ __forceinline__ void load_box(void* to, const CUtensorMap& map, Place at, int within, Barrier& done) {
@@ -35,10 +25,12 @@ __device__ void load(Tile<Rows, Cols>& to, const TileMap<Rows, Cols>& from, Plac
 /// The same, with zeros past the last channel too.
 template <int Rows, int Cols>
 __device__ void load(Tile<Rows, Cols>& to, const HeadMap<Rows, Cols>& from, Place at, Barrier& done) {
-  load_box(&to, from.map, at, 0, done);
+  const int within = from.is_narrow ? at.column : 0;
+  at.column -= within;
+  load_box(&to, from.map, at, within, done);
   if (!from.is_narrow) return;
 #pragma unroll
-  for (int panel = 1; panel < Cols / 64; ++panel) load_box(to.bytes[panel], from.map, at, 64 * panel, done);
+  for (int panel = 1; panel < Cols / 64; ++panel) load_box(to.bytes[panel], from.map, at, within + 64 * panel, done);
 }
 
 /// Likewise for the bytes of `from` as they lie, whose number and addresses are multiples of 16.
@@ -50,26 +42,40 @@ __device__ void load_image(To& to, const From& from, Barrier& done) {
                "l"(&from), "n"(sizeof(From)), "r"(done.address())
                : "memory");
 }
-template <class T, int Count>
-__device__ void load(T (&to)[Count], const T* from, Barrier& done) {
-  load_image(to, *reinterpret_cast<const T(*)[Count]>(from), done);
+
+/// The copies of one `LoadBarrier::fetch`.
+struct Copies {
+  Barrier& done;
+  int bytes = 0;
+};
+
+template <class To, class Map>
+__device__ void load(To& to, const Map& from, Place at, Copies& copies) {
+  load(to, from, at, copies.done);
+  copies.bytes += sizeof(To);
+}
+template <class To, class From>
+__device__ void load_image(To& to, const From& from, Copies& copies) {
+  load_image(to, from, copies.done);
+  copies.bytes += sizeof(From);
 }
 
-/// Zeros the rows from `first` on, where loads have run into another sequence. The whole block must call.
-template <int Threads, class... Tiles>
-__device__ __forceinline__ void clear_rows(int first, Tiles&... tiles) {
-  const auto clear = [&](auto& tile) {
-    for (auto& panel : tile.bytes) {
-#pragma unroll 1
-      for (unsigned i = 128 * first + 16 * threadIdx.x; i < sizeof(panel); i += 16 * Threads) {
-        *reinterpret_cast<uint4*>(panel + i) = {};
-      }
-    }
-  };
-  (clear(tiles), ...);
-  publish_stores();
-  __syncthreads();
-}
+template <int Threads>
+class LoadBarrier : Barrier {
+ public:
+  using Barrier::wait;
+
+  __device__ void init() { Barrier::init(1); }
+
+  template <class F>
+  __device__ __forceinline__ void fetch(F start_copies) {
+    on_one_lane<Threads>([&] {
+      Copies copies{*this};
+      start_copies(copies);
+      arrive_expecting(copies.bytes);
+    });
+  }
+};
 
 /// Brings a tile as far as the L2 cache, while there is no room for it yet. Of a narrow head, the first panel.
 template <class Map>
@@ -83,6 +89,15 @@ __device__ void prefetch(const T& from) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(&from), "n"(sizeof(T)));
 }
 
+template <int Threads, class Map>
+__device__ void prefetch(const Map& from, Place at) {
+  on_one_lane<Threads>([&] { prefetch(from, at); });
+}
+template <int Threads, class T>
+__device__ void prefetch(const T& from) {
+  on_one_lane<Threads>([&] { prefetch(from); });
+}
+
 /// Starts to copy the bytes of `from`, whose stores are published, to global memory.
 template <class T>
 __device__ void send(void* to, const T& from) {
@@ -91,6 +106,11 @@ __device__ void send(void* to, const T& from) {
                "n"(sizeof(T))
                : "memory");
   asm volatile("cp.async.bulk.commit_group;");
+}
+
+template <int Threads, class T>
+__device__ void send(void* to, const T& from) {
+  on_one_lane<Threads>([&] { send(to, from); });
 }
 
 /// Likewise, but adds them as fp32 values: each one atomically.
@@ -106,23 +126,4 @@ __device__ void add_to_global(void* to, const T& from) {
 /// Waits until the shared memory that this thread has sent to global memory may be overwritten, or given up.
 __device__ inline void wait_until_sent() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
 
-/// Writes a tile to global memory. All `Threads` of the block must call.
-template <int Threads, int Rows, int Cols>
-__device__ __forceinline__ void store(GlobalRows<BFloat16> to, Tile<Rows, Cols>& from) {
-  constexpr int rows_at_once = Threads / 8, rounds = Rows / rows_at_once, count = rounds * Cols / 64;
-  const int row = static_cast<int>(ptx::thread_in_block() / 8), chunk = lane_index() % 8;
-  uint4 chunks[count];
-#pragma unroll
-  for (int i = 0; i < count; ++i) {
-    chunks[i] = *reinterpret_cast<const uint4*>(from.chunk_at(row, chunk, i % rounds * rows_at_once, i / rounds * 8));
-  }
-#pragma unroll
-  for (int i = 0; i < count; ++i) {
-    const int r = row + i % rounds * rows_at_once;
-    if (r < to.count && i / rounds * 64 + 8 * chunk < to.cols)
-      __stwb(reinterpret_cast<uint4*>(to.data + r * to.stride + i / rounds * 64 + 8 * chunk), chunks[i]);
-  }
-  __syncwarp();
-}
-
-}  // namespace pb::cuda::hopper
+}  // namespace pb::cuda::sm90

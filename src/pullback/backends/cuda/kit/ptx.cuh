@@ -60,18 +60,23 @@ __device__ void wait_for_groups() {
 /// Loads four 8 x 8 matrices of 16-bit values from shared memory. Lane l points to row l % 8 of matrix l / 8, and gets
 /// row l / 4, columns 2 (l % 4) and the next, of each matrix or of its transpose.
 template <bool Transposed>
-__device__ void load_matrices(std::uint32_t (&to)[4], const void* row) {
+__device__ void load_matrices(std::uint32_t (&to)[4], std::uint32_t row) {
   if constexpr (Transposed) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                  : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
-                 : "r"(shared_address(row))
+                 : "r"(row)
                  : "memory");
   } else {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                  : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
-                 : "r"(shared_address(row))
+                 : "r"(row)
                  : "memory");
   }
+}
+
+template <bool Transposed>
+__device__ void load_matrices(std::uint32_t (&to)[4], const void* row) {
+  load_matrices<Transposed>(to, shared_address(row));
 }
 
 /// The reverse of `load_matrices`, from sm_90 on.
@@ -86,6 +91,12 @@ __device__ void store_matrices(void* row, const std::uint32_t (&from)[4]) {
                  "r"(from[0]), "r"(from[1]), "r"(from[2]), "r"(from[3])
                  : "memory");
   }
+}
+
+/// A lane's share of the transpose of an 8 x 8 matrix, from its share of the matrix.
+__device__ inline std::uint32_t transposed(std::uint32_t share) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(share));
+  return share;
 }
 
 /// C += A B^T for bf16 A [16, 16] and B [8, 16], and fp32 C [16, 8]. Each register pair of C, and each register of A

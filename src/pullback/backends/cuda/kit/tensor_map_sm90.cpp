@@ -3,7 +3,7 @@
 #include <pullback/backends/cuda/runtime.h>
 #include <pullback/backends/heads.h>
 
-namespace pb::cuda::hopper {
+namespace pb::cuda {
 namespace {
 
 /// Found through the runtime, so that the program starts on a machine with no driver.
@@ -27,7 +27,7 @@ bool is_mappable(const Tensor& heads) {
   return has_aligned_heads(heads) && advances(0) && advances(1) && advances(2);
 }
 
-CUtensorMap encode_tiles(const Tensor& heads, int rows, int cols, bool by_panel) {
+CUtensorMap sm90::encode_tiles(const Tensor& heads, int rows, int cols, bool by_panel) {
   static const auto encode = find_encoder();
   // The driver needs a context on this thread, which the runtime binds only when it needs one itself.
   int device = 0;
@@ -57,4 +57,4 @@ CUtensorMap encode_tiles(const Tensor& heads, int rows, int cols, bool by_panel)
   return map;
 }
 
-}  // namespace pb::cuda::hopper
+}  // namespace pb::cuda

@@ -4,12 +4,14 @@
 #include <cuda.h>
 #include <pullback/core/tensor.h>
 
-namespace pb::cuda::hopper {
+namespace pb::cuda {
 
 /// Whether the copy engine can walk this [B, T, H, D] tensor: its heads are aligned, and no axis is broadcast.
 bool is_mappable(const Tensor& heads);
 /// The tensor if it is mappable, else a copy.
 inline Tensor mappable(const Tensor& heads) { return is_mappable(heads) ? heads : heads.copy(); }
+
+namespace sm90 {
 
 /// The map that cuts a mappable tensor, which is not empty, into tiles of `rows` tokens of one head. If `by_panel`,
 /// the head is one panel of any width, of which a box takes 64 columns.
@@ -27,15 +29,17 @@ struct TileMap {
   CUtensorMap map;
 };
 
-/// The same for whole bf16 heads of up to `Cols` channels. A narrower head takes a copy for each panel of the tile.
+/// The same for any D, with zeros past the last channel. Unless `Cols` divides D, each panel takes a copy of its own.
 template <int Rows, int Cols>
 struct HeadMap {
   // NOLINTNEXTLINE(google-explicit-constructor)
-  HeadMap(const Tensor& heads)
-      : map(encode_tiles(heads, Rows, Cols, heads.cols() < Cols)), is_narrow(heads.cols() < Cols) {}
+  HeadMap(const Tensor& heads) : is_narrow(heads.cols() * size_of(heads.dtype()) % (2 * Index{Cols}) != 0) {
+    map = encode_tiles(heads, Rows, Cols, is_narrow);
+  }
 
   CUtensorMap map;
   bool is_narrow;
 };
 
-}  // namespace pb::cuda::hopper
+}  // namespace sm90
+}  // namespace pb::cuda

@@ -84,20 +84,21 @@ struct alignas(128) SharedTile {
     return bytes[chunks / 8] + rows * 128 + ((row * 128 + ((chunk ^ row) & 7) * 16) ^ (chunks % 8 * 16));
   }
 
-  /// Starts to fill the tile. All `Threads` of the block must call.
+  /// Starts to fill the tile. All `Threads` of a block, a warpgroup or a warp must call.
   template <int Threads>
   __device__ __forceinline__ void load_async(GlobalRows<const BFloat16> from) {
     constexpr int rows_at_once = Threads / 8;
-    static_assert(Rows % rows_at_once == 0 && rows_at_once % 8 == 0);
-    const unsigned thread = ptx::thread_in_block();
+    const unsigned thread = ptx::thread_in_block() % Threads;
     const int row = static_cast<int>(thread / 8), chunk = static_cast<int>(thread % 8);
     const BFloat16* source = from.data + row * from.stride + 8 * chunk;
 #pragma unroll
     for (int r = 0; r < Rows; r += rows_at_once, source += rows_at_once * from.stride) {
+      if (r + rows_at_once > Rows && row + r >= Rows) break;
 #pragma unroll
-      for (int c = 0; c < Cols / 8; c += 8)
-        ptx::copy_async(chunk_at(row, chunk, r, c), source + 8 * c,
+      for (int c = 0; c < Cols / 8; c += 8) {
+        ptx::copy_async(chunk_at(row + r % 8, chunk, r / 8 * 8, c), source + 8 * c,
                         row + r < from.count && 8 * (c + chunk) < from.cols);
+      }
     }
   }
 };

@@ -7,7 +7,7 @@
 
 #include <pullback/backends/cuda/launch.cuh>
 
-namespace pb::cuda::hopper {
+namespace pb::cuda::sm90 {
 
 /// Calls `f(map)` for each `CUtensorMap` of a `HeadMap`, or of a struct that lists its maps in `parts`.
 template <class Maps, class F>
@@ -84,4 +84,4 @@ struct UnpaddedMaps {
   const Maps* shortened = nullptr;
 };
 
-}  // namespace pb::cuda::hopper
+}  // namespace pb::cuda::sm90

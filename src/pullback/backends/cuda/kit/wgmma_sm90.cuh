@@ -1,51 +1,20 @@
-// Matrix products on Hopper's tensor cores. A warpgroup computes 64 rows, of which each warp holds 16:
-//
-//   start_product(s, view(q).rows<64>(first), view(k).transposed());   // s = Q K^T
-//   start_adding(o, p, view(v));                                       // o += P V, with P in registers
-//   finish<1>(s);                                                      // s is ready, and o may not be
-//
-// Until a product has finished, its registers must be left alone, and its tiles must not be released.
+// Hopper's half of product.cuh, on wgmma.
 #pragma once
 
-#include <pullback/backends/cuda/kit/fragments_sm90.cuh>
+#include <pullback/backends/cuda/kit/view.cuh>
 
-namespace pb::cuda::hopper {
-
-/// A [Rows, Cols] matrix that is part of a `Tile` of `TileRows` rows, or of its transpose.
-template <int Rows, int Cols, int TileRows, bool Transposed = false>
-struct View {
-  static constexpr int panel_bytes = TileRows * 128;
-
-  std::uint32_t chunk;  ///< The shared address of the first element, over 16.
-
-  __device__ View<Cols, Rows, TileRows, !Transposed> transposed() const { return {chunk}; }
-
-  /// Cuts must fall on a multiple of 8 of the tile's rows, or of 64 of its columns.
-  template <int Count>
-  __device__ View<Count, Cols, TileRows, Transposed> rows(int first) const {
-    static_assert(Count <= Rows);
-    return {chunk + (Transposed ? first / 64 * (panel_bytes / 16) : first * 8)};
-  }
-  template <int Count>
-  __device__ View<Rows, Count, TileRows, Transposed> cols(int first) const {
-    return transposed().template rows<Count>(first).transposed();
-  }
-
-  /// What the tensor cores are told of columns 16 k to 16 k + 15: the address, the distances between panels and between
-  /// groups of 8 rows, and the swizzle.
-  __device__ std::uint64_t descriptor(int k) const {
-    const int offset = Transposed ? k * 16 * 128 : k / 4 * panel_bytes + k % 4 * 32;
-    const std::uint32_t low = chunk + offset / 16 + (panel_bytes / 16 << 16);
-    return low | std::uint64_t{1024 / 16} << 32 | std::uint64_t{1} << 62;
-  }
-};
-
-template <int Rows, int Cols>
-__device__ View<Rows, Cols, Rows> view(const Tile<Rows, Cols>& tile) {
-  return {ptx::shared_address(&tile) / 16};
-}
+namespace pb::cuda::sm90 {
 
 namespace detail {
+
+/// What the tensor cores are told of columns 16 k to 16 k + 15: the address, the distances between panels and between
+/// groups of 8 rows, and the swizzle.
+template <int Rows, int Cols, int TileRows, bool Transposed>
+__device__ std::uint64_t descriptor(View<Rows, Cols, TileRows, Transposed> matrix, int k) {
+  const int offset = Transposed ? k * 16 * 128 : k / 4 * matrix.panel_bytes + k % 4 * 32;
+  const std::uint32_t low = matrix.chunk + offset / 16 + (matrix.panel_bytes / 16 << 16);
+  return low | std::uint64_t{1024 / 16} << 32 | std::uint64_t{1} << 62;
+}
 
 /// c [64, N] = a [64, 16] b [N, 16]^T, plus c if `Add`. Inline assembly cannot count, so each width is spelt out.
 template <int N>
@@ -60,6 +29,7 @@ struct Instruction;
 #define PB_SUM_96(i) PB_SUM_64(i), PB_SUM_32(i + 16)
 #define PB_SUM_128(i) PB_SUM_64(i), PB_SUM_64(i + 16)
 #define PB_SUM_192(i) PB_SUM_128(i), PB_SUM_64(i + 32)
+#define PB_SUM_256(i) PB_SUM_128(i), PB_SUM_128(i + 32)
 #define PB_NAMES_16 "%0, %1, %2, %3, %4, %5, %6, %7"
 #define PB_NAMES_32 PB_NAMES_16 ", %8, %9, %10, %11, %12, %13, %14, %15"
 #define PB_NAMES_48 PB_NAMES_32 ", %16, %17, %18, %19, %20, %21, %22, %23"
@@ -71,6 +41,10 @@ struct Instruction;
   PB_NAMES_128                                                                       \
   ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79" \
   ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
+#define PB_NAMES_256                                                                             \
+  PB_NAMES_192                                                                                   \
+  ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111" \
+  ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
 #define PB_WGMMA(N) "wgmma.mma_async.sync.aligned.m64n" #N "k16.f32.bf16.bf16 {" PB_NAMES_##N "}, "
 #define PB_INSTRUCTION(N, b_, add_, flip_b_, a0, a1, a2, a3)                                                         \
   template <>                                                                                                        \
@@ -88,6 +62,7 @@ struct Instruction;
                    : "l"(b), "n"(Add), "n"(FlipB), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));                      \
     }                                                                                                                \
   }
+PB_INSTRUCTION(16, "%8", "%9", "%10", "%11", "%12", "%13", "%14");
 PB_INSTRUCTION(32, "%16", "%17", "%18", "%19", "%20", "%21", "%22");
 PB_INSTRUCTION(48, "%24", "%25", "%26", "%27", "%28", "%29", "%30");
 PB_INSTRUCTION(64, "%32", "%33", "%34", "%35", "%36", "%37", "%38");
@@ -95,6 +70,7 @@ PB_INSTRUCTION(80, "%40", "%41", "%42", "%43", "%44", "%45", "%46");
 PB_INSTRUCTION(96, "%48", "%49", "%50", "%51", "%52", "%53", "%54");
 PB_INSTRUCTION(128, "%64", "%65", "%66", "%67", "%68", "%69", "%70");
 PB_INSTRUCTION(192, "%96", "%97", "%98", "%99", "%100", "%101", "%102");
+PB_INSTRUCTION(256, "%128", "%129", "%130", "%131", "%132", "%133", "%134");
 
 /// The compiler does not know that products run on after their instruction. These keep it from moving other uses of
 /// their registers across the start or the finish.
@@ -111,11 +87,11 @@ __device__ __forceinline__ void pin(Fragments<Cols>& tile) {
 template <bool Add, int N, int K, int ARows, bool FlipA, int BRows, bool FlipB>
 __device__ __forceinline__ void issue(WarpTile<16, N>& c, View<64, K, ARows, FlipA> a, View<N, K, BRows, FlipB> b,
                                       int k) {
-  Instruction<N>::template issue<Add, FlipA, FlipB>(c, a.descriptor(k), b.descriptor(k));
+  Instruction<N>::template issue<Add, FlipA, FlipB>(c, descriptor(a, k), descriptor(b, k));
 }
 template <bool Add, int N, int K, int BRows, bool FlipB>
 __device__ __forceinline__ void issue(WarpTile<16, N>& c, const Fragments<K>& a, View<N, K, BRows, FlipB> b, int k) {
-  Instruction<N>::template issue<Add, FlipB>(c, a.at[k], b.descriptor(k));
+  Instruction<N>::template issue<Add, FlipB>(c, a.at[k], descriptor(b, k));
 }
 
 template <bool Add, int N, class Left, int K, int TileRows, bool Transposed>
@@ -163,4 +139,4 @@ __device__ __forceinline__ void finish_after(Meanwhile& meanwhile, Tiles&... res
   finish<Running>(results...);
 }
 
-}  // namespace pb::cuda::hopper
+}  // namespace pb::cuda::sm90

@@ -6,19 +6,18 @@
 namespace pb::ops {
 
 void Nsa::cuda(Stream stream) {
-  if (cuda::hopper::nsa_takes(*this) && use_path(KernelPath::sm90)) return cuda::hopper::nsa(stream, *this);
+  if (cuda::sm90::nsa_takes(*this) && use_path(KernelPath::sm90)) return cuda::sm90::nsa(stream, *this);
   cuda::nsa_general(stream, *this);
 }
 
 void Nsa::cuda_vjp(Stream stream) {
-  if (branches.defined()) return cuda::hopper::nsa_vjp(stream, *this);
+  if (branches.defined()) return cuda::sm90::nsa_vjp(stream, *this);
   cuda::nsa_general_vjp(stream, *this);
 }
 
 void NsaSelect::cuda(Stream stream) {
   if (block_idx.given()) return;
-  if (cuda::hopper::nsa_select_takes(*this) && use_path(KernelPath::sm90))
-    return cuda::hopper::nsa_select(stream, *this);
+  if (cuda::sm90::nsa_select_takes(*this) && use_path(KernelPath::sm90)) return cuda::sm90::nsa_select(stream, *this);
   cuda::nsa_select_general(stream, *this);
 }
 

@@ -1,7 +1,7 @@
 // The selection's backward, and the sum of the three branches' dq. See nsa_sm90.cuh.
 #include <pullback/backends/cuda/nsa/nsa_slabs_sm90.cuh>
 
-namespace pb::cuda::hopper {
+namespace pb::cuda::sm90 {
 namespace {
 
 template <int D>
@@ -210,4 +210,4 @@ void selection_vjp(Stream stream, const Lists& lists, const SelectionTensors& t,
   (t.q.size(3) == 64 ? run<64> : run<128>)(stream, lists, t, gradients);
 }
 
-}  // namespace pb::cuda::hopper
+}  // namespace pb::cuda::sm90

@@ -1,7 +1,7 @@
 // The selection's forward, and the mix of the three branches. See nsa_sm90.cuh.
 #include <pullback/backends/cuda/nsa/nsa_slabs_sm90.cuh>
 
-namespace pb::cuda::hopper {
+namespace pb::cuda::sm90 {
 namespace {
 
 constexpr int groups = 2, stride = 64 * groups;
@@ -164,4 +164,4 @@ void select_and_mix(Stream stream, const Lists& lists, const SelectionTensors& t
   (t.q.size(3) == 64 ? run<64> : run<128>)(stream, lists, t, branches, lse, o);
 }
 
-}  // namespace pb::cuda::hopper
+}  // namespace pb::cuda::sm90

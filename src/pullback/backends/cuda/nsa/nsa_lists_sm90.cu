@@ -2,7 +2,7 @@
 #include <cub/device/device_radix_sort.cuh>
 #include <pullback/backends/cuda/nsa/nsa_sm90.cuh>
 
-namespace pb::cuda::hopper {
+namespace pb::cuda::sm90 {
 namespace {
 
 /// A warp takes a query. It drops what cannot be used, joins the blocks of one tile, and sorts what is left, so that
@@ -87,4 +87,4 @@ OwnedLists::OwnedLists(Stream stream, const Tensor& block_idx, Index group, Inde
          words(memory, 1), ints(memory, 2), ints(memory, 3));
 }
 
-}  // namespace pb::cuda::hopper
+}  // namespace pb::cuda::sm90

@@ -7,7 +7,7 @@
 
 #include <pullback/backends/cuda/nsa/nsa_sm90.cuh>
 
-namespace pb::cuda::hopper {
+namespace pb::cuda::sm90 {
 namespace {
 
 constexpr int queries = 64, step = 128, most_heads = 16;
@@ -225,4 +225,4 @@ void nsa_select(Stream stream, ops::NsaSelect& op) {
   (q.size(3) == 64 ? run<64> : run<128>)(stream, op, q);
 }
 
-}  // namespace pb::cuda::hopper
+}  // namespace pb::cuda::sm90

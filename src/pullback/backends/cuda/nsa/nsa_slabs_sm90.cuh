@@ -3,7 +3,7 @@
 
 #include <pullback/backends/cuda/nsa/nsa_sm90.cuh>
 
-namespace pb::cuda::hopper {
+namespace pb::cuda::sm90 {
 
 /// The sections whose partial results exist at one time: whole heads, or part of one.
 struct Slab {
@@ -140,4 +140,4 @@ struct Merger {
   int member_;
 };
 
-}  // namespace pb::cuda::hopper
+}  // namespace pb::cuda::sm90

@@ -3,7 +3,7 @@
 
 #include <pullback/backends/cuda/nsa/nsa_sm90.cuh>
 
-namespace pb::cuda::hopper {
+namespace pb::cuda::sm90 {
 namespace {
 
 enum Branch : std::uint8_t { compression, selection, window, branch_count };
@@ -181,4 +181,4 @@ void nsa_vjp(Stream stream, ops::Nsa& op) {
   if (op.window == 1 && op.kw.wants_grad()) backend(Device::cuda).fill(op.kw.grad, 0);
 }
 
-}  // namespace pb::cuda::hopper
+}  // namespace pb::cuda::sm90

@@ -11,7 +11,7 @@
 
 #include <pullback/backends/cuda/attention/attention_sm90.cuh>
 
-namespace pb::cuda::hopper {
+namespace pb::cuda::sm90 {
 
 inline constexpr int tile_keys = 64;
 
@@ -67,4 +67,4 @@ void selection_vjp(Stream stream, const Lists& lists, const SelectionTensors& t,
 /// Dense, and padded with zeros to at least the 64 channels of a tile.
 Tensor tile_wide(const Tensor& heads);
 
-}  // namespace pb::cuda::hopper
+}  // namespace pb::cuda::sm90

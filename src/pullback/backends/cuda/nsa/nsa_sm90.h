@@ -3,7 +3,7 @@
 
 #include <pullback/ops/nsa.h>
 
-namespace pb::cuda::hopper {
+namespace pb::cuda::sm90 {
 
 /// bf16 heads of 32, 64 or 128 channels; blocks of 16, 32 or 64 tokens, at least one; up to 32 slots.
 bool nsa_takes(const ops::Nsa& op);
@@ -14,4 +14,4 @@ void nsa_vjp(Stream stream, ops::Nsa& op);
 bool nsa_select_takes(const ops::NsaSelect& op);
 void nsa_select(Stream stream, ops::NsaSelect& op);
 
-}  // namespace pb::cuda::hopper
+}  // namespace pb::cuda::sm90

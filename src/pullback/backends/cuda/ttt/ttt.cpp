@@ -6,12 +6,12 @@
 namespace pb::ops {
 
 void Ttt::cuda(Stream stream) {
-  if (cuda::hopper::ttt_takes(*this) && use_path(KernelPath::sm90)) return cuda::hopper::ttt(stream, *this);
+  if (cuda::sm90::ttt_takes(*this) && use_path(KernelPath::sm90)) return cuda::sm90::ttt(stream, *this);
   cuda::ttt_general(stream, *this);
 }
 
 void Ttt::cuda_vjp(Stream stream) {
-  if (steps.defined()) return cuda::hopper::ttt_vjp(stream, *this);
+  if (steps.defined()) return cuda::sm90::ttt_vjp(stream, *this);
   cuda::ttt_general_vjp(stream, *this);
 }
 

@@ -2,7 +2,7 @@
 // ttt_sm90.cuh.
 #include <pullback/backends/cuda/ttt/ttt_sm90.cuh>
 
-namespace pb::cuda::hopper {
+namespace pb::cuda::sm90 {
 namespace fast_weights {
 namespace {
 
@@ -192,4 +192,4 @@ void ttt_vjp(Stream stream, ops::Ttt& op) {
           gradient(op.q)});
 }
 
-}  // namespace pb::cuda::hopper
+}  // namespace pb::cuda::sm90

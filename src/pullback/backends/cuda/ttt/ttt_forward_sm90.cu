@@ -1,7 +1,7 @@
 // The forward of `ttt`, with the weights in fp32 in shared memory. See ttt_sm90.cuh.
 #include <pullback/backends/cuda/ttt/ttt_sm90.cuh>
 
-namespace pb::cuda::hopper {
+namespace pb::cuda::sm90 {
 namespace fast_weights {
 namespace {
 
@@ -112,4 +112,4 @@ void ttt(Stream stream, ops::Ttt& op) {
           {op.n0.given(), op.n1.given(), op.n2.given()}});
 }
 
-}  // namespace pb::cuda::hopper
+}  // namespace pb::cuda::sm90

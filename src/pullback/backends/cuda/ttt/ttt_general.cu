@@ -194,8 +194,8 @@ class Pass {
 
   template <class Formula>
   Tensor hidden(const UnitInputs& inputs) const {
-    if (hopper::hidden_units_take(inputs.k.dtype(), d_, dh_, inputs.k.size(1)) && use_path(KernelPath::sm90)) {
-      return hopper::hidden_units<Formula>(stream_, inputs);
+    if (sm90::hidden_units_take(inputs.k.dtype(), d_, dh_, inputs.k.size(1)) && use_path(KernelPath::sm90)) {
+      return sm90::hidden_units<Formula>(stream_, inputs);
     }
     return hidden_units<Formula, T>(stream_, inputs);
   }

@@ -3,11 +3,11 @@
 //
 // The tensor cores leave a lane two neighbouring columns in every eight. The units are shuffled as their weights are
 // loaded, so that those are eight neighbouring units, and results go from registers to memory in 16-byte stores.
-#include <pullback/backends/cuda/kit/wgmma_sm90.cuh>
+#include <pullback/backends/cuda/kit/product.cuh>
 #include <pullback/backends/cuda/launch.cuh>
 #include <pullback/backends/cuda/ttt/ttt_hidden_sm90.cuh>
 
-namespace pb::cuda::hopper {
+namespace pb::cuda::sm90 {
 namespace {
 
 using namespace cuda::fast_weights;
@@ -208,4 +208,4 @@ template Tensor hidden_units<Gate>(Stream, const UnitInputs&);
 template Tensor hidden_units<Ascent>(Stream, const UnitInputs&);
 template Tensor hidden_units<AscentVjp>(Stream, const UnitInputs&);
 
-}  // namespace pb::cuda::hopper
+}  // namespace pb::cuda::sm90

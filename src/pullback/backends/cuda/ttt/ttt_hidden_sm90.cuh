@@ -3,7 +3,7 @@
 
 #include <pullback/backends/cuda/ttt/ttt_units.cuh>
 
-namespace pb::cuda::hopper {
+namespace pb::cuda::sm90 {
 
 /// bf16, with d = 128 or 256 and dh a multiple of 64.
 bool hidden_units_take(DType dtype, Index d, Index dh, Index tokens);
@@ -12,4 +12,4 @@ bool hidden_units_take(DType dtype, Index d, Index dh, Index tokens);
 template <class Formula>
 Tensor hidden_units(Stream stream, const cuda::fast_weights::UnitInputs& in);
 
-}  // namespace pb::cuda::hopper
+}  // namespace pb::cuda::sm90

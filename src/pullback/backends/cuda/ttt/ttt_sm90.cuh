@@ -9,11 +9,11 @@
 #include <pullback/backends/ttt_schedule.h>
 
 #include <pullback/backends/cuda/kit/logistic.cuh>
-#include <pullback/backends/cuda/kit/wgmma_sm90.cuh>
+#include <pullback/backends/cuda/kit/product.cuh>
 #include <pullback/backends/cuda/launch.cuh>
 #include <pullback/backends/cuda/reduce.cuh>
 
-namespace pb::cuda::hopper::fast_weights {
+namespace pb::cuda::sm90::fast_weights {
 
 inline constexpr int size = 64;
 inline constexpr float update_eps = ops::Ttt::update_eps, column_eps = ops::Ttt::column_eps;
@@ -307,4 +307,4 @@ __device__ __forceinline__ void write_matrices(BFloat16* const (&to)[3], const S
   }
 }
 
-}  // namespace pb::cuda::hopper::fast_weights
+}  // namespace pb::cuda::sm90::fast_weights

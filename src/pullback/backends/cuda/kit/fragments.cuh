@@ -1,9 +1,9 @@
-// Moving a warp's rows between its registers and memory on Hopper.
+// Moving a warp's rows between its registers and memory.
 #pragma once
 
-#include <pullback/backends/cuda/kit/copy_sm90.cuh>
+#include <pullback/backends/cuda/kit/copy.cuh>
 
-namespace pb::cuda::hopper {
+namespace pb::cuda::PB_PATH {
 
 /// A warp's 16 rows in bf16 registers, as the left operand of a product takes them.
 template <int Cols>
@@ -78,7 +78,15 @@ __device__ __forceinline__ void store_transposed(Tile<AllRows, Cols>& to, int ro
   const int lane = lane_index();
 #pragma unroll
   for (int k = 0; k < Rows / 16; ++k) {
-    ptx::store_matrices<true>(to.chunk_at(lane / 16 * 8 + lane % 8, lane / 8 % 2, row + 16 * k, col / 8), from.at[k]);
+    if constexpr (on_hopper) {
+      ptx::store_matrices<true>(to.chunk_at(lane / 16 * 8 + lane % 8, lane / 8 % 2, row + 16 * k, col / 8), from.at[k]);
+    } else {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        void* chunk = to.chunk_at(lane / 4, i % 2, row + 16 * k + i / 2 * 8, col / 8);
+        static_cast<std::uint32_t*>(chunk)[lane % 4] = ptx::transposed(from.at[k][i]);
+      }
+    }
   }
 }
 
@@ -89,7 +97,15 @@ __device__ __forceinline__ void store(Tile<Rows, AllCols>& to, int first, const 
   const int lane = lane_index();
 #pragma unroll
   for (int k = 0; k < Cols / 16; ++k) {
-    ptx::store_matrices<false>(to.chunk_at(first + lane % 16, lane / 16, 0, col / 8 + 2 * k), from.at[k]);
+    if constexpr (on_hopper) {
+      ptx::store_matrices<false>(to.chunk_at(first + lane % 16, lane / 16, 0, col / 8 + 2 * k), from.at[k]);
+    } else {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        void* chunk = to.chunk_at(first + lane / 4, i / 2, i % 2 * 8, col / 8 + 2 * k);
+        static_cast<std::uint32_t*>(chunk)[lane % 4] = from.at[k][i];
+      }
+    }
   }
 }
 
@@ -150,4 +166,4 @@ struct RegisterImage {
   }
 };
 
-}  // namespace pb::cuda::hopper
+}  // namespace pb::cuda::PB_PATH
