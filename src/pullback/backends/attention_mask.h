@@ -49,6 +49,9 @@ struct AttentionMask {
   const TokenRange* sequences = nullptr;  ///< and, in packed input, only those in sequences[r].
   /// Where a key stands for a block of tokens, rows count `stretch` times, or the end is divided by `shrink`.
   int stretch = 1, shrink = 1;
+  const TokenRange* transposed_sequences = sequences;  ///< The rows that see each column.
+  /// In packed input, the first token of the padding.
+  const int* padding = sequences && rows > 0 ? &sequences[rows - 1].end : nullptr;
 
   static AttentionMask of(Index queries, Index keys, bool causal, Index window, const TokenRange* sequences) {
     const Index diagonal = keys - queries, reach = window > 0 ? std::min(window, queries + keys) : queries + keys;
@@ -63,12 +66,20 @@ struct AttentionMask {
     return {rows, rows / size, {-rows, 1}, nullptr, 1, size};
   }
 
-  AttentionMask transposed() const { return {cols, rows, {shrink - band.end, 1 - band.begin}, sequences, shrink}; }
+  /// Packed input in which tables alone say what each row and each column sees.
+  static AttentionMask of_tables(int rows, int cols, const TokenRange* by_row, const TokenRange* by_col,
+                                 const int* padding) {
+    return {rows, cols, {-rows, cols}, by_row, 1, 1, by_col, padding};
+  }
+
+  AttentionMask transposed() const {
+    return {cols, rows, {shrink - band.end, 1 - band.begin}, transposed_sequences, shrink, 1, sequences, padding};
+  }
 
   /// The rows and the columns before any padding. Kernels read no others: padding may hold NaN, which a weight of 0
   /// would not keep out of a product.
-  PB_HOST_DEVICE int real_rows() const { return sequences ? sequences[rows - 1].end : rows; }
-  PB_HOST_DEVICE int real_cols() const { return sequences ? real_rows() : cols; }
+  PB_HOST_DEVICE int real_rows() const { return padding ? std::min(*padding, rows) : rows; }
+  PB_HOST_DEVICE int real_cols() const { return padding ? std::min(*padding, cols) : cols; }
 
   /// The columns that `row` sees.
   PB_HOST_DEVICE TokenRange seen_by(int row) const {
