@@ -25,13 +25,13 @@ install(DIRECTORY ${folders} DESTINATION ${include_dir} FILES_MATCHING PATTERN *
         REGEX "/ops/detail$" EXCLUDE
         REGEX "/check/(coverage|differences|exact_call|execute|guard|judge|reruns|trial)\\.h$" EXCLUDE
         REGEX "/nn/launcher\\.h$" EXCLUDE
-        REGEX "/lm/(bpe_tokenizer|merges|nfc|pattern|settled_tokens|unicode)\\.h$" EXCLUDE
-        REGEX "/lm/(json_text|message_parts|naming|nsa_cache|other_weights)\\.h$" EXCLUDE
-        REGEX "/lm/(adapter_config|lora_settings|small_files|untrained_rows)\\.h$" EXCLUDE
-        REGEX "/lm/(chat_passages|chat_turn|spelt_chat|tagged_message)\\.h$" EXCLUDE
-        REGEX "/lm/(divergence|host_memory|overlap|save_policy|saver)\\.h$" EXCLUDE
-        REGEX "/lm/(arrow|(columns|data_files|form_tally|input_file|record_parser|rows|run_data|tables)\\.h)$" EXCLUDE
-        REGEX "/lm/jinja/(builtins|evaluator|filters|formatting|json|lexer|operators|output|parser|strings)\\.h$" EXCLUDE)
+        REGEX "/lm/[a-z]+/(bpe_tokenizer|merges|nfc|pattern|settled_tokens|unicode)\\.h$" EXCLUDE
+        REGEX "/lm/[a-z]+/(json_text|message_parts|naming|nsa_cache|other_weights)\\.h$" EXCLUDE
+        REGEX "/lm/[a-z]+/(adapter_config|lora_settings|small_files|untrained_rows)\\.h$" EXCLUDE
+        REGEX "/lm/[a-z]+/(chat_passages|chat_turn|spelt_chat|tagged_message)\\.h$" EXCLUDE
+        REGEX "/lm/[a-z]+/(divergence|host_memory|overlap|save_policy|saver)\\.h$" EXCLUDE
+        REGEX "/lm/[a-z]+/(arrow|(columns|data_files|form_tally|input_file|record_parser|rows|run_data|tables)\\.h)$" EXCLUDE
+        REGEX "/lm/(chat/jinja|text/(json|strings)\\.h)$" EXCLUDE)
 install(FILES src/pullback/pullback.h ${PROJECT_BINARY_DIR}/src/include/pullback/config.h
               ${PROJECT_BINARY_DIR}/src/include/pullback/ops.h DESTINATION ${include_dir})
 function(pullback_install_headers root folder)

@@ -33,7 +33,7 @@ if(NOT arrow_libraries OR NOT EXISTS ${arrow}/include/parquet/arrow/reader.h)
   return()
 endif()
 
-add_library(pullback_tables MODULE ${PROJECT_SOURCE_DIR}/src/pullback/lm/arrow/table_module.cpp)
+add_library(pullback_tables MODULE ${PROJECT_SOURCE_DIR}/src/pullback/lm/text/arrow/table_module.cpp)
 target_compile_features(pullback_tables PRIVATE cxx_std_20)
 target_compile_options(pullback_tables PRIVATE ${pullback_barely_optimised}) # the work is done inside Arrow
 target_compile_options(pullback_tables PRIVATE $<$<CXX_COMPILER_ID:Clang>:-fno-sanitize=fuzzer-no-link>)

@@ -2,7 +2,7 @@
 #pragma once
 
 #include <pullback/cli/command.h>
-#include <pullback/lm/run_settings.h>
+#include <pullback/lm/run/run_settings.h>
 
 namespace pb::cli {
 

@@ -3,7 +3,7 @@
 #include <pullback/lm/model_files.h>
 #include <pullback/lm/prompt.h>
 #include <pullback/lm/record_dataset.h>
-#include <pullback/lm/unicode.h>
+#include <pullback/lm/text/unicode.h>
 #include <unistd.h>
 
 #include <iostream>

@@ -1,6 +1,6 @@
 #include <fcntl.h>
 #include <pullback/check/bench.h>
-#include <pullback/lm/benchmarks.h>
+#include <pullback/lm/run/benchmarks.h>
 #include <unistd.h>
 
 #include <csignal>

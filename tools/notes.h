@@ -1,7 +1,7 @@
 // What the program tells the user beside its results.
 #pragma once
 
-#include <pullback/lm/data_source.h>
+#include <pullback/lm/chat/data_source.h>
 
 namespace pb::cli {
 

@@ -1,7 +1,7 @@
 #include <pullback/check/probe_run.h>
 #include <pullback/cli/print.h>
+#include <pullback/lm/model/presets.h>
 #include <pullback/lm/model_files.h>
-#include <pullback/lm/presets.h>
 #include <pullback/lm/record_dataset.h>
 #include <pullback/ops/random.h>
 

@@ -1,6 +1,6 @@
 // The fuzzer's seeds, and an input for each kind of fault that it has found.
 #include <pullback/io/file.h>
-#include <pullback/lm/tables.h>
+#include <pullback/lm/text/tables.h>
 
 #include "readers.h"
 #include "testing.h"

@@ -4,9 +4,9 @@
 #include <pullback/io/printable.h>
 #include <pullback/lm/prompt.h>
 #include <pullback/lm/record_dataset.h>
+#include <pullback/lm/text/unicode.h>
 #include <pullback/lm/text_files.h>
 #include <pullback/lm/text_pieces.h>
-#include <pullback/lm/unicode.h>
 
 #include <algorithm>
 #include <fstream>

@@ -1,6 +1,8 @@
 // The order of the folders, as docs/architecture.md gives it.
 #include <pullback/io/file.h>
 
+#include <map>
+#include <set>
 #include <sstream>
 
 #include "testing.h"
@@ -11,12 +13,24 @@ namespace fs = std::filesystem;
 namespace {
 
 /// Each may use those before it. The headers that lie in backends/ itself are what its two devices share.
-constexpr std::array<std::string_view, 12> folders{
-    "core/", "autograd/", "ops/", "backends/", "backends/cpu/", "backends/cuda/",
-    "io/",   "check/",    "nn/",  "lm/",       "bindings/",     "tools/"};
+constexpr auto folders =
+    std::to_array<std::string_view>({"core/", "autograd/", "ops/", "backends/", "backends/cpu/", "backends/cuda/",
+                                     "io/", "check/", "nn/", "lm/text/", "lm/tokenizer/", "lm/chat/", "lm/model/",
+                                     "lm/families/", "lm/hub/", "lm/data/", "lm/run/", "bindings/", "tools/"});
+
+/// The folder that a public header at the top of lm/ belongs to, which is that of its source; empty if it has none.
+std::string home_of(const fs::path& header) {
+  if (header == "lm/model.h") return "lm/model/";  // it declares a struct, and the function that hub/ fills it with
+  for (const std::string_view folder : folders) {
+    const fs::path source = ("src/pullback" / fs::path(folder) / header.filename()).replace_extension("cpp");
+    if (folder.starts_with("lm/") && fs::exists(source)) return std::string(folder);
+  }
+  return {};
+}
 
 /// The position of the innermost folder that holds `path`, or -1.
 int level_of(std::string_view path) {
+  if (fs::path(path).parent_path() == "lm") return level_of(home_of(path));
   int level = std::ssize(folders) - 1;
   while (level >= 0 && !path.starts_with(folders[level])) --level;
   return level;
@@ -57,7 +71,7 @@ TEST_CASE("each folder uses only those above it") {
       const std::string name = root == "src/pullback" ? file.lexically_relative(root) : file;
       const int level = name == "pullback.h" ? level_of_header(name) : level_of(name);
       CAPTURE(name);
-      REQUIRE_MESSAGE(level >= 0, "a new folder needs a place in the order");
+      REQUIRE_MESSAGE(level >= 0, "a new folder needs a place in the order, and a header of lm/ a source in one");
       CHECK_EQ(forbidden_includes(level, read_file(file)), "");
     }
   }
@@ -70,5 +84,23 @@ TEST_CASE("an include against the order of the folders is found") {
                            "<pullback/cli/print.h>", "<pullback/other/thing.h>"}) {
     const std::string line = text("#include ", name, '\n');
     CHECK_EQ(forbidden_includes(level, line), line);
+  }
+}
+
+TEST_CASE("a public header of lm/ has the level of its source") {
+  const std::string line = "#include <pullback/lm/dataset.h>\n";
+  CHECK_EQ(forbidden_includes(level_of("lm/decoder.h"), line), line);
+  CHECK_EQ(forbidden_includes(level_of("lm/hub/shards.cpp"), line), line);
+  CHECK_EQ(forbidden_includes(level_of("lm/data/loader.h"), line), "");
+  CHECK_EQ(level_of("lm/no_source.h"), -1);
+}
+
+TEST_CASE("a folder's files have at most 32 names, but for those that hold one for each op") {
+  std::map<fs::path, std::set<fs::path>> names;  // a header and its source are one
+  for (const fs::path& file : fs::recursive_directory_iterator("src/pullback")) {
+    if (fs::is_regular_file(file)) names[file.parent_path()].insert(file.stem());
+  }
+  for (const auto& [folder, stems] : names) {
+    if (folder.filename() != "ops" && folder.filename() != "cpu") CHECK_MESSAGE(stems.size() <= 32, folder.string());
   }
 }

@@ -1,5 +1,5 @@
 // How finetune settles its template and the length of its examples, and keeps them when it resumes.
-#include <pullback/lm/tables.h>
+#include <pullback/lm/text/tables.h>
 
 #include "lm/tiny_qwen2.h"
 #include "tools/desk.h"

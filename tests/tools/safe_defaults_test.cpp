@@ -1,6 +1,6 @@
 // Commands that must not pass in silence, as a user gives them.
 #include <pullback/lm/checkpoint.h>
-#include <pullback/lm/run_folder.h>
+#include <pullback/lm/run/run_folder.h>
 #include <pullback/nn/launcher.h>
 
 #include <future>

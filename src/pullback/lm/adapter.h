@@ -1,7 +1,7 @@
 // LoRA adapters, in PEFT's format.
 #pragma once
 
-#include <pullback/lm/model_folder.h>
+#include <pullback/lm/hub/model_folder.h>
 
 namespace pb::lm {
 

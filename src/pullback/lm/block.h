@@ -2,7 +2,7 @@
 // are drawn or read from a file.
 #pragma once
 
-#include <pullback/lm/config.h>
+#include <pullback/lm/model/config.h>
 #include <pullback/nn/layers.h>
 #include <pullback/nn/projection.h>
 

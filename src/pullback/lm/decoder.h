@@ -2,7 +2,7 @@
 #pragma once
 
 #include <pullback/lm/mixer.h>
-#include <pullback/lm/token_table.h>
+#include <pullback/lm/model/token_table.h>
 
 namespace pb::lm {
 

@@ -1,8 +1,8 @@
 // Fine-tuning: a model and records in, an adapter or a whole model out.
 #pragma once
 
-#include <pullback/lm/finetuning_inputs.h>
 #include <pullback/lm/run.h>
+#include <pullback/lm/run/finetuning_inputs.h>
 
 namespace pb::lm {
 

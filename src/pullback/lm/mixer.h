@@ -2,7 +2,7 @@
 #pragma once
 
 #include <pullback/lm/block.h>
-#include <pullback/lm/rope_cache.h>
+#include <pullback/lm/model/rope_cache.h>
 
 namespace pb::lm {
 

@@ -2,8 +2,8 @@
 #pragma once
 
 #include <pullback/lm/adapter.h>
-#include <pullback/lm/chat_template.h>
-#include <pullback/lm/tokenizer_config.h>
+#include <pullback/lm/chat/chat_template.h>
+#include <pullback/lm/tokenizer/tokenizer_config.h>
 
 namespace pb::lm {
 
@@ -20,7 +20,7 @@ struct ModelFiles {
 
   /// The one that pullback or another trainer saved with the adapter. It is read now, but not parsed.
   std::optional<StoredTemplate> adapter_template() const;
-  /// The template that `file` names (see `ChatTemplate::find`), else the adapter's, else the base's.
+  /// The template that `file` names (see `find_chat_template`), else the adapter's, else the base's.
   std::optional<ChatTemplate> own_chat_template(const std::optional<std::filesystem::path>& file = {}) const;
   /// The same, but a model of bytes that has none gets the built-in one.
   std::optional<ChatTemplate> chat_template(const std::optional<std::filesystem::path>& file = {}) const;

@@ -1,7 +1,7 @@
 // Training from scratch: settings and text in, a folder of results out.
 #pragma once
 
-#include <pullback/lm/data_source.h>
+#include <pullback/lm/chat/data_source.h>
 #include <pullback/lm/run.h>
 
 namespace pb::lm {

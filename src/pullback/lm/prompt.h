@@ -1,7 +1,7 @@
 // From a user's question to a chat model's prompt.
 #pragma once
 
-#include <pullback/lm/chat_template.h>
+#include <pullback/lm/chat/chat_template.h>
 #include <pullback/lm/tokenizer.h>
 
 namespace pb::lm {

@@ -1,7 +1,7 @@
 // Records as examples, with the loss on what the model should learn to write.
 #pragma once
 
-#include <pullback/lm/chat_template.h>
+#include <pullback/lm/chat/chat_template.h>
 #include <pullback/lm/dataset.h>
 #include <pullback/lm/records.h>
 

@@ -1,8 +1,8 @@
 // Data for training and scoring, from files of any format (docs/files.md) and records of any form (docs/records.md).
 #pragma once
 
-#include <pullback/lm/chat.h>
-#include <pullback/lm/data_source.h>
+#include <pullback/lm/chat/chat.h>
+#include <pullback/lm/chat/data_source.h>
 
 #include <filesystem>
 #include <optional>

@@ -1,9 +1,9 @@
 // What every training run does: it keeps a folder, logs, saves and resumes.
 #pragma once
 
-#include <pullback/lm/run_folder.h>
-#include <pullback/lm/run_log.h>
-#include <pullback/lm/run_settings.h>
+#include <pullback/lm/run/run_folder.h>
+#include <pullback/lm/run/run_log.h>
+#include <pullback/lm/run/run_settings.h>
 #include <pullback/lm/trainer.h>
 
 #include <fstream>

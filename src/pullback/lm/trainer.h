@@ -3,8 +3,8 @@
 
 #include <pullback/core/generator.h>
 #include <pullback/lm/checkpoint.h>
-#include <pullback/lm/loader.h>
-#include <pullback/lm/stepper.h>
+#include <pullback/lm/data/loader.h>
+#include <pullback/lm/run/stepper.h>
 #include <pullback/nn/schedule.h>
 
 #include <chrono>

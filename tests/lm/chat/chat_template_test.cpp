@@ -1,5 +1,6 @@
 #include <pullback/io/file.h>
-#include <pullback/lm/chat_template.h>
+#include <pullback/lm/chat/chat_template.h>
+#include <pullback/lm/hub/cache.h>
 #include <pullback/lm/prompt.h>
 
 #include "testing.h"
@@ -307,7 +308,7 @@ TEST_CASE("--chat-template names a file, a configuration, a folder or chatml") {
   write_file(model.path / "tokenizer_config.json", R"({"eos_token": "ours"})");
   write_file(donor.path / "saved.json", R"({"chat_template": "json {{ eos_token }}", "eos_token": "theirs"})");
   const auto found = [&](const std::filesystem::path& name, std::string_view tools = {}) {
-    return ChatTemplate::find(name, model.path).render(Chat("", tools), true);
+    return find_chat_template(name, model.path).render(Chat("", tools), true);
   };
   CHECK_EQ(found("chatml"), "<|im_start|>assistant\n");
   CHECK_EQ(found(donor.path / "saved.json"), "json ours");

@@ -1,4 +1,4 @@
-#include <pullback/lm/chat_template.h>
+#include <pullback/lm/chat/chat_template.h>
 #include <pullback/lm/records.h>
 
 #include "testing.h"

@@ -1,8 +1,8 @@
 #include <pullback/io/file.h>
 #include <pullback/lm/dataset.h>
-#include <pullback/lm/loss_curve.h>
+#include <pullback/lm/run/loss_curve.h>
+#include <pullback/lm/text/unicode.h>
 #include <pullback/lm/text_files.h>
-#include <pullback/lm/unicode.h>
 
 #include <cmath>
 #include <set>

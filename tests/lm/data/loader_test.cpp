@@ -1,5 +1,5 @@
 #include <pullback/autograd/tape.h>
-#include <pullback/lm/loader.h>
+#include <pullback/lm/data/loader.h>
 
 #include <set>
 

@@ -3,7 +3,7 @@
 #include <pullback/lm/prompt.h>
 #include <pullback/lm/record_dataset.h>
 
-#include "tiny_qwen2.h"
+#include "lm/tiny_qwen2.h"
 
 using namespace pb;
 using namespace pb::lm;

@@ -1,6 +1,6 @@
 #include <pullback/io/file.h>
-#include <pullback/lm/jinja/json.h>
 #include <pullback/lm/record_dataset.h>
+#include <pullback/lm/text/json.h>
 
 #include "testing.h"
 

@@ -1,8 +1,8 @@
 #include <pullback/io/file.h>
 #include <pullback/lm/record_dataset.h>
-#include <pullback/lm/settled_tokens.h>
 #include <pullback/lm/text_files.h>
 #include <pullback/lm/token_file.h>
+#include <pullback/lm/tokenizer/settled_tokens.h>
 
 #include <random>
 

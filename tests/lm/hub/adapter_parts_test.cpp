@@ -1,9 +1,9 @@
 // What an adapter may train beside its matrices: the rows of some tokens, and whole modules.
 #include <pullback/autograd/tape.h>
 #include <pullback/core/generator.h>
+#include <pullback/lm/data/untrained_rows.h>
 #include <pullback/lm/finetuning.h>
 #include <pullback/lm/merge.h>
-#include <pullback/lm/untrained_rows.h>
 #include <pullback/ops/arithmetic.h>
 #include <pullback/ops/random.h>
 #include <pullback/ops/reduce.h>

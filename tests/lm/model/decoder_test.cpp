@@ -1,7 +1,7 @@
 #include <pullback/autograd/tape.h>
 #include <pullback/check/gradcheck.h>
 #include <pullback/lm/generate.h>
-#include <pullback/lm/presets.h>
+#include <pullback/lm/model/presets.h>
 #include <pullback/nn/accumulator.h>
 #include <pullback/ops/arithmetic.h>
 #include <pullback/ops/concat.h>

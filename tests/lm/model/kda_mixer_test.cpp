@@ -1,14 +1,14 @@
 #include <pullback/io/safetensors.h>
+#include <pullback/lm/hub/model_folder.h>
 #include <pullback/lm/merge.h>
-#include <pullback/lm/model_folder.h>
-#include <pullback/lm/presets.h>
+#include <pullback/lm/model/presets.h>
 #include <pullback/lm/text_files.h>
 #include <pullback/lm/trainer.h>
 #include <pullback/pullback.h>
 
 #include <cmath>
 
-#include "lm/mixer_checks.h"
+#include "lm/model/mixer_checks.h"
 #include "testing.h"
 
 namespace pb::lm {

@@ -1,4 +1,4 @@
-#include "lm/mixer_checks.h"
+#include "lm/model/mixer_checks.h"
 
 #include <pullback/lm/checkpoint.h>
 #include <pullback/ops/random.h>

@@ -1,4 +1,4 @@
-#include <pullback/lm/presets.h>
+#include <pullback/lm/model/presets.h>
 #include <pullback/ops/arithmetic.h>
 #include <pullback/ops/concat.h>
 #include <pullback/ops/matmul.h>
@@ -9,7 +9,7 @@
 
 #include <cmath>
 
-#include "lm/mixer_checks.h"
+#include "lm/model/mixer_checks.h"
 #include "testing.h"
 
 namespace pb::lm {

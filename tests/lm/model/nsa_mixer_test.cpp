@@ -5,7 +5,7 @@
 #include <cmath>
 #include <set>
 
-#include "lm/mixer_checks.h"
+#include "lm/model/mixer_checks.h"
 #include "testing.h"
 
 namespace pb::lm {

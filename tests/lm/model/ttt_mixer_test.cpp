@@ -1,7 +1,7 @@
 #include <pullback/nn/ttt_layer.h>
 #include <pullback/pullback.h>
 
-#include "lm/mixer_checks.h"
+#include "lm/model/mixer_checks.h"
 #include "testing.h"
 
 namespace pb::lm {

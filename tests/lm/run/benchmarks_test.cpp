@@ -1,7 +1,7 @@
 #include <pullback/autograd/tape.h>
 #include <pullback/core/generator.h>
-#include <pullback/lm/benchmarks.h>
 #include <pullback/lm/dataset.h>
+#include <pullback/lm/run/benchmarks.h>
 #include <pullback/nn/accumulator.h>
 #include <pullback/ops/arithmetic.h>
 #include <pullback/ops/copy.h>

@@ -1,5 +1,5 @@
 // Which losses count as divergence, and which must not.
-#include <pullback/lm/divergence.h>
+#include <pullback/lm/run/divergence.h>
 
 #include <random>
 

@@ -1,7 +1,7 @@
 // What a run saves and when, by a clock that the tests move.
-#include <pullback/lm/host_memory.h>
 #include <pullback/lm/run.h>
-#include <pullback/lm/save_policy.h>
+#include <pullback/lm/run/host_memory.h>
+#include <pullback/lm/run/save_policy.h>
 #include <pullback/ops/arithmetic.h>
 
 #include <future>

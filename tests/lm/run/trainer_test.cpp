@@ -1,10 +1,10 @@
 #include <pullback/autograd/observer.h>
 #include <pullback/core/capture.h>
 #include <pullback/lm/adapter.h>
-#include <pullback/lm/benchmarks.h>
 #include <pullback/lm/evaluate.h>
-#include <pullback/lm/presets.h>
+#include <pullback/lm/model/presets.h>
 #include <pullback/lm/pretraining.h>
+#include <pullback/lm/run/benchmarks.h>
 #include <pullback/lm/text_files.h>
 #include <pullback/lm/trainer.h>
 

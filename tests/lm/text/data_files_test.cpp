@@ -1,7 +1,7 @@
 #include <pullback/io/file.h>
-#include <pullback/lm/chat_template.h>
+#include <pullback/lm/chat/chat_template.h>
 #include <pullback/lm/records.h>
-#include <pullback/lm/tables.h>
+#include <pullback/lm/text/tables.h>
 #include <pullback/lm/text_files.h>
 
 #include "testing.h"

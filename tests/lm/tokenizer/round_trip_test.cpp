@@ -1,7 +1,7 @@
 // Random text through the tokenizers and back.
-#include <pullback/lm/nfc.h>
+#include <pullback/lm/text/unicode.h>
 #include <pullback/lm/tokenizer.h>
-#include <pullback/lm/unicode.h>
+#include <pullback/lm/tokenizer/nfc.h>
 
 #include <random>
 

@@ -1,9 +1,9 @@
 #include <pullback/io/file.h>
-#include <pullback/lm/merges.h>
-#include <pullback/lm/nfc.h>
-#include <pullback/lm/pattern.h>
+#include <pullback/lm/text/unicode.h>
 #include <pullback/lm/tokenizer.h>
-#include <pullback/lm/unicode.h>
+#include <pullback/lm/tokenizer/merges.h>
+#include <pullback/lm/tokenizer/nfc.h>
+#include <pullback/lm/tokenizer/pattern.h>
 
 #include <nlohmann/json.hpp>
 #include <random>

@@ -1,9 +1,9 @@
-#include <pullback/lm/chat.h>
-#include <pullback/lm/jinja/json.h>
-#include <pullback/lm/jinja/strings.h>
-#include <pullback/lm/message_parts.h>
-#include <pullback/lm/naming.h>
-#include <pullback/lm/unicode.h>
+#include <pullback/lm/chat/chat.h>
+#include <pullback/lm/chat/message_parts.h>
+#include <pullback/lm/text/json.h>
+#include <pullback/lm/text/naming.h>
+#include <pullback/lm/text/strings.h>
+#include <pullback/lm/text/unicode.h>
 
 #include <algorithm>
 

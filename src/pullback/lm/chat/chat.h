@@ -1,7 +1,7 @@
 // A conversation, as chat templates expect it.
 #pragma once
 
-#include <pullback/lm/jinja/value.h>
+#include <pullback/lm/text/value.h>
 
 namespace pb::lm {
 

@@ -1,5 +1,5 @@
-#include <pullback/lm/chat_passages.h>
-#include <pullback/lm/chat_turn.h>
+#include <pullback/lm/chat/chat_passages.h>
+#include <pullback/lm/chat/chat_turn.h>
 
 #include <algorithm>
 #include <exception>

@@ -1,7 +1,7 @@
 // The texts that train a chat's turns.
 #pragma once
 
-#include <pullback/lm/chat_template.h>
+#include <pullback/lm/chat/chat_template.h>
 
 #include <functional>
 

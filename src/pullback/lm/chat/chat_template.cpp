@@ -1,10 +1,10 @@
-#include <pullback/lm/chat_template.h>
-#include <pullback/lm/folders.h>
-#include <pullback/lm/jinja/evaluator.h>
-#include <pullback/lm/jinja/formatting.h>
-#include <pullback/lm/jinja/strings.h>
-#include <pullback/lm/json_text.h>
-#include <pullback/lm/naming.h>
+#include <pullback/lm/chat/chat_template.h>
+#include <pullback/lm/chat/jinja/evaluator.h>
+#include <pullback/lm/chat/jinja/formatting.h>
+#include <pullback/lm/text/folders.h>
+#include <pullback/lm/text/json_text.h>
+#include <pullback/lm/text/naming.h>
+#include <pullback/lm/text/strings.h>
 #include <pullback/lm/text_files.h>
 
 #include <algorithm>
@@ -74,22 +74,6 @@ ChatTemplate::ChatTemplate(StoredTemplate stored) : stored_(std::move(stored)), 
     } catch (const InputError&) {  // NOLINT(bugprone-empty-catch): reported when a chat has tools
     }
   }
-}
-
-ChatTemplate ChatTemplate::find(const fs::path& name, const fs::path& folder) {
-  std::error_code ignored;
-  const bool is_file = is_there(name) ? !fs::is_directory(name, ignored) : name.extension() == ".jinja";
-  if (is_file && name.extension() != ".json") return from_file(name, folder);
-  const std::optional<StoredTemplate> stored =
-      is_file ? StoredTemplate::read_config(name)
-      : name == "chatml" && !is_there(name)
-          ? StoredTemplate{for_bytes().source(), "chatml"}
-          : StoredTemplate::read(naming("--chat-template", [&] { return find_folder(name, "tokenizer_config.json"); }));
-  require<InputError>(stored.has_value(), name.string(), ": it has no chat template",
-                      is_file ? "; if there is a chat_template.jinja beside it, give their folder" : "");
-  ChatTemplate found(*stored);  // NOLINT(bugprone-unchecked-optional-access)
-  if (!folder.empty()) found.read_special_tokens(folder);
-  return found;
 }
 
 std::optional<ChatTemplate> ChatTemplate::from_folder(const fs::path& folder) {

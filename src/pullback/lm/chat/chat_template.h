@@ -1,9 +1,9 @@
 // The Jinja template that turns a conversation into a model's text.
 #pragma once
 
-#include <pullback/lm/chat.h>
+#include <pullback/lm/chat/chat.h>
 #include <pullback/lm/tokenizer.h>
-#include <pullback/lm/tokenizer_config.h>
+#include <pullback/lm/tokenizer/tokenizer_config.h>
 
 #include <filesystem>
 #include <optional>
@@ -22,9 +22,6 @@ class ChatTemplate {
   explicit ChatTemplate(std::string source, std::string name = "chat template");
   explicit ChatTemplate(StoredTemplate stored);
 
-  /// What --chat-template names: a template's file, a tokenizer_config.json, a model's folder or hub name, or "chatml".
-  /// It sees the special tokens of the model in `folder`, if one is given.
-  static ChatTemplate find(const std::filesystem::path& name, const std::filesystem::path& folder = {});
   /// A model's own template, from chat_template.jinja or else tokenizer_config.json. A base model may have none.
   static std::optional<ChatTemplate> from_folder(const std::filesystem::path& folder);
   /// A template of the user's, which sees the special tokens of the model in `folder`, if one is given.

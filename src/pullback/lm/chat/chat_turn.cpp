@@ -1,5 +1,5 @@
-#include <pullback/lm/chat_turn.h>
-#include <pullback/lm/jinja/strings.h>
+#include <pullback/lm/chat/chat_turn.h>
+#include <pullback/lm/text/strings.h>
 
 #include <algorithm>
 

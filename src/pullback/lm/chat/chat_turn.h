@@ -1,7 +1,7 @@
 // The text of one turn of a chat: the prompt that the model will see, and then what it must write.
 #pragma once
 
-#include <pullback/lm/spelt_chat.h>
+#include <pullback/lm/chat/spelt_chat.h>
 
 namespace pb::lm {
 

@@ -1,4 +1,4 @@
-#include <pullback/lm/form_tally.h>
+#include <pullback/lm/chat/form_tally.h>
 
 #include <algorithm>
 

@@ -1,7 +1,7 @@
 // What to tell the user of the records that were read.
 #pragma once
 
-#include <pullback/lm/record_parser.h>
+#include <pullback/lm/chat/record_parser.h>
 
 #include <set>
 

@@ -1,7 +1,7 @@
-#include <pullback/lm/jinja/json.h>
-#include <pullback/lm/jinja/strings.h>
-#include <pullback/lm/message_parts.h>
-#include <pullback/lm/naming.h>
+#include <pullback/lm/chat/message_parts.h>
+#include <pullback/lm/text/json.h>
+#include <pullback/lm/text/naming.h>
+#include <pullback/lm/text/strings.h>
 
 #include <algorithm>
 #include <map>

@@ -1,7 +1,7 @@
 // The parts of a message, from the spellings in which data sets have them to the one that templates expect.
 #pragma once
 
-#include <pullback/lm/jinja/value.h>
+#include <pullback/lm/text/value.h>
 
 #include <optional>
 

@@ -1,11 +1,11 @@
-#include <pullback/lm/chat_passages.h>
-#include <pullback/lm/jinja/json.h>
-#include <pullback/lm/jinja/strings.h>
-#include <pullback/lm/naming.h>
+#include <pullback/lm/chat/chat_passages.h>
+#include <pullback/lm/chat/spelt_chat.h>
 #include <pullback/lm/prompt.h>
-#include <pullback/lm/spelt_chat.h>
+#include <pullback/lm/text/json.h>
+#include <pullback/lm/text/naming.h>
+#include <pullback/lm/text/strings.h>
+#include <pullback/lm/text/unicode.h>
 #include <pullback/lm/text_files.h>
-#include <pullback/lm/unicode.h>
 
 #include <algorithm>
 

@@ -1,8 +1,8 @@
-#include <pullback/lm/jinja/json.h>
-#include <pullback/lm/jinja/strings.h>
-#include <pullback/lm/message_parts.h>
-#include <pullback/lm/naming.h>
-#include <pullback/lm/record_parser.h>
+#include <pullback/lm/chat/message_parts.h>
+#include <pullback/lm/chat/record_parser.h>
+#include <pullback/lm/text/json.h>
+#include <pullback/lm/text/naming.h>
+#include <pullback/lm/text/strings.h>
 
 #include <algorithm>
 

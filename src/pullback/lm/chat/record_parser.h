@@ -1,8 +1,8 @@
 // Recognising the form of one record (docs/records.md).
 #pragma once
 
-#include <pullback/lm/columns.h>
 #include <pullback/lm/records.h>
+#include <pullback/lm/text/columns.h>
 
 namespace pb::lm {
 

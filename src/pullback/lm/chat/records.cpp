@@ -1,9 +1,10 @@
-#include <pullback/lm/data_files.h>
-#include <pullback/lm/form_tally.h>
-#include <pullback/lm/input_file.h>
-#include <pullback/lm/jinja/strings.h>
-#include <pullback/lm/naming.h>
-#include <pullback/lm/tables.h>
+#include <pullback/lm/chat/form_tally.h>
+#include <pullback/lm/text/data_files.h>
+#include <pullback/lm/text/input_file.h>
+#include <pullback/lm/text/naming.h>
+#include <pullback/lm/text/strings.h>
+#include <pullback/lm/text/tables.h>
+#include <pullback/lm/text_files.h>
 
 #include <algorithm>
 
@@ -243,6 +244,14 @@ class DataReader final : RowSink {
   std::size_t fault_count_ = 0;
 };
 
+struct WholeDocuments final : DocumentSink {
+  void add(std::string_view text) override { current += text; }
+  void end_document() override { all.push_back(std::exchange(current, {})); }
+
+  std::vector<std::string> all;
+  std::string current;
+};
+
 }  // namespace
 
 bool Records::has_chats() const {
@@ -268,6 +277,12 @@ Records parse_records(std::string_view text, std::string source, const std::stri
 
 DataNotes read_documents(const DataSource& source, DocumentSink& documents) {
   return DataReader(source, nullptr, &documents).read();
+}
+
+Corpus read_corpus(const fs::path& path) {
+  WholeDocuments documents;
+  DataNotes notes = read_documents({.paths = {path}}, documents);
+  return {std::move(documents.all), std::move(notes.skipped)};
 }
 
 }  // namespace pb::lm

@@ -1,6 +1,6 @@
-#include <pullback/lm/jinja/json.h>
-#include <pullback/lm/jinja/strings.h>
-#include <pullback/lm/spelt_chat.h>
+#include <pullback/lm/chat/spelt_chat.h>
+#include <pullback/lm/text/json.h>
+#include <pullback/lm/text/strings.h>
 
 #include <algorithm>
 

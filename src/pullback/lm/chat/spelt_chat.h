@@ -1,9 +1,9 @@
 // A chat in one of the spellings that templates expect.
 #pragma once
 
-#include <pullback/lm/chat_template.h>
-#include <pullback/lm/jinja/output.h>
-#include <pullback/lm/tagged_message.h>
+#include <pullback/lm/chat/chat_template.h>
+#include <pullback/lm/chat/jinja/output.h>
+#include <pullback/lm/chat/tagged_message.h>
 
 namespace pb::lm {
 

@@ -1,6 +1,6 @@
 #include <fmt/core.h>
-#include <pullback/lm/jinja/strings.h>
-#include <pullback/lm/tagged_message.h>
+#include <pullback/lm/chat/tagged_message.h>
+#include <pullback/lm/text/strings.h>
 
 #include <algorithm>
 #include <charconv>

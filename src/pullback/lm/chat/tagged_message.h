@@ -3,7 +3,7 @@
 // result.
 #pragma once
 
-#include <pullback/lm/jinja/value.h>
+#include <pullback/lm/text/value.h>
 
 #include <optional>
 #include <unordered_set>

@@ -1,4 +1,4 @@
-#include <pullback/lm/loader.h>
+#include <pullback/lm/data/loader.h>
 
 #include <bit>
 #include <numeric>

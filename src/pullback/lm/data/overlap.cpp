@@ -1,4 +1,4 @@
-#include <pullback/lm/overlap.h>
+#include <pullback/lm/data/overlap.h>
 
 #include <unordered_map>
 

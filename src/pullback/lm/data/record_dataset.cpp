@@ -1,8 +1,8 @@
 #include <pullback/io/printable.h>
-#include <pullback/lm/chat_passages.h>
+#include <pullback/lm/chat/chat_passages.h>
+#include <pullback/lm/chat/spelt_chat.h>
 #include <pullback/lm/record_dataset.h>
-#include <pullback/lm/spelt_chat.h>
-#include <pullback/lm/unicode.h>
+#include <pullback/lm/text/unicode.h>
 
 #include <algorithm>
 #include <utility>

@@ -1,7 +1,7 @@
 #include <fcntl.h>
 #include <pullback/core/error.h>
-#include <pullback/lm/settled_tokens.h>
 #include <pullback/lm/token_file.h>
+#include <pullback/lm/tokenizer/settled_tokens.h>
 #include <sys/mman.h>
 #include <unistd.h>
 

@@ -1,4 +1,4 @@
-#include <pullback/lm/untrained_rows.h>
+#include <pullback/lm/data/untrained_rows.h>
 
 #include <algorithm>
 #include <cmath>

@@ -2,7 +2,7 @@
 #pragma once
 
 #include <pullback/lm/dataset.h>
-#include <pullback/lm/model_folder.h>
+#include <pullback/lm/hub/model_folder.h>
 
 namespace pb::lm {
 

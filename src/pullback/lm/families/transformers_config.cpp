@@ -1,6 +1,6 @@
 // Reads transformers' config.json.
-#include <pullback/lm/config.h>
-#include <pullback/lm/json_fields.h>
+#include <pullback/lm/model/config.h>
+#include <pullback/lm/text/json_fields.h>
 #include <pullback/ops/attention.h>
 
 namespace pb::lm {

@@ -1,10 +1,11 @@
 #include <pullback/core/generator.h>
-#include <pullback/lm/adapter_config.h>
-#include <pullback/lm/folders.h>
-#include <pullback/lm/jinja/strings.h>
-#include <pullback/lm/json_text.h>
-#include <pullback/lm/naming.h>
-#include <pullback/lm/other_weights.h>
+#include <pullback/lm/hub/adapter_config.h>
+#include <pullback/lm/hub/cache.h>
+#include <pullback/lm/hub/other_weights.h>
+#include <pullback/lm/text/folders.h>
+#include <pullback/lm/text/json_text.h>
+#include <pullback/lm/text/naming.h>
+#include <pullback/lm/text/strings.h>
 
 #include <cmath>
 #include <set>

@@ -1,5 +1,5 @@
-#include <pullback/lm/adapter_config.h>
-#include <pullback/lm/jinja/strings.h>
+#include <pullback/lm/hub/adapter_config.h>
+#include <pullback/lm/text/strings.h>
 
 #include <cmath>
 #include <set>

@@ -1,4 +1,4 @@
-#include <pullback/lm/bnb.h>
+#include <pullback/lm/hub/bnb.h>
 
 #include <bit>
 #include <cmath>

@@ -1,8 +1,8 @@
 // Folders that bitsandbytes has quantised. Internal.
 #pragma once
 
-#include <pullback/lm/json_fields.h>
-#include <pullback/lm/shards.h>
+#include <pullback/lm/hub/shards.h>
+#include <pullback/lm/text/json_fields.h>
 #include <pullback/ops/nf4.h>
 
 namespace pb::lm {

@@ -1,7 +1,7 @@
 #include <pullback/io/safetensors_stream.h>
+#include <pullback/lm/hub/small_files.h>
 #include <pullback/lm/merge.h>
 #include <pullback/lm/model_files.h>
-#include <pullback/lm/small_files.h>
 #include <pullback/ops/arithmetic.h>
 #include <pullback/ops/matmul.h>
 

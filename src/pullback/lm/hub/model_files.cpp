@@ -1,5 +1,6 @@
+#include <pullback/lm/hub/cache.h>
+#include <pullback/lm/hub/small_files.h>
 #include <pullback/lm/model_files.h>
-#include <pullback/lm/small_files.h>
 
 namespace pb::lm {
 namespace {
@@ -46,7 +47,7 @@ std::optional<StoredTemplate> ModelFiles::adapter_template() const {
 std::optional<ChatTemplate> ModelFiles::own_chat_template(const std::optional<std::filesystem::path>& file) const {
   std::optional<ChatTemplate> found;
   if (file) {
-    found = ChatTemplate::find(*file, base.tokenizer_path());
+    found = find_chat_template(*file, base.tokenizer_path());
   } else {
     std::optional<StoredTemplate> stored = adapter_template();
     if (!stored) stored = StoredTemplate::read(base.path());

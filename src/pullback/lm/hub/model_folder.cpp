@@ -1,6 +1,7 @@
-#include <pullback/lm/folders.h>
-#include <pullback/lm/model_folder.h>
-#include <pullback/lm/other_weights.h>
+#include <pullback/lm/hub/cache.h>
+#include <pullback/lm/hub/model_folder.h>
+#include <pullback/lm/hub/other_weights.h>
+#include <pullback/lm/text/folders.h>
 
 namespace pb::lm {
 namespace {

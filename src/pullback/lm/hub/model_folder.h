@@ -1,8 +1,8 @@
 // A model on the disk.
 #pragma once
 
-#include <pullback/lm/bnb.h>
 #include <pullback/lm/checkpoint.h>
+#include <pullback/lm/hub/bnb.h>
 
 #include <set>
 

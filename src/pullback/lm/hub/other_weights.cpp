@@ -1,6 +1,6 @@
 #include <pullback/core/error.h>
-#include <pullback/lm/jinja/strings.h>
-#include <pullback/lm/other_weights.h>
+#include <pullback/lm/hub/other_weights.h>
+#include <pullback/lm/text/strings.h>
 
 #include <array>
 #include <set>

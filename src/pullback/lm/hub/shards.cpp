@@ -1,7 +1,7 @@
-#include <pullback/lm/folders.h>
-#include <pullback/lm/json_fields.h>
-#include <pullback/lm/other_weights.h>
-#include <pullback/lm/shards.h>
+#include <pullback/lm/hub/other_weights.h>
+#include <pullback/lm/hub/shards.h>
+#include <pullback/lm/text/folders.h>
+#include <pullback/lm/text/json_fields.h>
 
 #include <set>
 

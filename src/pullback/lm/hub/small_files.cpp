@@ -1,6 +1,6 @@
-#include <pullback/lm/json_text.h>
+#include <pullback/lm/hub/small_files.h>
 #include <pullback/lm/prompt.h>
-#include <pullback/lm/small_files.h>
+#include <pullback/lm/text/json_text.h>
 
 namespace pb::lm {
 namespace {

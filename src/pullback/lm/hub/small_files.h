@@ -1,9 +1,9 @@
 // The files that other programs look for beside the weights of a model or an adapter. Internal.
 #pragma once
 
-#include <pullback/lm/folders.h>
-#include <pullback/lm/model_folder.h>
-#include <pullback/lm/tokenizer_config.h>
+#include <pullback/lm/hub/model_folder.h>
+#include <pullback/lm/text/folders.h>
+#include <pullback/lm/tokenizer/tokenizer_config.h>
 
 namespace pb::lm {
 

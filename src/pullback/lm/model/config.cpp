@@ -1,4 +1,4 @@
-#include <pullback/lm/config.h>
+#include <pullback/lm/model/config.h>
 #include <pullback/nn/ttt_layer.h>
 #include <pullback/ops/attention.h>
 #include <pullback/ops/kda.h>

@@ -1,7 +1,7 @@
 // The sizes of a decoder.
 #pragma once
 
-#include <pullback/lm/yarn.h>
+#include <pullback/lm/model/yarn.h>
 
 #include <algorithm>
 #include <optional>

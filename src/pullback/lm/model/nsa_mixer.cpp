@@ -1,4 +1,4 @@
-#include <pullback/lm/nsa_cache.h>
+#include <pullback/lm/model/nsa_cache.h>
 #include <pullback/lm/nsa_mixer.h>
 #include <pullback/ops/arithmetic.h>
 #include <pullback/ops/softmax.h>

@@ -1,4 +1,4 @@
-#include <pullback/lm/presets.h>
+#include <pullback/lm/model/presets.h>
 
 namespace pb::lm {
 namespace {

@@ -1,7 +1,7 @@
 // Models to train from scratch, each with settings that suit it.
 #pragma once
 
-#include <pullback/lm/config.h>
+#include <pullback/lm/model/config.h>
 
 namespace pb::lm {
 

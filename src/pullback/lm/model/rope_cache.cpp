@@ -1,4 +1,4 @@
-#include <pullback/lm/rope_cache.h>
+#include <pullback/lm/model/rope_cache.h>
 
 #include <cmath>
 #include <numbers>

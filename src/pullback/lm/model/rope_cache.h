@@ -1,7 +1,7 @@
 // Rotary tables that all layers of a decoder share, grown on demand.
 #pragma once
 
-#include <pullback/lm/config.h>
+#include <pullback/lm/model/config.h>
 #include <pullback/ops/rope.h>
 
 #include <map>

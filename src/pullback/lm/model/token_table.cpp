@@ -7,7 +7,7 @@
 // makes a gradient of its size.
 #include <pullback/autograd/tape.h>
 #include <pullback/lm/block.h>
-#include <pullback/lm/token_table.h>
+#include <pullback/lm/model/token_table.h>
 #include <pullback/ops/arithmetic.h>
 #include <pullback/ops/concat.h>
 #include <pullback/ops/copy.h>

@@ -1,4 +1,4 @@
-#include <pullback/lm/yarn.h>
+#include <pullback/lm/model/yarn.h>
 
 #include <algorithm>
 #include <cmath>

@@ -1,6 +1,6 @@
 #include <pullback/lm/adapter.h>
-#include <pullback/lm/benchmarks.h>
-#include <pullback/lm/presets.h>
+#include <pullback/lm/model/presets.h>
+#include <pullback/lm/run/benchmarks.h>
 #include <pullback/lm/trainer.h>
 #include <pullback/ops/random.h>
 

@@ -1,6 +1,6 @@
 #include <fmt/format.h>
 #include <pullback/autograd/tape.h>
-#include <pullback/lm/divergence.h>
+#include <pullback/lm/run/divergence.h>
 
 #include <bit>
 #include <cmath>

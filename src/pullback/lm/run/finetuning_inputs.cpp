@@ -1,9 +1,10 @@
-#include <pullback/lm/finetuning_inputs.h>
-#include <pullback/lm/lora_settings.h>
+#include <pullback/lm/hub/cache.h>
+#include <pullback/lm/hub/small_files.h>
 #include <pullback/lm/merge.h>
 #include <pullback/lm/prompt.h>
-#include <pullback/lm/run_data.h>
-#include <pullback/lm/small_files.h>
+#include <pullback/lm/run/finetuning_inputs.h>
+#include <pullback/lm/run/lora_settings.h>
+#include <pullback/lm/run/run_data.h>
 
 #include <cstring>
 #include <set>

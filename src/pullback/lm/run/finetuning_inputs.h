@@ -1,10 +1,10 @@
 // All that fine-tuning reads and checks before it loads the weights.
 #pragma once
 
-#include <pullback/lm/folders.h>
 #include <pullback/lm/model_files.h>
 #include <pullback/lm/record_dataset.h>
-#include <pullback/lm/run_settings.h>
+#include <pullback/lm/run/run_settings.h>
+#include <pullback/lm/text/folders.h>
 
 namespace pb::lm {
 

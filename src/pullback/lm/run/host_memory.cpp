@@ -1,4 +1,4 @@
-#include <pullback/lm/host_memory.h>
+#include <pullback/lm/run/host_memory.h>
 #include <sys/resource.h>
 
 #include <algorithm>

@@ -1,5 +1,5 @@
-#include <pullback/lm/lora_settings.h>
-#include <pullback/lm/untrained_rows.h>
+#include <pullback/lm/data/untrained_rows.h>
+#include <pullback/lm/run/lora_settings.h>
 
 #include <charconv>
 #include <sstream>

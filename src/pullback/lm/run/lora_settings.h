@@ -3,7 +3,7 @@
 
 #include <pullback/lm/dataset.h>
 #include <pullback/lm/model_files.h>
-#include <pullback/lm/run_settings.h>
+#include <pullback/lm/run/run_settings.h>
 
 namespace pb::lm {
 

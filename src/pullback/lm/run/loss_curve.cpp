@@ -1,7 +1,7 @@
 #include <fmt/format.h>
 #include <pullback/io/printable.h>
-#include <pullback/lm/loss_curve.h>
-#include <pullback/lm/unicode.h>
+#include <pullback/lm/run/loss_curve.h>
+#include <pullback/lm/text/unicode.h>
 
 #include <cmath>
 

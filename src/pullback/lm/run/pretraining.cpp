@@ -1,7 +1,8 @@
-#include <pullback/lm/folders.h>
-#include <pullback/lm/presets.h>
+#include <pullback/lm/hub/cache.h>
+#include <pullback/lm/model/presets.h>
 #include <pullback/lm/pretraining.h>
-#include <pullback/lm/run_data.h>
+#include <pullback/lm/run/run_data.h>
+#include <pullback/lm/text/folders.h>
 #include <pullback/lm/token_file.h>
 
 #include <cmath>

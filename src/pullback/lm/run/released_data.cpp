@@ -1,13 +1,13 @@
 // How version 0.1 read data. Only the runs that it began use this, since their fingerprints depend on every token.
-#include <pullback/lm/data_files.h>
-#include <pullback/lm/input_file.h>
-#include <pullback/lm/jinja/json.h>
-#include <pullback/lm/jinja/strings.h>
-#include <pullback/lm/message_parts.h>
-#include <pullback/lm/naming.h>
-#include <pullback/lm/rows.h>
-#include <pullback/lm/run_data.h>
-#include <pullback/lm/settled_tokens.h>
+#include <pullback/lm/chat/message_parts.h>
+#include <pullback/lm/run/run_data.h>
+#include <pullback/lm/text/data_files.h>
+#include <pullback/lm/text/input_file.h>
+#include <pullback/lm/text/json.h>
+#include <pullback/lm/text/naming.h>
+#include <pullback/lm/text/rows.h>
+#include <pullback/lm/text/strings.h>
+#include <pullback/lm/tokenizer/settled_tokens.h>
 
 #include <algorithm>
 

@@ -1,8 +1,8 @@
 #include <pullback/core/settings.h>
+#include <pullback/lm/data/overlap.h>
 #include <pullback/lm/evaluate.h>
-#include <pullback/lm/overlap.h>
 #include <pullback/lm/run.h>
-#include <pullback/lm/saver.h>
+#include <pullback/lm/run/saver.h>
 #include <pullback/nn/launcher.h>
 
 #include <cerrno>

@@ -1,4 +1,4 @@
-#include <pullback/lm/run_data.h>
+#include <pullback/lm/run/run_data.h>
 
 #include <cmath>
 #include <set>

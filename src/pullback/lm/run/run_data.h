@@ -2,7 +2,7 @@
 #pragma once
 
 #include <pullback/lm/record_dataset.h>
-#include <pullback/lm/run_settings.h>
+#include <pullback/lm/run/run_settings.h>
 
 namespace pb::lm {
 

@@ -1,7 +1,6 @@
 #include <fcntl.h>
 #include <pullback/lm/checkpoint.h>
-#include <pullback/lm/folders.h>
-#include <pullback/lm/run_folder.h>
+#include <pullback/lm/run/run_folder.h>
 #include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -13,8 +12,6 @@ namespace pb::lm {
 namespace {
 
 namespace fs = std::filesystem;
-
-constexpr const char* settings_name = "pullback-run.json";
 
 /// A process that is killed while it saves leaves its `FileWriter`'s file, which is as large as a checkpoint.
 void remove_temporaries(const fs::path& folder) {
@@ -34,9 +31,6 @@ fs::path find_model(const fs::path& folder) {
   return {};
 }
 
-fs::path run_settings_file(const fs::path& folder) { return folder / settings_name; }
-bool is_run_folder(const fs::path& path) { return is_there(run_settings_file(path)); }
-
 RunFolder::RunFolder(fs::path path, bool resume, RunKind kind, const Communicator& world)
     : path_(std::move(path)), kind_(kind) {
   const std::string first = world.broadcast(path_.string());
@@ -49,7 +43,8 @@ RunFolder::RunFolder(fs::path path, bool resume, RunKind kind, const Communicato
 void RunFolder::claim(bool resume) {
   if (resume) {
     require<InputError>(!path_.empty(), "--resume needs --out, the folder of the run");
-    require<InputError>(is_run_folder(path_), path_.string(), ": there is no run to resume: ", settings_name,
+    require<InputError>(is_run_folder(path_), path_.string(),
+                        ": there is no run to resume: ", run_settings_file({}).string(),
                         " is missing\n  if the run was stopped before its first step, start it again without --resume");
   } else if (!path_.empty()) {
     made_ = make_folder(path_);

@@ -1,6 +1,7 @@
 // The folder of a training run. Internal.
 #pragma once
 
+#include <pullback/lm/text/folders.h>
 #include <pullback/nn/communicator.h>
 
 #include <filesystem>
@@ -11,9 +12,6 @@ enum class RunKind : unsigned char { pretraining, finetuning };
 
 /// A file that shows the folder to hold a model or an adapter; empty if there is none.
 std::filesystem::path find_model(const std::filesystem::path& folder);
-
-std::filesystem::path run_settings_file(const std::filesystem::path& folder);
-bool is_run_folder(const std::filesystem::path& path);
 
 /// Holds the folder locked against other runs. The lock ends with the object or the process, however that ends.
 class RunFolder : Pinned {

@@ -1,5 +1,5 @@
-#include <pullback/lm/json_fields.h>
-#include <pullback/lm/run_log.h>
+#include <pullback/lm/run/run_log.h>
+#include <pullback/lm/text/json_fields.h>
 
 #include <cmath>
 #include <fstream>

@@ -1,7 +1,7 @@
 // The lines of a run's log.jsonl.
 #pragma once
 
-#include <pullback/lm/loss_curve.h>
+#include <pullback/lm/run/loss_curve.h>
 
 namespace pb::lm {
 

@@ -1,7 +1,7 @@
 #include <pullback/io/file.h>
-#include <pullback/lm/json_text.h>
-#include <pullback/lm/run_settings.h>
-#include <pullback/lm/unicode.h>
+#include <pullback/lm/run/run_settings.h>
+#include <pullback/lm/text/json_text.h>
+#include <pullback/lm/text/unicode.h>
 
 #include <charconv>
 #include <cmath>

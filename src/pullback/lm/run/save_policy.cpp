@@ -1,4 +1,4 @@
-#include <pullback/lm/save_policy.h>
+#include <pullback/lm/run/save_policy.h>
 
 #include <algorithm>
 

@@ -1,5 +1,5 @@
-#include <pullback/lm/host_memory.h>
-#include <pullback/lm/saver.h>
+#include <pullback/lm/run/host_memory.h>
+#include <pullback/lm/run/saver.h>
 
 #include <cmath>
 

@@ -1,9 +1,9 @@
 // Keeping the last good state of a run. Internal.
 #pragma once
 
-#include <pullback/lm/divergence.h>
 #include <pullback/lm/run.h>
-#include <pullback/lm/save_policy.h>
+#include <pullback/lm/run/divergence.h>
+#include <pullback/lm/run/save_policy.h>
 
 #include <atomic>
 #include <future>

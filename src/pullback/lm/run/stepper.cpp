@@ -1,7 +1,7 @@
 #include <pullback/autograd/observer.h>
 #include <pullback/autograd/unfused.h>
 #include <pullback/core/capture.h>
-#include <pullback/lm/stepper.h>
+#include <pullback/lm/run/stepper.h>
 
 namespace pb::lm::detail {
 namespace {

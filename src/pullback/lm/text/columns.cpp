@@ -1,6 +1,6 @@
 #include <pullback/core/error.h>
-#include <pullback/lm/columns.h>
-#include <pullback/lm/jinja/strings.h>
+#include <pullback/lm/text/columns.h>
+#include <pullback/lm/text/strings.h>
 
 #include <algorithm>
 #include <vector>

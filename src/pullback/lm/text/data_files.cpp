@@ -1,7 +1,7 @@
 #include <pullback/core/error.h>
-#include <pullback/lm/data_files.h>
-#include <pullback/lm/jinja/strings.h>
-#include <pullback/lm/run_folder.h>
+#include <pullback/lm/text/data_files.h>
+#include <pullback/lm/text/folders.h>
+#include <pullback/lm/text/strings.h>
 
 #include <algorithm>
 #include <map>

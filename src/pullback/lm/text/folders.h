@@ -1,4 +1,4 @@
-// Finding and making the folders of models. Internal.
+// Looking for folders, and making them. Internal.
 #pragma once
 
 #include <filesystem>
@@ -18,12 +18,10 @@ using SmallFiles = std::map<std::string, std::string>;
 /// Makes the folders that they need.
 void write_files(const std::filesystem::path& folder, const SmallFiles& files);
 
-/// `name` if it is a path that exists. Otherwise, for a hub name such as "Qwen/Qwen2.5-1.5B", its main revision in
-/// the Hugging Face cache. Nothing is downloaded: the `InputError` for a name that is not there gives the command.
-/// The cache must hold weights or, for a caller that reads none, the file `needed`.
-std::filesystem::path find_folder(const std::filesystem::path& name, const char* needed = nullptr);
-
-/// The hub name of a folder in a Hugging Face cache, and any other `name` as it is.
-std::string hub_name_or_path(const std::filesystem::path& name);
+/// This file marks the folder of a training run, which is never read as data.
+inline std::filesystem::path run_settings_file(const std::filesystem::path& folder) {
+  return folder / "pullback-run.json";
+}
+inline bool is_run_folder(const std::filesystem::path& path) { return is_there(run_settings_file(path)); }
 
 }  // namespace pb::lm

@@ -1,5 +1,5 @@
 #include <pullback/core/error.h>
-#include <pullback/lm/input_file.h>
+#include <pullback/lm/text/input_file.h>
 #include <unistd.h>
 #include <zlib.h>
 #include <zstd.h>

@@ -1,5 +1,5 @@
-#include <pullback/lm/jinja/json.h>
-#include <pullback/lm/jinja/strings.h>
+#include <pullback/lm/text/json.h>
+#include <pullback/lm/text/strings.h>
 
 #include <cmath>
 #include <nlohmann/json.hpp>

@@ -1,8 +1,8 @@
 // JSON text to values and back.
 #pragma once
 
-#include <pullback/lm/jinja/value.h>
-#include <pullback/lm/json_text.h>
+#include <pullback/lm/text/json_text.h>
+#include <pullback/lm/text/value.h>
 
 #include <optional>
 

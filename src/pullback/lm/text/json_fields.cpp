@@ -1,8 +1,8 @@
-#include <pullback/lm/folders.h>
-#include <pullback/lm/jinja/json.h>
-#include <pullback/lm/json_fields.h>
-#include <pullback/lm/naming.h>
-#include <pullback/lm/unicode.h>
+#include <pullback/lm/text/folders.h>
+#include <pullback/lm/text/json.h>
+#include <pullback/lm/text/json_fields.h>
+#include <pullback/lm/text/naming.h>
+#include <pullback/lm/text/unicode.h>
 
 #include <map>
 

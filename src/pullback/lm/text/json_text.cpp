@@ -1,8 +1,8 @@
 #include <pullback/io/file.h>
-#include <pullback/lm/json_text.h>
-#include <pullback/lm/naming.h>
+#include <pullback/lm/text/json_text.h>
+#include <pullback/lm/text/naming.h>
+#include <pullback/lm/text/unicode.h>
 #include <pullback/lm/text_files.h>
-#include <pullback/lm/unicode.h>
 
 #include <algorithm>
 #include <istream>

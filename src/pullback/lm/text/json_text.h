@@ -1,7 +1,7 @@
 // Reading JSON: one parser, one set of limits, and what to say when it is malformed.
 #pragma once
 
-#include <pullback/lm/jinja/value.h>
+#include <pullback/lm/text/value.h>
 
 #include <filesystem>
 #include <string>

@@ -1,6 +1,6 @@
-#include <pullback/lm/jinja/strings.h>
-#include <pullback/lm/json_text.h>
-#include <pullback/lm/rows.h>
+#include <pullback/lm/text/json_text.h>
+#include <pullback/lm/text/rows.h>
+#include <pullback/lm/text/strings.h>
 
 #include <algorithm>
 #include <optional>

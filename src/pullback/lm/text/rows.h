@@ -1,7 +1,7 @@
 // The objects of JSON text and the rows of tables, one at a time.
 #pragma once
 
-#include <pullback/lm/jinja/value.h>
+#include <pullback/lm/text/value.h>
 #include <pullback/lm/text_pieces.h>
 
 namespace pb::lm {

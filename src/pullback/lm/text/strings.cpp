@@ -1,7 +1,7 @@
 #include <fmt/core.h>
-#include <pullback/lm/jinja/strings.h>
-#include <pullback/lm/jinja/value.h>
-#include <pullback/lm/unicode.h>
+#include <pullback/lm/text/strings.h>
+#include <pullback/lm/text/unicode.h>
+#include <pullback/lm/text/value.h>
 #include <utf8proc.h>
 
 #include <algorithm>

@@ -1,10 +1,10 @@
 #include <dlfcn.h>
-#include <pullback/lm/arrow/table_module.h>
-#include <pullback/lm/input_file.h>
-#include <pullback/lm/jinja/strings.h>
-#include <pullback/lm/json_text.h>
-#include <pullback/lm/tables.h>
-#include <pullback/lm/unicode.h>
+#include <pullback/lm/text/arrow/table_module.h>
+#include <pullback/lm/text/input_file.h>
+#include <pullback/lm/text/json_text.h>
+#include <pullback/lm/text/strings.h>
+#include <pullback/lm/text/tables.h>
+#include <pullback/lm/text/unicode.h>
 
 #include <algorithm>
 #include <cstdlib>

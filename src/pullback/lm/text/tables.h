@@ -1,8 +1,8 @@
 // The rows of CSV, TSV, Parquet and Arrow files, each as an object. Errors do not name the file.
 #pragma once
 
-#include <pullback/lm/columns.h>
-#include <pullback/lm/rows.h>
+#include <pullback/lm/text/columns.h>
+#include <pullback/lm/text/rows.h>
 
 namespace pb::lm {
 

@@ -1,7 +1,7 @@
 #include <iconv.h>
-#include <pullback/lm/input_file.h>
+#include <pullback/lm/text/input_file.h>
+#include <pullback/lm/text/unicode.h>
 #include <pullback/lm/text_pieces.h>
-#include <pullback/lm/unicode.h>
 
 #include <array>
 #include <cerrno>

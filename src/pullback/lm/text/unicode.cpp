@@ -1,4 +1,4 @@
-#include <pullback/lm/unicode.h>
+#include <pullback/lm/text/unicode.h>
 #include <utf8proc.h>
 
 #include <algorithm>

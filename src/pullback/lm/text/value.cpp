@@ -1,5 +1,5 @@
-#include <pullback/lm/jinja/strings.h>
-#include <pullback/lm/jinja/value.h>
+#include <pullback/lm/text/strings.h>
+#include <pullback/lm/text/value.h>
 
 #include <algorithm>
 #include <array>

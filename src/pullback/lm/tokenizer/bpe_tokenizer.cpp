@@ -1,6 +1,6 @@
-#include <pullback/lm/bpe_tokenizer.h>
-#include <pullback/lm/nfc.h>
-#include <pullback/lm/unicode.h>
+#include <pullback/lm/text/unicode.h>
+#include <pullback/lm/tokenizer/bpe_tokenizer.h>
+#include <pullback/lm/tokenizer/nfc.h>
 
 #include <algorithm>
 

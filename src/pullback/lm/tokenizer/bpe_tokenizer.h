@@ -1,8 +1,8 @@
 // Byte-level BPE: the steps that a tokenizer.json describes.
 #pragma once
 
-#include <pullback/lm/merges.h>
-#include <pullback/lm/pattern.h>
+#include <pullback/lm/tokenizer/merges.h>
+#include <pullback/lm/tokenizer/pattern.h>
 
 #include <array>
 

@@ -1,4 +1,4 @@
-#include <pullback/lm/merges.h>
+#include <pullback/lm/tokenizer/merges.h>
 
 #include <queue>
 #include <utility>

@@ -1,5 +1,5 @@
-#include <pullback/lm/nfc.h>
-#include <pullback/lm/unicode.h>
+#include <pullback/lm/text/unicode.h>
+#include <pullback/lm/tokenizer/nfc.h>
 #include <utf8proc.h>
 
 #include <algorithm>

@@ -1,6 +1,6 @@
 #include <pullback/core/error.h>
-#include <pullback/lm/pattern.h>
-#include <pullback/lm/unicode.h>
+#include <pullback/lm/text/unicode.h>
+#include <pullback/lm/tokenizer/pattern.h>
 
 #include <algorithm>
 #include <array>

@@ -1,4 +1,4 @@
-#include <pullback/lm/settled_tokens.h>
+#include <pullback/lm/tokenizer/settled_tokens.h>
 
 #include <algorithm>
 #include <cctype>

@@ -1,9 +1,9 @@
-#include <pullback/lm/folders.h>
-#include <pullback/lm/jinja/json.h>
-#include <pullback/lm/jinja/strings.h>
-#include <pullback/lm/json_text.h>
-#include <pullback/lm/naming.h>
-#include <pullback/lm/tokenizer_config.h>
+#include <pullback/lm/text/folders.h>
+#include <pullback/lm/text/json.h>
+#include <pullback/lm/text/json_text.h>
+#include <pullback/lm/text/naming.h>
+#include <pullback/lm/text/strings.h>
+#include <pullback/lm/tokenizer/tokenizer_config.h>
 
 #include <algorithm>
 #include <charconv>

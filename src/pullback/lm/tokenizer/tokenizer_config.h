@@ -1,7 +1,7 @@
 // What a folder says about its tokenizer outside tokenizer.json.
 #pragma once
 
-#include <pullback/lm/jinja/value.h>
+#include <pullback/lm/text/value.h>
 
 #include <filesystem>
 #include <map>

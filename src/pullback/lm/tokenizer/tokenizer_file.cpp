@@ -1,11 +1,11 @@
 // Reads tokenizer.json. A definition is that file on one line, with "bos_token" and "eos_token" added.
-#include <pullback/lm/bpe_tokenizer.h>
-#include <pullback/lm/folders.h>
-#include <pullback/lm/json_text.h>
-#include <pullback/lm/naming.h>
-#include <pullback/lm/nfc.h>
-#include <pullback/lm/tokenizer_config.h>
-#include <pullback/lm/unicode.h>
+#include <pullback/lm/text/folders.h>
+#include <pullback/lm/text/json_text.h>
+#include <pullback/lm/text/naming.h>
+#include <pullback/lm/text/unicode.h>
+#include <pullback/lm/tokenizer/bpe_tokenizer.h>
+#include <pullback/lm/tokenizer/nfc.h>
+#include <pullback/lm/tokenizer/tokenizer_config.h>
 
 #include <nlohmann/json.hpp>
 

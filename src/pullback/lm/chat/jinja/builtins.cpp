@@ -1,5 +1,5 @@
-#include <pullback/lm/jinja/builtins.h>
-#include <pullback/lm/jinja/strings.h>
+#include <pullback/lm/chat/jinja/builtins.h>
+#include <pullback/lm/text/strings.h>
 
 #include <algorithm>
 

@@ -1,7 +1,7 @@
 // The filters, tests and methods that templates may use, and how they are called.
 #pragma once
 
-#include <pullback/lm/jinja/value.h>
+#include <pullback/lm/text/value.h>
 
 #include <span>
 

@@ -1,9 +1,9 @@
 #include <pullback/core/scoped.h>
-#include <pullback/lm/jinja/evaluator.h>
-#include <pullback/lm/jinja/formatting.h>
-#include <pullback/lm/jinja/operators.h>
-#include <pullback/lm/jinja/strings.h>
-#include <pullback/lm/unicode.h>
+#include <pullback/lm/chat/jinja/evaluator.h>
+#include <pullback/lm/chat/jinja/formatting.h>
+#include <pullback/lm/chat/jinja/operators.h>
+#include <pullback/lm/text/strings.h>
+#include <pullback/lm/text/unicode.h>
 
 #include <algorithm>
 #include <array>

@@ -1,7 +1,7 @@
 // Running a template.
 #pragma once
 
-#include <pullback/lm/jinja/output.h>
+#include <pullback/lm/chat/jinja/output.h>
 
 namespace pb::lm::jinja {
 

@@ -1,8 +1,8 @@
 // The filters of strings and numbers.
 #include <fmt/core.h>
-#include <pullback/lm/jinja/builtins.h>
-#include <pullback/lm/jinja/formatting.h>
-#include <pullback/lm/jinja/strings.h>
+#include <pullback/lm/chat/jinja/builtins.h>
+#include <pullback/lm/chat/jinja/formatting.h>
+#include <pullback/lm/text/strings.h>
 
 #include <algorithm>
 #include <charconv>

@@ -1,9 +1,9 @@
 #include <fmt/core.h>
 #include <fmt/printf.h>
-#include <pullback/lm/jinja/formatting.h>
-#include <pullback/lm/jinja/json.h>
-#include <pullback/lm/jinja/strings.h>
-#include <pullback/lm/unicode.h>
+#include <pullback/lm/chat/jinja/formatting.h>
+#include <pullback/lm/text/json.h>
+#include <pullback/lm/text/strings.h>
+#include <pullback/lm/text/unicode.h>
 
 #include <algorithm>
 #include <array>

@@ -1,7 +1,7 @@
 // Python's ways to write values into text.
 #pragma once
 
-#include <pullback/lm/jinja/value.h>
+#include <pullback/lm/text/value.h>
 
 namespace pb::lm::jinja {
 

@@ -1,6 +1,6 @@
-#include <pullback/lm/jinja/lexer.h>
-#include <pullback/lm/jinja/strings.h>
-#include <pullback/lm/unicode.h>
+#include <pullback/lm/chat/jinja/lexer.h>
+#include <pullback/lm/text/strings.h>
+#include <pullback/lm/text/unicode.h>
 
 #include <algorithm>
 #include <charconv>

@@ -1,7 +1,7 @@
 // A template's text to tokens.
 #pragma once
 
-#include <pullback/lm/jinja/value.h>
+#include <pullback/lm/text/value.h>
 
 namespace pb::lm::jinja {
 

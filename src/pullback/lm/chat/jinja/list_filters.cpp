@@ -1,7 +1,7 @@
 // The filters of lists and objects. Those that are lazy in Jinja give a generator, which is true and has no length.
-#include <pullback/lm/jinja/builtins.h>
-#include <pullback/lm/jinja/operators.h>
-#include <pullback/lm/jinja/strings.h>
+#include <pullback/lm/chat/jinja/builtins.h>
+#include <pullback/lm/chat/jinja/operators.h>
+#include <pullback/lm/text/strings.h>
 
 #include <algorithm>
 #include <bit>

@@ -1,7 +1,7 @@
 // The methods of Python's strings, lists and dictionaries. The sandbox allows none that changes its object.
-#include <pullback/lm/jinja/builtins.h>
-#include <pullback/lm/jinja/formatting.h>
-#include <pullback/lm/jinja/strings.h>
+#include <pullback/lm/chat/jinja/builtins.h>
+#include <pullback/lm/chat/jinja/formatting.h>
+#include <pullback/lm/text/strings.h>
 
 #include <algorithm>
 

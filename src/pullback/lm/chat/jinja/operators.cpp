@@ -1,6 +1,6 @@
-#include <pullback/lm/jinja/formatting.h>
-#include <pullback/lm/jinja/operators.h>
-#include <pullback/lm/jinja/strings.h>
+#include <pullback/lm/chat/jinja/formatting.h>
+#include <pullback/lm/chat/jinja/operators.h>
+#include <pullback/lm/text/strings.h>
 
 #include <algorithm>
 #include <cmath>

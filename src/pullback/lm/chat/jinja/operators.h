@@ -1,7 +1,7 @@
 // Python's operators on values.
 #pragma once
 
-#include <pullback/lm/jinja/builtins.h>
+#include <pullback/lm/chat/jinja/builtins.h>
 
 namespace pb::lm::jinja {
 

@@ -1,5 +1,5 @@
-#include <pullback/lm/jinja/output.h>
-#include <pullback/lm/jinja/strings.h>
+#include <pullback/lm/chat/jinja/output.h>
+#include <pullback/lm/text/strings.h>
 
 namespace pb::lm::jinja {
 

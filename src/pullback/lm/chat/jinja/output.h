@@ -1,7 +1,7 @@
 // What a template writes, and where its parts came from.
 #pragma once
 
-#include <pullback/lm/jinja/parser.h>
+#include <pullback/lm/chat/jinja/parser.h>
 
 namespace pb::lm::jinja {
 

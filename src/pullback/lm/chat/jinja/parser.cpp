@@ -1,7 +1,7 @@
 #include <pullback/core/scoped.h>
-#include <pullback/lm/jinja/lexer.h>
-#include <pullback/lm/jinja/parser.h>
-#include <pullback/lm/jinja/strings.h>
+#include <pullback/lm/chat/jinja/lexer.h>
+#include <pullback/lm/chat/jinja/parser.h>
+#include <pullback/lm/text/strings.h>
 
 #include <algorithm>
 #include <charconv>

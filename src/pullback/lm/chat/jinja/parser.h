@@ -1,7 +1,7 @@
 // A template's syntax tree.
 #pragma once
 
-#include <pullback/lm/jinja/builtins.h>
+#include <pullback/lm/chat/jinja/builtins.h>
 
 namespace pb::lm::jinja {
 

@@ -1,7 +1,7 @@
 // Jinja's tests, as in `x is defined`.
-#include <pullback/lm/jinja/builtins.h>
-#include <pullback/lm/jinja/operators.h>
-#include <pullback/lm/jinja/strings.h>
+#include <pullback/lm/chat/jinja/builtins.h>
+#include <pullback/lm/chat/jinja/operators.h>
+#include <pullback/lm/text/strings.h>
 
 namespace pb::lm::jinja {
 namespace {

@@ -5,7 +5,7 @@
 #include <arrow/ipc/reader.h>
 #include <arrow/scalar.h>
 #include <parquet/arrow/reader.h>
-#include <pullback/lm/arrow/table_module.h>
+#include <pullback/lm/text/arrow/table_module.h>
 #include <unistd.h>
 
 #include <mutex>
