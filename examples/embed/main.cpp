@@ -1,8 +1,8 @@
 // Training inside a host program: it lends its own buffers, teaches a small convolutional network to tell shapes apart,
 // saves it, and tests a reloaded copy on fresh images.
 #include <pullback/nn/layers.h>
-#include <pullback/nn/optimizer.h>
 #include <pullback/nn/schedule.h>
+#include <pullback/nn/stepper.h>
 #include <pullback/pullback.h>
 
 #include <cmath>
@@ -81,14 +81,14 @@ double train_and_test(pb::Device device, unsigned seed, const std::filesystem::p
 
   const Classifier model({.device = device});
   pb::AdamW optimizer(model.parameters(), {.clip_norm = 1});
+  const auto loss = [&](std::span<const pb::Tensor> in) { return cross_entropy(model(in[0]), in[1]); };
+  pb::Stepper stepper(model, optimizer, loss, {.graph = true});  // on a GPU, a step is one launch of a CUDA graph
   const pb::Schedule schedule{.peak = 1e-2, .warmup = 20, .steps = 300};
   for (pb::Index step = 1; step <= schedule.steps; ++step) {
     batch.draw(random);
-    pb::Tape tape;
-    const pb::Tensor loss = cross_entropy(model(to(images, device)), to(labels, device));
     optimizer.set_lr(schedule(step));
-    optimizer.step(tape.backward(loss));
-    if (step % 50 == 0) std::cout << "step " << step << ": loss " << loss.item() << '\n';
+    stepper.step({images, labels});
+    if (step % 50 == 0) std::cout << "step " << step << ": loss " << stepper.loss().item() << '\n';
   }
   model.save(file);
 

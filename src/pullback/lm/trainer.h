@@ -4,8 +4,8 @@
 #include <pullback/core/generator.h>
 #include <pullback/lm/checkpoint.h>
 #include <pullback/lm/data/loader.h>
-#include <pullback/lm/run/stepper.h>
 #include <pullback/nn/schedule.h>
+#include <pullback/nn/stepper.h>
 
 #include <chrono>
 
@@ -99,7 +99,7 @@ class Trainer : Pinned {
   StepCallback on_step_;
   detail::Loader loader_;
   AdamW optimizer_;
-  detail::Stepper stepper_;
+  Stepper stepper_;
   bool tried_largest_ = false;
   Generator generator_;
   std::vector<StepRecord> log_;

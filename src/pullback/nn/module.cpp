@@ -38,6 +38,14 @@ void Module::set_training(bool training) const {
   }
 }
 
+std::vector<const Module*> Module::modules() const {
+  std::vector<const Module*> all{this};
+  for (const Member& member : members_) {
+    if (member.child) std::ranges::copy(member.child->modules(), std::back_inserter(all));
+  }
+  return all;
+}
+
 void Module::save(const std::filesystem::path& file) const { save_safetensors(file, state()); }
 
 LoadResult Module::load(const std::filesystem::path& file, const LoadOptions& options) const {

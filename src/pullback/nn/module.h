@@ -62,6 +62,8 @@ class Module {
  public:
   /// Every parameter by its dotted name, frozen ones too. A tied one appears once, under the name declared first.
   NamedTensors parameters() const;
+  /// This module and all below it.
+  std::vector<const Module*> modules() const;
   /// The number of elements in `parameters()`.
   Index parameter_count() const;
   /// Frozen parameters want no gradient, so no optimiser moves them.

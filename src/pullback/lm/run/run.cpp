@@ -255,7 +255,7 @@ std::optional<Validation> Run::validate() {
   decoder.set_training(false);
   Evaluation result;
   trainer_->between_steps([&] {
-    const detail::Interruptible scope(world_);
+    const pb::detail::Interruptible scope(world_);
     result = evaluate(decoder, Share(*validation_, world_), *settings_.batch);
   });
   if (world_.size() > 1) {

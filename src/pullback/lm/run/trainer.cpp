@@ -25,6 +25,10 @@ NamedTensors select(const Decoder& decoder, bool decaying) {
   return parameters;
 }
 
+MicroBatch for_stepper(const Batch& batch) {
+  return {{batch.ids, batch.targets, batch.packing.cu_seqlens, batch.packing.positions}, batch.trained};
+}
+
 void require_finite(double loss, const char* when, Index step) {
   require<Diverged>(std::isfinite(loss), "training diverged: the loss ", when, " step ", step, " is ", loss);
 }
@@ -46,18 +50,14 @@ Trainer::Trainer(Model model, std::shared_ptr<const Dataset> data, const TrainOp
       optimizer_(select(model_.decoder, true),
                  {.beta2 = options.beta2, .weight_decay = options.weight_decay, .clip_norm = options.clip_norm}),
       stepper_(model_.decoder, optimizer_,
-               {.accumulate = options.accumulate > 1,
-                .recompute = options.recompute,
-                .graph = options.graph,
-                .world = options.world}),
+               [this](std::span<const Tensor> in) {
+                 return model_.decoder.loss(in[0], in[1], {.recompute = options_.recompute, .packing = {in[2], in[3]}});
+               },
+               {.accumulate = options.accumulate > 1, .graph = options.graph, .world = options.world}),
       generator_{options.seed, first_draw} {
   optimizer_.add_group(select(model_.decoder, false), {.weight_decay = 0});
   for (const auto& [name, scale] : model_.decoder.lr_scales()) {
     optimizer_.add_group({{name, model_.decoder.parameters().at(name)}}, {.lr_scale = scale, .weight_decay = 0});
-  }
-  if (!options.world) return;
-  for (const auto& [name, parameter] : model_.decoder.parameters()) {
-    if (parameter.wants_grad()) options.world.broadcast(parameter);
   }
 }
 
@@ -66,10 +66,13 @@ void Trainer::step() {
   if (const int rank = options_.world.rank(); rank > 0) generator_ = generator_of(rank, options_.seed, steps_taken());
   const Scoped own_numbers(generator(), generator_);
   if (!tried_largest_) {
-    if (const auto batch = loader_.largest_after(steps_taken(), options_.schedule.steps)) stepper_.rehearse(*batch);
+    if (const auto batch = loader_.largest_after(steps_taken(), options_.schedule.steps)) {
+      stepper_.dry_run(for_stepper(*batch).inputs);
+    }
     tried_largest_ = true;
   }
-  const std::vector<Batch> parts = loader_.at(steps_taken());
+  std::vector<MicroBatch> parts;
+  for (const Batch& batch : loader_.at(steps_taken())) parts.push_back(for_stepper(batch));
   StepRecord next{.step = steps_taken() + 1};
   next.all_tokens = loader_.tokens_at(steps_taken());
   next.lr = options_.schedule(next.step);

@@ -1,0 +1,136 @@
+#include <pullback/nn/layers.h>
+#include <pullback/nn/stepper.h>
+#include <pullback/ops/arithmetic.h>
+#include <pullback/ops/loss.h>
+#include <pullback/ops/random.h>
+#include <pullback/ops/unary.h>
+
+#include <cmath>
+
+#include "testing.h"
+
+using namespace pb;
+using testing::identical;
+using testing::relative_error;
+
+namespace {
+
+struct Regressor : Module {
+  Regressor(TensorOptions options, double dropout)
+      : up(child("up", Linear(4, 16, options))),
+        drop(child("drop", Dropout(dropout))),
+        down(child("down", Linear(16, 2, options))) {}
+  Tensor loss(std::span<const Tensor> in) const { return mse_loss(down(drop(relu(up(in[0])))), in[1]); }
+
+  Child<Linear> up;
+  Child<Dropout> drop;
+  Child<Linear> down;
+};
+
+Regressor seeded_regressor(TensorOptions options, double dropout) {
+  seed(1);
+  return {options, dropout};
+}
+
+/// All start from the same weights and the same state of the generator.
+struct Training {
+  Training(TensorOptions options, double dropout, const StepperOptions& how)
+      : model(seeded_regressor(options, dropout)), stepper(model, optimizer, counted_loss(), how) {}
+  Stepper::Loss counted_loss() {
+    return [this](std::span<const Tensor> in) {
+      ++calls;
+      return model.loss(in);
+    };
+  }
+
+  Regressor model;
+  AdamW optimizer{model.parameters(), {.lr = 0.01}};
+  Stepper stepper;
+  int calls = 0;
+};
+
+/// On the CPU.
+MicroBatch rows(Index count, DType dtype = DType::fp32) {
+  return {{normal({count, 4}, {dtype}), normal({count, 2}, {dtype})}, count};
+}
+
+MicroBatch part_of(const MicroBatch& whole, Index start, Index count) {
+  return {{whole.inputs[0].narrowed(0, start, count), whole.inputs[1].narrowed(0, start, count)}, count};
+}
+
+bool same_weights(const Module& a, const Module& b) {
+  const NamedTensors theirs = b.parameters();
+  return std::ranges::all_of(a.parameters(), [&](const auto& p) { return identical(p.second, theirs.at(p.first)); });
+}
+
+}  // namespace
+
+DEVICE_TEST_CASE("a stepper gives the bits of a loop written out, whatever changes between steps") {
+  const auto change = [](Training& run, int step) {
+    run.optimizer.set_lr(0.01 / (step + 1));
+    if (step == 8) run.model.drop->set_training(false);
+    if (step == 16) run.model.up->set_frozen();
+  };
+  constexpr int steps = 24;
+  Training by_hand({.device = device}, 0.25, {});
+  std::vector<double> losses;
+  for (int step = 0; step < steps; ++step) {
+    change(by_hand, step);
+    std::vector<Tensor> in = rows(3 + step % 2).inputs;
+    for (Tensor& input : in) input = input.copy({.device = device});
+    Tape tape;
+    const Tensor loss = by_hand.model.loss(in);
+    by_hand.optimizer.step(tape.backward(loss));
+    losses.push_back(loss.item());
+  }
+
+  Training run({.device = device}, 0.25, {.graph = true});
+  for (int step = 0; step < steps; ++step) {
+    change(run, step);
+    run.stepper.step(rows(3 + step % 2).inputs);
+    CHECK_EQ(run.stepper.loss().item(), losses[step]);
+  }
+  CHECK(same_weights(run.model, by_hand.model));
+  // Two shapes in each of three states, each run eagerly once and captured once.
+  const bool has_graphs = device == Device::cuda && !std::getenv("PULLBACK_NO_CACHE");
+  CHECK_EQ(run.stepper.graph_count(), has_graphs ? 6 : 0);
+  CHECK_EQ(run.calls, has_graphs ? 12 : steps);
+}
+
+DEVICE_TEST_CASE("unequal micro-batches give a stepper the step of one large batch") {
+  const TensorOptions options{device == Device::cpu ? DType::fp64 : DType::fp32, device};
+  const double tolerance = device == Device::cpu ? 1e-12 : 1e-5;
+  Training whole(options, 0, {}), split(options, 0, {.accumulate = true, .graph = true});
+  for (int step = 0; step < 4; ++step) {
+    const MicroBatch all = rows(9, options.dtype);
+    whole.stepper.step(all.inputs);
+    const std::array parts{part_of(all, 0, 2), part_of(all, 2, 0), part_of(all, 2, 7)};
+    CHECK_EQ(split.stepper.step(parts), 9);
+    CHECK_LT(relative_error(split.stepper.loss(), whole.stepper.loss()), tolerance);
+    CHECK_LT(relative_error(split.stepper.grad_norm(), whole.stepper.grad_norm()), tolerance);
+  }
+  CHECK_EQ(split.stepper.loss().dtype(), options.dtype);
+}
+
+DEVICE_TEST_CASE("a stepper's dry run, and a step that is not finite, change nothing") {
+  for (const bool accumulate : {false, true}) {
+    Training run({.device = device}, 0, {.accumulate = accumulate, .graph = true}),
+        clean({.device = device}, 0, {.accumulate = accumulate});
+    const MicroBatch good = rows(5), bad = rows(5);
+    fill(bad.inputs[1], NAN);
+    run.stepper.dry_run(good.inputs);
+    for (int step = 0; step < 3; ++step) {
+      for (Training* each : {&run, &clean}) each->stepper.step(good.inputs);
+      run.stepper.step(bad.inputs);
+      CHECK(!std::isfinite(run.stepper.grad_norm().item()));
+    }
+    CHECK(same_weights(run.model, clean.model));
+  }
+}
+
+TEST_CASE("a stepper refuses what it cannot do") {
+  Training run({}, 0, {});
+  CHECK_ERROR(run.stepper.step(std::array{rows(2), rows(2)}), "accumulate", "got 2");
+  CHECK_ERROR(run.stepper.step(std::array{MicroBatch{rows(2).inputs, -2}}), "-2 items");
+  CHECK_ERROR(Stepper(Dropout(0.5), run.optimizer, run.counted_loss()), "no parameters");
+}
