@@ -3,10 +3,8 @@ include(GNUInstallDirs)
 include(CMakePackageConfigHelpers)
 
 set(libraries pullback pullback_cli)
-set(folders core autograd ops io check nn)
 if(PULLBACK_LM)
   list(APPEND libraries pullback_lm)
-  list(APPEND folders lm)
 endif()
 
 if(PULLBACK_C_API)
@@ -17,32 +15,19 @@ if(PULLBACK_C_API)
   install(TARGETS pullback_dlpack EXPORT pullback INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}/pullback-dlpack)
 endif()
 
-list(TRANSFORM folders PREPEND src/pullback/)
 set(include_dir ${CMAKE_INSTALL_INCLUDEDIR}/pullback)
-install(DIRECTORY ${folders} DESTINATION ${include_dir} FILES_MATCHING PATTERN *.h
-        REGEX "/core/(capability|capture)\\.h$" EXCLUDE
-        REGEX "/autograd/(gradient_sum|invocation|kernel_run|nvtx_range|recording|signature)\\.h$" EXCLUDE
-        REGEX "/ops/detail$" EXCLUDE
-        REGEX "/check/(coverage|differences|exact_call|execute|guard|judge|reruns|trial)\\.h$" EXCLUDE
-        REGEX "/nn/launcher\\.h$" EXCLUDE
-        REGEX "/lm/[a-z]+/(bpe_tokenizer|merges|nfc|pattern|settled_tokens|unicode)\\.h$" EXCLUDE
-        REGEX "/lm/[a-z]+/(json_text|message_parts|naming|nsa_cache|other_weights)\\.h$" EXCLUDE
-        REGEX "/lm/[a-z]+/(adapter_config|lora_settings|small_files|untrained_rows)\\.h$" EXCLUDE
-        REGEX "/lm/[a-z]+/(chat_passages|chat_turn|spelt_chat|tagged_message)\\.h$" EXCLUDE
-        REGEX "/lm/[a-z]+/(divergence|host_memory|overlap|save_policy|saver)\\.h$" EXCLUDE
-        REGEX "/lm/[a-z]+/(arrow|(columns|data_files|form_tally|input_file|record_parser|rows|run_data|tables)\\.h)$" EXCLUDE
-        REGEX "/lm/(chat/jinja|text/(json|strings)\\.h)$" EXCLUDE)
-install(FILES src/pullback/pullback.h ${PROJECT_BINARY_DIR}/src/include/pullback/config.h
-              ${PROJECT_BINARY_DIR}/src/include/pullback/ops.h DESTINATION ${include_dir})
-function(pullback_install_headers root folder)
-  list(TRANSFORM ARGN PREPEND ${root}/pullback/${folder}/ OUTPUT_VARIABLE files)
-  install(FILES ${files} DESTINATION ${include_dir}/${folder})
-endfunction()
-pullback_install_headers(tools cli command.h ops_program.h program.h)
-pullback_install_headers(src backends/cpu map.h parallel.h)
-if(PULLBACK_CUDA)
-  pullback_install_headers(src backends/cuda fast_math.cuh gemm.h launch.cuh map.cuh pack.cuh reduce.cuh runtime.h)
-endif()
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS cmake/public_headers.txt)
+file(STRINGS cmake/public_headers.txt patterns REGEX "^[^#]")
+foreach(pattern IN LISTS patterns)
+  if((pattern MATCHES "^lm/" AND NOT PULLBACK_LM) OR (pattern MATCHES "^backends/cuda/" AND NOT PULLBACK_CUDA))
+    continue()
+  endif()
+  file(GLOB headers CONFIGURE_DEPENDS src/pullback/${pattern} tools/pullback/${pattern})
+  cmake_path(GET pattern PARENT_PATH folder)
+  install(FILES ${headers} DESTINATION ${include_dir}/${folder})
+endforeach()
+install(FILES ${PROJECT_BINARY_DIR}/src/include/pullback/config.h ${PROJECT_BINARY_DIR}/src/include/pullback/ops.h
+        DESTINATION ${include_dir})
 
 # A static library needs the OpenMP runtime of the compiler that built it, whichever compiler links it.
 if(NOT BUILD_SHARED_LIBS)
