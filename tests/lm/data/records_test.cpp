@@ -36,7 +36,7 @@ constexpr std::string_view two_turns = R"({"messages": [{"role": "user", "conten
 
 TEST_CASE("chat examples equal those of transformers") {
   const std::filesystem::path folder = "tests/cases/tiny-qwen2";
-  const jinja::Value chats = jinja::parse_json(read_file(folder / "expected.json"))["chats"];
+  const jinja::Value chats = parse_json(read_file(folder / "expected.json"))["chats"];
   const auto tokenizer = load_tokenizer(folder);
   REQUIRE_EQ(chats.as_list().size(), 2);
   for (const jinja::Value& chat : chats.as_list()) {

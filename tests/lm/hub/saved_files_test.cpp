@@ -1,6 +1,6 @@
 #include <pullback/lm/model_files.h>
 #include <pullback/lm/records.h>
-#include <pullback/lm/text/json_text.h>
+#include <pullback/lm/text/json.h>
 #include <pullback/lm/text_files.h>
 #include <sys/stat.h>
 

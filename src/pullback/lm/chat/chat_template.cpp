@@ -2,7 +2,7 @@
 #include <pullback/lm/chat/jinja/evaluator.h>
 #include <pullback/lm/chat/jinja/formatting.h>
 #include <pullback/lm/text/folders.h>
-#include <pullback/lm/text/json_text.h>
+#include <pullback/lm/text/json.h>
 #include <pullback/lm/text/naming.h>
 #include <pullback/lm/text/strings.h>
 #include <pullback/lm/text_files.h>

@@ -6,7 +6,7 @@ namespace pb::lm::detail {
 namespace {
 
 /// Counts how many of the hashes that were added have been seen since.
-class Search {
+class HashCounter {
  public:
   void add(std::uint64_t hash) {
     ++unseen_[hash];
@@ -48,10 +48,10 @@ void for_each_passage(const Dataset& rows, Index length, const Visit& visit) {
 }  // namespace
 
 double shared_examples(const Dataset& part, const Dataset& all) {
-  Search search;
-  for (Index i = 0; i < part.size(); ++i) search.add(fingerprint(part.at(i).ids));
-  for (Index i = 0; i < all.size(); ++i) search.see(fingerprint(all.at(i).ids));
-  return search.share();
+  HashCounter counter;
+  for (Index i = 0; i < part.size(); ++i) counter.add(fingerprint(part.at(i).ids));
+  for (Index i = 0; i < all.size(); ++i) counter.see(fingerprint(all.at(i).ids));
+  return counter.share();
 }
 
 double shared_text(const Dataset& part, const Dataset& all) {
@@ -60,13 +60,13 @@ double shared_text(const Dataset& part, const Dataset& all) {
   for (Index row = 0; row < part.size(); ++row) tokens += part.length(row) - 1;
   if (tokens < 1) return 0;
   const Index length = std::min(longest, tokens), stride = ceil_div(tokens, most_passages);
-  Search search;
+  HashCounter counter;
   Index start = 0;
   for_each_passage(part, length, [&](std::uint64_t hash) {
-    if (start++ % stride == 0) search.add(hash);
+    if (start++ % stride == 0) counter.add(hash);
   });
-  for_each_passage(all, length, [&](std::uint64_t hash) { search.see(hash); });
-  return search.share();
+  for_each_passage(all, length, [&](std::uint64_t hash) { counter.see(hash); });
+  return counter.share();
 }
 
 }  // namespace pb::lm::detail

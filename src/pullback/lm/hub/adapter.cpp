@@ -3,7 +3,7 @@
 #include <pullback/lm/hub/cache.h>
 #include <pullback/lm/hub/other_weights.h>
 #include <pullback/lm/text/folders.h>
-#include <pullback/lm/text/json_text.h>
+#include <pullback/lm/text/json.h>
 #include <pullback/lm/text/naming.h>
 #include <pullback/lm/text/strings.h>
 

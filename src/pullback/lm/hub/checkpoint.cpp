@@ -1,5 +1,5 @@
 #include <pullback/lm/checkpoint.h>
-#include <pullback/lm/text/json_text.h>
+#include <pullback/lm/text/json.h>
 #include <pullback/nn/state.h>
 
 #include <nlohmann/json.hpp>

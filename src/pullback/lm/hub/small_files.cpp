@@ -1,6 +1,6 @@
 #include <pullback/lm/hub/small_files.h>
 #include <pullback/lm/prompt.h>
-#include <pullback/lm/text/json_text.h>
+#include <pullback/lm/text/json.h>
 
 namespace pb::lm {
 namespace {

@@ -1,6 +1,6 @@
 #include <pullback/io/file.h>
 #include <pullback/lm/run/run_settings.h>
-#include <pullback/lm/text/json_text.h>
+#include <pullback/lm/text/json.h>
 #include <pullback/lm/text/unicode.h>
 
 #include <charconv>

@@ -86,7 +86,7 @@ bool JsonFields::is_set(const std::string& key) const {
 void JsonFields::expect(bool ok, const std::string& key, std::string_view reason) const {
   if (ok) return;
   constexpr std::size_t longest = 120;
-  const std::string shown = has(key) ? jinja::dump_json(tree_->get(key)) : "missing";
+  const std::string shown = has(key) ? dump_json(tree_->get(key)) : "missing";
   fail<InputError>(place_, key, " is ", valid_utf8(shown.substr(0, longest)), shown.size() > longest ? "..." : "",
                    ", but ", reason);
 }
@@ -143,6 +143,6 @@ void JsonFields::set_object(const std::string& key, const JsonFields& inner) { o
 
 void JsonFields::erase(const std::string& key) { own_tree().erase(key); }
 
-std::string JsonFields::dump() const { return jinja::dump_json(tree_->whole(), 2) + '\n'; }
+std::string JsonFields::dump() const { return dump_json(tree_->whole(), 2) + '\n'; }
 
 }  // namespace pb::lm

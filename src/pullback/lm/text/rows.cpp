@@ -1,4 +1,4 @@
-#include <pullback/lm/text/json_text.h>
+#include <pullback/lm/text/json.h>
 #include <pullback/lm/text/rows.h>
 #include <pullback/lm/text/strings.h>
 

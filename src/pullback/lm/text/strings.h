@@ -8,6 +8,8 @@
 
 namespace pb::lm::jinja {
 
+inline constexpr std::size_t npos = std::string_view::npos;
+
 /// Removes the first character of `rest`, which must not be empty, and returns it.
 std::string_view take_char(std::string_view& rest);
 std::size_t count_chars(std::string_view string);

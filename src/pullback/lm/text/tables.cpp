@@ -1,7 +1,7 @@
 #include <dlfcn.h>
 #include <pullback/lm/text/arrow/table_module.h>
 #include <pullback/lm/text/input_file.h>
-#include <pullback/lm/text/json_text.h>
+#include <pullback/lm/text/json.h>
 #include <pullback/lm/text/strings.h>
 #include <pullback/lm/text/tables.h>
 #include <pullback/lm/text/unicode.h>

@@ -1,6 +1,5 @@
 #include <pullback/lm/text/folders.h>
 #include <pullback/lm/text/json.h>
-#include <pullback/lm/text/json_text.h>
 #include <pullback/lm/text/naming.h>
 #include <pullback/lm/text/strings.h>
 #include <pullback/lm/tokenizer/tokenizer_config.h>

@@ -1,6 +1,6 @@
 // Reads tokenizer.json. A definition is that file on one line, with "bos_token" and "eos_token" added.
 #include <pullback/lm/text/folders.h>
-#include <pullback/lm/text/json_text.h>
+#include <pullback/lm/text/json.h>
 #include <pullback/lm/text/naming.h>
 #include <pullback/lm/text/unicode.h>
 #include <pullback/lm/tokenizer/bpe_tokenizer.h>

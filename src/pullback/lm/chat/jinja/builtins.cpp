@@ -6,7 +6,7 @@
 namespace pb::lm::jinja {
 namespace {
 
-const Builtin* find(std::span<const Builtin> table, std::string_view name) {
+const Builtin* find_builtin(std::span<const Builtin> table, std::string_view name) {
   const auto found = std::ranges::find(table, name, &Builtin::name);
   return found == table.end() ? nullptr : &*found;
 }
@@ -55,13 +55,13 @@ Value Builtin::operator()(const Value& self, Arguments arguments, Budget& budget
 }
 
 const Builtin* find_filter(std::string_view name) {
-  const Builtin* found = find(text_filters(), name);
-  return found != nullptr ? found : find(list_filters(), name);
+  const Builtin* found = find_builtin(text_filters(), name);
+  return found != nullptr ? found : find_builtin(list_filters(), name);
 }
 
-const Builtin* find_test(std::string_view name) { return find(tests(), name); }
+const Builtin* find_test(std::string_view name) { return find_builtin(tests(), name); }
 
-const Builtin* find_method(Kind kind, std::string_view name) { return find(methods_of(kind), name); }
+const Builtin* find_method(Kind kind, std::string_view name) { return find_builtin(methods_of(kind), name); }
 
 const Builtin& supported(const Builtin* found, std::string_view what, std::string_view name) {
   if (found == nullptr) fail<InputError>("the ", what, " ", excerpt(name), " is not supported");

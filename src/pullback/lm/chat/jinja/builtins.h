@@ -55,6 +55,8 @@ struct Builtin {
   Value operator()(const Value& self, Arguments arguments, Budget& budget) const;
 };
 
+using enum Builtin::Trait;
+
 std::span<const Builtin> text_filters();
 std::span<const Builtin> list_filters();
 std::span<const Builtin> tests();

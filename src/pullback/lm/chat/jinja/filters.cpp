@@ -11,8 +11,6 @@
 namespace pb::lm::jinja {
 namespace {
 
-using enum Builtin::Trait;
-
 /// The method of that name, on the subject as a string.
 Value as_method(const Call& c, std::string_view name) {
   return (*find_method(Kind::string, name))(Value(c.self.str()), {c.bound}, c.budget);

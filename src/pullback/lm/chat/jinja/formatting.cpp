@@ -12,8 +12,6 @@
 namespace pb::lm::jinja {
 namespace {
 
-constexpr std::size_t npos = std::string_view::npos;
-
 /// Removes the first `count` bytes of `rest`, or all of them, and returns them.
 std::string_view take(std::string_view& rest, std::size_t count) {
   const std::string_view taken = rest.substr(0, count);

@@ -8,8 +8,7 @@
 namespace pb::lm::jinja {
 namespace {
 
-using Type = Lexeme::Type;
-constexpr std::size_t npos = std::string_view::npos, max_name = 128;
+constexpr std::size_t max_name = 128;
 
 bool is_digit(char c) { return c >= '0' && c <= '9'; }
 bool is_letter(char c) { return (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z') || c == '_'; }
@@ -44,6 +43,8 @@ class Lexer {
 
  private:
   char peek(std::size_t at = 0) const { return at < rest_.size() ? rest_[at] : '\0'; }
+  using Type = Lexeme::Type;
+
   void emit(Type type, std::string_view spelling) { lexemes_.push_back({type, std::string(spelling), line_}); }
   void skip_space() { take(rest_.size() - strip_left(rest_).size()); }
 

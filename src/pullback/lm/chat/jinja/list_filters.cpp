@@ -12,8 +12,6 @@
 namespace pb::lm::jinja {
 namespace {
 
-using enum Builtin::Trait;
-
 /// The member of `value` at a path such as "function.name" or "0". With no path, `value` itself.
 Value follow(Value value, const Value& path, Budget& budget) {
   if (!path.is(Kind::string)) return path.is_absent() ? value : item(value, path, budget);
@@ -75,7 +73,7 @@ Value extreme(const Call& c) {
   return items[(greatest ? std::ranges::max_element(keys, less) : std::ranges::min_element(keys, less)) - keys.begin()];
 }
 
-Value join(const Call& c) {
+Value join_items(const Call& c) {
   const std::string separator = c[0].str();
   const List items = c.budget.iterate(c.self);
   std::string joined;
@@ -157,7 +155,7 @@ std::span<const Builtin> list_filters() {
       {"items",
        {},
        [](const Call& c) { return Value(c.self.is(Kind::undefined) ? List() : pairs(c.self), Kind::generator); }},
-      {"join", {"d", "attribute"}, join},
+      {"join", {"d", "attribute"}, join_items},
       {"last", {}, end_item<-1>, glances},
       {"length", {}, length, glances},
       {"list", {}, [](const Call& c) { return Value(c.budget.iterate(c.self)); }, glances},

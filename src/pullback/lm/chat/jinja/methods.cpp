@@ -8,9 +8,6 @@
 namespace pb::lm::jinja {
 namespace {
 
-using enum Builtin::Trait;
-constexpr std::size_t npos = std::string_view::npos;
-
 Value string_of(std::string_view string) { return Value(std::string(string)); }
 std::int64_t limit_of(const Value& limit) { return limit.is_absent() ? -1 : limit.as_integer(); }
 

@@ -6,8 +6,6 @@
 namespace pb::lm::jinja {
 namespace {
 
-using enum Builtin::Trait;
-
 template <Kind... kinds>
 Value is_any(const Call& c) {
   return Value::boolean((c.self.is(kinds) || ...));
@@ -23,7 +21,7 @@ Value leaves(const Call& c, const Value& divisor, int remainder) {
   return Value::boolean(binary("%", c.self, divisor, c.budget) == Value::integer(remainder));
 }
 
-Value has_case(const Call& c, std::string_view method) {
+Value passes_method(const Call& c, std::string_view method) {
   return (*find_method(Kind::string, method))(Value(c.self.str()), {}, c.budget);
 }
 
@@ -42,7 +40,7 @@ std::span<const Builtin> tests() {
       {"in", {"seq"}, compares<'i', 'n'>},
       {"integer", {}, is_any<integer, digits>, glances},
       {"iterable", {}, is_any<undefined, string, list, tuple, view, generator, object>, glances},
-      {"lower", {}, [](const Call& c) { return has_case(c, "islower"); }},
+      {"lower", {}, [](const Call& c) { return passes_method(c, "islower"); }},
       {"mapping", {}, is_any<object>, glances},
       {"none", {}, is_any<none>, glances},
       {"number", {}, is_any<boolean, integer, real, digits>, glances},
@@ -52,7 +50,7 @@ std::span<const Builtin> tests() {
       {"string", {}, is_any<string>, glances},
       {"true", {}, [](const Call& c) { return Value::boolean(c.self.is_same(Value::boolean(true))); }, glances},
       {"undefined", {}, is_any<undefined>, glances},
-      {"upper", {}, [](const Call& c) { return has_case(c, "isupper"); }},
+      {"upper", {}, [](const Call& c) { return passes_method(c, "isupper"); }},
       {"==", {"other"}, compares<'=', '='>},
       {"eq", {"other"}, compares<'=', '='>},
       {"equalto", {"other"}, compares<'=', '='>},
