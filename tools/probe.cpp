@@ -148,6 +148,13 @@ struct Probe {
     return all;
   }
 
+  lm::Description describe_preset(bool names_mixers) const {
+    lm::DecoderConfig config = lm::preset(preset.value_or("")).model;
+    config.vocabulary = std::max(config.vocabulary, lm::ByteTokenizer().size());
+    if (names_mixers) config.layers = lm::parse_layers(layers.value_or(""));
+    return describe(config);
+  }
+
   void print_summary(const ProbeReport& report, Index length) const {
     if (!shared.json) {
       print_line(report.passed() ? text("PASS all ", report.rows.size(), " results, on ", length, " tokens")
@@ -175,13 +182,11 @@ struct Probe {
                         "--unquantized needs the original weights, but this folder holds them only in NF4");
     const lm::ByteTokenizer bytes;
     const lm::Tokenizer& tokenizer = files ? *files->base.tokenizer() : bytes;
-    lm::DecoderConfig config = files ? files->base.config() : lm::preset(preset.value_or("")).model;
-    if (!files) config.vocabulary = std::max(config.vocabulary, bytes.size());
+    const bool names_mixers = preset && layers && std::isalpha(static_cast<unsigned char>((*layers)[0])) != 0;
+    const lm::Description config = files ? files->base.config() : describe_preset(names_mixers);
 
     ProbeOptions probing{.failures = failures, .seed = shared.seed, .fusions = !no_fusions};
-    if (preset && layers && std::isalpha(static_cast<unsigned char>((*layers)[0])) != 0) {
-      config.layers = lm::parse_layers(*layers);
-    } else if (layers) {
+    if (layers && !names_mixers) {
       for (const Token layer : numbers(*layers, "--layers", std::ssize(config.layers))) {
         probing.scopes.push_back(text("model.layers.", layer));
       }

@@ -27,26 +27,17 @@ struct Train : RunCommand {
 
   std::vector<Option> options() {
     lm::RunSettings& s = settings_;
-    return with_run_options({
+    std::vector<Option> all{
         option("--preset", s.preset, "tiny (the default), llama-124m or hybrid-500m"),
         option(
             "--layers", s.layers,
             text("Each layer's token mixer, such as attention,attention; from: ", comma_separated(lm::mixer_names()))),
-        option("--kv-heads", s.kv_heads,
-               "Heads of keys and values, each shared by a group of query heads (default: as many)"),
-        option("--query-rank", s.query_rank, "Of mla layers: the width that queries pass through (default: none)"),
-        option("--yarn", s.yarn, "Of mla layers: the factor by which YaRN stretches positions to reach --seq-len"),
-        option("--value-heads", s.value_heads, "Of kda layers: a multiple of the heads (default: as many)"),
-        option("--lower-bound", s.lower_bound,
-               "Of kda layers: use the gate whose log decay stays above this, such as -5"),
-        option("--block-size", s.block_size, "Of nsa layers: tokens in a block (default: 16 to 64, by --seq-len)"),
-        option("--top-k", s.top_k, "Of nsa layers: blocks that a query selects (default: 4 to 16, by --seq-len)"),
-        option("--init-blocks", s.init_blocks, "Of nsa layers: first blocks that are always selected (default: 1)"),
-        option("--local-blocks", s.local_blocks, "Of nsa layers: latest blocks that are always selected (default: 2)"),
-        option("--window", s.window, "Of nsa layers: tokens in the window (default: 16 to 512, by --seq-len)"),
-        option("--chunk-size", s.chunk_size, "Of ttt layers: tokens for each inner update (default: by --seq-len)"),
-        option("--muon-steps", s.muon_steps, "Of ttt layers: Newton-Schulz steps on each update, up to 5 (default: 0)"),
-        option("--inter-multi", s.inter_multi, "Of ttt layers: hidden units for each channel of a head (default: 1)"),
+    };
+    for (lm::MixerFlag& flag : s.mixer_flags) {
+      const std::string help = text("Of ", comma_separated(flag.mixers), " layers: ", flag.help);
+      all.push_back(std::visit([&](auto& value) { return option("--" + flag.name, value, help); }, flag.value));
+    }
+    const std::vector<Option> rest{
         data_option(s, "Files or folders of text or records; - for standard input (default: pullback's own sources)"),
         columns_option(s.columns),
         path_option("--val", s.val, "A file or a folder to validate on, or the fraction of the data to hold out"),
@@ -60,7 +51,9 @@ struct Train : RunCommand {
         option("--warmup", s.warmup, "Steps to reach it (default: the preset's, at most a tenth of the run)"),
         option("--weight-decay", s.weight_decay, "Of the matrices (default: 0.1)"),
         option("--max-tokens", max_tokens, "The length of the sample at the end"),
-    });
+    };
+    all.insert(all.end(), rest.begin(), rest.end());
+    return with_run_options(std::move(all));
   }
 
   int run(const Program& /*program*/) {

@@ -15,7 +15,8 @@ inline const lm::DecoderConfig small_config{.vocabulary = 11,
                                             .layers = {"attention", "attention"}};
 
 /// Its weights are far larger than a new model's, so that every part shows in the results.
-inline lm::Decoder lively_decoder(const lm::DecoderConfig& config, TensorOptions options) {
+template <class Config>
+lm::Decoder lively_decoder(const Config& config, TensorOptions options) {
   seed(1);
   lm::Decoder decoder(config, options);
   for (const auto& [name, parameter] : decoder.parameters()) {

@@ -56,7 +56,7 @@ void learns_english(Device device) {
 
 /// Trains two steps of `model`, and runs eval, generate and probe on it. Returns the sizes that it was saved with, and
 /// the probe's table.
-std::pair<lm::DecoderConfig, std::string> try_every_command(const Words& model, const char* probed, Device device) {
+std::pair<lm::Description, std::string> try_every_command(const Words& model, const char* probed, Device device) {
   const Desk desk;
   const Words on{"--device", text(device)}, data{"--data", "text.txt"};
   write_file(desk.path / "other.txt", read_file("LICENSE").substr(2000, 1000));
@@ -121,9 +121,9 @@ DEVICE_TEST_CASE("mla and kda layers and their options reach eval, generate and 
   const Words model{"--layers", "mla,attention,kda", "--seq-len", "16"};
   const Words options{"--query-rank", "24", "--yarn", "4", "--value-heads", "4", "--lower-bound", "-5"};
   const auto [saved, rows] = try_every_command(model + options, "5", device);
-  const lm::MlaConfig mla = lm::mla_config(saved);
+  const auto mla = std::get<lm::MlaConfig>(saved.layers[0].mixer);
   CHECK((mla.query_rank == 24 && mla.yarn == lm::Yarn{.factor = 4, .original_context = 4}));
-  const lm::KdaConfig kda = lm::kda_config(saved);
+  const auto kda = std::get<lm::KdaConfig>(saved.layers[2].mixer);
   CHECK((kda.heads == 2 && kda.value_heads == 4 && kda.lower_bound == -5));
   for (const char* op : {"mla_q_rope_", device == Device::cuda ? "kda_qkv" : "causal_conv1d"}) {
     CHECK(rows.find(op) != std::string::npos);
@@ -136,8 +136,16 @@ DEVICE_TEST_CASE("nsa layers and their options reach eval, generate and probe") 
   const Words model{"--layers", "nsa,attention", "--seq-len", "32", "--recompute", "--kv-heads", "1", "--window", "7"};
   const Words blocks{"--block-size", "4", "--top-k", "5", "--init-blocks", "2", "--local-blocks", "1"};
   const auto [saved, rows] = try_every_command(model + blocks, "30", device);
-  CHECK(saved.kv_heads == 1);
-  CHECK((saved.nsa == lm::NsaConfig{.block_size = 4, .top_k = 5, .init_blocks = 2, .local_blocks = 1, .window = 7}));
+  const auto attention = std::get<lm::AttentionConfig>(saved.layers[1].mixer);
+  CHECK((attention.kv_heads == 1 && attention.window == 32));  // --window is nsa's alone
+  CHECK((std::get<lm::NsaConfig>(saved.layers[0].mixer) == lm::NsaConfig{.block_size = 4,
+                                                                         .top_k = 5,
+                                                                         .init_blocks = 2,
+                                                                         .local_blocks = 1,
+                                                                         .window = 7,
+                                                                         .heads = 2,
+                                                                         .kv_heads = 1,
+                                                                         .head_size = 64}));
   for (const char* op : {"nsa_select", " nsa "}) CHECK(rows.find(op) != std::string::npos);
 }
 
@@ -145,7 +153,8 @@ DEVICE_TEST_CASE("ttt layers and their options reach eval, generate and probe") 
   const Words model{"--layers", "ttt,attention", "--seq-len", "32", "--recompute"};
   const Words options{"--chunk-size", "12", "--muon-steps", "1", "--inter-multi", "2"};
   const auto [saved, rows] = try_every_command(model + options, "40", device);
-  CHECK((saved.ttt == lm::TttConfig{.chunk_size = 12, .muon_steps = 1, .inter_multi = 2}));
+  CHECK((std::get<lm::TttConfig>(saved.layers[0].mixer) ==
+         lm::TttConfig{.chunk_size = 12, .muon_steps = 1, .inter_multi = 2, .heads = 2, .head_size = 64}));
   CHECK(rows.find(" ttt ") != std::string::npos);
 }
 
@@ -305,17 +314,17 @@ TEST_CASE("bad usage and bad files are named, and leave nothing behind") {
       {{"--data", "empty.txt"}, "is empty"},
       {{"--data", "short.txt"}, "too short"},
       {{"--preset", "huge"}, "tiny, llama-124m"},
-      {{"--query-rank", "8"}, "--query-rank needs an mla layer"},
+      {{"--query-rank", "8"}, "--query-rank applies only to mla layers"},
       {{"--layers", "mla", "--yarn", "0.5"}, "--yarn must be at least 1"},
-      {{"--lower-bound", "-5"}, "--lower-bound needs a kda layer"},
+      {{"--lower-bound", "-5"}, "--lower-bound applies only to kda layers"},
       {{"--layers", "kda", "--lower-bound", "5"}, "--lower-bound must be below 0"},
       {{"--layers", "kda", "--value-heads", "3"}, "value_heads (3) must be a multiple"},
       {{"--kv-heads", "3"}, "multiple of kv_heads (3)"},
-      {{"--layers", "kda", "--kv-heads", "1"}, "--kv-heads does not apply"},
-      {{"--chunk-size", "8"}, "--chunk-size needs a ttt layer"},
-      {{"--layers", "ttt", "--muon-steps", "6"}, "muon_steps must be from 0 to 5"},
-      {{"--layers", "ttt,kda", "--kv-heads", "1"}, "--kv-heads does not apply"},
-      {{"--window", "8"}, "--window needs an nsa layer"},
+      {{"--layers", "kda", "--kv-heads", "1"}, "--kv-heads applies only to attention, mla, nsa layers"},
+      {{"--chunk-size", "8"}, "--chunk-size applies only to ttt layers"},
+      {{"--layers", "ttt", "--muon-steps", "6"}, "--muon-steps must be at most 5"},
+      {{"--layers", "ttt,kda", "--kv-heads", "1"}, "--kv-heads applies only to attention, mla, nsa layers"},
+      {{"--window", "8"}, "--window applies only to nsa layers"},
       {{"--layers", "nsa", "--block-size", "0"}, "--block-size must be at least 1"},
       {{"--layers", "nsa", "--top-k", "2"}, "top_k (2) must be at least init_blocks + local_blocks"},
       {{"--layers", "attention,lstm"}, "\"lstm\"; the layers are attention"},

@@ -7,11 +7,11 @@ namespace pb::lm {
 
 class AttentionMixer : public Mixer {
  public:
-  explicit AttentionMixer(const Site& site);
+  AttentionMixer(const Site& site, const AttentionConfig& config);
   Tensor operator()(const Tensor& x, const MixerContext& context) const override;
 
  private:
-  Index heads_, kv_heads_, head_size_, window_;
+  AttentionConfig config_;
   Child<Projection> q_proj_, k_proj_, v_proj_, o_proj_;
   Child<RmsNorm> q_norm_, k_norm_;  // both or neither
 };

@@ -2,7 +2,7 @@
 // are drawn or read from a file.
 #pragma once
 
-#include <pullback/lm/model/config.h>
+#include <pullback/lm/model/description.h>
 #include <pullback/nn/layers.h>
 #include <pullback/nn/projection.h>
 
@@ -47,13 +47,23 @@ using Projections = std::map<std::string, std::shared_ptr<Projection>, std::less
 
 /// A place in a decoder that is being built.
 struct Site {
-  const DecoderConfig& config;
+  const Description& decoder;
   WeightSource& source;
   Projections& projections;
   std::string prefix{};
+  NormConfig norms{};
 
-  Site within(std::string_view name) const { return {config, source, projections, text(prefix, name, '.')}; }
+  Site within(std::string_view name) const { return {decoder, source, projections, text(prefix, name, '.'), norms}; }
 };
+
+/// The `Module` of the kind in `config`, which is a variant such as `MixerConfig`.
+template <class Interface, class Config>
+std::shared_ptr<Interface> make_part(const Site& site, const Config& config) {
+  const auto make = [&]<class Kind>(const Kind& held) -> std::shared_ptr<Interface> {
+    return std::make_shared<typename Kind::Module>(site, held);
+  };
+  return std::visit(make, config);
+}
 
 /// A module of a decoder. Each of these functions declares a child.
 class Block : public Module {
@@ -64,7 +74,7 @@ class Block : public Module {
   Child<Projection> output_projection(const Site& site, const std::string& name, Index inputs, bool bias = false);
   /// Between two of a block's own widths.
   Child<Projection> inner_projection(const Site& site, const std::string& name, Index inputs, Index outputs);
-  /// `eps` is by default the decoder's.
+  /// `eps` is by default the site's.
   Child<RmsNorm> norm(const Site& site, const std::string& name, Index width, std::optional<double> eps = {});
 
  private:

@@ -1,5 +1,5 @@
 // A checkpoint is one safetensors file, so it is replaced whole or not at all. It holds the weights under their own
-// names; the decoder's sizes, the tokenizer and a format version as metadata; and a trainer's state, if any.
+// names; the decoder's description, the tokenizer and a format version as metadata; and a trainer's state, if any.
 #pragma once
 
 #include <pullback/io/safetensors.h>
@@ -29,7 +29,7 @@ class Checkpoint {
 
   const std::filesystem::path& path() const { return file_.path(); }
   const Safetensors& file() const { return file_; }
-  DecoderConfig config() const;
+  Description config() const;
   std::shared_ptr<const Tokenizer> tokenizer() const;
 
   /// One tensor of the trainer's state, on the CPU.

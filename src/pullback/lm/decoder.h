@@ -1,7 +1,8 @@
-// A Llama-style language model, with the parameter names of Hugging Face's transformers.
+// A decoder-only language model, built from its description, with the parameter names of Hugging Face's transformers.
 #pragma once
 
 #include <pullback/lm/mixer.h>
+#include <pullback/lm/model/config.h>
 #include <pullback/lm/model/token_table.h>
 
 namespace pb::lm {
@@ -13,7 +14,7 @@ inline constexpr std::int32_t no_target = -100;
 inline constexpr const char *embedding_module = "model.embed_tokens", *embedding_weight = "model.embed_tokens.weight",
                             *head_module = "lm_head", *head_weight = "lm_head.weight";
 
-/// What a decoder keeps of the tokens so far, so that it can go on from them. It starts empty.
+/// The KV cache, or a layer's recurrent state: what generation keeps of the tokens so far. It starts empty.
 struct Cache {
   Index rows = 0, length = 0;
   std::vector<NamedTensors> layers;
@@ -24,7 +25,7 @@ struct ForwardOptions {
   bool recompute = false;
   /// The ids follow those in the cache, and join them. Such a call is not recorded on a tape.
   Cache* cache = nullptr;
-  /// For ids [1, T], with no cache, and only if the config `takes_packing`.
+  /// For ids [1, T], with no cache, and only if the description `takes_packing`.
   Packing packing{};
 };
 
@@ -34,14 +35,16 @@ struct ForwardOptions {
 class Decoder : public Block {
  public:
   /// Draws the weights from this thread's generator. Sizes that make no model are an `InputError`.
-  Decoder(DecoderConfig config, TensorOptions options);
-  Decoder(DecoderConfig config, WeightSource&& source);
+  Decoder(Description description, TensorOptions options) : Decoder(std::move(description), DrawnWeights(options)) {}
+  Decoder(Description description, WeightSource&& source);
+  Decoder(const DecoderConfig& config, TensorOptions options) : Decoder(describe(config), options) {}
+  Decoder(const DecoderConfig& config, WeightSource&& source) : Decoder(describe(config), std::move(source)) {}
 
-  const DecoderConfig& config() const { return config_; }
+  const Description& config() const { return config_; }
   TensorOptions options() const { return head_->options(); }
   /// Those of the layers, which may be quantised and may take LoRA.
   const Projections& projections() const { return projections_; }
-  /// One and the same, if the config is `tied`.
+  /// One and the same, if the description is `tied`.
   TokenTable& embedding() const { return *embedding_; }
   TokenTable& head() const { return *head_; }
   /// By name, the parameters that want a learning rate of their own, with its ratio to that of the others.
@@ -57,7 +60,7 @@ class Decoder : public Block {
  private:
   struct Layer;
 
-  DecoderConfig config_;
+  Description config_;
   Projections projections_;
   std::vector<Child<Layer>> layers_;
   Child<RmsNorm> norm_;

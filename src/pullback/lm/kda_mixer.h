@@ -8,7 +8,7 @@ namespace pb::lm {
 
 class KdaMixer : public Mixer {
  public:
-  explicit KdaMixer(const Site& site);
+  KdaMixer(const Site& site, const KdaConfig& config);
   Tensor operator()(const Tensor& x, const MixerContext& context) const override;
 
  private:
@@ -17,7 +17,7 @@ class KdaMixer : public Mixer {
 
   KdaQkvResult convolve(const Tensor& stacked, const MixerContext& context) const;
 
-  KdaConfig sizes_;
+  KdaConfig config_;
   Child<Projection> q_proj_, k_proj_, v_proj_, b_proj_, o_proj_;
   Child<Projection> f_a_proj_, f_b_proj_, g_a_proj_, g_b_proj_;  // of the decay, and of the output's gate
   Child<ShortConv> q_conv_, k_conv_, v_conv_;

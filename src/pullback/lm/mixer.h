@@ -17,8 +17,8 @@ struct Packing {
 struct MixerContext {
   Index start = 0;  ///< The position of the first token.
   std::shared_ptr<RopeCache> rope;
-  /// In generation, what this mixer kept of the `start` earlier tokens, to be brought up to date. Otherwise null.
-  NamedTensors* state = nullptr;
+  /// In generation, the mixer's KV cache or state after `start` tokens, to be brought up to date. Otherwise null.
+  NamedTensors* cache = nullptr;
   Packing packing{};
 };
 
@@ -34,17 +34,13 @@ Tensor as_heads(const Tensor& flat, Index size, Location where = {});
 
 /// Writes `fresh` [B, T, ...] after the first `start` tokens of `kept`, and returns a view of all of them. `kept` is
 /// dense, and doubles when it runs out of room, which keeps the cost of a token constant.
-Tensor append_tokens(Tensor& kept, const Tensor& fresh, Index start);
+Tensor append_to_kv_cache(Tensor& kept, const Tensor& fresh, Index start);
 
-/// Causal attention over these keys and values, and those in the context's state, which they join. A query looks back
-/// over `window` tokens, or all if that is 0. The result is [B, T, Hq Dv].
+/// Causal attention over these keys and values, and those in the context's KV cache, which they join. A query looks
+/// back over `window` tokens, or all if that is 0. The result is [B, T, Hq Dv].
 Tensor attend(const Tensor& q, Tensor k, Tensor v, const MixerContext& context, Index window,
               std::optional<double> scale = {});
 
-std::vector<std::string> mixer_names();
-/// The names in a list such as "mla,attention".
-std::vector<std::string> parse_layers(std::string_view list);
-/// An unknown name is an `InputError` that lists the known ones.
-std::shared_ptr<Mixer> make_mixer(std::string_view name, const Site& site);
+std::shared_ptr<Mixer> make_mixer(const Site& site, const MixerConfig& config);
 
 }  // namespace pb::lm

@@ -7,12 +7,11 @@ namespace pb::lm {
 
 class MlaMixer : public Mixer {
  public:
-  explicit MlaMixer(const Site& site);
+  MlaMixer(const Site& site, const MlaConfig& config);
   Tensor operator()(const Tensor& x, const MixerContext& context) const override;
 
  private:
-  MlaConfig sizes_;
-  Index window_;
+  MlaConfig config_;
   Child<Projection> q_a_proj_, q_proj_, kv_a_proj_, kv_b_proj_, o_proj_;  // with a query rank, q_proj_ is q_b_proj
   Child<RmsNorm> q_a_norm_, kv_a_norm_;
 };

@@ -8,15 +8,14 @@ namespace pb::lm {
 
 class NsaMixer : public Mixer {
  public:
-  explicit NsaMixer(const Site& site);
+  NsaMixer(const Site& site, const NsaConfig& config);
   /// Refuses a packing.
   Tensor operator()(const Tensor& x, const MixerContext& context) const override;
 
  private:
   class Compressor;
 
-  NsaConfig settings_;
-  Index head_size_;
+  NsaConfig config_;
   Child<Projection> q_proj_, k_cmp_, v_cmp_, k_slc_, v_slc_, k_win_, v_win_, gate_, out_proj_;
   Child<Compressor> comp_k_, comp_v_;
 };

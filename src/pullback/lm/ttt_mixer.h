@@ -8,16 +8,16 @@ namespace pb::lm {
 
 class TttMixer : public Mixer {
  public:
-  explicit TttMixer(const Site& site);
+  TttMixer(const Site& site, const TttConfig& config);
   /// Refuses a packing.
   Tensor operator()(const Tensor& x, const MixerContext& context) const override;
 
  private:
   TttLayer::Parts declare_parts(const Site& site);
-  /// In generation, `kept` holds the fast weights after the last complete chunk, and what they have yet to learn.
-  Tensor go_on(const Tensor& x, NamedTensors& kept) const;
+  /// In generation, `cache` holds the fast weights after the last complete chunk, and what they have yet to learn.
+  Tensor decode(const Tensor& x, NamedTensors& cache) const;
 
-  TttConfig settings_;
+  TttConfig config_;
   TttLayer layer_;
 };
 

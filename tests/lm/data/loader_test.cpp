@@ -27,7 +27,7 @@ DEVICE_TEST_CASE("padding a batch changes neither the loss nor a gradient") {
       const Tensor loss = decoder.loss(moved(batch.ids), moved(batch.targets), {.packing = packing});
       return std::pair(loss, tape.backward(loss));
     };
-    const bool pack = config.takes_packing();
+    const bool pack = decoder.config().takes_packing();
     Loader plain(data, {.batch = 3, .pack = pack}), padded(data, {.batch = 3, .pack = pack, .pad = true});
     Index padding = 0;
     for (Index step = 0; step < 4; ++step) {

@@ -255,7 +255,8 @@ TEST_CASE("sizes and names that make no decoder are refused") {
   DecoderConfig config = small_config;
   config.layers[1] = "mamba";
   CHECK_ERROR(Decoder(config, {}), "mamba", "attention");
+  config = small_config;
   config.kv_heads = 3;
-  CHECK_ERROR(Decoder(config, {}), "multiple of kv_heads");
+  CHECK_ERROR(Decoder(config, {}), "decoder.layers.0.attention.heads (4) must be a multiple of kv_heads");
   CHECK_ERROR(preset("huge"), "huge", "tiny, llama-124m");
 }

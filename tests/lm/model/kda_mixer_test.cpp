@@ -97,7 +97,7 @@ bool stays_fp32(std::string_view name) { return name.ends_with("A_log") || name.
 
 DEVICE_TEST_CASE("kda layer: it has the output and the gradients of plain ops") {
   for (const DecoderConfig& config : variants()) {
-    check_against_plain_ops("kda", config, device, std::bind_front(plain_layer, kda_config(config)));
+    check_against_plain_ops("kda", config, device, std::bind_front(plain_layer, settings_of<KdaConfig>(config)));
   }
 }
 
@@ -240,7 +240,7 @@ TEST_CASE("hybrid-500m has 488M parameters") {
   }
   CHECK(mixers.size() == 24);
   CHECK(outline.parameter_count() / 1'000'000 == 488);
-  CHECK_FALSE(mla_config(config).rotary);
+  CHECK_FALSE(std::get<MlaConfig>(outline.config().layers[3].mixer).rotary);
 }
 
 DEVICE_TEST_CASE("every parameter of a small hybrid gets a gradient") {

@@ -14,7 +14,10 @@ using namespace lm;
 std::shared_ptr<Mixer> new_mixer(std::string_view name, const DecoderConfig& config, TensorOptions options) {
   DrawnWeights source(options);
   Projections projections;
-  return make_mixer(name, {config, source, projections});
+  DecoderConfig one = config;
+  one.layers = {text(name)};
+  const Description description = describe(one);
+  return make_mixer({description, source, projections}, description.layers[0].mixer);
 }
 
 Tensor some_ids(Index count, Device device) {
@@ -36,7 +39,7 @@ void check_against_plain_ops(std::string_view name, const DecoderConfig& config,
   for (const auto& entry : weights) assign(entry.second, normal(entry.second.shape(), options, 0, 0.5));
   NamedTensors inputs = weights;
   const Tensor x = inputs["x"] = normal({2, 7, config.width}, options).set_wants_grad();
-  const MixerContext context{.rope = std::make_shared<RopeCache>(config, device)};
+  const MixerContext context{.rope = std::make_shared<RopeCache>(device)};
   check_passed(compare([&] { return (*mixer)(x, context); }, [&] { return plain(weights, x); }, inputs),
                std::ssize(inputs) + 1);
 }
@@ -72,7 +75,7 @@ void check_mixer_cache(const Mixer& mixer, const Tensor& x, Index prompt, Index 
   for (Index start = 0, count = prompt; start < x.size(1); start += count, count = count % most + 1) {
     CAPTURE(start);
     count = std::min(count, x.size(1) - start);
-    const Tensor part = mixer(x.narrowed(1, start, count), {.start = start, .state = &state});
+    const Tensor part = mixer(x.narrowed(1, start, count), {.start = start, .cache = &state});
     CHECK_LE(relative_error(part, whole.narrowed(1, start, count)), tolerance);
     if (after) after(state, start + count);
   }
@@ -108,14 +111,14 @@ Gradients check_recomputation(const Decoder& model, const Tensor& ids, const Pac
   return kept;
 }
 
-DecoderConfig check_checkpoint(DecoderConfig config) {
+MixerConfig check_checkpoint(DecoderConfig config) {
   const TempDir folder;
   config.vocabulary = 300;
   const Model model{lively_decoder(config, {}), std::make_shared<ByteTokenizer>()};
   save_checkpoint(folder.path / checkpoint_name, model);
   const Decoder loaded = load_model({folder.path}, {}).decoder;
   CHECK(identical(loaded(some_ids(19)), model.decoder(some_ids(19))));
-  return loaded.config();
+  return loaded.config().layers[0].mixer;
 }
 
 }  // namespace pb::testing

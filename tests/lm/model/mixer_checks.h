@@ -8,6 +8,13 @@
 
 namespace pb::testing {
 
+/// The settings that `config` gives a mixer of this kind.
+template <class Kind>
+Kind settings_of(lm::DecoderConfig config) {
+  config.layers = {Kind::kind};
+  return std::get<Kind>(describe(config).layers[0].mixer);
+}
+
 /// A mixer on its own, with its initial weights.
 std::shared_ptr<lm::Mixer> new_mixer(std::string_view name, const lm::DecoderConfig& config, TensorOptions options);
 
@@ -43,7 +50,7 @@ void check_packing(const lm::Decoder& model, const Tensor& ids, const std::vecto
 /// Neither form of recomputation changes a bit of any gradient. Returns the gradients.
 Gradients check_recomputation(const lm::Decoder& model, const Tensor& ids, const lm::Packing& packing = {});
 
-/// A model that is saved and loaded computes the same bits. Returns the configuration that was loaded.
-lm::DecoderConfig check_checkpoint(lm::DecoderConfig config);
+/// A model that is saved and loaded computes the same bits. Returns the first mixer that was loaded.
+lm::MixerConfig check_checkpoint(lm::DecoderConfig config);
 
 }  // namespace pb::testing

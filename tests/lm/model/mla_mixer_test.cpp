@@ -53,7 +53,7 @@ std::vector<DecoderConfig> variants() {
 /// The layer from unfused ops, with the weights found by name. It leaves rotated pairs where they were, which changes
 /// no score.
 Tensor plain_layer(const DecoderConfig& c, const NamedTensors& weights, const Tensor& x) {
-  const MlaConfig m = mla_config(c);
+  const MlaConfig m = settings_of<MlaConfig>(c);
   const Index b = x.size(0), t = x.size(1), pairs = m.rope_size / 2;
   std::vector<double> angles, mask;
   for (Index i = 0; i < t * pairs; ++i) {
@@ -92,9 +92,9 @@ Tensor plain_layer(const DecoderConfig& c, const NamedTensors& weights, const Te
 }
 
 TEST_CASE("yarn: the tables and the scale of transformers") {
-  RopeCache cache(small_config, Device::cpu);
+  RopeCache cache(Device::cpu);
   for (const Stretch& s : stretches) {
-    const RopeTables tables = cache.rows(1, 1, 16, s.yarn);
+    const RopeTables tables = cache.rows(1, 1, 16, Rope{.yarn = s.yarn});
     for (std::size_t i = 0; i < s.frequencies.size(); ++i) {
       const double cosine = tables.cos.row<float>(0)[i], sine = tables.sin.row<float>(0)[i];
       CHECK(std::abs(std::atan2(sine, cosine) / s.frequencies[i] - 1) < 1e-6);
@@ -102,7 +102,7 @@ TEST_CASE("yarn: the tables and the scale of transformers") {
     }
     CHECK(std::abs(s.yarn.score_gain() - s.score_gain) < 1e-8);
   }
-  CHECK(identical(cache.rows(0, 5, 16).sin, rope_tables(5, 16, Device::cpu).sin));
+  CHECK(identical(cache.rows(0, 5, 16, Rope()).sin, rope_tables(5, 16, Device::cpu).sin));
 }
 
 DEVICE_TEST_CASE("mla layer: it has the output and the gradients of plain ops") {
@@ -136,7 +136,7 @@ TEST_CASE("mla layer: a checkpoint keeps every setting") {
 
 TEST_CASE("mla layer: default sizes suit the fast kernels, and senseless ones are refused") {
   const auto head = [](const DecoderConfig& config) {
-    const MlaConfig m = mla_config(config);
+    const MlaConfig m = settings_of<MlaConfig>(config);
     return Shape{m.nope_size + m.rope_size, m.value_size};
   };
   for (const char* name : {"tiny", "llama-124m"}) CHECK_EQ(head(preset(name).model), Shape{64, 64});
@@ -152,7 +152,7 @@ TEST_CASE("mla layer: default sizes suit the fast kernels, and senseless ones ar
   CHECK_ERROR(build({0, 4, 4, 3, 4}), "rope_size", "even");
   CHECK_ERROR(build({0, 4, 200, 64, 4}), "at most 256");
   CHECK_ERROR(build({0, 4, 4, 4, 4, false, Yarn{}}), "yarn needs rotary");
-  CHECK_ERROR(build({0, 4, 4, 4, 4, true, Yarn{.factor = 0.5}}), "factor >= 1");
+  CHECK_ERROR(build({0, 4, 4, 4, 4, true, Yarn{.factor = 0.5}}), "mla.yarn.factor must be at least 1");
 }
 
 }  // namespace

@@ -62,7 +62,7 @@ Tensor selection_mask(const NsaConfig& m, const Tensor& importance) {
 
 /// The layer from masked softmaxes, with each summary made as it is defined. Heads are [B, Hkv, group, T, channels].
 Tensor plain_layer(const DecoderConfig& c, const NamedTensors& weights, const Tensor& x) {
-  const NsaConfig m = nsa_config(c);
+  const NsaConfig m = settings_of<NsaConfig>(c);
   const Index b = x.size(0), t = x.size(1), blocks = t / m.block_size, d = c.head_size;
   const auto project = [&](const Tensor& h, const std::string& name) {
     return matmul(h, transpose(weights.at(name + ".weight")));
@@ -205,14 +205,16 @@ TEST_CASE("nsa layer: a trainer that is asked to pack pads instead") {
 }
 
 TEST_CASE("nsa layer: the defaults follow the context, and a checkpoint keeps every setting") {
-  const auto at = [](Index context) { return nsa_config({.context = context}); };
+  const auto at = [](Index context) { return settings_of<NsaConfig>({.context = context}); };
   CHECK((at(128) == NsaConfig{16, 4, 1, 2, 32}));
   CHECK((at(1024) == NsaConfig{32, 8, 1, 2, 256}));
   CHECK((at(2048) == NsaConfig{64, 8, 1, 2, 512}));
   for (const Index context : {0, 4096, 32768}) CHECK((at(context) == NsaConfig{64, 16, 1, 2, 512}));
   for (const Index context : {1, 700, 1500, 2047}) CHECK(std::set<Index>{16, 32}.contains(at(context).block_size));
 
-  for (const DecoderConfig& config : variants()) CHECK((check_checkpoint(config).nsa == config.nsa));
+  for (const DecoderConfig& config : variants()) {
+    CHECK((std::get<NsaConfig>(check_checkpoint(config)) == settings_of<NsaConfig>(config)));
+  }
 }
 
 TEST_CASE("nsa layer: senseless settings are refused") {

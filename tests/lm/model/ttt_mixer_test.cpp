@@ -48,7 +48,7 @@ DEVICE_TEST_CASE("ttt layer: it is a TttLayer, with the same names") {
 
 void check_cache(const DecoderConfig& config, const Tensor& x, Index prompt, double tolerance) {
   const auto keeps_one_chunk = [&](const NamedTensors& state, Index length) {
-    CHECK(state.at("k").size(1) == length % ttt_config(config).chunk_size);
+    CHECK(state.at("k").size(1) == length % settings_of<TttConfig>(config).chunk_size);
   };
   check_mixer_cache(*lively_layer(config, x.options()), x, prompt, 7, tolerance, keeps_one_chunk);
 }
@@ -71,14 +71,16 @@ DEVICE_TEST_CASE("ttt layer: a decoder takes a cache and recomputes exactly, but
   const Gradients gradients = check_recomputation(model, some_ids(19, device));
   for (const auto& [name, weight] : model.parameters()) CHECK_MESSAGE(max(abs(gradients[weight])).item() > 0, name);
   CHECK_ERROR(model(some_ids(3, device), {.packing = packing_of({0, 2, 3}, 3, device)}), "ttt layer", "packed");
-  CHECK_FALSE(config.takes_packing());
+  CHECK_FALSE(model.config().takes_packing());
 }
 
 TEST_CASE("ttt layer: the chunks follow the context, and a checkpoint keeps every setting") {
   for (const auto& [context, chunk] : {std::pair{0, 64}, {1, 1}, {128, 32}, {256, 64}, {2000, 64}, {4096, 256}}) {
-    CHECK(ttt_config({.context = context}).chunk_size == chunk);
+    CHECK(settings_of<TttConfig>({.context = context}).chunk_size == chunk);
   }
-  for (const DecoderConfig& config : variants()) CHECK((check_checkpoint(config).ttt == config.ttt));
+  for (const DecoderConfig& config : variants()) {
+    CHECK((std::get<TttConfig>(check_checkpoint(config)) == settings_of<TttConfig>(config)));
+  }
 }
 
 }  // namespace

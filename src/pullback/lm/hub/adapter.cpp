@@ -45,7 +45,7 @@ std::vector<std::string> projection_names(const ModelFolder& model) {
   return names;
 }
 
-void check_tokens(const LoraConfig& config, const DecoderConfig& model) {
+void check_tokens(const LoraConfig& config, const Description& model) {
   require<InputError>(!model.tied || config.head_tokens.empty(), "LoRA: a tied head has no tokens of its own");
   for (const char* table : {embedding_module, head_module}) {
     std::set<Index> seen;

@@ -34,9 +34,10 @@ void write_weights(const fs::path& out, const ModelFolder& base, DType dtype,
   const std::optional<Checkpoint>& checkpoint = base.checkpoint();
   NamedTensors outline;
   for (const auto& [name, shape] : base.tensors()) {
-    outline[name] = Tensor::placeholder(shape, {base.dtype_in(dtype, name)});
+    outline[base.names().stored(name)] = Tensor::placeholder(shape, {base.dtype_in(dtype, name)});
   }
-  stream_safetensors(out / (checkpoint ? checkpoint_name : "model.safetensors"), outline, weight,
+  const auto stored_weight = [&](const std::string& stored) { return weight(base.names().ours(stored)); };
+  stream_safetensors(out / (checkpoint ? checkpoint_name : "model.safetensors"), outline, stored_weight,
                      checkpoint ? checkpoint->file().metadata() : Metadata{{"format", "pt"}});
 }
 

@@ -1,7 +1,9 @@
+#include <pullback/lm/families/family.h>
 #include <pullback/lm/hub/cache.h>
 #include <pullback/lm/hub/model_folder.h>
 #include <pullback/lm/hub/other_weights.h>
 #include <pullback/lm/text/folders.h>
+#include <pullback/lm/text/naming.h>
 
 namespace pb::lm {
 namespace {
@@ -55,8 +57,9 @@ struct ModelFolder::Survey : WeightSource {
     return zeros({1}).expanded(shape);
   }
   Projection projection(const std::string& name, const Shape& shape, Initial initial, const Tensor& bias) override {
-    if (folder.is_quantized_ && StoredNf4::is_in(folder.shards_, name)) {
-      folder.stored_nf4_.emplace(name, StoredNf4(folder.shards_, name, shape));
+    const std::string stored = folder.names_.stored(name);
+    if (folder.is_quantized_ && StoredNf4::is_in(folder.shards_, stored)) {
+      folder.stored_nf4_.emplace(name, StoredNf4(folder.shards_, stored, shape));
     }
     folder.projections_[name] = shape;
     return WeightSource::projection(name, shape, initial, bias);
@@ -67,6 +70,7 @@ struct ModelFolder::Survey : WeightSource {
 
 ModelFolder::ModelFolder(const fs::path& name, Overlay overlay)
     : path_(find_folder(name)), overlay_(std::move(overlay)), shards_(open()) {
+  names_.choose_prefix([&](const std::string& stored) { return shards_.contains(stored); });
   fit_overlay();
   const Decoder outline(config_, Survey(*this));
   check_unused();
@@ -83,6 +87,7 @@ Shards ModelFolder::open() {
                       ": it is one file of a model; give the folder that holds it");
   if (is_file || is_there(path_ / checkpoint_name)) {
     config_ = checkpoint_.emplace(path_).config();
+    names_.skipped = {trainer_prefix};
     max_length_ = config_.context;
     return Shards(checkpoint_->file());
   }
@@ -94,7 +99,10 @@ Shards ModelFolder::open() {
                                                              : other_weights(path_));
   }
   const JsonFields fields = JsonFields::read(path_ / "config.json");
-  config_ = from_transformers(fields);
+  Architecture architecture = read_architecture(fields);
+  config_ = std::move(architecture.description);
+  names_ = std::move(architecture.names);
+  naming((path_ / "config.json").native(), [&] { check(config_); });
   max_length_ = std::max<Index>(fields.integer("max_position_embeddings", 0), 0);
   is_quantized_ = declares_nf4(fields);
   stop_tokens_ = read_stop_tokens(path_, fields, config_.vocabulary);
@@ -120,8 +128,8 @@ std::pair<const Safetensors&, std::string> ModelFolder::locate(std::string_view 
   if (const auto found = overlay_.names.find(name); overlay_.file && found != overlay_.names.end()) {
     return {*overlay_.file, found->second};
   }
-  const std::string own(was_untied_ && name == head_weight ? embedding_weight : name);
-  return {shards_.file_of(own), own};
+  const std::string stored = names_.stored(was_untied_ && name == head_weight ? embedding_weight : name);
+  return {shards_.file_of(stored), stored};
 }
 
 void ModelFolder::check_unused() const {
@@ -131,13 +139,14 @@ void ModelFolder::check_unused() const {
   }
   std::set<std::string> parts;
   for (const auto& [name, stored] : stored_nf4_) parts.insert(stored.parts().begin(), stored.parts().end());
-  for (const std::string& name : shards_.names()) {
+  for (const std::string& stored : shards_.names()) {
+    const std::string name = names_.ours(stored);
     const bool is_read = tensors_.contains(name) && !(was_untied_ && name == head_weight);
-    if (is_read || parts.contains(name) || name.ends_with("rotary_emb.inv_freq")) continue;
-    if (checkpoint_ && name.starts_with(trainer_prefix)) continue;
-    const std::string& file = shards_.file_of(name).path().native();
-    require<InputError>(name == head_weight, file, ": the tensor ", name, " has no place in this model");
-    const Tensor head = shards_.load(name), table = converted(shards_.load(embedding_weight), head.options());
+    if (is_read || parts.contains(stored) || names_.skips(stored)) continue;
+    const std::string& file = shards_.file_of(stored).path().native();
+    require<InputError>(name == head_weight, file, ": the tensor ", stored, " has no place in this model");
+    const Tensor head = shards_.load(stored);
+    const Tensor table = converted(shards_.load(names_.stored(embedding_weight)), head.options());
     require<InputError>(
         head.shape() == table.shape() && std::memcmp(head.address(), table.address(), head.bytes()) == 0, file,
         ": tie_word_embeddings is true, but lm_head.weight differs from the embedding");
@@ -145,7 +154,8 @@ void ModelFolder::check_unused() const {
 }
 
 DType ModelFolder::dtype() const {
-  return shards_.file_of(embedding_weight).dtype(embedding_weight) == DType::bf16 ? DType::bf16 : DType::fp32;
+  const std::string stored = names_.stored(embedding_weight);
+  return shards_.file_of(stored).dtype(stored) == DType::bf16 ? DType::bf16 : DType::fp32;
 }
 
 bool ModelFolder::is_nf4(std::string_view name, Quant quant) const {
@@ -157,9 +167,9 @@ Nf4Tensor ModelFolder::load_nf4(const std::string& name, Device device) const {
   if (const auto stored = stored_nf4_.find(name); stored != stored_nf4_.end()) {
     return stored->second.load(shards_, device);
   }
-  const Safetensors& file = shards_.file_of(name);
+  const auto [file, stored] = locate(name);
   // From the stored values, so that every compute dtype gets the same bytes.
-  const Tensor weight = load(name, {file.dtype(name) == DType::bf16 ? DType::bf16 : DType::fp32, device});
+  const Tensor weight = load(name, {file.dtype(stored) == DType::bf16 ? DType::bf16 : DType::fp32, device});
   try {
     Nf4Tensor quantized = nf4_quantize(weight);
     synchronize(device);  // a weight that is not finite is reported here
@@ -168,7 +178,7 @@ Nf4Tensor ModelFolder::load_nf4(const std::string& name, Device device) const {
     throw;
   } catch (const Error& error) {
     const std::string_view what = error.what();  // its second line is the call site
-    fail<InputError>(file.path().native(), ": cannot quantise ", name, ": ", what.substr(0, what.find('\n')));
+    fail<InputError>(file.path().native(), ": cannot quantise ", stored, ": ", what.substr(0, what.find('\n')));
   }
 }
 

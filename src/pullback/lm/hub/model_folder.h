@@ -2,6 +2,7 @@
 #pragma once
 
 #include <pullback/lm/checkpoint.h>
+#include <pullback/lm/families/tensor_names.h>
 #include <pullback/lm/hub/bnb.h>
 
 #include <set>
@@ -29,7 +30,9 @@ class ModelFolder {
   const std::filesystem::path& path() const { return path_; }
   /// Present if `train` wrote the folder.
   const std::optional<Checkpoint>& checkpoint() const { return checkpoint_; }
-  const DecoderConfig& config() const { return config_; }
+  const Description& config() const { return config_; }
+  /// How the files name the tensors. Every other member takes and gives the decoder's names.
+  const TensorNames& names() const { return names_; }
   const std::shared_ptr<const Tokenizer>& tokenizer() const { return tokenizer_; }
   /// Where the tokenizer's files are.
   const std::filesystem::path& tokenizer_path() const {
@@ -72,7 +75,8 @@ class ModelFolder {
   std::filesystem::path path_;
   Overlay overlay_;
   std::optional<Checkpoint> checkpoint_;
-  DecoderConfig config_;
+  Description config_;
+  TensorNames names_;
   std::vector<Token> stop_tokens_;
   Index max_length_ = 0;
   bool is_quantized_ = false, was_untied_ = false;

@@ -17,12 +17,12 @@ Tensor DrawnWeights::weight(const std::string& /*name*/, const Shape& shape, Ini
 }
 
 Child<Projection> Block::input_projection(const Site& site, const std::string& name, Index outputs, bool bias) {
-  return projection(site, name, {outputs, site.config.width}, initial_deviation, bias);
+  return projection(site, name, {outputs, site.decoder.width}, initial_deviation, bias);
 }
 
 Child<Projection> Block::output_projection(const Site& site, const std::string& name, Index inputs, bool bias) {
-  const double deviation = initial_deviation / std::sqrt(2 * static_cast<double>(site.config.layers.size()));
-  return projection(site, name, {site.config.width, inputs}, deviation, bias);
+  const double deviation = initial_deviation / std::sqrt(2 * static_cast<double>(site.decoder.layers.size()));
+  return projection(site, name, {site.decoder.width, inputs}, deviation, bias);
 }
 
 Child<Projection> Block::inner_projection(const Site& site, const std::string& name, Index inputs, Index outputs) {
@@ -40,7 +40,7 @@ Child<Projection> Block::projection(const Site& site, const std::string& name, c
 }
 
 Child<RmsNorm> Block::norm(const Site& site, const std::string& name, Index width, std::optional<double> eps) {
-  const RmsNorm made(width, site.source.options, eps.value_or(site.config.norm_eps));
+  const RmsNorm made(width, site.source.options, eps.value_or(site.norms.eps));
   assign(made.weight, site.source.weight(text(site.prefix, name, ".weight"), {width}, {.mean = 1}));
   return child(name, made);
 }

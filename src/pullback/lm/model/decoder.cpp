@@ -1,6 +1,7 @@
 #include <pullback/autograd/tape.h>
 #include <pullback/autograd/unfused.h>
 #include <pullback/lm/decoder.h>
+#include <pullback/lm/model/feed_forward.h>
 #include <pullback/ops/add_rms_norm.h>
 #include <pullback/ops/arithmetic.h>
 
@@ -26,54 +27,40 @@ struct Residual {
   }
 };
 
-struct Mlp : Block {
-  explicit Mlp(const Site& site)
-      : gate_proj(input_projection(site, "gate_proj", site.config.ffn, site.config.mlp_bias)),
-        up_proj(input_projection(site, "up_proj", site.config.ffn, site.config.mlp_bias)),
-        down_proj(output_projection(site, "down_proj", site.config.ffn, site.config.mlp_bias)) {}
-
-  Tensor operator()(const Tensor& x) const { return project_swiglu(x, gate_proj, up_proj, down_proj); }
-
-  Child<Projection> gate_proj, up_proj, down_proj;
-};
-
 }  // namespace
 
 struct Decoder::Layer : Block {
-  Layer(std::string_view mixer, const Site& site)
-      : mixer_norm(norm(site, mixer_norm_name, site.config.width)),
-        mlp_norm(norm(site, mlp_norm_name, site.config.width)),
-        mixer(child("self_attn", make_mixer(mixer, site.within("self_attn")))),
-        mlp(child("mlp", Mlp(site.within("mlp")))) {}
+  Layer(const Site& site, const LayerDescription& layer)
+      : mixer_norm(norm(site, mixer_norm_name, site.decoder.width)),
+        mlp_norm(norm(site, mlp_norm_name, site.decoder.width)),
+        mixer(child("self_attn", make_mixer(site.within("self_attn"), layer.mixer))),
+        feed_forward(child("mlp", make_feed_forward(site.within("mlp"), layer.feed_forward))) {}
 
   /// A layer that `settles` makes its last addition itself, and leaves no branch.
   Residual operator()(Residual h, const MixerContext& context, bool settles) const {
     h.branch = mixer(h.normalize(mixer_norm_name, *mixer_norm), context);
-    h.branch = mlp(h.normalize(mlp_norm_name, *mlp_norm));
+    h.branch = feed_forward(h.normalize(mlp_norm_name, *mlp_norm));
     return settles ? Residual{h.total()} : h;
   }
 
   Child<RmsNorm> mixer_norm, mlp_norm;
   Child<Mixer> mixer;
-  Child<Mlp> mlp;
+  Child<FeedForward> feed_forward;
 };
 
-Decoder::Decoder(DecoderConfig config, TensorOptions options) : Decoder(std::move(config), DrawnWeights(options)) {}
-
-Decoder::Decoder(DecoderConfig config, WeightSource&& source)
-    : config_(std::move(config)), rope_(std::make_shared<RopeCache>(config_, source.options.device)) {
+Decoder::Decoder(Description description, WeightSource&& source)
+    : config_(std::move(description)), rope_(std::make_shared<RopeCache>(source.options.device)) {
   check(config_);
-  const Site site{config_, source, projections_};
   const auto table = [&](const std::string& name) {
     const Shape shape{config_.vocabulary, config_.width};
     return child(name, TokenTable(source.weight(name + ".weight", shape, {0, initial_deviation})));
   };
   embedding_ = table(embedding_module);
-  for (const std::string& mixer : config_.layers) {
+  for (const LayerDescription& layer : config_.layers) {
     const std::string name = text("model.layers.", layers_.size());
-    layers_.push_back(child(name, Layer(mixer, site.within(name))));
+    layers_.push_back(child(name, Layer({config_, source, projections_, name + '.', layer.norms}, layer)));
   }
-  norm_ = norm(site, last_norm_name, config_.width);
+  norm_ = norm({config_, source, projections_, "", config_.last_norm}, last_norm_name, config_.width);
   head_ = config_.tied ? embedding_ : table(head_module);
 }
 

@@ -47,8 +47,8 @@ class KdaMixer::GatedNorm : public Module {
   Tensor weight_;
 };
 
-KdaMixer::KdaMixer(const Site& site) : sizes_(kda_config(site.config)) {
-  const KdaConfig& m = sizes_;
+KdaMixer::KdaMixer(const Site& site, const KdaConfig& config) : config_(config) {
+  const KdaConfig& m = config_;
   const Index keys = m.heads * m.key_size, values = m.value_heads * m.value_size;
   const auto conv = [&](const char* name, Index channels) {
     return child(name, ShortConv(site.within(name), channels));
@@ -70,18 +70,18 @@ KdaMixer::KdaMixer(const Site& site) : sizes_(kda_config(site.config)) {
   g_a_proj_ = input_projection(site, "g_a_proj", m.value_size);
   g_b_proj_ = inner_projection(site, "g_b_proj", m.value_size, values);
   o_norm_ = child("o_norm", GatedNorm(site.within("o_norm"), m.value_size));
-  o_proj_ = inner_projection(site, "o_proj", values, site.config.width);  // not scaled by the depth, as in Kimi Linear
+  o_proj_ = inner_projection(site, "o_proj", values, site.decoder.width);  // not scaled by the depth, as in Kimi Linear
 }
 
 KdaQkvResult KdaMixer::convolve(const Tensor& stacked, const MixerContext& context) const {
   const auto apply = [&](const Tensor& inputs) {
     return kda_qkv(inputs, q_conv_->weight, k_conv_->weight, v_conv_->weight,
-                   {sizes_.key_size, sizes_.value_size, context.packing.cu_seqlens});
+                   {config_.key_size, config_.value_size, context.packing.cu_seqlens});
   };
-  if (!context.state) return apply(stacked);
+  if (!context.cache) return apply(stacked);
 
-  // In generation, the state keeps the last inputs, which the next call's first tokens see.
-  Tensor& last = (*context.state)["inputs"];
+  // In generation, the cache keeps the last inputs, which the next call's first tokens see.
+  Tensor& last = (*context.cache)["inputs"];
   if (!last.defined()) last = zeros({stacked.size(0), taps - 1, stacked.cols()}, stacked.options());
   const Tensor joined = concat({last, stacked}, 1);
   last = joined.narrowed(1, stacked.size(1), taps - 1).copy();
@@ -91,7 +91,7 @@ KdaQkvResult KdaMixer::convolve(const Tensor& stacked, const MixerContext& conte
 }
 
 Tensor KdaMixer::operator()(const Tensor& x, const MixerContext& context) const {
-  const KdaConfig& m = sizes_;
+  const KdaConfig& m = config_;
   const auto [q, k, v] = convolve(project_together(x, {q_proj_, k_proj_, v_proj_}), context);
   const std::vector<Tensor> narrow =
       split(project_together(x, {f_a_proj_, g_a_proj_, b_proj_}), {m.value_size, m.value_size, m.value_heads}, -1);
@@ -100,9 +100,9 @@ Tensor KdaMixer::operator()(const Tensor& x, const MixerContext& context) const 
   const Tensor beta = sigmoid(beta_logits);
 
   KdaOptions options{.cu_seqlens = context.packing.cu_seqlens};
-  if (context.state) options.initial_state = (*context.state)["state"];
+  if (context.cache) options.initial_state = (*context.cache)["state"];
   const auto [o, state] = gated_kda(q, k, v, decay, beta, options);
-  if (context.state) (*context.state)["state"] = state;
+  if (context.cache) (*context.cache)["state"] = state;
 
   const Tensor gated = o_norm_(o, as_heads(g_b_proj_(gate_code), m.value_size));
   return o_proj_(reshape(gated, {x.size(0), x.size(1), m.value_heads * m.value_size}));

@@ -7,24 +7,8 @@
 #include <pullback/ops/view.h>
 
 namespace pb::lm {
-namespace {
 
-template <class M>
-std::shared_ptr<Mixer> make(const Site& site) {
-  return std::make_shared<M>(site);
-}
-
-constexpr std::array mixers{
-    std::pair{"attention", &make<AttentionMixer>},
-    std::pair{"mla", &make<MlaMixer>},
-    std::pair{"kda", &make<KdaMixer>},
-    std::pair{"nsa", &make<NsaMixer>},
-    std::pair{"ttt", &make<TttMixer>},
-};
-
-}  // namespace
-
-Tensor append_tokens(Tensor& kept, const Tensor& fresh, Index start) {
+Tensor append_to_kv_cache(Tensor& kept, const Tensor& fresh, Index start) {
   const Index length = start + fresh.size(1);
   if (!kept.defined() || kept.size(1) < length) {
     Shape shape = fresh.shape();
@@ -43,9 +27,9 @@ Tensor as_heads(const Tensor& flat, Index size, Location where) {
 
 Tensor attend(const Tensor& q, Tensor k, Tensor v, const MixerContext& context, Index window,
               std::optional<double> scale) {
-  if (context.state) {
-    k = append_tokens((*context.state)["keys"], k, context.start);
-    v = append_tokens((*context.state)["values"], v, context.start);
+  if (context.cache) {
+    k = append_to_kv_cache((*context.cache)["keys"], k, context.start);
+    v = append_to_kv_cache((*context.cache)["values"], v, context.start);
   }
   const Tensor mixed = attention(q, k, v,
                                  {.causal = true,
@@ -55,27 +39,8 @@ Tensor attend(const Tensor& q, Tensor k, Tensor v, const MixerContext& context, 
   return reshape(mixed, {q.size(0), q.size(1), q.size(2) * v.cols()});
 }
 
-std::vector<std::string> parse_layers(std::string_view list) {
-  std::vector<std::string> layers(1);
-  for (const char c : list) {
-    if (c == ',') layers.emplace_back();
-    if (c != ',' && c != ' ') layers.back() += c;
-  }
-  return layers;
-}
-
-std::vector<std::string> mixer_names() {
-  std::vector<std::string> names;
-  names.reserve(mixers.size());
-  for (const auto& mixer : mixers) names.emplace_back(mixer.first);
-  return names;
-}
-
-std::shared_ptr<Mixer> make_mixer(std::string_view name, const Site& site) {
-  for (const auto& [known, factory] : mixers) {
-    if (name == known) return factory(site);
-  }
-  fail<InputError>("there is no layer \"", name, "\"; the layers are ", comma_separated(mixer_names()));
+std::shared_ptr<Mixer> make_mixer(const Site& site, const MixerConfig& config) {
+  return make_part<Mixer>(site, config);
 }
 
 }  // namespace pb::lm

@@ -58,12 +58,13 @@ void NsaCache::add(const NsaKeys& keys) {
     const Index blocks = terms.size(1) / size;
     if (blocks == 0) return;
     const Shape by_block{terms.size(0), blocks, size, terms.size(2), terms.size(3)};
-    append_tokens(state_[name], mean(terms.narrowed(1, 0, blocks * size).reshaped(by_block), 2), complete_blocks());
+    append_to_kv_cache(state_[name], mean(terms.narrowed(1, 0, blocks * size).reshaped(by_block), 2),
+                       complete_blocks());
   };
   summarize("kc", keys.kc);
   summarize("vc", keys.vc);
-  append_tokens(state_["ks"], keys.ks, length_);
-  append_tokens(state_["vs"], keys.vs, length_);
+  append_to_kv_cache(state_["ks"], keys.ks, length_);
+  append_to_kv_cache(state_["vs"], keys.vs, length_);
   slide(state_["kw"], keys.kw, std::min(length, settings_.window));
   slide(state_["vw"], keys.vw, std::min(length, settings_.window));
   length_ = length;

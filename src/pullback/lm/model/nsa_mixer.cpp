@@ -37,13 +37,13 @@ class NsaMixer::Compressor : public Block {
   Child<Projection> proj_;
 };
 
-NsaMixer::NsaMixer(const Site& site) : settings_(nsa_config(site.config)), head_size_(site.config.head_size) {
-  const DecoderConfig& c = site.config;
-  const auto keys = [&](const char* name) { return input_projection(site, name, c.kv_heads * head_size_); };
+NsaMixer::NsaMixer(const Site& site, const NsaConfig& config) : config_(config) {
+  const NsaConfig& m = config_;
+  const auto keys = [&](const char* name) { return input_projection(site, name, m.kv_heads * m.head_size); };
   const auto compressor = [&](const char* name) {
-    return child(name, Compressor(site.within(name), settings_.block_size, head_size_));
+    return child(name, Compressor(site.within(name), m.block_size, m.head_size));
   };
-  q_proj_ = input_projection(site, "q_proj", c.heads * head_size_);
+  q_proj_ = input_projection(site, "q_proj", m.heads * m.head_size);
   k_cmp_ = keys("k_cmp");
   v_cmp_ = keys("v_cmp");
   k_slc_ = keys("k_slc");
@@ -52,15 +52,15 @@ NsaMixer::NsaMixer(const Site& site) : settings_(nsa_config(site.config)), head_
   v_win_ = keys("v_win");
   comp_k_ = compressor("comp_k");
   comp_v_ = compressor("comp_v");
-  gate_ = input_projection(site, "gate", c.heads * 3, true);
-  out_proj_ = output_projection(site, "out_proj", c.heads * head_size_);
+  gate_ = input_projection(site, "gate", m.heads * 3, true);
+  out_proj_ = output_projection(site, "out_proj", m.heads * m.head_size);
 }
 
 Tensor NsaMixer::operator()(const Tensor& x, const MixerContext& context) const {
   require(!context.packing.cu_seqlens.defined(),
           "nsa layer: packed sequences would see each other\n  give each sequence a row of its own");
-  const NsaConfig& m = settings_;
-  const auto heads = [&](const Child<Projection>& projection) { return as_heads(projection(x), head_size_); };
+  const NsaConfig& m = config_;
+  const auto heads = [&](const Child<Projection>& projection) { return as_heads(projection(x), m.head_size); };
   const Tensor q = heads(q_proj_), gate_logits = as_heads(gate_(x), 3);
   const NsaKeys keys{.kc = comp_k_(heads(k_cmp_), context.start),
                      .vc = comp_v_(heads(v_cmp_), context.start),
@@ -69,14 +69,14 @@ Tensor NsaMixer::operator()(const Tensor& x, const MixerContext& context) const 
                      .kw = heads(k_win_),
                      .vw = heads(v_win_)};
   Tensor o;
-  if (context.state && context.start > 0) {
-    o = NsaCache(m, *context.state, context.start).attend(q, keys, gate_logits);
+  if (context.cache && context.start > 0) {
+    o = NsaCache(m, *context.cache, context.start).attend(q, keys, gate_logits);
   } else {
     const Tensor blocks = nsa_select(q, keys.kc, {m.block_size, m.top_k, m.init_blocks, m.local_blocks});
     o = nsa(q, keys, gate_logits, blocks, {m.block_size, m.window});
-    if (context.state) NsaCache(m, *context.state, 0).add(keys);
+    if (context.cache) NsaCache(m, *context.cache, 0).add(keys);
   }
-  return out_proj_(reshape(o, {x.size(0), x.size(1), o.size(2) * head_size_}));
+  return out_proj_(reshape(o, {x.size(0), x.size(1), o.size(2) * m.head_size}));
 }
 
 }  // namespace pb::lm

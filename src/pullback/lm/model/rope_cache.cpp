@@ -1,34 +1,58 @@
 #include <pullback/lm/model/rope_cache.h>
 
+#include <algorithm>
 #include <cmath>
 #include <numbers>
 
 namespace pb::lm {
+namespace {
 
-RopeTables RopeCache::rows(Index start, Index count, Index rotary_size, const std::optional<Yarn>& yarn) {
-  const std::scoped_lock lock(mutex_);
-  RopeTables& tables = tables_[{rotary_size, yarn}];
-  const Index length = tables.cos.defined() ? tables.cos.size(0) : 0;
-  if (length == 0 || length < start + count) {
-    tables = rope_tables(std::max(start + count, 2 * length), frequencies(rotary_size, yarn), device_,
-                         yarn ? yarn->table_gain() : 1);
-  }
-  return {tables.cos.narrowed(0, start, count), tables.sin.narrowed(0, start, count)};
+double yarn_magnitude(double factor, double weight) { return 1 + 0.1 * weight * std::log(factor); }
+
+/// What the frequency of one pair of `size` channels is multiplied by.
+double yarn_slowing(const Yarn& yarn, double pair, double size, double theta) {
+  const auto pair_that_turns = [&](double times) {
+    return size * std::log(static_cast<double>(yarn.original_context) / (2 * std::numbers::pi * times)) /
+           (2 * std::log(theta));
+  };
+  const double first = std::max(std::floor(pair_that_turns(yarn.beta_fast)), 0.0);
+  const double last = std::min(std::ceil(pair_that_turns(yarn.beta_slow)), size - 1);
+  const double slowed = std::clamp((pair - first) / (last == first ? 1e-3 : last - first), 0.0, 1.0);
+  return 1 - slowed + slowed / yarn.factor;
 }
 
-std::vector<double> RopeCache::frequencies(Index rotary_size, const std::optional<Yarn>& yarn) const {
-  std::vector<double> all;
-  for (Index i = 0; i < rotary_size; i += 2) {
-    double frequency = std::pow(theta_, -static_cast<double>(i) / static_cast<double>(rotary_size));
-    if (const auto& s = scaling_) {
-      const double turns = static_cast<double>(s->original_context) * frequency / (2 * std::numbers::pi);
-      const double kept = std::clamp((turns - s->low_turns) / (s->high_turns - s->low_turns), 0.0, 1.0);
-      frequency *= kept + (1 - kept) / s->factor;
-    }
-    if (yarn) frequency *= yarn->slowing(i / 2, rotary_size, theta_);
-    all.push_back(frequency);
+double rope_frequency(const Rope& rope, double pair, double size) {
+  double frequency = std::pow(rope.theta, -2 * pair / size);
+  if (const auto& s = rope.scaling) {
+    const double turns = static_cast<double>(s->original_context) * frequency / (2 * std::numbers::pi);
+    const double kept = std::clamp((turns - s->low_turns) / (s->high_turns - s->low_turns), 0.0, 1.0);
+    frequency *= kept + (1 - kept) / s->factor;
   }
-  return all;
+  return rope.yarn ? frequency * yarn_slowing(*rope.yarn, pair, size, rope.theta) : frequency;
+}
+
+}  // namespace
+
+double Yarn::table_gain() const {
+  if (mscale == 0 || mscale_all_dim == 0) return yarn_magnitude(factor, 1);
+  return yarn_magnitude(factor, mscale) / yarn_magnitude(factor, mscale_all_dim);
+}
+
+double Yarn::score_gain() const { return std::pow(yarn_magnitude(factor, mscale_all_dim), 2); }
+
+RopeTables RopeCache::rows(Index start, Index count, Index rotary_size, const std::optional<Rope>& rope) {
+  const std::scoped_lock lock(mutex_);
+  RopeTables& tables = tables_[{rotary_size, rope}];
+  const Index length = tables.cos.defined() ? tables.cos.size(0) : 0;
+  if (length == 0 || length < start + count) {
+    std::vector<double> frequencies(rotary_size / 2);
+    for (std::size_t i = 0; rope && i < frequencies.size(); ++i) {
+      frequencies[i] = rope_frequency(*rope, static_cast<double>(i), static_cast<double>(rotary_size));
+    }
+    const double gain = rope && rope->yarn ? rope->yarn->table_gain() : 1;
+    tables = rope_tables(std::max(start + count, 2 * length), frequencies, device_, gain);
+  }
+  return {tables.cos.narrowed(0, start, count), tables.sin.narrowed(0, start, count)};
 }
 
 }  // namespace pb::lm

@@ -1,7 +1,7 @@
 // Rotary tables that all layers of a decoder share, grown on demand.
 #pragma once
 
-#include <pullback/lm/model/config.h>
+#include <pullback/lm/model/description.h>
 #include <pullback/ops/rope.h>
 
 #include <map>
@@ -11,19 +11,15 @@ namespace pb::lm {
 
 class RopeCache {
  public:
-  RopeCache(const DecoderConfig& config, Device device)
-      : theta_(config.rope_theta), scaling_(config.rope_scaling), device_(device) {}
-  /// The rows of positions `start` to `start + count` - 1.
-  RopeTables rows(Index start, Index count, Index rotary_size, const std::optional<Yarn>& yarn = {});
+  explicit RopeCache(Device device) : device_(device) {}
+  /// The rows of positions `start` to `start + count` - 1. With no `rope` every angle is 0, so that a layer without
+  /// positions runs the same fused kernel as the others.
+  RopeTables rows(Index start, Index count, Index rotary_size, const std::optional<Rope>& rope);
 
  private:
-  std::vector<double> frequencies(Index rotary_size, const std::optional<Yarn>& yarn) const;
-
-  double theta_;
-  std::optional<RopeScaling> scaling_;
   Device device_;
   std::mutex mutex_;
-  std::map<std::pair<Index, std::optional<Yarn>>, RopeTables> tables_;
+  std::map<std::pair<Index, std::optional<Rope>>, RopeTables> tables_;
 };
 
 }  // namespace pb::lm

@@ -17,18 +17,25 @@ Tensor column_norms(const Tensor& w) { return sqrt(sum(square(wide(w)), 1)); }
 
 }  // namespace
 
-TttMixer::TttMixer(const Site& site)
-    : settings_(ttt_config(site.config)), layer_(declare_parts(site), ttt_layer_options(site.config)) {}
+TttMixer::TttMixer(const Site& site, const TttConfig& config)
+    : config_(config),
+      layer_(declare_parts(site), {.head_size = config.head_size,
+                                   .inter_multi = config.inter_multi,
+                                   .base_lr = config.base_lr,
+                                   .gate = config.gate,
+                                   .context = false,
+                                   .chunk_size = config.chunk_size,
+                                   .muon_steps = config.muon_steps}) {}
 
 TttLayer::Parts TttMixer::declare_parts(const Site& site) {
-  const Index heads = site.config.heads, size = site.config.head_size, hidden = size * settings_.inter_multi;
+  const Index heads = config_.heads, size = config_.head_size, hidden = size * config_.inter_multi;
   const auto fast = [&](const char* name, Index inputs, Index outputs) {
     const Initial initial{.deviation = std::sqrt(2 / static_cast<double>(inputs))};
     return parameter(name, site.source.weight(site.prefix + name, {heads, inputs, outputs}, initial));
   };
   return {.qkv = input_projection(site, "qkv", 3 * heads * size),
           .lr = input_projection(site, "lr", 3 * heads, true),
-          .gate = settings_.gate ? input_projection(site, "gate", heads * size) : Child<Projection>(),
+          .gate = config_.gate ? input_projection(site, "gate", heads * size) : Child<Projection>(),
           .out = output_projection(site, "out", heads * size),
           .norm = norm(site, "norm", size, TttLayer::eps),
           .w0 = fast("w0", size, hidden),
@@ -39,21 +46,22 @@ TttLayer::Parts TttMixer::declare_parts(const Site& site) {
 Tensor TttMixer::operator()(const Tensor& x, const MixerContext& context) const {
   require(!context.packing.cu_seqlens.defined(),
           "ttt layer: packed sequences would share their fast weights\n  give each sequence a row of its own");
-  return context.state ? go_on(x, *context.state) : layer_(x).y;
+  return context.cache ? decode(x, *context.cache) : layer_(x).y;
 }
 
-Tensor TttMixer::go_on(const Tensor& x, NamedTensors& kept) const {
+Tensor TttMixer::decode(const Tensor& x, NamedTensors& cache) const {
   const auto [q, k, v, rates] = layer_.project(x);
-  const bool is_first = !kept.contains("w0");
-  const Index waiting = is_first ? 0 : kept.at("k").size(1), length = waiting + x.size(1);
-  const Index whole = length - length % settings_.chunk_size;
+  const bool is_first = !cache.contains("w0");
+  const Index waiting = is_first ? 0 : cache.at("k").size(1), length = waiting + x.size(1);
+  const Index whole = length - length % config_.chunk_size;
   // The prompt runs in the model's dtype, as in training. Later calls are wide, so that rounding does not add up.
-  TttWeights w = is_first ? layer_.initial_state(x.size(0)) : TttWeights{kept.at("w0"), kept.at("w1"), kept.at("w2")};
+  TttWeights w =
+      is_first ? layer_.initial_state(x.size(0)) : TttWeights{cache.at("w0"), cache.at("w1"), cache.at("w2")};
   // Every call restores the first weights' column norms. Taken afresh, they would shrink a little with each chunk.
-  if (is_first) kept = {{"n0", column_norms(w.w0)}, {"n1", column_norms(w.w1)}, {"n2", column_norms(w.w2)}};
+  if (is_first) cache = {{"n0", column_norms(w.w0)}, {"n1", column_norms(w.w1)}, {"n2", column_norms(w.w2)}};
   const auto whole_chunks = [&](const char* name, const Tensor& fresh) {
-    const Tensor all = is_first ? fresh : concat({kept.at(name), wide(fresh)}, 1);
-    kept[name] = wide(all.narrowed(1, whole, length - whole)).copy();
+    const Tensor all = is_first ? fresh : concat({cache.at(name), wide(fresh)}, 1);
+    cache[name] = wide(all.narrowed(1, whole, length - whole)).copy();
     return all.narrowed(1, 0, whole);
   };
   const Tensor keys = whole_chunks("k", k), values = whole_chunks("v", v);
@@ -72,15 +80,15 @@ Tensor TttMixer::go_on(const Tensor& x, NamedTensors& kept) const {
                                     .lr0 = lr.lr0,
                                     .lr1 = lr.lr1,
                                     .lr2 = lr.lr2,
-                                    .chunk_size = settings_.chunk_size,
-                                    .muon_steps = settings_.muon_steps,
-                                    .n0 = kept.at("n0"),
-                                    .n1 = kept.at("n1"),
-                                    .n2 = kept.at("n2")});
+                                    .chunk_size = config_.chunk_size,
+                                    .muon_steps = config_.muon_steps,
+                                    .n0 = cache.at("n0"),
+                                    .n1 = cache.at("n1"),
+                                    .n2 = cache.at("n2")});
     outputs.push_back(wide(done.o.narrowed(1, waiting, early)));
     w = {done.w0_out, done.w1_out, done.w2_out};
   }
-  const Tensor w0 = kept["w0"] = wide(w.w0), w1 = kept["w1"] = wide(w.w1), w2 = kept["w2"] = wide(w.w2);
+  const Tensor w0 = cache["w0"] = wide(w.w0), w1 = cache["w1"] = wide(w.w1), w2 = cache["w2"] = wide(w.w2);
   const Tensor late = wide(q.narrowed(1, early, x.size(1) - early));
   outputs.push_back(matmul(swiglu(matmul(late, w0), matmul(late, w2)), w1));
   return layer_.output(to(concat(outputs, 1), x.dtype()), x);

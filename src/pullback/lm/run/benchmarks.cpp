@@ -24,23 +24,25 @@ struct DrawnNf4Weights : DrawnWeights {
 
 /// For each token, forward and backward. Causal attention has 7 products over half the row on average, kda is
 /// counted in chunks of 64, and ttt has 32 products with a fast weight.
-Index mixing_flop(const DecoderConfig& c, std::string_view mixer, Index length) {
-  if (mixer == "kda") {
-    constexpr Index chunk = 64;
-    const KdaConfig m = kda_config(c);
-    return 3 * m.value_heads * (6 * m.key_size * m.value_size + 3 * chunk * m.key_size + chunk * chunk);
-  }
-  if (mixer == "ttt") return 27 * c.heads * 2 * c.head_size * c.head_size * ttt_config(c).inter_multi;
-  if (mixer == "mla") {
-    const MlaConfig m = mla_config(c);
-    return c.heads * (4 * (m.nope_size + m.rope_size) + 3 * m.value_size) * length;
-  }
-  return 7 * c.heads * c.head_size * length;
+Index mixing_flop(const MixerConfig& mixer, Index length) {
+  const auto flop = [&]<class Kind>(const Kind& m) -> Index {
+    if constexpr (std::is_same_v<Kind, KdaConfig>) {
+      constexpr Index chunk = 64;
+      return 3 * m.value_heads * (6 * m.key_size * m.value_size + 3 * chunk * m.key_size + chunk * chunk);
+    } else if constexpr (std::is_same_v<Kind, TttConfig>) {
+      return 27 * m.heads * 2 * m.head_size * m.head_size * m.inter_multi;
+    } else if constexpr (std::is_same_v<Kind, MlaConfig>) {
+      return m.heads * (4 * (m.nope_size + m.rope_size) + 3 * m.value_size) * length;
+    } else {
+      return 7 * m.heads * m.head_size * length;
+    }
+  };
+  return std::visit(flop, mixer);
 }
 
 /// The mixers', and 6 FLOP for a weight that trains and 4 for a frozen one.
 double flop_per_token(const Decoder& decoder, Index length) {
-  const DecoderConfig& c = decoder.config();
+  const Description& c = decoder.config();
   const bool adapted = decoder.projections().begin()->second->lora().a.defined();
   Index weights = c.vocabulary * c.width, adapters = 0;
   for (const auto& [name, projection] : decoder.projections()) {
@@ -48,7 +50,7 @@ double flop_per_token(const Decoder& decoder, Index length) {
     if (adapted) adapters += projection->lora().a.numel() + projection->lora().b.numel();
   }
   Index mixing = 0;
-  for (const std::string& mixer : c.layers) mixing += mixing_flop(c, mixer, length);
+  for (const LayerDescription& layer : c.layers) mixing += mixing_flop(layer.mixer, length);
   return static_cast<double>((adapted ? 4 : 6) * weights + 6 * adapters + mixing);
 }
 

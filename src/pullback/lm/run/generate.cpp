@@ -11,7 +11,7 @@ namespace {
 /// `train` pads a vocabulary, perhaps widely, with rows that spell nothing. A published model is sampled over all its
 /// rows, as transformers does.
 Index rows_to_sample(const Model& model) {
-  const DecoderConfig& config = model.decoder.config();
+  const Description& config = model.decoder.config();
   const bool is_ours = config.context > 0 || dynamic_cast<const ByteTokenizer*>(model.tokenizer.get()) != nullptr;
   return is_ours ? model.tokenizer->size() : config.vocabulary;
 }

@@ -5,8 +5,6 @@
 #include <pullback/lm/text/folders.h>
 #include <pullback/lm/token_file.h>
 
-#include <cmath>
-
 // NOLINTBEGIN(bugprone-unchecked-optional-access): the constructors fill the settings before anything reads them.
 namespace pb::lm {
 namespace {
@@ -48,74 +46,21 @@ std::shared_ptr<const Tokenizer> choose_tokenizer(RunSettings& s, const RunFolde
   return given;
 }
 
-void apply_mla_settings(const RunSettings& s, DecoderConfig& config) {
-  if (!s.query_rank && !s.yarn) return;
-  require<InputError>(config.has_layer("mla"), s.yarn ? "--yarn" : "--query-rank", " needs an mla layer in --layers");
-  MlaConfig mla = mla_config(config);
-  if (s.query_rank) mla.query_rank = *s.query_rank;
-  if (s.yarn) mla.yarn = Yarn{*s.yarn, static_cast<Index>(std::ceil(static_cast<double>(config.context) / *s.yarn))};
-  config.mla = mla;
-}
-
-void apply_kda_settings(const RunSettings& s, DecoderConfig& config) {
-  if (!s.value_heads && !s.lower_bound) return;
-  require<InputError>(config.has_layer("kda"), s.value_heads ? "--value-heads" : "--lower-bound",
-                      " needs a kda layer in --layers");
-  KdaConfig kda = kda_config(config);
-  if (s.value_heads) kda.value_heads = *s.value_heads;
-  if (s.lower_bound) kda.lower_bound = s.lower_bound;
-  config.kda = kda;
-}
-
-void apply_nsa_settings(const RunSettings& s, DecoderConfig& config) {
-  NsaConfig nsa = nsa_config(config);
-  for (const auto& [name, given, setting] : {std::tuple{"--block-size", s.block_size, &nsa.block_size},
-                                             {"--top-k", s.top_k, &nsa.top_k},
-                                             {"--init-blocks", s.init_blocks, &nsa.init_blocks},
-                                             {"--local-blocks", s.local_blocks, &nsa.local_blocks},
-                                             {"--window", s.window, &nsa.window}}) {
-    if (!given) continue;
-    require<InputError>(config.has_layer("nsa"), name, " needs an nsa layer in --layers");
-    *setting = *given;
-    config.nsa = nsa;
-  }
-}
-
-void apply_ttt_settings(const RunSettings& s, DecoderConfig& config) {
-  TttConfig ttt = ttt_config(config);
-  for (const auto& [name, given, setting] : {std::tuple{"--chunk-size", s.chunk_size, &ttt.chunk_size},
-                                             {"--muon-steps", s.muon_steps, &ttt.muon_steps},
-                                             {"--inter-multi", s.inter_multi, &ttt.inter_multi}}) {
-    if (!given) continue;
-    require<InputError>(config.has_layer("ttt"), name, " needs a ttt layer in --layers");
-    *setting = *given;
-    config.ttt = ttt;
-  }
-}
-
-DecoderConfig make_config(const RunSettings& s, const Tokenizer& tokenizer) {
+Description describe_run(const RunSettings& s, const Tokenizer& tokenizer) {
   DecoderConfig config = preset(*s.preset).model;
   config.vocabulary = std::max(config.vocabulary, round_up(tokenizer.size(), 8));  // rows of logits stay aligned
   config.context = *s.seq_len;
   config.layers = parse_layers(*s.layers);
-  if (s.kv_heads) {
-    const auto has_kv_heads = [](const std::string& layer) { return layer != "kda" && layer != "ttt"; };
-    require<InputError>(std::ranges::any_of(config.layers, has_kv_heads),
-                        "--kv-heads does not apply to ttt layers, or to kda layers, which have --value-heads");
-    config.kv_heads = *s.kv_heads;
-  }
-  apply_mla_settings(s, config);
-  apply_kda_settings(s, config);
-  apply_nsa_settings(s, config);
-  apply_ttt_settings(s, config);
-  return config;
+  Description description = describe(config);
+  for (const MixerFlag& flag : s.mixer_flags) flag.apply(description);
+  return description;
 }
 
 /// A resumed run takes its checkpoint's sizes, so it does not depend on this release's presets and defaults.
 Model make_model(const RunSettings& s, std::shared_ptr<const Tokenizer> tokenizer, const RunFolder& folder,
                  bool resume) {
-  const DecoderConfig config =
-      resume && folder.has_checkpoint() ? Checkpoint(folder.checkpoint()).config() : make_config(s, *tokenizer);
+  const Description config =
+      resume && folder.has_checkpoint() ? Checkpoint(folder.checkpoint()).config() : describe_run(s, *tokenizer);
   const Scoped seeded(generator(), Generator{*s.seed});
   return {{config, {*s.dtype, *s.device}}, std::move(tokenizer)};
 }

@@ -18,25 +18,20 @@ using Bytes = std::vector<unsigned char>;
 
 constexpr int settings_format = 1;
 
-/// Calls `f(name, member, kept)` for each setting. A resumed run must not change those that are `kept`.
+/// Calls `f(name, member, kept)` for each setting, which is `std::invoke(member, settings)`. A resumed run must not
+/// change those that are `kept`.
 template <class F>
 void for_each_setting(const F& f) {
   using S = RunSettings;
   f("preset", &S::preset, true);
   f("layers", &S::layers, true);
-  f("kv-heads", &S::kv_heads, true);
-  f("query-rank", &S::query_rank, true);
-  f("yarn", &S::yarn, true);
-  f("value-heads", &S::value_heads, true);
-  f("lower-bound", &S::lower_bound, true);
-  f("block-size", &S::block_size, true);
-  f("top-k", &S::top_k, true);
-  f("init-blocks", &S::init_blocks, true);
-  f("local-blocks", &S::local_blocks, true);
-  f("window", &S::window, true);
-  f("chunk-size", &S::chunk_size, true);
-  f("muon-steps", &S::muon_steps, true);
-  f("inter-multi", &S::inter_multi, true);
+  const std::vector<MixerFlag> flags = mixer_flags();
+  for (std::size_t i = 0; i < flags.size(); ++i) {
+    const auto add = [&]<class T>(const T& /*tag*/) {
+      f(flags[i].name.c_str(), [i](auto& s) -> auto& { return std::get<T>(s.mixer_flags[i].value); }, true);
+    };
+    std::visit(add, flags[i].value);
+  }
   f("steps", &S::steps, true);
   f("epochs", &S::epochs, true);
   f("batch", &S::batch, true);
@@ -160,8 +155,8 @@ void RunSettings::inherit(const RunSettings& saved) {
   };
   if (val && val_fraction() != saved.val_fraction()) refuse("val", saved.val, *val);  // only a file may move
   for_each_setting([&](const char* name, auto member, bool kept) {
-    auto& value = this->*member;
-    const auto& old = saved.*member;
+    auto& value = std::invoke(member, *this);
+    const auto& old = std::invoke(member, saved);
     if (!value) value = old;
     if (kept && value && value != old && !(lowers_lr && name == std::string_view("lr"))) refuse(name, old, *value);
   });
@@ -170,19 +165,9 @@ void RunSettings::inherit(const RunSettings& saved) {
 }
 
 void RunSettings::check() const {
-  require_at_least("--kv-heads", kv_heads, 1);
-  require_at_least("--query-rank", query_rank, 0);
-  require_at_least("--yarn", yarn, 1);
-  require_at_least("--value-heads", value_heads, 1);
-  require<InputError>(lower_bound.value_or(-1) < 0, "--lower-bound must be below 0, got ", lower_bound.value_or(0));
-  require_at_least("--block-size", block_size, 1);
-  require_at_least("--top-k", top_k, 1);
-  require_at_least("--init-blocks", init_blocks, 0);
-  require_at_least("--local-blocks", local_blocks, 0);
-  require_at_least("--window", window, 1);
-  require_at_least("--chunk-size", chunk_size, 1);
-  require_at_least("--muon-steps", muon_steps, 0);
-  require_at_least("--inter-multi", inter_multi, 1);
+  for (const MixerFlag& flag : mixer_flags) {
+    if (const std::optional<double> value = flag.given()) flag.range.check("--" + flag.name, *value);
+  }
   require_at_least("--steps", steps, 1);
   require_at_least("--batch", batch, 1);
   require_at_least("--accumulate", accumulate, 1);
@@ -215,14 +200,15 @@ void RunSettings::check_against(const Communicator& world) const {
   compare("--val-every", val_every);
   compare("--device", device);
   for_each_setting([&](const char* name, auto member, bool kept) {
-    if (kept) compare(text("--", name), this->*member);
+    if (kept) compare(text("--", name), std::invoke(member, *this));
   });
 }
 
 void RunSettings::save(const std::filesystem::path& file) const {
   Json json{{"format", settings_format}};
-  for_each_setting([&]<class T>(const char* name, std::optional<T> RunSettings::* member, bool /*kept*/) {
-    if (const std::optional<T>& value = this->*member) {
+  for_each_setting([&](const char* name, auto member, bool /*kept*/) {
+    if (const auto& value = std::invoke(member, *this)) {
+      using T = std::remove_cvref_t<decltype(*value)>;
       if constexpr (NamedEnum<T>) {
         json[name] = to_string(*value);
       } else if constexpr (std::is_same_v<T, std::string>) {
@@ -256,17 +242,19 @@ RunSettings RunSettings::load(const std::filesystem::path& file) {
     require<InputError>(json.contains("format"), "format is missing");
     require<InputError>(json["format"] == settings_format, "format is ", json["format"].dump(),
                         ", and this version of pullback reads format ", settings_format);
-    for_each_setting([&]<class T>(const char* name, std::optional<T> RunSettings::* member, bool /*kept*/) {
+    for_each_setting([&](const char* name, auto member, bool /*kept*/) {
+      auto& value = std::invoke(member, settings);
+      using T = std::remove_cvref_t<decltype(*value)>;
       if (!json.contains(name)) return;
       if constexpr (std::is_same_v<T, std::string>) {
-        settings.*member = decode(json[name], name);
+        value = decode(json[name], name);
         return;
       }
       require<InputError>(has_type<T>(json[name]), name, " has the wrong type: ", json[name].dump());
       if constexpr (NamedEnum<T>) {
-        settings.*member = parse_enum<T>(json[name].template get<std::string>(), name);
+        value = parse_enum<T>(json[name].template get<std::string>(), name);
       } else {
-        settings.*member = json[name].template get<T>();
+        value = json[name].template get<T>();
       }
     });
     for (const Json& path : json.value("more-data", Json())) settings.more_data.push_back(decode(path, "more-data"));

@@ -14,10 +14,7 @@ namespace pb::lm {
 struct RunSettings {
   // These decide the results, so a resumed run must keep them. Only `lr` may be lowered.
   std::optional<std::string> preset, layers;
-  std::optional<Index> kv_heads, query_rank, value_heads;
-  std::optional<Index> block_size, top_k, init_blocks, local_blocks, window;
-  std::optional<Index> chunk_size, muon_steps, inter_multi;
-  std::optional<double> yarn, lower_bound;
+  std::vector<MixerFlag> mixer_flags = lm::mixer_flags();
   std::optional<Index> steps, batch, accumulate, seq_len, warmup;
   std::optional<double> epochs, lr, weight_decay, clip;
   std::optional<std::uint64_t> seed;

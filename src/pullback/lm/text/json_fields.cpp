@@ -129,6 +129,18 @@ JsonFields JsonFields::object(const std::string& key) const {
   return inner;
 }
 
+std::vector<JsonFields> JsonFields::objects(const std::string& key) const {
+  if (!has(key)) return {};
+  const Json value = tree_->get(key);
+  std::vector<JsonFields> items;
+  for (const Json& item : value.is(Kind::list) ? value.as_list() : jinja::List{value}) {
+    expect(item.is(Kind::object), key, "it must be a list of objects");
+    items.emplace_back().tree_ = std::make_shared<Tree>(item.as_object());
+    items.back().place_ = text(place_, key, '.', items.size() - 1, '.');
+  }
+  return items;
+}
+
 JsonFields::Tree& JsonFields::own_tree() {
   const auto copy = std::make_shared<Tree>(*tree_);
   tree_ = copy;
@@ -140,6 +152,12 @@ void JsonFields::set(const std::string& key, const Value& value) {
 }
 
 void JsonFields::set_object(const std::string& key, const JsonFields& inner) { own_tree()[key] = inner.tree_->whole(); }
+
+void JsonFields::set_objects(const std::string& key, const std::vector<JsonFields>& items) {
+  jinja::List all;
+  for (const JsonFields& item : items) all.push_back(item.tree_->whole());
+  own_tree()[key] = Json(std::move(all));
+}
 
 void JsonFields::erase(const std::string& key) { own_tree().erase(key); }
 

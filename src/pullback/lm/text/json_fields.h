@@ -36,16 +36,18 @@ class JsonFields {
   Index integer(const std::string& key, std::optional<Index> fallback = {}) const;
   double number(const std::string& key, std::optional<double> fallback = {}) const;
   std::string string(const std::string& key, std::optional<std::string> fallback = {}) const;
-  /// These three are empty if the field is absent. A lone value counts as a list of one.
+  /// These are empty if the field is absent. A lone value counts as a list of one.
   std::vector<Index> integers(const std::string& key) const;
   std::vector<std::string> strings(const std::string& key) const;
   JsonFields object(const std::string& key) const;
+  std::vector<JsonFields> objects(const std::string& key) const;
 
   /// Unless `ok`, throws "FILE: KEY is VALUE, but " and `reason`.
   void expect(bool ok, const std::string& key, std::string_view reason) const;
 
   void set(const std::string& key, const Value& value);
   void set_object(const std::string& key, const JsonFields& inner);
+  void set_objects(const std::string& key, const std::vector<JsonFields>& items);
   void erase(const std::string& key);
   std::string dump() const;
 

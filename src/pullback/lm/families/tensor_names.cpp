@@ -1,0 +1,31 @@
+#include <pullback/lm/decoder.h>
+#include <pullback/lm/families/tensor_names.h>
+
+#include <algorithm>
+
+namespace pb::lm {
+namespace {
+
+constexpr std::string_view our_prefix = "model.";
+
+}  // namespace
+
+void TensorNames::choose_prefix(const std::function<bool(const std::string&)>& is_stored) {
+  std::ranges::stable_partition(
+      prefixes, [&](const std::string& prefix) { return is_stored(TensorNames{{prefix}}.stored(embedding_weight)); });
+}
+
+std::string TensorNames::stored(std::string_view ours) const {
+  return ours.starts_with(our_prefix) ? text(prefixes[0], ours.substr(our_prefix.size())) : text(ours);
+}
+
+std::string TensorNames::ours(std::string_view stored) const {
+  if (stored == head_weight) return head_weight;
+  return stored.starts_with(prefixes[0]) ? text(our_prefix, stored.substr(prefixes[0].size())) : "";
+}
+
+bool TensorNames::skips(std::string_view stored) const {
+  return std::ranges::any_of(skipped, [&](const std::string& part) { return stored.find(part) != std::string::npos; });
+}
+
+}  // namespace pb::lm

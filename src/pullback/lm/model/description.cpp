@@ -1,0 +1,99 @@
+#include <pullback/lm/model/settings.h>
+#include <pullback/ops/attention.h>
+#include <pullback/ops/kda.h>
+
+#include <algorithm>
+
+namespace pb::lm {
+namespace {
+
+static_assert(range::head_size.most == ops::Attention::max_head_size &&
+              range::head_size.most == ops::Kda::max_head_size);
+
+// What must hold between the settings of a struct, once each is in its range.
+
+void check_relations(const auto& /*unrelated*/) {}
+
+void check_groups(Index heads, Index kv_heads) {
+  require<InputError>(heads % kv_heads == 0, "heads (", heads, ") must be a multiple of kv_heads (", kv_heads, ")");
+}
+
+void check_relations(const RopeScaling& s) {
+  require<InputError>(s.high_turns > s.low_turns, "high_turns must be above low_turns");
+}
+
+void check_relations(const Yarn& y) {
+  require<InputError>(y.beta_fast > y.beta_slow, "beta_fast must be above beta_slow");
+}
+
+void check_relations(const Rope& rope) {
+  require<InputError>(!rope.yarn || rope.theta > 1, "yarn needs a theta above 1");
+}
+
+void check_relations(const AttentionConfig& m) {
+  check_groups(m.heads, m.kv_heads);
+  require<InputError>(m.head_size % 2 == 0, "head_size must be even, got ", m.head_size);
+}
+
+void check_relations(const MlaConfig& m) {
+  check_groups(m.heads, m.kv_heads);
+  require<InputError>(m.rope_size % 2 == 0, "rope_size must be even, got ", m.rope_size);
+  range::head_size.check("nope_size + rope_size", static_cast<double>(m.nope_size + m.rope_size));
+  require<InputError>(!m.yarn || m.rotary, "yarn needs rotary positions");
+  check_relations(m.rope());
+}
+
+void check_relations(const KdaConfig& m) {
+  require<InputError>(m.value_heads % m.heads == 0, "value_heads (", m.value_heads, ") must be a multiple of heads (",
+                      m.heads, ")");
+}
+
+void check_relations(const NsaConfig& m) {
+  check_groups(m.heads, m.kv_heads);
+  require<InputError>(m.init_blocks + m.local_blocks <= m.top_k, "top_k (", m.top_k,
+                      ") must be at least init_blocks + local_blocks (", m.init_blocks, " + ", m.local_blocks, ")");
+}
+
+/// An error opens with the path of the setting, such as "layers.2.nsa.top_k".
+template <class T>
+void check_setting(const std::string& key, T& value, Range range = {}) {
+  if constexpr (is_a<T, std::optional>) {
+    if (value) check_setting(key, *value, range);
+  } else if constexpr (is_a<T, std::vector>) {
+    range.check("the number of " + key, static_cast<double>(value.size()));
+    for (std::size_t i = 0; i < value.size(); ++i) check_setting(text(key, '.', i), value[i]);
+  } else if constexpr (is_a<T, std::variant>) {
+    std::visit([&](auto& held) { check_setting(kind_of(value), held); }, value);
+  } else if constexpr (std::is_class_v<T>) {
+    try {
+      walk_settings(value, [](const char* name, auto& member, Range own, auto) { check_setting(name, member, own); });
+      check_relations(value);
+    } catch (InputError& error) {
+      error.wrap(key + '.');
+      throw;
+    }
+  } else if constexpr (!std::is_same_v<T, bool>) {
+    range.check(key, static_cast<double>(value));
+  }
+}
+
+}  // namespace
+
+void Range::check(std::string_view name, double value) const {
+  const bool is_low = !(is_open ? value > least : value >= least), is_high = is_open ? value >= most : value > most;
+  require<InputError>(!is_low, name, " must be ", is_open ? "above " : "at least ", least, ", got ", value);
+  require<InputError>(!is_high, name, " must be ", is_open ? "below " : "at most ", most, ", got ", value);
+}
+
+bool Description::takes_packing() const {
+  return std::ranges::none_of(layers, [](const LayerDescription& layer) {
+    return kind_of(layer.mixer) == "nsa" || kind_of(layer.mixer) == "ttt";
+  });
+}
+
+void check(const Description& description) {
+  Description walked = description;
+  check_setting("decoder", walked);
+}
+
+}  // namespace pb::lm
