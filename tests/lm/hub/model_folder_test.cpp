@@ -239,9 +239,13 @@ TEST_CASE("a configuration that would not run exactly is refused by name") {
            {R"({"is_causal": false})", "is_causal is false"},
            {R"({"rope_scaling": {"type": "default"}, "rope_parameters": {"rope_theta": 5}})",
             "rope_scaling replaces it"},
-           {R"({"use_sliding_window": true})", "use_sliding_window is true"},
-           {R"({"layer_types": ["full_attention", "sliding_attention"]})", "sliding_attention is not"},
-           {R"({"rope_scaling": {"type": "yarn", "factor": 4}})", "rope_scaling.type is \"yarn\""},
+           {R"({"model_type": "llama", "use_sliding_window": true})", "use_sliding_window is true"},
+           {R"({"use_sliding_window": true, "layer_types": ["sliding_attention"]})", "there are 2 layers"},
+           {R"({"layer_types": ["full_attention", "chunked_attention"]})", "chunked_attention is not"},
+           {R"({"layer_types": ["full_attention", "sliding_attention"]})",
+            "sliding_attention needs use_sliding_window"},
+           {R"({"rope_scaling": {"type": "dynamic", "factor": 4}})", "rope_scaling.type is \"dynamic\""},
+           {R"({"rope_scaling": {"type": "yarn", "factor": 0.5}})", "yarn.factor must be at least 1"},
            {R"({"rope_scaling": {"factor": 4}})", "rope_scaling.rope_type is missing"},
            {R"({"rope_parameters": {"rope_type": "linear"}})", "rope_parameters.rope_type is \"linear\""},
            {R"({"rope_scaling": {"rope_type": "llama3"}})", "rope_scaling.factor is missing"},
@@ -281,6 +285,26 @@ DEVICE_TEST_CASE("a folder may repeat a tied head, but may not contradict it or 
   CHECK_ERROR(load_model({.model = folder.path, .quant = Quant::nf4}, {DType::fp32, device}), "layers.1.mlp.up_proj");
   folder.edit(weights, [](NamedTensors& all) { fill(all["lm_head.weight"].narrowed(0, 319, 1), 0); });
   CHECK_ERROR(ModelFolder(folder.path), "lm_head.weight differs");
+}
+
+TEST_CASE("tensors without the prefix model. load, and keep their names through merging and saving") {
+  for (const fs::path& original : {tiny_qwen2(), tiny_qwen2() / "bnb-4bit"}) {
+    const FolderCopy folder(original);
+    folder.edit(weights, [](NamedTensors& all) {
+      for (const auto& [name, tensor] : std::exchange(all, {})) all[name.substr(name.find('.') + 1)] = tensor;
+    });
+    const ModelSource source{folder.path, tiny_qwen2() / "adapter", Quant::nf4};
+    CHECK(loss_from(source) == loss_from({original, source.adapter, Quant::nf4}));
+    const TempDir merged, saved;
+    merge(source, merged.path, DType::fp32);
+    save_model(saved.path, load_model({merged.path}, {}).decoder, ModelFolder(merged.path));
+    for (const TempDir* out : {&merged, &saved}) {
+      CHECK(read_tensors(out->path / weights).contains("layers.1.mlp.up_proj.weight"));
+      CHECK(std::abs(loss_from({out->path}) - loss_from(source)) < 1e-5);
+    }
+    folder.edit(weights, [](NamedTensors& all) { all["model.norm.weight"] = all.at("norm.weight"); });
+    CHECK_ERROR(ModelFolder(folder.path), "model.norm.weight has no place");
+  }
 }
 
 TEST_CASE("an index must name shards in its own folder, which hold what it says") {

@@ -1,5 +1,6 @@
 #include <pullback/lm/families/family.h>
 
+#include <algorithm>
 #include <ranges>
 
 namespace pb::lm {
@@ -14,6 +15,14 @@ Architecture read_architecture(const JsonFields& config) {
   config.expect(!config.has("is_causal") || config.flag("is_causal"), "is_causal",
                 "only causal attention is supported");
   return families().at(type)(config);
+}
+
+JsonFields with_defaults(JsonFields config, const std::map<std::string, JsonFields::Value>& defaults) {
+  const std::vector<std::string> given = config.keys();
+  for (const auto& [key, value] : defaults) {
+    if (std::ranges::count(given, key) == 0) config.set(key, value);
+  }
+  return config;
 }
 
 }  // namespace pb::lm

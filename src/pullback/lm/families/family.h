@@ -29,7 +29,11 @@ Architecture read_architecture(const JsonFields& config);
 
 // For the families.
 
+/// Adds the keys that `config` lacks, with the values that transformers gives them. A key that is null stays so.
+JsonFields with_defaults(JsonFields config, const std::map<std::string, JsonFields::Value>& defaults);
+
 /// Layers of attention with RoPE and a SwiGLU MLP, with no biases, from the keys that transformers' decoders share.
-Architecture llama_like(const JsonFields& config);
+/// In a family with `use_sliding_window`, `slides` says which layers have the window if `layer_types` does not.
+Architecture llama_like(const JsonFields& config, const std::function<bool(Index layer)>& slides = {});
 
 }  // namespace pb::lm

@@ -16,6 +16,18 @@ double positive_in(const JsonFields& fields, const std::string& key, std::option
   return value;
 }
 
+Yarn read_yarn(const JsonFields& rope, Index original_context) {
+  Yarn yarn{.factor = rope.number("factor"),
+            .original_context = original_context,
+            .beta_fast = positive_in(rope, "beta_fast", 32),
+            .beta_slow = positive_in(rope, "beta_slow", 1),
+            .mscale = rope.number("mscale", 0),
+            .mscale_all_dim = rope.number("mscale_all_dim", 0),
+            .truncate = with_defaults(rope, {{"truncate", true}}).flag("truncate")};
+  if (rope.has("attention_factor")) yarn.gain = positive_in(rope, "attention_factor");
+  return yarn;
+}
+
 Rope read_rope(const JsonFields& fields) {
   Rope read;
   fields.expect(!fields.flag("rope_interleaved"), "rope_interleaved", "these models pair channel i with i + d/2");
@@ -32,13 +44,14 @@ Rope read_rope(const JsonFields& fields) {
   rope.expect(!rope.has("full_attention"), "full_attention", "settings for each type of layer are not supported");
   const std::string key = rope.has("type") && !rope.has("rope_type") ? "type" : "rope_type";
   const std::string type = rope.string(key, "default");
-  rope.expect(type == "llama3" || (type == "default" && (rope.has(key) || !rope.has("factor"))), key,
-              "the supported types are default and llama3");
+  rope.expect(type == "llama3" || type == "yarn" || (type == "default" && (rope.has(key) || !rope.has("factor"))), key,
+              "the supported types are default, llama3 and yarn");
   if (type == "default") return read;
   constexpr const char* original = "original_max_position_embeddings";
   const Index context = fields.has(original) ? size_in(fields, original)
                         : rope.has(original) ? size_in(rope, original)
                                              : size_in(fields, "max_position_embeddings");
+  if (type == "yarn") return {.theta = read.theta, .yarn = read_yarn(rope, context)};
   const RopeScaling scaling{positive_in(rope, "factor"), positive_in(rope, "low_freq_factor"),
                             positive_in(rope, "high_freq_factor"), context};
   rope.expect(scaling.high_turns > scaling.low_turns, "high_freq_factor", "it must be above low_freq_factor");
@@ -57,9 +70,28 @@ AttentionConfig read_attention(const JsonFields& config, Index width) {
   return m;
 }
 
+void read_windows(const JsonFields& config, const std::function<bool(Index)>& slides,
+                  std::vector<LayerDescription>& layers) {
+  const bool is_on = config.flag("use_sliding_window");
+  config.expect(!is_on || slides, "use_sliding_window", "this family has no sliding window");
+  const Index window = is_on && config.has("sliding_window") ? size_in(config, "sliding_window", {}, INT32_MAX) : 0;
+  const std::vector<std::string> types = config.strings("layer_types");
+  for (const std::string& type : types) {
+    config.expect(type == "full_attention" || type == "sliding_attention", "layer_types", type + " is not supported");
+    config.expect(type == "full_attention" || window > 0, "layer_types",
+                  type + " needs use_sliding_window and a sliding_window");
+  }
+  if (window == 0) return;
+  config.expect(types.empty() || types.size() == layers.size(), "layer_types",
+                text("there are ", layers.size(), " layers"));
+  for (Index i = 0; i < std::ssize(layers); ++i) {
+    if (types.empty() ? slides(i) : types[i] == "sliding_attention") layers[i].attention().window = window;
+  }
+}
+
 }  // namespace
 
-Architecture llama_like(const JsonFields& config) {
+Architecture llama_like(const JsonFields& config, const std::function<bool(Index)>& slides) {
   const std::string activation = config.string("hidden_act", "silu");
   config.expect(activation == "silu" || activation == "swish", "hidden_act", "only silu is supported");
   config.expect(!config.is_set("per_layer_config"), "per_layer_config", "all layers must have the same settings");
@@ -71,11 +103,9 @@ Architecture llama_like(const JsonFields& config) {
                 .attention_dropout = config.number("attention_dropout", 0)};
   d.layers.assign(size_in(config, "num_hidden_layers", {}, 1 << 16),
                   {read_attention(config, d.width), MlpConfig{size_in(config, "intermediate_size")}, d.last_norm});
-  config.expect(!config.flag("use_sliding_window"), "use_sliding_window", "only full attention is supported");
-  for (const std::string& layer : config.strings("layer_types")) {
-    config.expect(layer == "full_attention", "layer_types", text(layer, " is not supported"));
-  }
-  return {d, {.skipped = {"rotary_emb.inv_freq"}}};
+  read_windows(config, slides, d.layers);
+  // A model that was saved without its head, by transformers' AutoModel, has no prefix.
+  return {d, {.prefixes = {"model.", ""}, .skipped = {"rotary_emb.inv_freq"}}};
 }
 
 }  // namespace pb::lm

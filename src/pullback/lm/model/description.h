@@ -52,6 +52,8 @@ struct Yarn {
   Index original_context = 4096;
   double beta_fast = 32, beta_slow = 1;
   double mscale = 1, mscale_all_dim = 1;
+  std::optional<double> gain{};  ///< In place of the `table_gain` that follows from those.
+  bool truncate = true;          ///< The blend starts and ends at whole pairs.
 
   /// What cos and sin are multiplied by.
   double table_gain() const;
@@ -65,6 +67,8 @@ struct Yarn {
     f("beta_slow", beta_slow, range::positive);
     f("mscale", mscale, Range{0});
     f("mscale_all_dim", mscale_all_dim, Range{0});
+    f("gain", gain, range::positive);
+    f("truncate", truncate);
   }
   friend auto operator<=>(const Yarn&, const Yarn&) = default;
 };

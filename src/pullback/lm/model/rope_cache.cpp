@@ -15,8 +15,9 @@ double yarn_slowing(const Yarn& yarn, double pair, double size, double theta) {
     return size * std::log(static_cast<double>(yarn.original_context) / (2 * std::numbers::pi * times)) /
            (2 * std::log(theta));
   };
-  const double first = std::max(std::floor(pair_that_turns(yarn.beta_fast)), 0.0);
-  const double last = std::min(std::ceil(pair_that_turns(yarn.beta_slow)), size - 1);
+  const double fast = pair_that_turns(yarn.beta_fast), slow = pair_that_turns(yarn.beta_slow);
+  const double first = std::max(yarn.truncate ? std::floor(fast) : fast, 0.0);
+  const double last = std::min(yarn.truncate ? std::ceil(slow) : slow, size - 1);
   const double slowed = std::clamp((pair - first) / (last == first ? 1e-3 : last - first), 0.0, 1.0);
   return 1 - slowed + slowed / yarn.factor;
 }
@@ -34,6 +35,7 @@ double rope_frequency(const Rope& rope, double pair, double size) {
 }  // namespace
 
 double Yarn::table_gain() const {
+  if (gain) return *gain;
   if (mscale == 0 || mscale_all_dim == 0) return yarn_magnitude(factor, 1);
   return yarn_magnitude(factor, mscale) / yarn_magnitude(factor, mscale_all_dim);
 }
