@@ -1,0 +1,134 @@
+// Every family against transformers' answers, which tools/make_case.py writes into tests/cases/tiny-NAME.
+#include <pullback/lm/families/family.h>
+#include <pullback/lm/generate.h>
+
+#include <set>
+
+#include "lm/tiny_qwen2.h"
+#include "tools/desk.h"
+
+namespace pb::lm {
+namespace {
+
+using namespace testing;
+using nlohmann::json;
+namespace fs = std::filesystem;
+
+std::set<fs::path> family_cases() {
+  std::set<fs::path> folders;
+  for (const fs::path& folder : fs::directory_iterator("tests/cases")) {
+    if (folder.filename().string().starts_with("tiny-")) folders.insert(fs::absolute(folder));
+  }
+  return folders;
+}
+
+double distance(const json& got, const json& expected) { return std::abs(got.get<double>() - expected.get<double>()); }
+
+/// It has a case's texts in texts.jsonl.
+struct CaseDesk : Desk {
+  CaseDesk(const fs::path& folder, Device device)
+      : expected(read_json(folder / "expected.json")), on{"--device", text(device), "--json"} {
+    std::string lines;
+    for (const json& one : expected.at("texts")) lines += json{{"text", one.at("text")}}.dump() + '\n';
+    write_file(path / "texts.jsonl", lines);
+  }
+
+  std::vector<json> lines(const Words& arguments, const char* dtype = "fp32") const {
+    return json_lines(run(arguments + on + Words{"--dtype", dtype}).out);
+  }
+  json eval(const Words& model) const {
+    return lines(Words{"eval", "--data", "texts.jsonl"} + model).back().at("loss");
+  }
+  /// The first of two steps, each on all the texts.
+  json finetune(const Words& more, const char* dtype = "fp32") const {
+    const Words steps{"--steps", "2", "--batch", text(expected.at("texts").size()), "--lr", "3e-3", "--warmup", "0"};
+    return lines(Words{"finetune", "--data", "texts.jsonl"} + steps + more, dtype).at(0);
+  }
+
+  json expected;
+  Words on;
+};
+
+TEST_CASE("each family has a case, and each case a family") {
+  std::set<std::string> known, tested;
+  for (const auto& family : families()) known.insert(family.first);
+  for (const fs::path& folder : family_cases()) {
+    tested.insert(JsonFields::read(folder / "config.json").string("model_type"));
+  }
+  CHECK_EQ(comma_separated(tested), comma_separated(known));
+}
+
+DEVICE_TEST_CASE("each family gives the tokens, the losses and the greedy text of transformers") {
+  for (const fs::path& folder : family_cases()) {
+    const json expected = read_json(folder / "expected.json");
+    for (const DType dtype : {DType::fp32, DType::bf16}) {
+      INFO(text(folder.filename().string(), " in ", dtype));
+      const Model model = load_model({folder}, {dtype, device});
+      for (const json& one : expected.at("texts")) {
+        const std::vector<Token> ids = one.at("ids");
+        const Index length = std::ssize(ids) - 1;
+        const Tensor row = tensor(ids, {1, length + 1}, device), inputs = row.narrowed(1, 0, length);
+        const double loss = model.decoder.loss(inputs, row.narrowed(1, 1, length)).item();
+        CHECK_LT(distance(loss, one.at("loss")), dtype == DType::bf16 ? 0.05 : 1e-4);
+      }
+      if (dtype == DType::bf16) continue;  // in which transformers itself may choose other tokens
+      const std::vector<Token> prompt = expected.at("greedy").at("prompt_ids"), ids = expected.at("greedy").at("ids");
+      CHECK(generate(model, prompt, {.max_tokens = std::ssize(ids), .temperature = 0}) == ids);
+      for (const json& one : expected.at("encodings")) {
+        const std::vector<Token> encoded = model.tokenizer->encode(one.at("text").get<std::string>());
+        CHECK(encoded == one.at("ids").get<std::vector<Token>>());
+        CHECK_EQ(model.tokenizer->decode(encoded), one.at("decoded").get<std::string>());
+      }
+    }
+  }
+}
+
+DEVICE_TEST_CASE("each family works with eval, generate and probe") {
+  for (const fs::path& folder : family_cases()) {
+    INFO(folder.filename().string());
+    const CaseDesk desk(folder, device);
+    const json &texts = desk.expected.at("texts"), &greedy = desk.expected.at("greedy");
+    const std::vector<json> scored = desk.lines({"eval", "--model", folder, "--data", "texts.jsonl"});
+    for (std::size_t i = 0; i < texts.size(); ++i) {
+      const json &got = scored.at(i).at("token_losses"), &losses = texts[i].at("token_losses");
+      REQUIRE(got.size() == losses.size() + 1);  // a record ends with the EOS
+      for (std::size_t t = 0; t < losses.size(); ++t) CHECK_LT(distance(got[t], losses[t]), 1e-4);
+    }
+    const Words generate{"generate", "--model", folder, "--raw", "--temperature", "0"};
+    const Words prompt{"--prompt", greedy.at("prompt"), "--max-tokens", text(greedy.at("ids").size())};
+    CHECK_EQ(desk.lines(generate + prompt).at(0).at("ids").dump(), greedy.at("ids").dump());
+    for (const char* dtype : {"fp32", "bf16"}) {
+      CHECK(desk.lines({"probe", "--model", folder, "--tokens", "9"}, dtype).back().at("passed") == true);
+    }
+  }
+}
+
+DEVICE_TEST_CASE("each family is fine-tuned in full, with LoRA and with QLoRA, and merged") {
+  for (const fs::path& folder : family_cases()) {
+    INFO(folder.filename().string());
+    const CaseDesk desk(folder, device);
+    const json &loss = desk.expected.at("step_loss"), &norm = desk.expected.at("grad_norm");
+    const Words base{"--model", folder}, nf4{"--quant", "nf4"};
+
+    for (const auto& [dtype, tolerance] : {std::pair{"fp32", 1e-4}, {"bf16", 0.05}}) {
+      const json step = desk.finetune(base + Words{"--full", "--out", dtype}, dtype);
+      CHECK_LT(distance(step.at("loss"), loss), tolerance);
+      CHECK_LT(distance(step.at("grad_norm"), norm) / norm.get<double>(), tolerance);
+    }
+    CHECK_LT(desk.eval({"--model", "fp32"}).get<double>(), loss.get<double>() - 0.05);
+
+    for (const auto& [name, quant] : {std::pair{"lora", Words{}}, {"qlora", nf4}}) {
+      INFO(std::string(name));
+      const json before = quant.empty() ? loss : desk.eval(base + quant);
+      CHECK_LT(distance(desk.finetune(base + quant + Words{"--out", name}).at("loss"), before), 1e-4);
+      const Words adapted = base + quant + Words{"--adapter", name};
+      const json after = desk.eval(adapted);
+      CHECK_LT(after.get<double>(), before.get<double>() - 0.01);
+      desk.run(Words{"merge", "--dtype", "fp32", "--out", text(name, "-merged")} + adapted);
+      CHECK_LT(distance(desk.eval({"--model", text(name, "-merged")}), after), 1e-4);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace pb::lm
