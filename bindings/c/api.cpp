@@ -1,5 +1,5 @@
 // The C functions: they check pointers, and turn exceptions into statuses.
-#include <pullback/backends/guest_stream.h>
+#include <pullback/backends/external_stream.h>
 #include <pullback/core/registry.h>
 #include <pullback/core/settings.h>
 
@@ -147,7 +147,7 @@ pb_status pb_check_cuda() {
 
 pb_status pb_synchronize(void* stream) {
   return guarded([&] {
-    const detail::GuestStream guest(detail::GuestStream::any_gpu, static_cast<Stream>(stream));
+    const detail::ExternalStream external(detail::ExternalStream::any_gpu, static_cast<Stream>(stream));
     synchronize(Device::cuda);
   });
 }
@@ -155,7 +155,7 @@ pb_status pb_synchronize(void* stream) {
 pb_status pb_release_cached_memory() {
   return guarded([] {
     if (!has_cuda()) return;
-    const detail::GuestStream guest(detail::GuestStream::any_gpu, nullptr);
+    const detail::ExternalStream external(detail::ExternalStream::any_gpu, nullptr);
     release_cached_memory(Device::cuda);
   });
 }

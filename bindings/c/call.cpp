@@ -163,11 +163,11 @@ void Call::run(Device device, const std::function<void()>& work) {
     const AllocatorScope memory(Device::cpu, allocator_);
     return work();
   }
-  const detail::GuestStream guest(gpu_.value_or(any_gpu), stream_);
-  gpu_ = guest.gpu();
-  expect(allocator_ || !guest.is_captured(),
+  const detail::ExternalStream external(gpu_.value_or(any_gpu), stream_);
+  gpu_ = external.gpu();
+  expect(allocator_ || !external.is_captured(),
          "the stream is being captured, so the call needs an allocator whose memory lasts as long as the graph");
-  const AllocatorScope memory(Device::cuda, allocator_ ? allocator_ : guest.cache());
+  const AllocatorScope memory(Device::cuda, allocator_ ? allocator_ : external.cache());
   work();
 }
 

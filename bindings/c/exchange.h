@@ -2,7 +2,7 @@
 #pragma once
 
 #include <dlpack/dlpack.h>
-#include <pullback/backends/guest_stream.h>
+#include <pullback/backends/external_stream.h>
 #include <pullback/core/tensor.h>
 
 namespace pb::c_api {
@@ -15,7 +15,7 @@ struct RunDeleter {
 using Managed = std::unique_ptr<DLManagedTensorVersioned, RunDeleter>;
 
 /// Where managed memory is: DLPack gives it the id 0, whichever GPU uses it.
-inline constexpr int any_gpu = detail::GuestStream::any_gpu;
+inline constexpr int any_gpu = detail::ExternalStream::any_gpu;
 
 /// A tensor, and what DLPack says of it that `Tensor` cannot.
 struct Foreign {

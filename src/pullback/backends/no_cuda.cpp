@@ -1,5 +1,5 @@
 // Stands in for backends/cuda/ in a build without it.
-#include <pullback/backends/guest_stream.h>
+#include <pullback/backends/external_stream.h>
 #include <pullback/core/capture.h>
 
 namespace pb {
@@ -19,10 +19,10 @@ std::function<void(Stream)> detail::record_cuda_graph(const std::function<void(S
   fail<InputError>("cuda is not available: ", why_no_cuda());
 }
 
-detail::GuestStream::GuestStream(int gpu, Stream stream) : stream_(stream), gpu_(gpu) { cuda_backend(); }
-detail::GuestStream::~GuestStream() = default;
-const detail::GuestStream* detail::GuestStream::current() { return nullptr; }
-bool detail::GuestStream::is_captured() const { return false; }
-std::shared_ptr<Allocator> detail::GuestStream::cache() const { return cuda_backend().allocator(); }
+detail::ExternalStream::ExternalStream(int gpu, Stream stream) : stream_(stream), gpu_(gpu) { cuda_backend(); }
+detail::ExternalStream::~ExternalStream() = default;
+const detail::ExternalStream* detail::ExternalStream::current() { return nullptr; }
+bool detail::ExternalStream::is_captured() const { return false; }
+std::shared_ptr<Allocator> detail::ExternalStream::cache() const { return cuda_backend().allocator(); }
 
 }  // namespace pb

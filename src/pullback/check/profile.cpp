@@ -4,7 +4,7 @@
 
 #if PB_WITH_CUDA
 #include <pullback/backends/cuda/device/event.h>
-#include <pullback/backends/cuda/gemm/race.h>
+#include <pullback/backends/cuda/gemm/autotune.h>
 #endif
 
 namespace pb {
@@ -39,7 +39,7 @@ class Timeline final : public Observer {
     const std::size_t watched = std::max(last_hold_, marks_.size() - std::min(marks_.size(), least_lead));
     if (last_hold_ > 0 && !dynamic_cast<const cuda::CudaEvent&>(*marks_[watched].event).reached()) return;
     mark(std::nullopt);
-    cuda::hold(current_stream(), std::chrono::milliseconds(5));
+    cuda::stall(current_stream(), std::chrono::milliseconds(5));
     last_hold_ = marks_.size();
     mark(std::nullopt);
 #endif

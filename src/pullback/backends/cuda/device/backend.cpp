@@ -1,9 +1,9 @@
 // The GPU as a device: transfers, and the faults that its kernels report.
 #include <fmt/format.h>
-#include <pullback/backends/cuda/device/lanes.h>
 #include <pullback/backends/cuda/device/primitives.h>
 #include <pullback/backends/cuda/device/staging.h>
-#include <pullback/backends/guest_stream.h>
+#include <pullback/backends/cuda/device/stream_pool.h>
+#include <pullback/backends/external_stream.h>
 #include <pullback/core/capture.h>
 
 #include <atomic>
@@ -38,22 +38,22 @@ class CudaBackend final : public Backend {
   }
 
   const DeviceInfo& info() const override { return info_; }
-  std::shared_ptr<Allocator> allocator() override { return lanes_.allocator(); }
+  std::shared_ptr<Allocator> allocator() override { return streams_.allocator(); }
   Stream stream() override {
     require_opened_gpu();
     return is_capturing() ? detail::capturing_stream() : eager_stream();
   }
-  std::shared_ptr<CachingAllocator> new_cache() { return lanes_.new_cache(); }
-  void release_cache() override { lanes_.release_cache(); }
+  std::shared_ptr<CachingAllocator> new_cache() { return streams_.new_cache(); }
+  void release_cache() override { streams_.release_cache(); }
 
   int open_lane(Stream lent) override {
     refuse_in_capture("open a StreamScope", "replay the graph inside the scope");
     require_opened_gpu();
-    return lanes_.open(lent);
+    return streams_.open(lent);
   }
-  void close_lane(int lane, int next) noexcept override { lanes_.close(lane, next); }
-  void wait_for_lanes(int lane, std::uint64_t others) noexcept override { lanes_.wait_for(lane, others); }
-  void drain_lane(int lane) noexcept override { lanes_.drain(lane); }
+  void close_lane(int lane, int next) noexcept override { streams_.close(lane, next); }
+  void wait_for_lanes(int lane, std::uint64_t others) noexcept override { streams_.wait_for(lane, others); }
+  void drain_lane(int lane) noexcept override { streams_.drain(lane); }
 
   bool can_reach(const void* address) const override {
     cudaPointerAttributes attributes{};
@@ -123,8 +123,8 @@ class CudaBackend final : public Backend {
 
  private:
   Stream eager_stream() const {
-    const detail::GuestStream* guest = detail::GuestStream::current();
-    return guest != nullptr ? guest->stream() : lanes_.stream();
+    const detail::ExternalStream* external = detail::ExternalStream::current();
+    return external != nullptr ? external->stream() : streams_.stream();
   }
 
   void queue_copy(void* to, const void* from, Index bytes) {
@@ -146,7 +146,7 @@ class CudaBackend final : public Backend {
   }
 
   DeviceInfo info_;
-  Lanes lanes_;
+  StreamPool streams_;
   Staging staging_;
   std::mutex fault_mutex_;
   int* claimed_ = nullptr;

@@ -3,7 +3,7 @@
 #include <cublasLt.h>
 #include <pullback/autograd/kernel_run.h>
 #include <pullback/backends/cuda/gemm.h>
-#include <pullback/backends/cuda/gemm/race.h>
+#include <pullback/backends/cuda/gemm/autotune.h>
 #include <pullback/core/settings.h>
 
 #include <bit>
@@ -18,10 +18,10 @@ constexpr Index best_alignment = 256;
 // Some kernels put the batch, or tiles of as few as 8 rows, on a grid axis that stops at 65,535.
 constexpr Index largest_batch = 1 << 15, most_rows = 1 << 18;
 
-constexpr int most_entrants = 8;
-constexpr Index calls_before_race = 1024;  // a race is about 50 runs
+constexpr int most_candidates = 8;
+constexpr Index calls_before_tuning = 1024;  // autotuning takes about 50 runs
 constexpr double tiny_flop = 0x1p24, small_flop = 0x1p33, huge_flop = 0x1p42;
-constexpr std::size_t largest_raced_addend = std::size_t{512} << 20;
+constexpr std::size_t largest_tuned_addend = std::size_t{512} << 20;
 
 void check_blas(cublasStatus_t status) {
   if (status == CUBLAS_STATUS_ALLOC_FAILED) fail<OutOfMemory>("out of memory on cuda, inside cuBLASLt");
@@ -188,40 +188,40 @@ struct Product {
 };
 
 /// Runs the product many times, in place, and leaves what it is to be added to as it was.
-Algorithm fastest(const Product& product, const Algorithm& favourite) {
-  std::vector<Algorithm> entrants{favourite};
-  for (const Algorithm& other : suggestions(product.problem, product.d, most_entrants)) {
-    if (!std::ranges::equal(other.algo.data, favourite.algo.data)) entrants.push_back(other);
+Algorithm fastest(const Product& product, const Algorithm& suggested) {
+  std::vector<Algorithm> candidates{suggested};
+  for (const Algorithm& other : suggestions(product.problem, product.d, most_candidates)) {
+    if (!std::ranges::equal(other.algo.data, suggested.algo.data)) candidates.push_back(other);
   }
-  if (entrants.size() == 1) return favourite;
+  if (candidates.size() == 1) return suggested;
   std::optional<Workspace> workspace;
   try {
-    workspace.emplace(std::ranges::max(entrants, {}, &Algorithm::workspaceSize).workspaceSize);
+    workspace.emplace(std::ranges::max(candidates, {}, &Algorithm::workspaceSize).workspaceSize);
   } catch (const OutOfMemory&) {
-    return favourite;
+    return suggested;
   }
   const auto queue = [&](std::size_t i) {
-    const cublasStatus_t status = product.queue(entrants[i], *workspace);
+    const cublasStatus_t status = product.queue(candidates[i], *workspace);
     if (i == 0) check_blas(status);
     if (status != CUBLAS_STATUS_SUCCESS) cudaGetLastError();  // so that the next launch does not find it
     return status == CUBLAS_STATUS_SUCCESS;
   };
-  const int laps = product.flop() < small_flop ? 4 : 1;
-  return entrants[run_race(product.stream, {entrants.size(), queue, laps, product.addend()})];
+  const int repeats = product.flop() < small_flop ? 4 : 1;
+  return candidates[autotune(product.stream, {candidates.size(), queue, repeats, product.addend()})];
 }
 
 struct Plan {
-  std::optional<Algorithm> suggested, measured;
+  std::optional<Algorithm> suggested, tuned;
   Index calls = 0;
 };
 
-/// A training step repeats, and may be captured after one run, so its products race at first sight. Any other must
+/// A training step repeats, and may be captured after one run, so its products are tuned at first sight. Any other must
 /// first recur often enough to pay for that: evaluation and prompts bring new shapes all the time. It must
-/// also be large, since a race finds its operands in the cache, where a generated token never finds the weights.
-bool is_due_to_race(const Product& product, const Plan& plan) {
+/// also be large, since autotuning finds its operands in the cache, where a generated token never finds the weights.
+bool should_autotune(const Product& product, const Plan& plan) {
   const double flop = product.flop();
-  const bool pays = detail::is_training() ? flop >= tiny_flop : flop >= small_flop && plan.calls > calls_before_race;
-  return pays && flop <= huge_flop && product.addend().size() <= largest_raced_addend && may_race(product.stream);
+  const bool pays = detail::is_training() ? flop >= tiny_flop : flop >= small_flop && plan.calls > calls_before_tuning;
+  return pays && flop <= huge_flop && product.addend().size() <= largest_tuned_addend && may_autotune(product.stream);
 }
 
 /// Empty if cuBLASLt has no kernel for the product.
@@ -240,12 +240,12 @@ std::optional<Algorithm> choose_algorithm(const Product& product) {
   lock.unlock();
 
   if (!plan.suggested || deterministic()) return plan.suggested;
-  if (plan.measured) return plan.measured;
-  if (!is_due_to_race(product, plan)) return plan.suggested;
-  const Algorithm winner = fastest(product, *plan.suggested);
+  if (plan.tuned) return plan.tuned;
+  if (!should_autotune(product, plan)) return plan.suggested;
+  const Algorithm chosen = fastest(product, *plan.suggested);
   lock.lock();
-  (*plans)[product.problem] = {plan.suggested, winner};
-  return winner;
+  (*plans)[product.problem] = {plan.suggested, chosen};
+  return chosen;
 }
 
 /// All three are batches. False if cuBLASLt has no kernel for them.

@@ -3,20 +3,20 @@
 //   y = [a | s a A^T] [W | B]^T         da = [g | s g B] [W ; A]
 //
 // So an adapter only widens the one large product, and adds no pass over its result. The right operands are decoded or
-// copied into a workspace, and `thin_products` makes the left ones. It is beside those thin products that the
+// copied into a workspace, and `skinny_gemm` makes the left ones. It is beside those skinny GEMMs that the
 // decoding runs: a large product takes every register of the card.
 #include <pullback/backends/cuda/gemm.h>
-#include <pullback/backends/cuda/gemm/mosaic.h>
-#include <pullback/backends/cuda/gemm/thin_products.h>
+#include <pullback/backends/cuda/gemm/batched_copy.h>
+#include <pullback/backends/cuda/gemm/skinny_gemm.h>
 #include <pullback/ops/reduce.h>
 #include <pullback/ops/stacked_linear.h>
 
 namespace pb::ops {
 namespace {
 
+using cuda::BatchedCopy;
 using cuda::gemm;
-using cuda::Mosaic;
-using cuda::ThinProducts;
+using cuda::SkinnyGemm;
 
 /// Layer `index` has the rows of W from `first`, and the rows of A from `first_rank`.
 struct Layer {
@@ -38,23 +38,23 @@ class Stack {
   }
 
   void forward() const {
-    Mosaic mosaic;
-    const Tensor w = weights(mosaic, 0, r_), bias = op_.biases.empty() ? Tensor() : matrix(1, n_);
+    BatchedCopy copies;
+    const Tensor w = weights(copies, 0, r_), bias = op_.biases.empty() ? Tensor() : matrix(1, n_);
     const Tensor a = r_ > 0 || op_.gated ? matrix(x_.rows(), k_ + r_) : x_;
     if (r_ > 0) op_.low_rank = empty({x_.rows(), r_}, x_.options());
-    std::vector<ThinProducts> products;
+    std::vector<SkinnyGemm> products;
     for (const Layer& layer : layers_) {
-      if (bias.defined()) mosaic.copy(layer.outputs(bias, 1), op_.biases[layer.index]);
+      if (bias.defined()) copies.copy(layer.outputs(bias, 1), op_.biases[layer.index]);
       if (r_ == 0) continue;
       const Tensor b = layer.outputs(w, 0).narrowed(1, k_, r_);
-      mosaic.clear(b.narrowed(1, 0, layer.first_rank));
-      mosaic.copy(layer.ranks(b, 1), op_.lora_b[layer.index]);
-      mosaic.clear(b.narrowed(1, layer.first_rank + layer.rank, r_ - layer.first_rank - layer.rank));
+      copies.zero(b.narrowed(1, 0, layer.first_rank));
+      copies.copy(layer.ranks(b, 1), op_.lora_b[layer.index]);
+      copies.zero(b.narrowed(1, layer.first_rank + layer.rank, r_ - layer.first_rank - layer.rank));
       products.push_back({0, k_, op_.lora_a[layer.index].transposed(), layer.ranks(a.narrowed(1, k_, r_), 1),
                           layer.ranks(op_.low_rank, 1), scale()});
     }
     if (op_.gated && r_ == 0) products.push_back({0, k_});
-    cuda::thin_products(stream_, {x_, op_.gated, a.narrowed(1, 0, k_)}, products, mosaic);
+    cuda::skinny_gemm(stream_, {x_, op_.gated, a.narrowed(1, 0, k_)}, products, copies);
     gemm(stream_, op_.y.as_matrix(), a, w.transposed(), {.bias = bias.defined() ? bias.reshaped({n_}) : bias});
   }
 
@@ -64,16 +64,16 @@ class Stack {
     // Copying g beside s g B pays only if it is smaller than da. Otherwise da starts as s g B A.
     const bool widens = wants_da && r_ > 0 && n_ < k_;
     const Tensor wide = matrix(g.rows(), widens ? n_ + r_ : r_), h = wide.narrowed(1, wide.cols() - r_, r_);
-    Mosaic mosaic;
-    const Tensor w = wants_da ? weights(mosaic, r_, 0) : Tensor();
-    std::vector<ThinProducts> with_g, with_a;
+    BatchedCopy copies;
+    const Tensor w = wants_da ? weights(copies, r_, 0) : Tensor();
+    std::vector<SkinnyGemm> with_g, with_a;
     for (const Layer& layer : layers_) {
       if (!op_.biases.empty() && op_.biases[layer.index].wants_grad()) {
         op_.biases[layer.index].grad = sum_to(layer.outputs(g, 1), {layer.count}, DType::fp32);
       }
       if (r_ == 0) continue;
       Field &a = op_.lora_a[layer.index], &b = op_.lora_b[layer.index];
-      if (wants_da) mosaic.copy(layer.ranks(w.narrowed(0, n_, r_), 0), a);
+      if (wants_da) copies.copy(layer.ranks(w.narrowed(0, n_, r_), 0), a);
       with_g.push_back({layer.first,
                         layer.count,
                         b,
@@ -84,7 +84,7 @@ class Stack {
                         gradient(b).transposed()});
       with_a.push_back({.count = k_, .left = layer.ranks(h, 1), .by_cols = gradient(a)});
     }
-    cuda::thin_products(stream_, {.x = g, .copy = widens ? wide.narrowed(1, 0, n_) : Tensor()}, with_g, mosaic);
+    cuda::skinny_gemm(stream_, {.x = g, .copy = widens ? wide.narrowed(1, 0, n_) : Tensor()}, with_g, copies);
 
     Tensor dx = wants_da ? empty({g.rows(), k_}, g.options()) : Tensor();
     if (widens) {
@@ -95,13 +95,13 @@ class Stack {
     }
 
     const bool trains_weights = std::ranges::any_of(op_.weights, &Field::wants_grad);
-    cuda::ThinSource source{x_, op_.gated};
+    cuda::SkinnyInput source{x_, op_.gated};
     if (op_.gated) {
       source.cotangent = std::exchange(dx, source.gradient = empty(x_.shape(), x_.options()));
       if (trains_weights) source.copy = empty({x_.rows(), k_}, x_.options());
       if (r_ == 0) with_a.push_back({0, k_});
     }
-    cuda::thin_products(stream_, source, with_a);
+    cuda::skinny_gemm(stream_, source, with_a);
     if (op_.x.wants_grad()) op_.x.grad = dx.reshaped(op_.x.shape());
     if (trains_weights) weight_gradients(g, op_.gated ? source.copy : x_);
   }
@@ -114,15 +114,15 @@ class Stack {
     return empty({rows, round_up(cols, 64)}, x_.options()).narrowed(1, 0, cols);
   }
 
-  /// W with room below it and beside it, once `mosaic` is written.
-  Tensor weights(Mosaic& mosaic, Index more_rows, Index more_cols) const {
+  /// W with room below it and beside it, once `copies` is launched.
+  Tensor weights(BatchedCopy& copies, Index more_rows, Index more_cols) const {
     if (op_.weights.size() == 1 && r_ == 0) return op_.weights[0];
     Tensor all = matrix(n_ + more_rows, k_ + more_cols);
     for (const Layer& layer : layers_) {
       const Tensor place = layer.outputs(all, 0).narrowed(1, 0, k_);
       const std::size_t i = layer.index;
-      op_.weights.empty() ? mosaic.decode(place, op_.packed[i], op_.absmax[i], op_.block_size)
-                          : mosaic.copy(place, op_.weights[i]);
+      op_.weights.empty() ? copies.dequantize(place, op_.packed[i], op_.absmax[i], op_.block_size)
+                          : copies.copy(place, op_.weights[i]);
     }
     return all;
   }

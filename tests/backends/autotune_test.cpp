@@ -1,8 +1,8 @@
-// The measured choice among cuBLASLt's algorithms. A race is run once in a process, so each test has shapes of its own.
+// Autotuning among cuBLASLt's algorithms. A shape is tuned once in a process, so each test has shapes of its own.
 #include <pullback/config.h>
 #if PB_WITH_CUDA
 
-#include <pullback/backends/cuda/gemm/race.h>
+#include <pullback/backends/cuda/gemm/autotune.h>
 #include <pullback/pullback.h>
 
 #include <cmath>
@@ -35,31 +35,31 @@ struct Layer {
 
 }  // namespace
 
-TEST_CASE("the favourite loses a race only to an entrant that is clearly and typically faster") {
-  CHECK(cuda::clear_winner({}) == 0);
-  CHECK(cuda::clear_winner({{1, 0.9, 0.8}, {1, 0.9, 0.8}, {1, 0.9, 0.8}}) == 2);
-  CHECK(cuda::clear_winner({{1, 0.98}, {1, 0.98}, {1, 0.98}}) == 0);
-  CHECK(cuda::clear_winner({{1, 0.5}, {1, 1.1}, {1, 1.1}}) == 0);
-  CHECK(cuda::clear_winner({{1, 0.9}, {2, 1.8}, {3, 2.7}}) == 1);  // the clock falls
-  CHECK(cuda::clear_winner({{1, 0.5}, {1, 0.5}, {1, 0.5}, {1, 2}, {1, HUGE_VAL}}) == 0);
+TEST_CASE("autotuning leaves the default only for a candidate that is clearly and typically faster") {
+  CHECK(cuda::clearly_fastest({}) == 0);
+  CHECK(cuda::clearly_fastest({{1, 0.9, 0.8}, {1, 0.9, 0.8}, {1, 0.9, 0.8}}) == 2);
+  CHECK(cuda::clearly_fastest({{1, 0.98}, {1, 0.98}, {1, 0.98}}) == 0);
+  CHECK(cuda::clearly_fastest({{1, 0.5}, {1, 1.1}, {1, 1.1}}) == 0);
+  CHECK(cuda::clearly_fastest({{1, 0.9}, {2, 1.8}, {3, 2.7}}) == 1);  // the clock falls
+  CHECK(cuda::clearly_fastest({{1, 0.5}, {1, 0.5}, {1, 0.5}, {1, 2}, {1, HUGE_VAL}}) == 0);
 }
 
-GPU_TEST_CASE("a race leaves sums and biases right, is run once, and does not reach deterministic mode") {
+GPU_TEST_CASE("autotuning leaves sums and biases right, is run once, and does not reach deterministic mode") {
   for (const DType dtype : {DType::fp32, DType::bf16}) {
     Layer layer(1096, dtype);
-    const Index before = cuda::race_count();
+    const Index before = cuda::autotune_count();
     const std::vector<Tensor> expected = layer.train();
-    CHECK(cuda::race_count() == before);
+    CHECK(cuda::autotune_count() == before);
     {
       const testing::Nondeterministic mode;
-      const std::vector<Tensor> racing = layer.train();
-      const Index after = cuda::race_count();
+      const std::vector<Tensor> tuning = layer.train();
+      const Index after = cuda::autotune_count();
       CHECK(after > before);
-      const std::vector<Tensor> settled = layer.train();
-      CHECK(cuda::race_count() == after);
+      const std::vector<Tensor> tuned = layer.train();
+      CHECK(cuda::autotune_count() == after);
       for (std::size_t i = 0; i < expected.size(); ++i) {
-        CHECK(testing::relative_error(racing[i], expected[i]) < (dtype == DType::fp32 ? 1e-5 : 1e-2));
-        CHECK(testing::identical(settled[i], racing[i]));
+        CHECK(testing::relative_error(tuning[i], expected[i]) < (dtype == DType::fp32 ? 1e-5 : 1e-2));
+        CHECK(testing::identical(tuned[i], tuning[i]));
       }
     }
     const std::vector<Tensor> again = layer.train();
@@ -67,29 +67,29 @@ GPU_TEST_CASE("a race leaves sums and biases right, is run once, and does not re
   }
 }
 
-GPU_TEST_CASE("new shapes outside training start no race") {
+GPU_TEST_CASE("new shapes outside training are not autotuned") {
   const testing::Nondeterministic mode;
-  const Index before = cuda::race_count();
+  const Index before = cuda::autotune_count();
   for (const Index rows : {6001, 6002, 6003}) {
     const Layer layer(rows, DType::bf16);
     for (int i = 0; i < 64; ++i) layer.forward();
   }
-  CHECK(cuda::race_count() == before);
+  CHECK(cuda::autotune_count() == before);
 }
 
-GPU_TEST_CASE("a capture starts no race, and does not prevent a later one") {
+GPU_TEST_CASE("a capture does not autotune, and does not prevent it later") {
   Layer layer(1112, DType::bf16);
   layer.train();  // so that the capture finds its memory in the cache
   const testing::Nondeterministic mode;
-  const Index before = cuda::race_count();
+  const Index before = cuda::autotune_count();
   cudaGraph_t graph = nullptr;
   REQUIRE(cudaStreamBeginCapture(current_stream(), cudaStreamCaptureModeRelaxed) == cudaSuccess);
   CHECK_NOTHROW(layer.train());
   REQUIRE(cudaStreamEndCapture(current_stream(), &graph) == cudaSuccess);
   cudaGraphDestroy(graph);
-  CHECK(cuda::race_count() == before);
+  CHECK(cuda::autotune_count() == before);
   layer.train();
-  CHECK(cuda::race_count() > before);
+  CHECK(cuda::autotune_count() > before);
 }
 
 #endif

@@ -1,6 +1,6 @@
 // A block takes a slab of rows, 512 columns and 16 of the R. Each warp streams 64 of those columns through a queue of
 // its own in shared memory, 16 rows at a time. Blocks leave partial sums, and a second kernel adds them.
-#include <pullback/backends/cuda/gemm/thin_products.h>
+#include <pullback/backends/cuda/gemm/skinny_gemm.h>
 
 #include <pullback/backends/cuda/kit/logistic.cuh>
 #include <pullback/backends/cuda/kit/overlap.cuh>
@@ -20,18 +20,17 @@ struct Matrix {
   __device__ T* at(Index row, Index col) const { return data + row * row_stride + col * col_stride; }
 };
 
-/// One whose rows are contiguous.
-struct Lines {
+struct RowMajor {
   BFloat16* data;
   Index stride;
 
   __device__ BFloat16* at(int row, int col) const { return data + row * stride + col; }
 };
 
-/// Up to 16 of the R of one `ThinProducts`.
+/// Up to 16 of the R of one `SkinnyGemm`.
 struct Job {
   Matrix<BFloat16> right;
-  Lines by_rows, by_rows_copy, left;
+  RowMajor by_rows, by_rows_copy, left;
   Matrix<float> by_cols;
   float *row_sums, *col_sums;  // [tiles, M, 16] and [slabs, 16, count]
   float scale;
@@ -39,8 +38,8 @@ struct Job {
   bool writes;  // it is the first job with these columns
 };
 
-struct Plan {
-  Lines x, copy, cotangent, gradient;
+struct Params {
+  RowMajor x, copy, cotangent, gradient;
   int rows, cols, slab_rows, slabs, tiles, job_count;
   Job jobs[most_jobs];
 };
@@ -49,7 +48,7 @@ struct Plan {
 constexpr int plain = 1, gated = 2, gated_vjp = 3;
 
 template <int Arrays>
-__device__ Eight make(const Plan& p, const Eight (&in)[Arrays], int row, int col, bool writes) {
+__device__ Eight activate(const Params& p, const Eight (&in)[Arrays], int row, int col, bool writes) {
   Eight g = in[0];
   if constexpr (Arrays >= gated) g = make_pack<BFloat16, 8>([&](int i) { return Silu(in[0][i]).value * in[1][i]; });
   if (!writes) return g;
@@ -62,13 +61,13 @@ __device__ Eight make(const Plan& p, const Eight (&in)[Arrays], int row, int col
   return g;
 }
 
-__device__ const BFloat16* input_at(const Plan& p, int array, int row, int col) {
+__device__ const BFloat16* input_at(const Params& p, int array, int row, int col) {
   return array < gated ? p.x.at(row, col) + array * p.cols : p.cotangent.at(row, col);
 }
 
 /// With no product to take, the queues would only hold memory back: 3.6 TB/s for 4.2.
 template <int Arrays>
-__global__ void make_only(const __grid_constant__ Plan p) {
+__global__ void elementwise(const __grid_constant__ Params p) {
   const Index pack = thread_index(), row_packs = p.cols / 8;
   const int row = static_cast<int>(pack / row_packs), col = static_cast<int>(pack % row_packs * 8);
   await_previous();
@@ -77,7 +76,7 @@ __global__ void make_only(const __grid_constant__ Plan p) {
   Eight in[Arrays];
 #pragma unroll
   for (int array = 0; array < Arrays; ++array) in[array] = Eight::load(input_at(p, array, row, col));
-  make(p, in, row, col, true);
+  activate(p, in, row, col, true);
 }
 
 template <int Arrays>
@@ -95,7 +94,7 @@ __device__ std::uint32_t transposed(std::uint32_t pair) {
 }
 
 template <int Arrays, bool ByRows, bool ByCols>
-__global__ void __launch_bounds__(threads, 2) sweep(const __grid_constant__ Plan p) {
+__global__ void __launch_bounds__(threads, 2) multiply(const __grid_constant__ Params p) {
   constexpr int steps = Queue<Arrays>::steps;
   auto& queue = ptx::shared_memory<Queue<Arrays>>().at[threadIdx.x / 32];
   __shared__ float4 shares[2][ByRows ? warps : 1][2][32];
@@ -127,7 +126,7 @@ __global__ void __launch_bounds__(threads, 2) sweep(const __grid_constant__ Plan
 #pragma unroll
   for (int slot = 0; slot < steps; ++slot) enqueue(first + 16 * slot, slot);
 
-  // Past the edges, G is zero and the thin matrices repeat. What comes of the repeated ranks is dropped.
+  // Past the edges, G is zero and the skinny matrices repeat. What comes of the repeated ranks is dropped.
   const int rank_of[2] = {0, job.rank - 8};
   std::uint32_t left[4] = {}, right[2][8] = {};
   const auto load_left = [&](int top) {
@@ -160,7 +159,7 @@ __global__ void __launch_bounds__(threads, 2) sweep(const __grid_constant__ Plan
 #pragma unroll
         for (int array = 0; array < Arrays; ++array) in[array] = pack_of(arrays[array], i);
         const int row = top + lane / 8 + 4 * i;
-        const Eight g = make(p, in, row, job.first + col, job.writes && is_inside(row));
+        const Eight g = activate(p, in, row, job.first + col, job.writes && is_inside(row));
         if (Arrays != plain) pack_of(arrays[0], i) = g;
       }
     }
@@ -211,7 +210,7 @@ __global__ void __launch_bounds__(threads, 2) sweep(const __grid_constant__ Plan
 }
 
 /// Four lanes of a warp, 8 apart, add up four neighbouring results.
-__global__ void __launch_bounds__(threads) add_partial_sums(const __grid_constant__ Plan p) {
+__global__ void __launch_bounds__(threads) reduce_split_k(const __grid_constant__ Params p) {
   const Job& job = p.jobs[blockIdx.x % p.job_count];
   const Index row_results = job.row_sums != nullptr ? Index{p.rows} * ranks : 0;
   const Index col_results = job.col_sums != nullptr ? Index{job.count} * ranks : 0;
@@ -245,18 +244,18 @@ __global__ void __launch_bounds__(threads) add_partial_sums(const __grid_constan
 }
 
 /// Of the columns from `first`.
-Lines lines_of(const Buffer& x, Index first = 0) {
-  return x.defined() ? Lines{x.data<BFloat16>() + first, x.stride(0)} : Lines{};
+RowMajor row_major(const Buffer& x, Index first = 0) {
+  return x.defined() ? RowMajor{x.data<BFloat16>() + first, x.stride(0)} : RowMajor{};
 }
 
-std::vector<Job> jobs_of(std::span<const ThinProducts> all) {
+std::vector<Job> jobs_of(std::span<const SkinnyGemm> all) {
   std::vector<Job> jobs;
-  for (const ThinProducts& t : all) {
+  for (const SkinnyGemm& t : all) {
     const Index rank = t.right.defined() ? t.right.cols() : t.left.defined() ? t.left.cols() : 1;
     for (Index first = 0; first < rank; first += ranks) {
-      Job job{.by_rows = lines_of(t.by_rows, first),
-              .by_rows_copy = lines_of(t.by_rows_copy, first),
-              .left = lines_of(t.left, first),
+      Job job{.by_rows = row_major(t.by_rows, first),
+              .by_rows_copy = row_major(t.by_rows_copy, first),
+              .left = row_major(t.left, first),
               .scale = t.scale,
               .first = static_cast<int>(t.first),
               .count = static_cast<int>(t.count),
@@ -274,57 +273,57 @@ std::vector<Job> jobs_of(std::span<const ThinProducts> all) {
 }
 
 /// With the bytes of its queue.
-std::pair<void (*)(Plan), int> kernel_for(const ThinSource& source, bool by_rows, bool by_cols) {
-  if (source.cotangent.defined()) return {sweep<gated_vjp, false, true>, sizeof(Queue<gated_vjp>)};
-  if (source.gated) return {sweep<gated, true, false>, sizeof(Queue<gated>)};
-  return {!by_cols  ? sweep<plain, true, false>
-          : by_rows ? sweep<plain, true, true>
-                    : sweep<plain, false, true>,
+std::pair<void (*)(Params), int> kernel_for(const SkinnyInput& source, bool by_rows, bool by_cols) {
+  if (source.cotangent.defined()) return {multiply<gated_vjp, false, true>, sizeof(Queue<gated_vjp>)};
+  if (source.gated) return {multiply<gated, true, false>, sizeof(Queue<gated>)};
+  return {!by_cols  ? multiply<plain, true, false>
+          : by_rows ? multiply<plain, true, true>
+                    : multiply<plain, false, true>,
           sizeof(Queue<plain>)};
 }
 
-void run(Stream stream, const ThinSource& source, std::span<const Job> jobs, const Mosaic& meanwhile) {
+void run(Stream stream, const SkinnyInput& source, std::span<const Job> jobs, const BatchedCopy& overlapped) {
   const Index rows = source.x.rows();
   const bool by_rows = jobs[0].right.data != nullptr, by_cols = jobs[0].left.data != nullptr;
-  Plan plan{lines_of(source.x),         lines_of(source.copy),
-            lines_of(source.cotangent), lines_of(source.gradient),
-            static_cast<int>(rows),     static_cast<int>(source.x.cols() / (source.gated ? 2 : 1))};
+  Params params{row_major(source.x),         row_major(source.copy),
+                row_major(source.cotangent), row_major(source.gradient),
+                static_cast<int>(rows),      static_cast<int>(source.x.cols() / (source.gated ? 2 : 1))};
   if (!by_rows && !by_cols) {
-    launch_early(source.cotangent.defined() ? make_only<gated_vjp> : make_only<gated>, per_item(rows * plan.cols / 8),
-                 stream, plan);
-    return meanwhile.write(stream, rows > 0);
+    launch_early(source.cotangent.defined() ? elementwise<gated_vjp> : elementwise<gated>,
+                 per_item(rows * params.cols / 8), stream, params);
+    return overlapped.launch(stream, rows > 0);
   }
-  for (const Job& job : jobs) plan.tiles += (plan.jobs[plan.job_count++] = job).tiles;
+  for (const Job& job : jobs) params.tiles += (params.jobs[params.job_count++] = job).tiles;
   // One wave of blocks; but a slab's sums over its rows must stay small beside those rows.
-  const Index even_share = round_up(ceil_div(rows, std::max(2 * sm_count() / plan.tiles, 1)), 16);
-  plan.slab_rows = static_cast<int>(std::max<Index>(even_share, by_cols ? 64 : 16));
-  plan.slabs = static_cast<int>(ceil_div(rows, plan.slab_rows));
+  const Index even_share = round_up(ceil_div(rows, std::max(2 * sm_count() / params.tiles, 1)), 16);
+  params.slab_rows = static_cast<int>(std::max<Index>(even_share, by_cols ? 64 : 16));
+  params.slabs = static_cast<int>(ceil_div(rows, params.slab_rows));
 
   std::vector<Buffer> sums;
   const auto room = [&](Index count) {
     return sums.emplace_back(empty({count, ranks}, source.x.options(DType::fp32))).data<float>();
   };
   Index most_results = 0;
-  for (Job& job : std::span(plan.jobs, jobs.size())) {
+  for (Job& job : std::span(params.jobs, jobs.size())) {
     if (by_rows) job.row_sums = room(job.tiles * rows);
-    if (by_cols) job.col_sums = room(Index{plan.slabs} * job.count);
+    if (by_cols) job.col_sums = room(Index{params.slabs} * job.count);
     most_results = std::max(most_results, ranks * ((by_rows ? rows : 0) + (by_cols ? job.count : 0)));
   }
   const auto [kernel, queue_bytes] = kernel_for(source, by_rows, by_cols);
-  launch_early(kernel, {Index{plan.slabs} * plan.tiles, threads, queue_bytes}, stream, plan);
-  meanwhile.write(stream, rows > 0);
-  launch_early(add_partial_sums, {ceil_div(most_results, threads) * plan.job_count, threads}, stream, plan);
+  launch_early(kernel, {Index{params.slabs} * params.tiles, threads, queue_bytes}, stream, params);
+  overlapped.launch(stream, rows > 0);
+  launch_early(reduce_split_k, {ceil_div(most_results, threads) * params.job_count, threads}, stream, params);
 }
 
 }  // namespace
 
-void thin_products(Stream stream, const ThinSource& source, std::span<const ThinProducts> all,
-                   const Mosaic& meanwhile) {
+void skinny_gemm(Stream stream, const SkinnyInput& source, std::span<const SkinnyGemm> all,
+                 const BatchedCopy& overlapped) {
   const std::vector<Job> jobs = jobs_of(all);
-  if (jobs.empty()) meanwhile.write(stream);
+  if (jobs.empty()) overlapped.launch(stream);
   for (std::size_t first = 0; first < jobs.size(); first += most_jobs) {
     run(stream, source, std::span(jobs).subspan(first, std::min<std::size_t>(most_jobs, jobs.size() - first)),
-        first == 0 ? meanwhile : Mosaic());
+        first == 0 ? overlapped : BatchedCopy());
   }
 }
 

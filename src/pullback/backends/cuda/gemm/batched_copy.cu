@@ -1,5 +1,5 @@
 // A block writes 1,024 neighbouring packs of one piece. All of a thread's loads are issued before the first is used.
-#include <pullback/backends/cuda/gemm/mosaic.h>
+#include <pullback/backends/cuda/gemm/batched_copy.h>
 
 #include <bit>
 #include <pullback/backends/cuda/gemm/nf4.cuh>
@@ -11,17 +11,17 @@ namespace {
 constexpr int threads = 256, packs_per_thread = 4, most_pieces = 16;
 
 struct Pieces {
-  Mosaic::Piece at[most_pieces];
+  BatchedCopy::Piece at[most_pieces];
   int count;
-  bool beside;
+  bool overlap;
 };
 
-__global__ void __launch_bounds__(threads) write_pieces(const __grid_constant__ Pieces pieces) {
-  if (!pieces.beside) await_previous();
+__global__ void __launch_bounds__(threads) copy_pieces(const __grid_constant__ Pieces pieces) {
+  if (!pieces.overlap) await_previous();
   admit_next();
   int index = 0;
   while (index + 1 < pieces.count && pieces.at[index + 1].first_block <= blockIdx.x) ++index;
-  const Mosaic::Piece& piece = pieces.at[index];
+  const BatchedCopy::Piece& piece = pieces.at[index];
   const Index start = (blockIdx.x - piece.first_block) * packs_per_thread * threads;
   const auto source = [&](int p) { return std::min(start + p * threads + threadIdx.x, piece.packs - 1); };
 
@@ -55,25 +55,25 @@ __global__ void __launch_bounds__(threads) write_pieces(const __grid_constant__ 
 
 }  // namespace
 
-void Mosaic::decode(const Tensor& to, const Tensor& packed, const Tensor& absmax, Index block_size) {
+void BatchedCopy::dequantize(const Tensor& to, const Tensor& packed, const Tensor& absmax, Index block_size) {
   add(to, packed.address(), absmax.data<float>(), std::countr_zero(static_cast<std::uint64_t>(block_size)));
 }
 
-void Mosaic::add(const Tensor& to, const void* from, const float* absmax, int block_bits) {
+void BatchedCopy::add(const Tensor& to, const void* from, const float* absmax, int block_bits) {
   if (to.numel() == 0) return;
   pieces_.push_back({Buffer(to).data<BFloat16>(), from, absmax, to.stride(0), to.numel() / 8, 0,
                      static_cast<unsigned>(to.cols() / 8), block_bits});
 }
 
-void Mosaic::write(Stream stream, bool beside) const {
+void BatchedCopy::launch(Stream stream, bool overlap) const {
   for (auto next = pieces_.begin(); next != pieces_.end();) {
-    Pieces some{.beside = beside};
+    Pieces some{.overlap = overlap};
     Index blocks = 0;
     for (; next != pieces_.end() && some.count < most_pieces; ++next) {
       (some.at[some.count++] = *next).first_block = blocks;
       blocks += ceil_div(next->packs, packs_per_thread * threads);
     }
-    launch_early(write_pieces, {blocks, threads}, stream, some);
+    launch_early(copy_pieces, {blocks, threads}, stream, some);
   }
 }
 

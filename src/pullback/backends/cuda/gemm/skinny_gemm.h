@@ -1,12 +1,12 @@
-// LoRA's products with a large bf16 matrix G, in the one pass over memory that also copies or computes G.
+// LoRA's skinny GEMMs with a large bf16 matrix G, in the one pass over memory that also copies or computes G.
 #pragma once
 
-#include <pullback/backends/cuda/gemm/mosaic.h>
+#include <pullback/backends/cuda/gemm/batched_copy.h>
 
 namespace pb::cuda {
 
 /// Where G [M, C] comes from. All rows start on 16-byte boundaries, and C is a multiple of 8.
-struct ThinSource {
+struct SkinnyInput {
   Tensor x;  ///< G itself; or, if `gated`, [M, 2 C], and G is swiglu of its halves.
   bool gated = false;
   Tensor copy{};       ///< If defined, [M, C], which is set to G.
@@ -15,7 +15,7 @@ struct ThinSource {
 };
 
 /// Two products with the columns of G from `first`, of which either may be absent. R is a multiple of 8.
-struct ThinProducts {
+struct SkinnyGemm {
   Index first = 0, count = 0;
   /// `by_rows` [M, R] = scale G `right`, which is [count, R]: dense if `left` is given, and otherwise the transpose of
   /// a dense matrix. `by_rows_copy` may be absent.
@@ -26,9 +26,9 @@ struct ThinProducts {
 };
 
 /// The items of `all` have the same products, and either the same columns, or columns that follow one another. Together
-/// they cover G. Sums are in fp32, in a fixed order. `meanwhile` is written during the pass, and shares no target with
-/// it.
-void thin_products(Stream stream, const ThinSource& source, std::span<const ThinProducts> all,
-                   const Mosaic& meanwhile = {});
+/// they cover G. Sums are in fp32, in a fixed order. `overlapped` is launched during the pass, and shares no target
+/// with it.
+void skinny_gemm(Stream stream, const SkinnyInput& source, std::span<const SkinnyGemm> all,
+                 const BatchedCopy& overlapped = {});
 
 }  // namespace pb::cuda

@@ -1,5 +1,5 @@
-#include <pullback/backends/cuda/device/lanes.h>
-#include <pullback/backends/guest_stream.h>
+#include <pullback/backends/cuda/device/stream_pool.h>
+#include <pullback/backends/external_stream.h>
 #include <pullback/core/capture.h>
 #include <pullback/core/storage.h>
 
@@ -58,76 +58,76 @@ bool is_captured(Stream stream) {
 }
 
 bool is_recorded() {
-  const detail::GuestStream* guest = detail::GuestStream::current();
-  return is_capturing() || (guest != nullptr && guest->is_captured());
+  const detail::ExternalStream* external = detail::ExternalStream::current();
+  return is_capturing() || (external != nullptr && external->is_captured());
 }
 
-Lanes::Lanes() : driver_(std::make_shared<DriverAllocator>()) {
+StreamPool::StreamPool() : driver_(std::make_shared<DriverAllocator>()) {
   const bool cached = detail::caches_gpu_memory();
-  for (Lane& lane : lanes_) {
-    lane.allocator = cached ? std::make_shared<CachingAllocator>(driver_) : driver_;
-    check(cudaEventCreateWithFlags(&lane.drained, cudaEventDisableTiming), "opening the GPU");
+  for (Slot& slot : slots_) {
+    slot.allocator = cached ? std::make_shared<CachingAllocator>(driver_) : driver_;
+    check(cudaEventCreateWithFlags(&slot.drained, cudaEventDisableTiming), "opening the GPU");
   }
-  check(cudaStreamCreateWithFlags(&lanes_[0].stream, cudaStreamNonBlocking), "opening the GPU");
+  check(cudaStreamCreateWithFlags(&slots_[0].stream, cudaStreamNonBlocking), "opening the GPU");
   check(cudaEventCreateWithFlags(&event_, cudaEventDisableTiming), "opening the GPU");
-  lanes_[0].scopes = 1;
+  slots_[0].scopes = 1;
 }
 
-cudaError_t Lanes::order(Stream earlier, Stream later) const noexcept {
+cudaError_t StreamPool::order(Stream earlier, Stream later) const noexcept {
   if (earlier == later) return cudaSuccess;
   const cudaError_t status = cudaEventRecord(event_, earlier);
   return status != cudaSuccess ? status : cudaStreamWaitEvent(later, event_);
 }
 
-int Lanes::open(Stream stream) {
+int StreamPool::open(Stream stream) {
   require(stream != cudaStreamPerThread,
           "StreamScope: cudaStreamPerThread names another stream on each thread; create a stream");
   // Joining a stream outside its capture would ruin the capture.
   require(!is_captured(stream), "StreamScope: the stream is being captured\n  record the work with pb::Graph instead");
   const std::lock_guard lock(mutex_);
-  auto* lane = std::ranges::find_if(lanes_, [&](const Lane& l) { return l.scopes > 0 && l.stream == stream; });
-  if (lane == lanes_.end()) lane = std::ranges::find(lanes_, 0, &Lane::scopes);
-  require(lane != lanes_.end(), "StreamScope: at most ", lanes_.size() - 1, " streams can be lent at once");
+  auto* slot = std::ranges::find_if(slots_, [&](const Slot& l) { return l.scopes > 0 && l.stream == stream; });
+  if (slot == slots_.end()) slot = std::ranges::find(slots_, 0, &Slot::scopes);
+  require(slot != slots_.end(), "StreamScope: at most ", slots_.size() - 1, " streams can be lent at once");
   check(order(stream_of(0), stream), "joining the lent stream");
   check(order(this->stream(), stream), "joining the lent stream");
-  if (lane->scopes++ == 0) lane->stream = stream;
-  return static_cast<int>(lane - lanes_.begin());
+  if (slot->scopes++ == 0) slot->stream = stream;
+  return static_cast<int>(slot - slots_.begin());
 }
 
 // Ordering fails only if the context is gone, and the next call that can throw reports that.
-void Lanes::close(int lane, int next) noexcept {
+void StreamPool::close(int slot, int next) noexcept {
   const std::lock_guard lock(mutex_);
-  order(stream_of(lane), stream_of(0));
-  if (next != 0) order(stream_of(lane), stream_of(next));
-  --lanes_[static_cast<std::size_t>(lane)].scopes;
+  order(stream_of(slot), stream_of(0));
+  if (next != 0) order(stream_of(slot), stream_of(next));
+  --slots_[static_cast<std::size_t>(slot)].scopes;
 }
 
-void Lanes::wait_for(int lane, std::uint64_t others) noexcept {
+void StreamPool::wait_for(int slot, std::uint64_t others) noexcept {
   const std::lock_guard lock(mutex_);
   for (int other = 0; others != 0; ++other, others >>= 1) {
-    if ((others & 1) != 0) order(stream_of(other), stream_of(lane));
+    if ((others & 1) != 0) order(stream_of(other), stream_of(slot));
   }
 }
 
-// If another thread records the event meanwhile, that is only a later point in the same lane.
-void Lanes::drain(int lane) noexcept {
+// If another thread records the event meanwhile, that is only a later point in the same slot.
+void StreamPool::drain(int slot) noexcept {
   {
     const std::lock_guard lock(mutex_);
-    cudaEventRecord(at(lane).drained, stream_of(lane));
+    cudaEventRecord(at(slot).drained, stream_of(slot));
   }
-  cudaEventSynchronize(at(lane).drained);
+  cudaEventSynchronize(at(slot).drained);
 }
 
-void Lanes::release_cache() {
+void StreamPool::release_cache() {
   driver_->trim();
-  for (const Lane& lane : lanes_) lane.allocator->trim();
+  for (const Slot& slot : slots_) slot.allocator->trim();
   const std::lock_guard lock(mutex_);
   for (const auto& other : other_caches_) {
     if (const auto cache = other.lock()) cache->trim();
   }
 }
 
-std::shared_ptr<CachingAllocator> Lanes::new_cache() {
+std::shared_ptr<CachingAllocator> StreamPool::new_cache() {
   auto cache = std::make_shared<CachingAllocator>(driver_);
   const std::lock_guard lock(mutex_);
   std::erase_if(other_caches_, [](const auto& other) { return other.expired(); });

@@ -1,5 +1,5 @@
-#include <pullback/backends/cuda/device/lanes.h>
-#include <pullback/backends/guest_stream.h>
+#include <pullback/backends/cuda/device/stream_pool.h>
+#include <pullback/backends/external_stream.h>
 #include <pullback/core/capture.h>
 
 #include <algorithm>
@@ -10,7 +10,7 @@ namespace {
 
 using cuda::check;
 
-constinit thread_local const GuestStream* innermost = nullptr;
+constinit thread_local const ExternalStream* innermost = nullptr;
 
 int exchange_capture_mode(int wanted) {
   auto mode = static_cast<cudaStreamCaptureMode>(wanted);
@@ -20,7 +20,7 @@ int exchange_capture_mode(int wanted) {
 
 }  // namespace
 
-GuestStream::GuestStream(int gpu, Stream stream) : stream_(stream), gpu_(gpu) {
+ExternalStream::ExternalStream(int gpu, Stream stream) : stream_(stream), gpu_(gpu) {
   require<InputError>(has_cuda(), "cuda is not available: ", why_no_cuda());
   check(cudaGetDevice(&host_gpu_), "finding the current GPU");
   const std::optional<int> opened = cuda::opened_gpu();
@@ -48,21 +48,21 @@ GuestStream::GuestStream(int gpu, Stream stream) : stream_(stream), gpu_(gpu) {
   innermost = this;
 }
 
-GuestStream::~GuestStream() { leave(); }
+ExternalStream::~ExternalStream() { leave(); }
 
-void GuestStream::leave() noexcept {
+void ExternalStream::leave() noexcept {
   innermost = outer_;
   exchange_capture_mode(host_capture_mode_);
   if (gpu_ != host_gpu_) cudaSetDevice(host_gpu_);
 }
 
-const GuestStream* GuestStream::current() { return innermost; }
+const ExternalStream* ExternalStream::current() { return innermost; }
 
-bool GuestStream::is_captured() const { return cuda::is_captured(stream_); }
+bool ExternalStream::is_captured() const { return cuda::is_captured(stream_); }
 
 // A new stream may get a destroyed one's handle, but never its id. Nothing tells us of the destruction, so only the
 // caches of the streams that were used last are kept; the others go with their last tensor.
-std::shared_ptr<Allocator> GuestStream::cache() const {
+std::shared_ptr<Allocator> ExternalStream::cache() const {
   constexpr std::size_t most_caches = 16;
   using Entry = std::pair<unsigned long long, std::shared_ptr<Allocator>>;
   static std::mutex mutex;

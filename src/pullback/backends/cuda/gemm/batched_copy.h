@@ -1,4 +1,4 @@
-// Putting matrices together from pieces, dense or in NF4, in one launch.
+// Many copies of matrices in one launch, dequantising those in NF4. They lay out the right operand of a GEMM.
 #pragma once
 
 #include <pullback/backends/cuda/runtime.h>
@@ -7,16 +7,16 @@
 namespace pb::cuda {
 
 /// Each target is a bf16 matrix whose rows start on 16-byte boundaries and hold a multiple of 8 elements, below 2^33.
-/// Sources are dense and aligned. They and the targets must live until `write`.
-class Mosaic {
+/// Sources are dense and aligned. They and the targets must live until `launch`.
+class BatchedCopy {
  public:
   void copy(const Tensor& to, const Tensor& from) { add(to, from.address()); }
-  void decode(const Tensor& to, const Tensor& packed, const Tensor& absmax, Index block_size);
-  void clear(const Tensor& to) { add(to, nullptr); }
+  void dequantize(const Tensor& to, const Tensor& packed, const Tensor& absmax, Index block_size);
+  void zero(const Tensor& to) { add(to, nullptr); }
 
-  /// With `beside`, it overlaps the kernel ahead, which must touch no target and write no source, and must call
+  /// With `overlap`, it overlaps the kernel ahead, which must touch no target and write no source, and must call
   /// `await_previous` before `admit_next`.
-  void write(Stream stream, bool beside = false) const;
+  void launch(Stream stream, bool overlap = false) const;
 
   struct Piece {
     BFloat16* to;
