@@ -212,10 +212,10 @@ DEVICE_TEST_CASE("project_together equals its projections, whether or not they c
   struct Case {
     const char *first, *second;
     Index rows;
-    int stacked_calls;  // on the GPU, where a layer with an adapter may also be a stack of one
+    int stacked_calls;  // on the GPU
   };
   for (const Case& c : {Case{"b", "b", 70, 1}, Case{"qbl", "qbl", 70, 1}, Case{"l", "l", 70, 1},
-                        Case{"qb", "qb", 70, 1}, Case{"ql", "q", 70, 1}, Case{"ql", "l", 70, 2}, Case{"l", "ls", 70, 2},
+                        Case{"qb", "qb", 70, 1}, Case{"ql", "q", 70, 0}, Case{"ql", "l", 70, 0}, Case{"l", "ls", 70, 0},
                         Case{"b", "", 70, 0}, Case{"qld", "qld", 70, 0}, Case{"qlo", "qlo", 70, 0}, Case{"", "", 1, 0},
                         Case{"l", "l", 1, 0}, Case{"ql", "ql", 1, 1}}) {
     for (const bool x_trains : {true, false}) {

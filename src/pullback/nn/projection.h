@@ -2,7 +2,7 @@
 #pragma once
 
 #include <pullback/nn/module.h>
-#include <pullback/ops/nf4.h>
+#include <pullback/ops/linear_weight.h>
 
 namespace pb {
 
@@ -25,33 +25,31 @@ class Projection : public Module {
                                const Child<Projection>& down);
   friend Tensor project_together(const Tensor& x, const std::vector<Child<Projection>>& projections);
 
-  Index inputs() const { return shape()[1]; }
-  Index outputs() const { return shape()[0]; }
-  bool is_quantized() const { return !weight_.defined(); }
+  Index inputs() const { return weight_.shape()[1]; }
+  Index outputs() const { return weight_.shape()[0]; }
+  bool is_quantized() const { return weight_.is_quantized(); }
   /// Undefined if there is none.
-  const Tensor& bias() const { return bias_; }
+  const Tensor& bias() const { return weight_.bias; }
   /// Its matrices are undefined before `add_lora`.
-  const Lora& lora() const { return lora_; }
+  const Lora& lora() const { return weight_.lora; }
 
   /// W, and W + scale B A, as new tensors with no history. They are fp32, or fp64 in an fp64 layer.
   Tensor decoded_weight() const;
   Tensor merged_weight() const;
 
  private:
-  const Shape& shape() const { return is_quantized() ? quantized_.shape : weight_.shape(); }
+  /// Without dropout, unless the module `is_training`.
+  detail::LinearWeight active_weight() const;
   void adopt_bias(Tensor bias);
   /// Undefined where `ops::StackedLinear` would have no kernel, cannot express the projections, or would not pay.
-  static Tensor stacked(const Tensor& x, std::span<const Projection* const> projections, bool gated);
+  static Tensor stacked(const Tensor& x, std::span<const Child<Projection>> projections, bool gated);
 
-  Tensor weight_, bias_;
-  Nf4Tensor quantized_;
-  Lora lora_;
+  detail::LinearWeight weight_;
   TensorOptions options_;
 };
 
-/// The projections of x, side by side on the last axis. It is one op and one product in bf16 on the GPU, if they are
-/// alike in quantisation, bias and adapter, with no dropout, and sizes that are multiples of 8. Dense weights also need
-/// 64 rows of x. Otherwise, and under `Unfused`, each runs in its own `NameScope`.
+/// The projections of x, side by side on the last axis. In bf16 on the GPU it is one op and one GEMM, on the terms that
+/// docs/quantisation.md gives. Otherwise, and under `Unfused`, each runs in its own `NameScope`.
 Tensor project_together(const Tensor& x, const std::vector<Child<Projection>>& projections);
 
 /// `down(swiglu(gate(x), up(x)))`. It is two ops on the same terms, and then the tape keeps no result of swiglu.

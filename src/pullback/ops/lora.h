@@ -42,13 +42,6 @@ struct LoraLinear {
 
 }  // namespace ops
 
-namespace detail {
-/// Throws unless these inputs and attributes of an op fit together.
-void check_lora(const Lora& lora, const Tensor& key);
-/// The next key of this thread's generator if `lora` has dropout, and otherwise none.
-Tensor dropout_key(const Lora& lora);
-}  // namespace detail
-
 /// `weight` must be frozen, since it gets no gradient. `bias` may be undefined.
 Tensor lora_linear(const Tensor& x, const Tensor& weight, const Tensor& bias, const Lora& lora, Location where = {});
 

@@ -44,13 +44,6 @@ void Matmul::samples(Samples& s) {
       .work({.flop = 2.0 * 8192 * 8192 * 8192}, {.flop = 4.0 * 8192 * 8192 * 8192});
 }
 
-void Linear::vjp() {
-  const Tensor g = y.grad.as_matrix();
-  if (x.wants_grad()) x.grad = call(Matmul{.a = g, .b = weight}).y.reshaped(x.shape());
-  if (weight.wants_grad()) weight.grad = call(Matmul{.a = g.transposed(), .b = x.as_matrix(), .widen = true}).y;
-  if (bias.wants_grad()) bias.grad = sum_to(g, bias.shape(), widened(g.dtype()));
-}
-
 void Linear::samples(Samples& s) {
   s.test("N=2x5 K=16 O=24");
   s.test("N=3x7 K=13 O=5 +bias");

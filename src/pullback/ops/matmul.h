@@ -26,16 +26,17 @@ struct Matmul {
 
 /// y = x weight^T + bias. The gradients of weight and bias are at least fp32.
 struct Linear {
-  In<"*N K", strided, saved_for<"weight">> x;
-  In<"O K", strided, saved_for<"x">> weight;
-  In<"O", optional> bias{};
+  In<"*N K", strided, own_grad, saved_for<"weight">> x;
+  In<"O K", strided, own_grad, saved_for<"x">> weight;
+  In<"O", optional, own_grad> bias{};
   Out<"*N O", strided> y{};
   PB_OP("linear", x, weight, bias, y);
   static constexpr bool native_fp32 = true;
 
   void cpu();
+  void cpu_vjp();
   void cuda(Stream stream);
-  void vjp();
+  void cuda_vjp(Stream stream);
   static void samples(Samples& s);
 };
 

@@ -1,7 +1,7 @@
 #include <pullback/ops/arithmetic.h>
 #include <pullback/ops/copy.h>
 #include <pullback/ops/gather.h>
-#include <pullback/ops/nf4.h>
+#include <pullback/ops/linear_weight.h>
 
 #include <bit>
 #include <cmath>
@@ -88,20 +88,15 @@ void Nf4Dequantize::samples(Samples& s) {
   s.bench("nf4_dequantize", packed_sizes(8960 * 1536, 64) + "shape=8960,1536 dtype=bf16");
 }
 
-Tensor Nf4Linear::decoded() const {
-  return nf4_dequantize({packed, absmax, {out_features, x.cols()}, block_size}, x.dtype());
-}
-
 void Nf4Linear::shapes(Dims& d) const {
   require(out_features >= 0, "out_features must be given, and at least 0");
   require(d["N"] < 0 || d["N"] == out_features, bias.defined() ? "bias" : "lora_b", " has ", d["N"],
           " outputs, but out_features is ", out_features);
   d["N"] = out_features;
-  Nf4Tensor{packed, absmax, {out_features, d["K"]}, block_size}.validate();
-  detail::check_lora({lora_a, lora_b, lora_scale, lora_dropout}, key);
+  detail::weight_of(*this).validate();
 }
 
-void Nf4Linear::compose() { y = call(LoraLinear{x, decoded(), bias, lora_a, lora_b, key, lora_scale, lora_dropout}).y; }
+void Nf4Linear::compose() { y = detail::weight_of(*this).compose(x); }
 
 void Nf4Linear::samples(Samples& s) {
   s.fill(draw_packed);
@@ -161,23 +156,7 @@ Tensor nf4_expand_absmax(const Tensor& codes, const Tensor& levels, const Tensor
 }
 
 Tensor nf4_linear(const Tensor& x, const Nf4Tensor& weight, const Tensor& bias, const Lora& lora, Location where) {
-  require(weight.shape.rank() == 2, "nf4_linear: weight must be a matrix, got the shape ", weight.shape,
-          "\n  called at ", where);
-  require(!x.defined() || x.cols() == weight.shape[1], "nf4_linear: x must have ", weight.shape[1],
-          " columns, as the weight has shape ", weight.shape, ", got ", x, "\n  called at ", where);
-  return call(ops::Nf4Linear{.x = x,
-                             .packed = weight.packed,
-                             .absmax = weight.absmax,
-                             .bias = bias,
-                             .lora_a = lora.a,
-                             .lora_b = lora.b,
-                             .key = detail::dropout_key(lora),
-                             .out_features = weight.shape[0],
-                             .block_size = weight.block_size,
-                             .lora_scale = lora.scale,
-                             .lora_dropout = lora.dropout},
-              where)
-      .y;
+  return detail::LinearWeight{weight, bias, lora}.with_next_key().apply(x, where);
 }
 
 }  // namespace pb

@@ -75,8 +75,6 @@ struct Nf4Linear {
         y, low_rank);
   static constexpr bool native_fp32 = true;
 
-  /// The weight in x's dtype.
-  Tensor decoded() const;
   void shapes(Dims& d) const;
   void cpu();
   void cpu_vjp();

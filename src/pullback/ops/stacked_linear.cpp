@@ -1,18 +1,11 @@
-#include <pullback/ops/arithmetic.h>
 #include <pullback/ops/concat.h>
-#include <pullback/ops/matmul.h>
-#include <pullback/ops/nf4.h>
 #include <pullback/ops/stacked_linear.h>
 #include <pullback/ops/swiglu.h>
-
-#include <cmath>
 
 namespace pb::ops {
 namespace {
 
 constexpr Index most_features = Index{1} << 30;
-
-Tensor item_of(const std::vector<Field>& list, std::size_t i) { return list.empty() ? Tensor() : Tensor(list[i]); }
 
 /// The words of a sample.
 struct Spec {
@@ -45,6 +38,29 @@ struct Spec {
 
 }  // namespace
 
+std::vector<detail::LinearWeight> StackedLinear::layers() const {
+  std::vector<detail::LinearWeight> all(out_features.size());
+  for (std::size_t i = 0; i < all.size(); ++i) {
+    const auto item = [i](const std::vector<Field>& list) { return list.empty() ? Tensor() : Tensor(list[i]); };
+    all[i] = {item(weights), item(biases), {item(lora_a), item(lora_b), lora_scale}};
+    if (weights.empty()) all[i].matrix = Nf4Tensor{packed[i], absmax[i], {out_features[i], in_features()}, block_size};
+  }
+  return all;
+}
+
+void StackedLinear::add_layer(const detail::LinearWeight& layer) {
+  const auto add = [](std::vector<Field>& list, const Tensor& item) {
+    if (item.defined()) list.emplace_back().set(item);
+  };
+  if (const auto* nf4 = get_if<Nf4Tensor>(&layer.matrix)) {
+    add(packed, nf4->packed), add(absmax, nf4->absmax), block_size = nf4->block_size;
+  } else {
+    add(weights, get<Tensor>(layer.matrix));
+  }
+  add(biases, layer.bias), add(lora_a, layer.lora.a), add(lora_b, layer.lora.b), lora_scale = layer.lora.scale;
+  out_features.push_back(layer.shape()[0]);
+}
+
 void StackedLinear::shapes(Dims& d) const {
   const std::size_t count = out_features.size();
   require(count > 0, "out_features must hold the size of at least one layer");
@@ -53,7 +69,6 @@ void StackedLinear::shapes(Dims& d) const {
           "give either weights, or as many absmax as packed");
   require(lora_a.size() == lora_b.size(), "lora_a and lora_b go together, but have ", lora_a.size(), " and ",
           lora_b.size(), " items");
-  require(std::isfinite(lora_scale), "lora_scale must be finite, got ", lora_scale);
   for (const auto& [name, size] : {std::pair{"weights", weights.size()}, std::pair{"packed", packed.size()},
                                    std::pair{"biases", biases.size()}, std::pair{"lora_a", lora_a.size()}}) {
     require(size == 0 || size == count, name, " has ", size, " items, but out_features has ", count);
@@ -71,13 +86,12 @@ void StackedLinear::shapes(Dims& d) const {
     };
     expect("weights", weights, {n, k});
     expect("biases", biases, {n});
-    if (!packed.empty()) Nf4Tensor{packed[i], absmax[i], {n, k}, block_size}.validate();
     if (lora_a.empty()) continue;
-    require(lora_a[i].rank() == 2 && lora_a[i].size(0) >= 1, "lora_a.", i,
-            " must be [rank, K] with a rank of at least 1, got ", lora_a[i]);
+    require(lora_a[i].rank() == 2, "lora_a.", i, " must be [rank, K], got ", lora_a[i]);
     expect("lora_a", lora_a, {lora_a[i].size(0), k});
     expect("lora_b", lora_b, {n, lora_a[i].size(0)});
   }
+  for (const detail::LinearWeight& layer : layers()) layer.validate();
 }
 
 void StackedLinear::compose() {
@@ -88,24 +102,13 @@ void StackedLinear::compose() {
     a = swiglu(halves[0], halves[1]);
   }
   std::vector<Tensor> parts;
-  for (std::size_t i = 0; i < out_features.size(); ++i) {
-    const Lora lora{item_of(lora_a, i), item_of(lora_b, i), lora_scale};
-    if (weights.empty()) {
-      parts.push_back(
-          nf4_linear(a, {packed[i], absmax[i], {out_features[i], k}, block_size}, item_of(biases, i), lora));
-    } else {
-      parts.push_back(linear(a, weights[i], item_of(biases, i)));
-      if (lora.a.defined()) parts.back() = parts.back() + linear(linear(a, lora.a) * lora_scale, lora.b);
-    }
-  }
+  // Dense weights may train beside their adapters, which `lora_linear` does not allow.
+  for (const auto& layer : layers()) parts.push_back(layer.is_quantized() ? layer.apply(a) : layer.compose(a));
   y = parts.size() == 1 ? parts[0] : concat(parts, -1);
 }
 
 bool StackedLinear::cuda_applies() const {
-  const auto fits = [](Index size) { return size > 0 && size % 8 == 0 && size <= most_features; };
-  return x.dtype() == DType::bf16 && x.rows() > 0 && x.rows() <= most_features && fits(in_features()) &&
-         std::ranges::all_of(out_features, fits) &&
-         std::ranges::all_of(lora_a, [&](const Tensor& a) { return fits(a.size(0)); });
+  return std::ranges::all_of(layers(), [this](const detail::LinearWeight& layer) { return layer.is_fusable(x); });
 }
 
 void StackedLinear::samples(Samples& s) {

@@ -1,7 +1,7 @@
 // Several linear layers on one input, as one product.
 #pragma once
 
-#include <pullback/autograd/call.h>
+#include <pullback/ops/linear_weight.h>
 
 namespace pb::ops {
 
@@ -29,9 +29,10 @@ struct StackedLinear {
 
   /// K.
   Index in_features() const { return gated ? x.cols() / 2 : x.cols(); }
+  std::vector<detail::LinearWeight> layers() const;
+  void add_layer(const detail::LinearWeight& layer);
   void shapes(Dims& d) const;
   void compose();
-  /// bf16, where K and every size of a layer or an adapter is a multiple of 8.
   bool cuda_applies() const;
   void cuda(Stream stream);
   void cuda_vjp(Stream stream);

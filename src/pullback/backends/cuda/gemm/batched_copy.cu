@@ -1,9 +1,9 @@
-// A block writes 1,024 neighbouring packs of one piece. All of a thread's loads are issued before the first is used.
+// A block writes 1,024 neighbouring packs of 8 elements. All of a thread's loads are issued before the first is used.
 #include <pullback/backends/cuda/gemm/batched_copy.h>
 
 #include <bit>
-#include <pullback/backends/cuda/gemm/nf4.cuh>
 #include <pullback/backends/cuda/kit/overlap.cuh>
+#include <pullback/backends/cuda/pack.cuh>
 
 namespace pb::cuda {
 namespace {
@@ -16,6 +16,7 @@ struct Pieces {
   bool overlap;
 };
 
+template <class T>
 __global__ void __launch_bounds__(threads) copy_pieces(const __grid_constant__ Pieces pieces) {
   if (!pieces.overlap) await_previous();
   admit_next();
@@ -25,7 +26,7 @@ __global__ void __launch_bounds__(threads) copy_pieces(const __grid_constant__ P
   const Index start = (blockIdx.x - piece.first_block) * packs_per_thread * threads;
   const auto source = [&](int p) { return std::min(start + p * threads + threadIdx.x, piece.packs - 1); };
 
-  Pack<BFloat16> packs[packs_per_thread] = {};
+  Pack<T, 8> packs[packs_per_thread] = {};
   if (piece.absmax != nullptr) {
     std::uint32_t words[packs_per_thread];
     float scales[packs_per_thread];
@@ -34,12 +35,17 @@ __global__ void __launch_bounds__(threads) copy_pieces(const __grid_constant__ P
       words[p] = static_cast<const std::uint32_t*>(piece.from)[source(p)];
       scales[p] = piece.absmax[8 * source(p) >> piece.block_bits];
     }
-    const Nf4Levels& levels = Nf4Levels::load();
+    // The levels lie in 16 different banks of shared memory, so look-ups never conflict.
+    static __device__ const std::array<float, 16> table = nf4_levels;
+    __shared__ float levels[16];
+    if (threadIdx.x < 16) levels[threadIdx.x] = table[threadIdx.x];
+    __syncthreads();
 #pragma unroll
-    for (int p = 0; p < packs_per_thread; ++p) packs[p] = levels.decode<BFloat16>(words[p], scales[p]);
+    for (int p = 0; p < packs_per_thread; ++p)  // a byte's high nibble comes first, so element i is nibble i ^ 1
+      packs[p] = make_pack<T, 8>([&](int i) { return levels[words[p] >> 4 * (i ^ 1) & 15] * scales[p]; });
   } else if (piece.from != nullptr) {
 #pragma unroll
-    for (int p = 0; p < packs_per_thread; ++p) packs[p] = static_cast<const Pack<BFloat16>*>(piece.from)[source(p)];
+    for (int p = 0; p < packs_per_thread; ++p) packs[p] = static_cast<const Pack<T, 8>*>(piece.from)[source(p)];
   }
 
   const Index first_row = start / piece.row_packs;
@@ -47,7 +53,7 @@ __global__ void __launch_bounds__(threads) copy_pieces(const __grid_constant__ P
 #pragma unroll
   for (int p = 0; p < packs_per_thread; ++p) {
     const unsigned pack = first_pack + p * threads + threadIdx.x, row = pack / piece.row_packs;
-    BFloat16* to = piece.to + (first_row + row) * piece.stride + Index{8} * (pack - row * piece.row_packs);
+    T* to = static_cast<T*>(piece.to) + (first_row + row) * piece.stride + Index{8} * (pack - row * piece.row_packs);
     if (start + p * threads + threadIdx.x < piece.packs) store_whole(to, packs[p]);
   }
   if (blockIdx.x == gridDim.x - 1) await_previous();
@@ -55,14 +61,15 @@ __global__ void __launch_bounds__(threads) copy_pieces(const __grid_constant__ P
 
 }  // namespace
 
-void BatchedCopy::dequantize(const Tensor& to, const Tensor& packed, const Tensor& absmax, Index block_size) {
-  add(to, packed.address(), absmax.data<float>(), std::countr_zero(static_cast<std::uint64_t>(block_size)));
+void BatchedCopy::copy(const Tensor& to, const Nf4Tensor& from) {
+  add(to, from.packed.address(), from.absmax.data<float>(), std::countr_zero(static_cast<unsigned>(from.block_size)));
 }
 
 void BatchedCopy::add(const Tensor& to, const void* from, const float* absmax, int block_bits) {
   if (to.numel() == 0) return;
-  pieces_.push_back({Buffer(to).data<BFloat16>(), from, absmax, to.stride(0), to.numel() / 8, 0,
-                     static_cast<unsigned>(to.cols() / 8), block_bits});
+  dtype_ = to.dtype();
+  pieces_.push_back(
+      {to.address(), from, absmax, to.stride(0), to.numel() / 8, 0, static_cast<unsigned>(to.cols() / 8), block_bits});
 }
 
 void BatchedCopy::launch(Stream stream, bool overlap) const {
@@ -73,7 +80,7 @@ void BatchedCopy::launch(Stream stream, bool overlap) const {
       (some.at[some.count++] = *next).first_block = blocks;
       blocks += ceil_div(next->packs, packs_per_thread * threads);
     }
-    launch_early(copy_pieces, {blocks, threads}, stream, some);
+    launch_early(dtype_ == DType::bf16 ? copy_pieces<BFloat16> : copy_pieces<float>, {blocks, threads}, stream, some);
   }
 }
 

@@ -6,12 +6,12 @@
 
 namespace pb::cuda {
 
-/// Each target is a bf16 matrix whose rows start on 16-byte boundaries and hold a multiple of 8 elements, below 2^33.
-/// Sources are dense and aligned. They and the targets must live until `launch`.
+/// The targets are matrices of one dtype, whose rows start on 16-byte boundaries and hold a multiple of 8 elements,
+/// below 2^33. Sources are dense and aligned. They and the targets must live until `launch`.
 class BatchedCopy {
  public:
   void copy(const Tensor& to, const Tensor& from) { add(to, from.address()); }
-  void dequantize(const Tensor& to, const Tensor& packed, const Tensor& absmax, Index block_size);
+  void copy(const Tensor& to, const Nf4Tensor& from);
   void zero(const Tensor& to) { add(to, nullptr); }
 
   /// With `overlap`, it overlaps the kernel ahead, which must touch no target and write no source, and must call
@@ -19,7 +19,7 @@ class BatchedCopy {
   void launch(Stream stream, bool overlap = false) const;
 
   struct Piece {
-    BFloat16* to;
+    void* to;
     const void* from;     // null for zeros
     const float* absmax;  // null unless `from` is packed
     Index stride, packs, first_block;
@@ -31,6 +31,7 @@ class BatchedCopy {
   void add(const Tensor& to, const void* from, const float* absmax = nullptr, int block_bits = 0);
 
   std::vector<Piece> pieces_;
+  DType dtype_ = DType::bf16;
 };
 
 }  // namespace pb::cuda

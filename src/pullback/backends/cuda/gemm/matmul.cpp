@@ -1,12 +1,167 @@
+// The ops of matrix products, and the fused path of the linear ones. With W the weights above one another, A the lora_a
+// likewise, B the lora_b along a diagonal and s the scale:
+//
+//   y = [a | s a A^T] [W | B]^T         da = [g | s g B] [W ; A]
+//
+// So an adapter only widens the one large GEMM, and adds no pass over its result. The right operands are dequantised or
+// copied into a workspace, beside the skinny GEMMs that make the left ones: a large GEMM takes every register.
 #include <pullback/backends/cuda/gemm.h>
-#include <pullback/ops/matmul.h>
+#include <pullback/backends/cuda/gemm/skinny_gemm.h>
+#include <pullback/backends/linear.h>
 
 namespace pb::ops {
+namespace {
 
-void Matmul::cuda(Stream stream) { cuda::gemm(stream, y, batched(a), batched(b)); }
+using cuda::BatchedCopy;
+using cuda::gemm;
+using cuda::SkinnyGemm;
+using detail::LinearCall;
 
-void Linear::cuda(Stream stream) {
-  cuda::gemm(stream, y.as_matrix(), x.as_matrix(), weight.transposed(), {.bias = bias});
+/// A layer has the rows of W from `first`, and the rows of A from `first_rank`.
+struct Layer : LinearCall::Layer {
+  Index first, first_rank;
+
+  Tensor outputs(const Tensor& all, int axis) const { return all.narrowed(axis, first, shape()[0]); }
+  Tensor ranks(const Tensor& all, int axis) const { return all.narrowed(axis, first_rank, rank()); }
+  float scale() const { return static_cast<float>(lora.scale); }
+};
+
+class Fused {
+ public:
+  Fused(Stream stream, const LinearCall& call) : stream_(stream), call_(call), k_(call.layers[0].shape()[1]) {
+    for (const LinearCall::Layer& layer : call.layers) {
+      layers_.push_back({layer, n_, r_});
+      n_ += layer.shape()[0];
+      r_ += layer.rank();
+    }
+  }
+
+  void forward() const {
+    BatchedCopy copies;
+    const Tensor w = weights(copies, 0, r_), bias = layers_[0].bias.defined() ? matrix(1, n_) : Tensor();
+    const Tensor x = call_.x.as_matrix(), a = r_ > 0 || call_.gated ? matrix(x.rows(), k_ + r_) : x;
+    if (r_ > 0) call_.low_rank->set(empty({x.rows(), r_}, x.options()));
+    std::vector<SkinnyGemm> products;
+    for (const Layer& layer : layers_) {
+      if (bias.defined()) copies.copy(layer.outputs(bias, 1), layer.bias);
+      if (r_ == 0) continue;
+      const Tensor b = layer.outputs(w, 0).narrowed(1, k_, r_);
+      copies.zero(b.narrowed(1, 0, layer.first_rank));
+      copies.copy(layer.ranks(b, 1), layer.lora.b);
+      copies.zero(b.narrowed(1, layer.first_rank + layer.rank(), r_ - layer.first_rank - layer.rank()));
+      products.push_back({0, k_, layer.lora.a.transposed(), layer.ranks(a.narrowed(1, k_, r_), 1),
+                          layer.ranks(*call_.low_rank, 1), layer.scale()});
+    }
+    cuda::skinny_gemm(stream_, {x, call_.gated, a.narrowed(1, 0, k_)}, products, copies);
+    gemm(stream_, call_.y.as_matrix(), a, w.transposed(), {.bias = bias.defined() ? bias.reshaped({n_}) : bias});
+  }
+
+  void backward() const {
+    const Tensor g = call_.y.grad.as_matrix(), x = call_.x.as_matrix();
+    const bool wants_da = call_.x.wants_grad() || call_.gated;
+    // Copying g beside s g B pays only if it is smaller than da. Otherwise da starts as s g B A.
+    const bool widens = wants_da && r_ > 0 && n_ < k_;
+    const Tensor wide = matrix(g.rows(), widens ? n_ + r_ : r_), h = wide.narrowed(1, wide.cols() - r_, r_);
+    BatchedCopy copies;
+    const Tensor w = wants_da ? weights(copies, r_, 0) : Tensor();
+    std::vector<SkinnyGemm> with_g, with_a;
+    for (const Layer& layer : layers_) {
+      if (layer.d_bias != nullptr) *layer.d_bias = sum_to(layer.outputs(g, 1), layer.bias.shape(), DType::fp32);
+      if (r_ == 0) continue;
+      const auto& [a, b, scale, dropout] = layer.lora;
+      if (wants_da) copies.copy(layer.ranks(w.narrowed(0, n_, r_), 0), a);
+      with_g.push_back({layer.first, b.size(0), b, layer.ranks(h, 1), Tensor(), layer.scale(),
+                        layer.ranks(*call_.low_rank, 1), gradient(b.shape(), layer.d_lora_b).transposed()});
+      if (trains(&Layer::d_lora_a))
+        with_a.push_back({.count = k_, .left = layer.ranks(h, 1), .by_cols = gradient(a.shape(), layer.d_lora_a)});
+    }
+    cuda::skinny_gemm(stream_, {.x = g, .copy = widens ? wide.narrowed(1, 0, n_) : Tensor()}, with_g, copies);
+
+    Tensor dx = wants_da ? empty({g.rows(), k_}, g.options()) : Tensor();
+    if (widens) {
+      gemm(stream_, dx, wide, w);
+    } else if (wants_da) {
+      if (r_ > 0) gemm(stream_, dx, h, w.narrowed(0, n_, r_));
+      gemm(stream_, dx, g, w.narrowed(0, 0, n_), {.accumulate = r_ > 0});
+    }
+
+    cuda::SkinnyInput input{x, call_.gated};
+    if (call_.gated) {
+      input.cotangent = std::exchange(dx, input.gradient = empty(x.shape(), x.options()));
+      if (trains(&Layer::d_matrix)) input.copy = empty({x.rows(), k_}, x.options());
+    }
+    cuda::skinny_gemm(stream_, input, with_a);
+    if (call_.x.wants_grad()) call_.x.grad = dx.reshaped(call_.x.shape());
+    if (trains(&Layer::d_matrix)) weight_gradients(g, call_.gated ? input.copy : x);
+  }
+
+ private:
+  bool trains(Buffer* LinearCall::Layer::* gradient) const { return std::ranges::any_of(layers_, gradient); }
+
+  /// Rows start on a line of the cache.
+  Tensor matrix(Index rows, Index cols) const {
+    return empty({rows, round_up(cols, 64)}, call_.x.options()).narrowed(1, 0, cols);
+  }
+
+  /// W with room below it and beside it, once `copies` is launched.
+  Tensor weights(BatchedCopy& copies, Index more_rows, Index more_cols) const {
+    if (layers_.size() == 1 && r_ == 0 && !layers_[0].is_quantized()) return get<Tensor>(layers_[0].matrix);
+    Tensor all = matrix(n_ + more_rows, k_ + more_cols);
+    for (const Layer& layer : layers_)
+      std::visit([&](const auto& w) { copies.copy(layer.outputs(all, 0).narrowed(1, 0, k_), w); }, layer.matrix);
+    return all;
+  }
+
+  /// An adapter's is computed even if it is not wanted, since it takes no pass of its own.
+  static Tensor gradient(const Shape& shape, Buffer* wanted) {
+    Tensor made = empty(shape, {DType::fp32, Device::cuda});
+    if (wanted != nullptr) *wanted = made;
+    return made;
+  }
+
+  /// A small weight's GEMM would not fill the card. But the tape copies a gradient that is part of a larger one.
+  void weight_gradients(const Tensor& g, const Tensor& a) const {
+    constexpr Index large_weight = Index{3} << 19;
+    const bool together = layers_.size() > 1 && n_ * k_ < large_weight * std::ssize(layers_);
+    const Tensor all = together ? empty({n_, k_}, a.options(DType::fp32)) : Tensor();
+    if (together) gemm(stream_, all, g.transposed(), a);
+    for (const Layer& layer : layers_) {
+      if (layer.d_matrix == nullptr) continue;
+      if (together) {
+        *layer.d_matrix = layer.outputs(all, 0);
+      } else {
+        gemm(stream_, gradient(layer.shape(), layer.d_matrix), layer.outputs(g, 1).transposed(), a);
+      }
+    }
+  }
+
+  Stream stream_;
+  const LinearCall& call_;
+  Index k_, n_ = 0, r_ = 0;
+  std::vector<Layer> layers_;
+};
+
+/// A lone weight is fused only for the sake of its adapter.
+void run(Stream stream, const LinearCall& call, Pass pass) {
+  const LinearCall::Layer& layer = call.layers[0];
+  if (layer.rank() > 0 && layer.is_fusable(call.x) && layer.is_worth_copying(call.x))
+    return pass == Pass::forward ? Fused(stream, call).forward() : Fused(stream, call).backward();
+  const auto multiply = [=](const Tensor& c, const Tensor& a, const Tensor& b, const cuda::GemmOptions& options) {
+    gemm(stream, c, a, b, options);
+  };
+  pass == Pass::forward ? call.forward(multiply) : call.backward(multiply);
 }
+
+}  // namespace
+
+void Matmul::cuda(Stream stream) { gemm(stream, y, batched(a), batched(b)); }
+void Linear::cuda(Stream stream) { run(stream, LinearCall(*this), Pass::forward); }
+void Linear::cuda_vjp(Stream stream) { run(stream, LinearCall(*this), Pass::vjp); }
+void LoraLinear::cuda(Stream stream) { run(stream, LinearCall(*this), Pass::forward); }
+void LoraLinear::cuda_vjp(Stream stream) { run(stream, LinearCall(*this), Pass::vjp); }
+void Nf4Linear::cuda(Stream stream) { run(stream, LinearCall(*this), Pass::forward); }
+void Nf4Linear::cuda_vjp(Stream stream) { run(stream, LinearCall(*this), Pass::vjp); }
+void StackedLinear::cuda(Stream stream) { Fused(stream, LinearCall(*this)).forward(); }
+void StackedLinear::cuda_vjp(Stream stream) { Fused(stream, LinearCall(*this)).backward(); }
 
 }  // namespace pb::ops

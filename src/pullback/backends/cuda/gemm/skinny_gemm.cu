@@ -251,7 +251,7 @@ RowMajor row_major(const Buffer& x, Index first = 0) {
 std::vector<Job> jobs_of(std::span<const SkinnyGemm> all) {
   std::vector<Job> jobs;
   for (const SkinnyGemm& t : all) {
-    const Index rank = t.right.defined() ? t.right.cols() : t.left.defined() ? t.left.cols() : 1;
+    const Index rank = t.right.defined() ? t.right.cols() : t.left.cols();
     for (Index first = 0; first < rank; first += ranks) {
       Job job{.by_rows = row_major(t.by_rows, first),
               .by_rows_copy = row_major(t.by_rows_copy, first),
@@ -282,17 +282,10 @@ std::pair<void (*)(Params), int> kernel_for(const SkinnyInput& source, bool by_r
           sizeof(Queue<plain>)};
 }
 
-void run(Stream stream, const SkinnyInput& source, std::span<const Job> jobs, const BatchedCopy& overlapped) {
-  const Index rows = source.x.rows();
+void run(Stream stream, const SkinnyInput& source, Params params, std::span<const Job> jobs,
+         const BatchedCopy& overlapped) {
+  const Index rows = params.rows;
   const bool by_rows = jobs[0].right.data != nullptr, by_cols = jobs[0].left.data != nullptr;
-  Params params{row_major(source.x),         row_major(source.copy),
-                row_major(source.cotangent), row_major(source.gradient),
-                static_cast<int>(rows),      static_cast<int>(source.x.cols() / (source.gated ? 2 : 1))};
-  if (!by_rows && !by_cols) {
-    launch_early(source.cotangent.defined() ? elementwise<gated_vjp> : elementwise<gated>,
-                 per_item(rows * params.cols / 8), stream, params);
-    return overlapped.launch(stream, rows > 0);
-  }
   for (const Job& job : jobs) params.tiles += (params.jobs[params.job_count++] = job).tiles;
   // One wave of blocks; but a slab's sums over its rows must stay small beside those rows.
   const Index even_share = round_up(ceil_div(rows, std::max(2 * sm_count() / params.tiles, 1)), 16);
@@ -311,7 +304,7 @@ void run(Stream stream, const SkinnyInput& source, std::span<const Job> jobs, co
   }
   const auto [kernel, queue_bytes] = kernel_for(source, by_rows, by_cols);
   launch_early(kernel, {Index{params.slabs} * params.tiles, threads, queue_bytes}, stream, params);
-  overlapped.launch(stream, rows > 0);
+  overlapped.launch(stream, true);
   launch_early(reduce_split_k, {ceil_div(most_results, threads) * params.job_count, threads}, stream, params);
 }
 
@@ -319,10 +312,18 @@ void run(Stream stream, const SkinnyInput& source, std::span<const Job> jobs, co
 
 void skinny_gemm(Stream stream, const SkinnyInput& source, std::span<const SkinnyGemm> all,
                  const BatchedCopy& overlapped) {
+  if (all.empty() && !source.gated) return overlapped.launch(stream);
+  const Index rows = source.x.rows(), cols = source.x.cols() / (source.gated ? 2 : 1);
+  const Params params{row_major(source.x),        row_major(source.copy), row_major(source.cotangent),
+                      row_major(source.gradient), static_cast<int>(rows), static_cast<int>(cols)};
+  if (all.empty()) {
+    launch_early(source.cotangent.defined() ? elementwise<gated_vjp> : elementwise<gated>, per_item(rows * cols / 8),
+                 stream, params);
+    return overlapped.launch(stream, true);
+  }
   const std::vector<Job> jobs = jobs_of(all);
-  if (jobs.empty()) overlapped.launch(stream);
   for (std::size_t first = 0; first < jobs.size(); first += most_jobs) {
-    run(stream, source, std::span(jobs).subspan(first, std::min<std::size_t>(most_jobs, jobs.size() - first)),
+    run(stream, source, params, std::span(jobs).subspan(first, std::min<std::size_t>(most_jobs, jobs.size() - first)),
         first == 0 ? overlapped : BatchedCopy());
   }
 }

@@ -5,7 +5,7 @@
 
 namespace pb::cuda {
 
-/// Where G [M, C] comes from. All rows start on 16-byte boundaries, and C is a multiple of 8.
+/// Where G [M, C] comes from, with M > 0. All rows start on 16-byte boundaries, and C is a multiple of 8.
 struct SkinnyInput {
   Tensor x;  ///< G itself; or, if `gated`, [M, 2 C], and G is swiglu of its halves.
   bool gated = false;
@@ -26,8 +26,8 @@ struct SkinnyGemm {
 };
 
 /// The items of `all` have the same products, and either the same columns, or columns that follow one another. Together
-/// they cover G. Sums are in fp32, in a fixed order. `overlapped` is launched during the pass, and shares no target
-/// with it.
+/// they cover G, unless there are none. Sums are in fp32, in a fixed order. `overlapped` is launched during the pass,
+/// and shares no target with it.
 void skinny_gemm(Stream stream, const SkinnyInput& source, std::span<const SkinnyGemm> all,
                  const BatchedCopy& overlapped = {});
 
