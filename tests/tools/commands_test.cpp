@@ -217,6 +217,37 @@ DEVICE_TEST_CASE("bench prints a row for each phase") {
                {"us/op", "small_ops", "op_overhead"});
 }
 
+DEVICE_TEST_CASE("bench --sweep prints a row for each size that the op takes") {
+  const Shell shell;
+  const auto samples = [&](const Words& arguments) {
+    Words found;
+    for (const json& row : shell.rows(Words{"bench", "--device", text(device), "--sweep"} + arguments)) {
+      CHECK(row["case"] == arguments[0]);
+      CHECK(row["roofline"] > 0);
+      CHECK(row.contains("path") == (device == Device::cuda));
+      CHECK(row["value"].is_number() == (row["vary"] == "d,dh"));
+      found.push_back(row["sample"]);
+    }
+    return found;
+  };
+  CHECK(samples({"swiglu", "--sample", "S=3x8"}) ==
+        Words{"S=3x2", "S=3x4", "S=3x6", "S=3x7", "S=3x8", "S=3x12", "S=3x16"});
+  CHECK(samples({"ttt", "--sample", "B=1 L=4 d=9", "--vary", "d,dh=0:5:4,7"}) ==
+        Words{"d=4 dh=4 B=1 L=4", "d=7 dh=7 B=1 L=4"});
+}
+
+TEST_CASE("bench --sweep explains bad usage") {
+  const Shell shell;
+  const Words sweep{"bench", "--device", "cpu", "--sweep"};
+  shell.expect(sweep, 2, {"--sweep needs the name of an op"});
+  shell.expect({"bench", "ttt", "--vary", "d=4", "--device", "cpu"}, 2, {"--vary needs --sweep"});
+  shell.expect(sweep + Words{"ttt", "--vary", "d"}, 2, {"names and values"});
+  shell.expect(sweep + Words{"ttt", "--vary", "d=8:4:1"}, 2, {"FIRST:LAST:STEP"});
+  shell.expect(sweep + Words{"ttt", "--vary", "d=1:99999:1"}, 2, {"more than 1000 values"});
+  shell.expect(sweep + Words{"ttt_long", "--vary", "D=4"}, 2,
+               {"no size, input or attribute \"D\"", "every value of D"});
+}
+
 DEVICE_TEST_CASE("bench --profile prints a row for each op and pass, and one for the rest") {
   const Shell shell;
   const Words command{"bench", "--profile", "small_ops", "--device", text(device)};

@@ -3,6 +3,7 @@
 #include <pullback/check/bench.h>
 #include <pullback/check/draw.h>
 #include <pullback/check/execute.h>
+#include <pullback/check/flop.h>
 #include <pullback/core/generator.h>
 #include <pullback/ops/arithmetic.h>
 #include <pullback/ops/mla.h>
@@ -72,12 +73,13 @@ class TimedOp {
         seeded_[name] = Tensor::placeholder(output.shape(), output.options());
       }
     }
-    const auto add = [&](Work declared, double bytes) {
-      work.flop += declared.flop;
+    const auto add = [&](Work declared, double flop, double bytes) {
+      work.flop += declared.flop > 0 ? declared.flop : flop;
       work.bytes += declared.bytes > 0 ? declared.bytes : bytes;
     };
-    add(sample.forward_work, bytes_of(case_.inputs) + bytes_of(trial.tensors(Role::output)));
-    if (backward) add(sample.backward_work, bytes_of(seeded_) + bytes_of(gradients));
+    const Flop flop = flop_of(trial);
+    add(sample.forward_work, flop.forward, bytes_of(case_.inputs) + bytes_of(trial.tensors(Role::output)));
+    if (backward) add(sample.backward_work, flop.backward, bytes_of(seeded_) + bytes_of(gradients));
   }
 
   /// An op that works in place gets cotangents of its own to overwrite.

@@ -108,12 +108,10 @@ void add_refusals(Samples& s) {
   s.refuses(sizes + "T=3 +ctx_v", "ctx_k is missing");
 }
 
-/// A product over tokens is 2 d dh FLOP a token. The forward has 6 to update and 3 to apply; the VJP twice as many.
 Sample& add_bench(Samples& s, std::string name, int b, int length, int context_length, int size, int chunk) {
-  const double flop = 2.0 * size * size * b * (9.0 * length + 6.0 * context_length);
   const std::string spec = text("B=", b, " L=", length, " d=", size, " dh=", size, " chunk_size=", chunk,
                                 context_length > 0 ? context(context_length) : "");
-  return s.bench(std::move(name), spec).work({.flop = flop}, {.flop = 2 * flop});
+  return s.bench(std::move(name), spec);
 }
 
 }  // namespace

@@ -1,7 +1,10 @@
 #include <pullback/check/bench.h>
+#include <pullback/check/draw.h>
 #include <pullback/check/profile.h>
 #include <pullback/cli/builtin.h>
+#include <pullback/cli/sweep.h>
 
+#include <charconv>
 #include <chrono>
 #include <iostream>
 #include <thread>
@@ -10,6 +13,7 @@ namespace pb::cli {
 namespace {
 
 constexpr double mebibyte = 1 << 20;
+constexpr int repeats = 20, sweep_repeats = 5;
 
 /// Measuring the roofline drives a GPU to its power limit, and its clock takes a while to recover.
 constexpr std::chrono::seconds rest_after_roofline{3};
@@ -35,6 +39,28 @@ std::vector<std::string> names_in(const std::vector<Entry>& entries) {
     if (names.empty() || names.back() != entry.benchmark.name) names.push_back(entry.benchmark.name);
   }
   return names;
+}
+
+/// The case of this name, or the op's first; of an op that has none, its first `large` sample or else its first test.
+std::pair<const OpDef*, Sample> sample_named(const Registry& registry, const std::string& name) {
+  for (const OpDef* op : registry.ops()) {
+    for (const Sample& sample : samples_of(*op).all) {
+      if (sample.kind == Sample::Kind::bench && sample.label == name) return {op, sample};
+    }
+  }
+  const OpDef* op = chosen_ops(registry, {name}).at(0);
+  const Samples samples = samples_of(*op);
+  for (const auto kind : {Sample::Kind::bench, Sample::Kind::large, Sample::Kind::test}) {
+    const auto found = std::ranges::find(samples.all, kind, &Sample::kind);
+    if (found != samples.all.end()) return {op, *found};
+  }
+  return {op, {}};
+}
+
+JsonValue number_or_word(const std::string& word) {
+  Index number = 0;
+  const auto [stop, status] = std::from_chars(word.data(), word.data() + word.size(), number);
+  return status == std::errc() && *stop == '\0' ? JsonValue(number) : word;
 }
 
 JsonValue gpu_name(Device device) { return device == Device::cuda ? JsonValue(backend(device).info().name) : nullptr; }
@@ -71,9 +97,10 @@ void print_profile(const Benchmark& benchmark, TensorOptions target, const Profi
 }
 
 struct Bench {
-  std::vector<std::string> names;
+  std::vector<std::string> names, varied;
   std::optional<std::string> spec;
-  bool list = false, by_op = false;
+  bool list = false, by_op = false, sweeps = false;
+  int status = 0;
   Shared shared;
   std::map<std::pair<Device, DType>, Roofline> rooflines;
   std::chrono::steady_clock::time_point rested;
@@ -84,6 +111,8 @@ struct Bench {
     return shared.after({
         option("CASE", names, "Cases, or ops whose cases to time (default: all, or on the CPU the light ones)"),
         option("--sample", spec, "Time the named ops on this call, such as \"N=4096 D=1024\""),
+        option("--sweep", sweeps, "Time the named ops or cases over a range of each of their sizes"),
+        option("--vary", varied, "With --sweep, only these sizes or attributes, such as D=64,96,128 or K,V=32:256:32"),
         option("--profile", by_op, "Print where the time of the named cases goes, by op"),
         option("--list", list, "Print the names of the cases"),
     });
@@ -132,14 +161,14 @@ struct Bench {
     return roofline->second.ms(work) / ms;
   }
 
-  void time(const Benchmark& benchmark, TensorOptions usual) {
+  void time(const Benchmark& benchmark, TensorOptions usual, const JsonObject& more) {
     const Device device = benchmark.device.value_or(usual.device);
     const DType dtype =
         shared.dtype.value_or(benchmark.dtype.value_or(device == usual.device ? usual.dtype : DType::fp32));
     Workload workload = benchmark.make({dtype, device});
     if (by_op) return print_profile(benchmark, {dtype, device}, profile(workload, device), shared.json);
     std::this_thread::sleep_until(rested);
-    const Timing timing = measure(workload, device);
+    const Timing timing = measure(workload, device, sweeps ? sweep_repeats : repeats);
     workload.run = workload.prepare = nullptr;  // makes room for measuring the roofline
     const std::optional<double> reached = share(workload.work, timing.ms, {dtype, device});
     const double peak = static_cast<double>(timing.peak_bytes) / mebibyte;
@@ -163,7 +192,62 @@ struct Bench {
     if (gpu) row.emplace_back("path", text(timing.path));
     if (reached) row.emplace_back("roofline", *reached);
     if (workload.ops > 0) row.emplace_back("us_per_op", op_us);
+    row.insert(row.end(), more.begin(), more.end());
     print_json(row);
+  }
+
+  /// A case too big for this card does not stop the others.
+  void try_to_time(const Program& program, const Benchmark& benchmark, TensorOptions usual,
+                   const JsonObject& more = {}) {
+    try {
+      time(benchmark, usual, more);
+    } catch (const InputError&) {
+      throw;
+    } catch (const Error& error) {
+      std::cerr << program.name << ": " << benchmark.name << ": " << printable(error.what()) << '\n';
+      status = 1;
+    }
+  }
+
+  struct Series {
+    const OpDef* op;
+    Sample base;
+    Sweep sweep;
+  };
+
+  std::vector<Series> choose_sweeps(const Program& program) const {
+    require<InputError>(!names.empty(), "--sweep needs the name of an op, before any --vary");
+    std::vector<Sweep> given;
+    std::ranges::transform(varied, std::back_inserter(given), Sweep::parse);
+    std::vector<Series> all;
+    for (const std::string& name : names) {
+      const auto [op, own] = sample_named(program.registry, name);
+      // The work that a sample declares holds only for its own sizes.
+      const Sample base{
+          .kind = Sample::Kind::bench, .spec = spec.value_or(own.spec), .filler = spec ? Filler() : own.filler};
+      for (const Sweep& sweep : given.empty() ? Sweep::around(*op, base.spec) : given) all.push_back({op, base, sweep});
+    }
+    return all;
+  }
+
+  /// Goes on past sizes that the op refuses, and returns whether it took any.
+  bool time_series(const Program& program, const Series& series, TensorOptions usual) {
+    const auto& [op, base, sweep] = series;
+    if (!shared.json) print_line(text('\n', op->name, ' ', sweep.applied(base.spec, "?")));
+    bool took_any = false;
+    for (const std::string& value : sweep.values) {
+      Sample sample = base;
+      sample.spec = sweep.applied(base.spec, value);
+      sample.label = shared.json ? op->name : text(sweep.label(), '=', value);
+      try {
+        try_to_time(program, benchmarks_of(*op, sample).at(0), usual,
+                    {{"vary", sweep.label()}, {"value", number_or_word(value)}, {"sample", sample.spec}});
+        took_any = true;
+      } catch (const InputError& refusal) {
+        std::cerr << text(sweep.label(), '=', value, " is refused: ", printable(refusal.what()), '\n');
+      }
+    }
+    return took_any;
   }
 
   int run(const Program& program) {
@@ -174,21 +258,18 @@ struct Bench {
       return 0;
     }
     const TensorOptions usual = shared.apply();
-    const std::vector<Benchmark> chosen = choose(program, usual.device);
+    require<InputError>(sweeps || varied.empty(), "--vary needs --sweep");
+    require<InputError>(!sweeps || !by_op, "give either --sweep or --profile");
+    const std::vector<Series> all_series = sweeps ? choose_sweeps(program) : std::vector<Series>();
+    const std::vector<Benchmark> chosen = sweeps ? std::vector<Benchmark>() : choose(program, usual.device);
     if (!shared.json) {
       print_line(backend(usual.device).info().name);
       if (!by_op) table.print_header();
     }
-    int status = 0;
-    for (const Benchmark& benchmark : chosen) {
-      try {
-        time(benchmark, usual);
-      } catch (const InputError&) {
-        throw;
-      } catch (const Error& error) {  // a case too big for this card does not stop the others
-        std::cerr << program.name << ": " << benchmark.name << ": " << printable(error.what()) << '\n';
-        status = 1;
-      }
+    for (const Benchmark& benchmark : chosen) try_to_time(program, benchmark, usual);
+    for (const Series& series : all_series) {
+      require<InputError>(time_series(program, series, usual), series.op->name, " refuses every value of ",
+                          series.sweep.label());
     }
     if (shared.json) return status;
     for (const auto& [target, roofline] : rooflines) {
