@@ -1,6 +1,11 @@
 #include <pullback/autograd/tape.h>
+#include <pullback/ops/arithmetic.h>
 #include <pullback/ops/attention.h>
+#include <pullback/ops/copy.h>
+#include <pullback/ops/matmul.h>
 #include <pullback/ops/random.h>
+#include <pullback/ops/reduce.h>
+#include <pullback/ops/unary.h>
 
 #include <cmath>
 
@@ -161,6 +166,47 @@ DEVICE_TEST_CASE("attention: scores that keep rising along a row are rescaled on
     fill(problem.q.narrowed(3, 0, 1).narrowed(1, 0, 20), 20 * std::sqrt(kernel.qk_size));
     fill(problem.q.narrowed(3, 0, 1).narrowed(1, 20, 20), -20 * std::sqrt(kernel.qk_size));
     CHECK_LE(worst_error(problem.solve(), problem.reference()), kernel.tolerance());
+  }
+}
+
+TEST_CASE("attention: a mask, a bias and sinks give what the plain ops give") {
+  const Problem p = draw(Device::cpu, {8, 5, DType::fp64}, 6, 9, {}, 2, 2);
+  const Tensor mask = uniform({2, 1, 1, 9}) < 0.7, bias = normal({4, 6, 9}, p.q.options()),
+               sinks = normal({4}, p.q.options());
+  const auto by_head = [](const Tensor& x) {
+    return x.reshaped({2, 9, 2, 1, x.cols()})
+        .expanded({2, 9, 2, 2, x.cols()})
+        .reshaped({2, 9, 4, x.cols()})
+        .transposed(1, 2);
+  };
+  const Tensor terms =
+      exp(matmul(p.q.transposed(1, 2), by_head(p.k).transposed()) * 0.3 + bias) * to(mask, DType::fp64);
+  const Tensor weights = terms / (sum(terms, -1, true) + exp(sinks).reshaped({4, 1, 1}));
+  const Tensor got = attention(p.q, p.k, p.v, {.scale = 0.3, .mask = mask, .bias = bias, .sinks = sinks});
+  CHECK_LE(relative_error(got, matmul(weights, by_head(p.v)).transposed(1, 2)), 1e-12);
+}
+
+DEVICE_TEST_CASE("attention: dropout drops its share of the weights, each on its own, and anew in each call") {
+  constexpr Index size = 64;  // with equal scores and the identity as values, the output is the weights
+  const TensorOptions place{DType::bf16, device};
+  const Tensor q = zeros({2, 200, 2, 8}, place), k = zeros({2, size, 1, 8}, place),
+               v = zeros({2, size, 1, size}, place);
+  for (Index j = 0; j < size; ++j) fill(v.narrowed(1, j, 1).narrowed(3, j, 1), 1);
+  const auto draw_weights = [&] { return attention(q, k, v, {.dropout = 0.25}).to_vector(); };
+  const std::vector<double> first = draw_weights(), second = draw_weights();
+  const double kept = BFloat16(1 / (0.75F * size));
+  CHECK(std::ranges::all_of(first, [&](double x) { return x == 0 || x == kept; }));
+  // With the same place in the next call, and with neighbours along each axis, near and a block away.
+  const auto share_of_both = [&](const std::vector<double>& other, std::size_t distance) {
+    double both = 0;
+    for (std::size_t i = 0; i < first.size(); ++i)
+      both += first[i] == 0 && other[(i + distance) % first.size()] == 0 ? 1 : 0;
+    return both / static_cast<double>(first.size());
+  };
+  CHECK_LT(std::abs(share_of_both(first, 0) - 0.25), 0.008);
+  CHECK_LT(std::abs(share_of_both(second, 0) - 0.0625), 0.005);
+  for (const Index distance : {Index{1}, Index{8}, Index{16}, size, 2 * size, 16 * size, 32 * size, 400 * size}) {
+    CHECK_LT(std::abs(share_of_both(first, distance) - 0.0625), 0.005);
   }
 }
 

@@ -12,6 +12,10 @@ namespace ops {
 /// a `window` above 0, only if |p - j| < window. `cu_seqlens` packs sequences, for B = 1 and Tq = Tk: it starts at 0,
 /// tokens cu_seqlens[n] to cu_seqlens[n + 1] - 1 see only each other, and those after the last sequence are padding,
 /// which may hold anything and gives zeros.
+/// `mask` and `bias` broadcast to [B, Hq, Tq, Tk]. `bias` is added to the scaled scores. A key is hidden where `mask`
+/// is false, or `bias` is -1e7 or less. `sinks` gives each head one more score in every softmax, with a value of zero.
+/// `dropout` zeros that share of the weights, rounded to a multiple of 2^-16, and scales up the rest; `key` decides
+/// which.
 struct Attention {
   In<"B Tq Hq Dqk", saved, strided> q;
   In<"B Tk Hkv Dqk", saved, strided> k;
@@ -20,15 +24,21 @@ struct Attention {
   bool causal = false;
   Index window = 0;
   std::optional<double> scale;
+  In<"...", saved, optional, strided, DType::boolean> mask{};
+  In<"...", saved, optional, strided, wide> bias{};
+  In<"Hq", saved, optional, wide> sinks{};
+  In<"2", saved, optional, DType::int64> key{};
+  double dropout = 0;
   Out<"B Tq Hq Dv", saved, strided> o{};
   Aux<"B Hq Tq", wide> lse{};  // log of the softmax's denominator; +inf for an empty row, which makes its weights 0
-  PB_OP("attention", q, k, v, cu_seqlens, causal, window, scale, o, lse);
+  PB_OP("attention", q, k, v, cu_seqlens, causal, window, scale, mask, bias, sinks, key, dropout, o, lse);
 
   static constexpr bool native_fp32 = true;
-  static constexpr int max_head_size = 256;
+  static constexpr int max_head_size = 512;
   static constexpr int max_length = 1'000'000'000;  // so that the sum of two positions fits an int
 
   double score_scale() const;
+  Shape score_shape() const { return {q.size(0), q.size(2), q.size(1), k.size(1)}; }
   void shapes(Dims& d) const;
   void cpu();
   void cpu_vjp();
@@ -47,11 +57,16 @@ struct AttentionOptions {
   /// Packed sequences, for B = 1 and Tq = Tk: integers [N + 1] that start at 0 and never decrease. Tokens
   /// cu_seqlens[n] to cu_seqlens[n + 1] - 1 see only each other, and those from cu_seqlens[N] on are padding.
   Tensor cu_seqlens;
+  Tensor mask;         ///< bool, broadcast to [B, Hq, Tq, Tk]: true where a query may see a key.
+  Tensor bias;         ///< Broadcast likewise, and added to the scaled scores. -1e7 or less hides a key.
+  Tensor sinks;        ///< [Hq]: one more score in each softmax, which is not scaled and has no value.
+  double dropout = 0;  ///< The share of the weights to drop, by the next key of this thread's generator.
 };
 
 /// q is [B, Tq, Hq, Dqk], k [B, Tk, Hkv, Dqk] and v [B, Tk, Hkv, Dv]; the result is [B, Tq, Hq, Dv].
-/// Hq is a multiple of Hkv, heads have 1 to 256 channels, and all values but padding are finite. Memory is linear in
-/// the lengths. On the GPU, bf16 runs on tensor cores where Dqk and Dv are multiples of 8.
+/// Hq is a multiple of Hkv, heads have 1 to 512 channels, and all values but padding are finite. Memory is linear in
+/// the lengths, but for an fp32 copy of `mask` and `bias`, and the gradient of `bias`. On the GPU, bf16 runs on tensor
+/// cores where Dqk and Dv are multiples of 8.
 Tensor attention(const Tensor& q, const Tensor& k, const Tensor& v, const AttentionOptions& options = {},
                  Location where = {});
 

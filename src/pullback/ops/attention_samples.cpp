@@ -70,19 +70,47 @@ void add_large(Samples& s, std::string_view heads) {
 
 /// Heads that leave a part of each tile empty, down to whole panels of 64 channels, and the widest.
 void add_other_heads(Samples& s) {
-  for (const char* heads :
-       {"Dqk=8 Dv=40", "Dqk=96 Dv=80", "Dqk=56 Dv=72", "Dqk=136 Dv=24", "Dqk=72 Dv=200", "Dqk=256 Dv=256"}) {
+  for (const char* heads : {"Dqk=8 Dv=40", "Dqk=96 Dv=80", "Dqk=56 Dv=72", "Dqk=136 Dv=24", "Dqk=72 Dv=200",
+                            "Dqk=256 Dv=256", "Dqk=24 Dv=32", "Dqk=176 Dv=160", "Dqk=512 Dv=264"}) {
     s.test(text("B=1 Tq=40 Tk=40 Hq=2 Hkv=1 Offsets=3 +cu_seqlens causal=true ", heads), offsets({0, 11, 35}));
     s.large(text("B=2 Tq=300 Tk=333 Hq=6 Hkv=2 causal=true ", heads));
     s.large(text("B=17 Tq=260 Tk=260 Hq=8 Hkv=8 window=20 ", heads));
   }
 }
 
+/// Masks and biases along each choice of axes, sinks and dropout, alone and together.
+void add_edited_scores(Samples& s) {
+  const Filler hiding_bias = [](Draw& draw) {
+    draw.map("bias", [](Index i, double x) { return i % 7 == 3 ? -HUGE_VAL : i % 7 == 5 ? -3e38 : x; });
+  };
+  for (const char* edit : {"mask=2x1x1x7", "mask=5x1", "bias=4x5x7 causal=true", "bias=7", "bias=2x1x5x7 mask=4x1x7",
+                           "+sinks", "+sinks mask=5x7 causal=true", "+key dropout=0.3"}) {
+    s.test(text("B=2 Tq=5 Tk=7 Hq=4 Hkv=2 Dqk=4 Dv=3 ", edit));
+  }
+  s.test("B=1 Tq=5 Tk=7 Hq=1 Hkv=1 Dqk=8 Dv=8 +key dropout=1").exact();
+  s.test("B=2 Tq=3 Tk=0 Hq=2 Hkv=1 Dqk=8 Dv=8 bias=3x1 +sinks").exact();
+  s.test("B=1 Tq=9 Tk=7 Hq=2 Hkv=1 Dqk=8 Dv=8 bias=9x7 causal=true", hiding_bias).no_gradcheck("the bias holds -inf");
+  s.test("B=1 Tq=40 Tk=40 Hq=2 Hkv=1 Dqk=16 Dv=8 Offsets=3 +cu_seqlens bias=40x40 +sinks +key dropout=0.2",
+         offsets({0, 11, 35}));
+  for (const char* heads : {"Dqk=32 Dv=32", "Dqk=64 Dv=64", "Dqk=96 Dv=96", "Dqk=128 Dv=128", "Dqk=192 Dv=128",
+                            "Dqk=192 Dv=192", "Dqk=256 Dv=256", "Dqk=512 Dv=512", "Dqk=20 Dv=33"}) {
+    for (const char* edit :
+         {"mask=2x1x1x275", "mask=2x1x203x1 +sinks", "bias=4x203x275 +key dropout=0.1 causal=true window=90"}) {
+      s.large(text("B=2 Tq=203 Tk=275 Hq=4 Hkv=2 ", heads, ' ', edit), hiding_bias);
+    }
+  }
+  s.large("B=1 Tq=1100 Tk=530 Hq=2 Hkv=1 Dqk=512 Dv=512 causal=true window=300");
+}
+
 void add_refusals(Samples& s) {
+  s.refuses("B=1 Tq=3 Tk=3 Hq=1 Hkv=1 Dqk=4 Dv=4 mask=2x3", "mask must broadcast to");
+  s.refuses("B=1 Tq=3 Tk=3 Hq=1 Hkv=1 Dqk=4 Dv=4 bias=1x1x1x3x3", "bias must broadcast to");
+  s.refuses("B=1 Tq=3 Tk=3 Hq=1 Hkv=1 Dqk=4 Dv=4 dropout=0.1", "dropout needs a key");
+  s.refuses("B=1 Tq=3 Tk=3 Hq=1 Hkv=1 Dqk=4 Dv=4 +key dropout=1.5", "dropout must be between");
   s.refuses("B=1 Tq=3 Tk=3 Hq=3 Hkv=2 Dqk=4 Dv=4", "multiple");
   s.refuses("B=1 Tq=3 Tk=3 Hq=2 Hkv=0 Dqk=4 Dv=4", "multiple");
-  s.refuses("B=1 Tq=3 Tk=3 Hq=1 Hkv=1 Dqk=257 Dv=4", "q and k must have 1 to 256 channels");
-  s.refuses("B=1 Tq=3 Tk=3 Hq=1 Hkv=1 Dqk=4 Dv=0", "v must have 1 to 256 channels");
+  s.refuses("B=1 Tq=3 Tk=3 Hq=1 Hkv=1 Dqk=513 Dv=4", "q and k must have 1 to 512 channels");
+  s.refuses("B=1 Tq=3 Tk=3 Hq=1 Hkv=1 Dqk=4 Dv=0", "v must have 1 to 512 channels");
   s.refuses("B=1 Tq=3 Tk=3 Hq=1 Hkv=1 Dqk=4 Dv=4 window=-1", "window");
   s.refuses("B=1 Tq=3 Tk=3 Hq=1 Hkv=1 Dqk=4 Dv=4 scale=0", "scale");
   s.refuses("B=1 Tq=3 Tk=4 Hq=1 Hkv=1 Dqk=64 Dv=64 Offsets=2 +cu_seqlens", "cu_seqlens needs B = 1");
@@ -101,6 +129,7 @@ Sample& add_bench(Samples& s, std::string name, int b, int t, int hq, int hkv, i
 
 void Attention::samples(Samples& s) {
   detail::pad_after_sequences(s, {"q", "k", "v", "o"});
+  s.fill([](Draw& draw) { draw.integers("key", 0, 1 << 20); });
   s.test("B=2 Tq=5 Tk=5 Hq=2 Hkv=2 Dqk=4 Dv=3");
   s.test("B=2 Tq=7 Tk=7 Hq=10 Hkv=2 Dqk=3 Dv=5 causal=true scale=0.3");
   s.test("B=8 Tq=4 Tk=9 Hq=6 Hkv=1 Dqk=1 Dv=1 causal=true window=3");
@@ -125,6 +154,7 @@ void Attention::samples(Samples& s) {
   }
   add_large(s, "Dqk=80 Dv=33");
   add_other_heads(s);
+  add_edited_scores(s);
   add_refusals(s);
 
   add_bench(s, "attention_gqa", 4, 2048, 12, 2, 128, 128);

@@ -52,7 +52,11 @@ void MlaAttention::samples(Samples& s) {
 
 Tensor mla_attention(const Tensor& q, const Tensor& kv_latent, const Tensor& k_pe, const AttentionOptions& options,
                      Location where) {
-  const auto& [causal, window, scale, cu_seqlens] = options;
+  const auto& [causal, window, scale, cu_seqlens, mask, bias, sinks, dropout] = options;
+  if (mask.defined() || bias.defined() || sinks.defined() || dropout != 0) {
+    const auto [k, v] = mla_kv_assemble(kv_latent, k_pe, q.cols() - k_pe.cols());
+    return attention(q, k, v, options, where);
+  }
   return call(ops::MlaAttention{q, kv_latent, k_pe, cu_seqlens, causal, window, scale}, where).o;
 }
 

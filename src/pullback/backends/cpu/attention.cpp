@@ -1,13 +1,17 @@
 // Attention on the CPU. fp64 follows the definition one query at a time, and shares no mask logic with the other
 // kernels. fp32 takes blocks of queries through matrix products.
 //
-//   P = exp(scale Q K^T - lse)    O = P V    delta = rowsum(dO * O)    dS = scale P * (dO V^T - delta)
-//   dQ = dS K    dK = dS^T Q    dV = P^T dO
+//   P = exp(scale Q K^T + bias - lse)    O = (M * P) V    delta = rowsum(dO * O)    dS = P * (M * dO V^T - delta)
+//   dQ = scale dS K    dK = scale dS^T Q    dV = (M * P)^T dO    dbias = dS    dsink = -sum(exp(sink - lse) delta)
+//
+// M holds dropout's factors.
 #include <pullback/backends/attention_mask.h>
+#include <pullback/backends/attention_scores.h>
 #include <pullback/backends/cpu/eigen.h>
 #include <pullback/backends/cpu/offsets.h>
-#include <pullback/ops/attention.h>
+#include <pullback/ops/reduce.h>
 
+#include <cfloat>
 #include <cmath>
 
 namespace pb::ops {
@@ -35,26 +39,51 @@ template <class T>
 struct Head {
   Rows<T> q, k, v, o;
   T* lse;
-  T scale;
+  T scale, sink;  ///< Without sinks, -inf.
+  const ScoreBias<T>& all_bias;
+  const ScoreDropout& dropout;
+  Index batch, index, heads;
+
+  T bias(Index i, Index j) const { return all_bias.at(batch, index, i, j); }
+  T factor(Index i, Index j) const {
+    return dropout.factor(batch * heads + index, static_cast<int>(i), static_cast<int>(j));
+  }
 };
 
 /// The cotangent of a `Head`, and its gradients, which start at zero.
 template <class T>
 struct HeadGradients {
   Rows<T> o, q, k, v;
+  Heads<T> bias;  ///< Its first two axes are those of the scores, so that threads never write to the same place.
+
+  void add_to_bias(const Head<T>& head, Index i, Index j, T ds) const {
+    if (bias.data) bias.at(head.batch, head.index, i)[j * bias.channel_stride] += ds;
+  }
 };
 
-/// Calls `f(head, batch index, head index)` for every query head, on all threads.
+/// Calls `f(head)` for every query head, on all threads.
 template <class T, class F>
 void for_each_head(const Attention& op, const F& f) {
   const Tensor q = with_plain_rows(op.q), k = with_plain_rows(op.k), v = with_plain_rows(op.v);
   const Index heads = q.size(2), group = heads / k.size(2);
+  const ScoreBias<T> bias(op);
+  const ScoreDropout dropout(op);
   cpu::parallel_for(q.size(0) * heads, cpu::row_grain(q.size(1) * k.size(1) * q.size(3)), [&](Index begin, Index end) {
     for (Index i = begin; i < end; ++i) {
       const Index b = i / heads, h = i % heads;
-      Head<T> head{head_of<T>(q, b, h),    head_of<T>(k, b, h / group), head_of<T>(v, b, h / group),
-                   head_of<T>(op.o, b, h), op.lse.row<T>(i).data(),     static_cast<T>(op.score_scale())};
-      f(head, b, h);
+      Head<T> head{head_of<T>(q, b, h),
+                   head_of<T>(k, b, h / group),
+                   head_of<T>(v, b, h / group),
+                   head_of<T>(op.o, b, h),
+                   op.lse.row<T>(i).data(),
+                   static_cast<T>(op.score_scale()),
+                   op.sinks.defined() ? op.sinks.data<T>()[h] : -INFINITY,
+                   bias,
+                   dropout,
+                   b,
+                   h,
+                   heads};
+      f(head);
     }
   });
 }
@@ -76,10 +105,12 @@ class Reference {
     head.o.setZero();
     for (Index i = 0; i < head.q.rows(); ++i) {
       const std::vector<Score> scores = visible_scores(head, i);
-      double largest = -HUGE_VAL, total = 0;
+      double largest = head.sink;
       for (const auto& [j, score] : scores) largest = std::max(largest, score);
+      double total = std::exp(head.sink - largest);
       for (const auto& [j, score] : scores) total += std::exp(score - largest);
-      for (const auto& [j, score] : scores) head.o.row(i) += std::exp(score - largest) / total * head.v.row(j);
+      for (const auto& [j, score] : scores)
+        head.o.row(i) += head.factor(i, j) * std::exp(score - largest) / total * head.v.row(j);
       head.lse[i] = scores.empty() ? HUGE_VAL : largest + std::log(total);
     }
   }
@@ -88,10 +119,12 @@ class Reference {
     for (Index i = 0; i < head.q.rows(); ++i) {
       const double delta = d.o.row(i).dot(head.o.row(i));
       for (const auto& [j, score] : visible_scores(head, i)) {
-        const double p = std::exp(score - head.lse[i]), ds = head.scale * p * (d.o.row(i).dot(head.v.row(j)) - delta);
-        d.q.row(i) += ds * head.k.row(j);
-        d.k.row(j) += ds * head.q.row(i);
-        d.v.row(j) += p * d.o.row(i);
+        const double p = std::exp(score - head.lse[i]), factor = head.factor(i, j);
+        const double ds = p * (factor * d.o.row(i).dot(head.v.row(j)) - delta);
+        d.q.row(i) += head.scale * ds * head.k.row(j);
+        d.k.row(j) += head.scale * ds * head.q.row(i);
+        d.v.row(j) += factor * p * d.o.row(i);
+        d.add_to_bias(head, i, j, ds);
       }
     }
   }
@@ -107,7 +140,8 @@ class Reference {
       if (op_.causal && j > position) continue;
       if (op_.window > 0 && std::abs(position - j) >= op_.window) continue;
       if (!sequence_.empty() && (sequence_[i] == padding || sequence_[i] != sequence_[j])) continue;
-      scores.emplace_back(j, head.scale * head.q.row(i).dot(head.k.row(j)));
+      const double bias = head.bias(i, j);
+      if (bias != -HUGE_VAL) scores.emplace_back(j, head.scale * head.q.row(i).dot(head.k.row(j)) + bias);
     }
     return scores;
   }
@@ -134,27 +168,33 @@ class Blocked : Pinned {
     head.o.setZero();
     std::fill_n(head.lse, mask_.rows, INFINITY);
     for_each_block([&](TokenRange queries, TokenRange keys) {
-      Matrix<float> p = dot_rows(rows(head.q, queries), rows(head.k, keys), head.scale);
-      exponentiate(p, queries, keys, [&](int i, const auto& scores) { return head.lse[i] = scores.maxCoeff(); });
+      Matrix<float> p = weights(head, queries, keys, [&](int i, const auto& scores) {
+        return head.lse[i] = std::max({scores.maxCoeff(), head.sink, -FLT_MAX});
+      });
+      const Eigen::VectorXf totals = p.rowwise().sum();
+      if (head.dropout) p.array() *= factors(head, queries, keys).array();
       add_product(rows(head.o, queries), p, rows(head.v, keys));
       for (int i = queries.begin; i < queries.end; ++i) {
-        const float total = p.row(i - queries.begin).sum();
-        if (total == 0) continue;
-        head.o.row(i) *= 1 / total;
-        head.lse[i] += std::log(total);
+        const float total = totals[i - queries.begin] + std::exp(head.sink - head.lse[i]);
+        if (total != 0) head.o.row(i) *= 1 / total;
+        head.lse[i] = total != 0 ? head.lse[i] + std::log(total) : INFINITY;
       }
     });
   }
 
   void backward(const Head<float>& head, HeadGradients<float>& d) const {
     for_each_block([&](TokenRange queries, TokenRange keys) {
-      Matrix<float> p = dot_rows(rows(head.q, queries), rows(head.k, keys), head.scale);
-      exponentiate(p, queries, keys, [&](int i, const auto& /*scores*/) { return head.lse[i]; });
+      Matrix<float> p = weights(head, queries, keys, [&](int i, const auto& /*scores*/) { return head.lse[i]; });
       Matrix<float> ds = dot_rows(rows(d.o, queries), rows(head.v, keys), head.scale);
+      const Matrix<float> kept = head.dropout ? factors(head, queries, keys) : Matrix<float>();
+      if (head.dropout) ds.array() *= kept.array();
       for (int i = queries.begin, r = 0; i < queries.end; ++i, ++r) {
         const float delta = head.scale * d.o.row(i).dot(head.o.row(i));
         ds.row(r).array() = p.row(r).array() * (ds.row(r).array() - delta);
+        for (int c = 0; d.bias.data && c < keys.size(); ++c)
+          d.add_to_bias(head, i, keys.begin + c, ds(r, c) / head.scale);
       }
+      if (head.dropout) p.array() *= kept.array();
       add_product(rows(d.q, queries), ds, rows(head.k, keys));
       add_product(rows(d.k, keys), ds.transpose(), rows(head.q, queries));
       add_product(rows(d.v, keys), p.transpose(), rows(d.o, queries));
@@ -185,10 +225,20 @@ class Blocked : Pinned {
     }
   }
 
-  /// Turns visible scores into exp(score - shift(query, its visible scores)), and hidden ones into 0. One pass of
-  /// exp over the whole block is faster than one for each row, whose ends would not fill a vector.
+  static Matrix<float> factors(const Head<float>& head, TokenRange queries, TokenRange keys) {
+    return Matrix<float>::NullaryExpr(queries.size(), keys.size(),
+                                      [&](Index r, Index c) { return head.factor(queries.begin + r, keys.begin + c); });
+  }
+
+  /// exp(score - shift(query, its scores within the band)) for visible keys, and 0 for hidden ones. One pass of exp
+  /// over the whole block is faster than one for each row, whose ends would not fill a vector.
   template <class Shift>
-  void exponentiate(Matrix<float>& scores, TokenRange queries, TokenRange keys, const Shift& shift) const {
+  Matrix<float> weights(const Head<float>& head, TokenRange queries, TokenRange keys, const Shift& shift) const {
+    Matrix<float> scores = dot_rows(rows(head.q, queries), rows(head.k, keys), head.scale);
+    if (head.all_bias) {
+      scores += Matrix<float>::NullaryExpr(
+          queries.size(), keys.size(), [&](Index r, Index c) { return head.bias(queries.begin + r, keys.begin + c); });
+    }
     const auto visible_after_clearing = [&](int i) {
       const TokenRange seen = mask_.seen_by(i);
       const int hidden = seen.size() > 0 ? seen.begin - keys.begin : 0;
@@ -200,8 +250,13 @@ class Blocked : Pinned {
     for (int i = queries.begin; i < queries.end; ++i) {
       if (auto visible = visible_after_clearing(i); visible.size() > 0) visible -= shift(i, visible);
     }
-    scores.array() = scores.array().exp();
+    if (head.all_bias) {  // Eigen's exp never gives 0
+      scores = (scores.array() == -INFINITY).select(0, scores.array().exp().eval());
+    } else {
+      scores.array() = scores.array().exp();
+    }
     for (int i = queries.begin; i < queries.end; ++i) visible_after_clearing(i);
+    return scores;
   }
 
   std::vector<TokenRange> sequences_;
@@ -211,7 +266,7 @@ class Blocked : Pinned {
 template <class Method, class T = typename Method::Real>
 void run_forward(const Attention& op) {
   const Method method(op);
-  for_each_head<T>(op, [&](Head<T>& head, Index /*b*/, Index /*h*/) { method.forward(head); });
+  for_each_head<T>(op, [&](Head<T>& head) { method.forward(head); });
 }
 
 /// Zeros with the shape of `input`, but for each query head, so that threads never write to the same place.
@@ -235,10 +290,23 @@ void run_backward(const Attention& op) {
   const Tensor cotangent = with_plain_rows(op.o.grad);
   const Buffer dq = gradient_by_query_head(op.q, op.q), dk = gradient_by_query_head(op.k, op.q),
                dv = gradient_by_query_head(op.v, op.q);
-  for_each_head<T>(op, [&](const Head<T>& head, Index b, Index h) {
-    HeadGradients<T> d{head_of<T>(cotangent, b, h), head_of<T>(dq, b, h), head_of<T>(dk, b, h), head_of<T>(dv, b, h)};
+  const Buffer dbias =
+      op.bias.wants_grad()
+          ? zeros(broadcast_shapes({op.q.size(0), op.q.size(2), 1, 1}, op.bias.shape()), op.q.options())
+          : Tensor();
+  const Buffer dsinks = zeros({op.q.size(0), op.q.size(2)}, op.q.options());
+  const Buffer by_score = dbias.defined() ? dbias.expanded(op.score_shape()) : Tensor();
+  for_each_head<T>(op, [&](const Head<T>& head) {
+    const auto own = [&](const Buffer& tensor) { return head_of<T>(tensor, head.batch, head.index); };
+    HeadGradients<T> d{own(cotangent), own(dq), own(dk), own(dv), heads_of<T>(by_score)};
     method.backward(head, d);
+    for (Index i = 0; op.sinks.wants_grad() && i < head.o.rows(); ++i) {
+      if (head.lse[i] == INFINITY) continue;
+      dsinks.row<T>(head.batch)[head.index] -= std::exp(head.sink - head.lse[i]) * d.o.row(i).dot(head.o.row(i));
+    }
   });
+  if (op.bias.wants_grad()) assign(op.bias.grad, sum_to(dbias, op.bias.shape()));
+  if (op.sinks.wants_grad()) assign(op.sinks.grad, sum_to(dsinks, op.sinks.shape()));
   sum_over_groups<T>(op.k.grad, dk);
   sum_over_groups<T>(op.v.grad, dv);
 }

@@ -1,4 +1,4 @@
-// Attention on the GPU: the two small passes that every path needs, and the choice of path.
+// Attention on the GPU: the small passes that every path needs, and the choice of path.
 #include <pullback/backends/cuda/kit/offsets.h>
 #include <pullback/backends/cuda/kit/sum.h>
 #include <pullback/backends/cuda/kit/tensor_map_sm90.h>
@@ -25,12 +25,40 @@ Buffer sequences_of(Stream stream, const ops::Attention& op) {
   return sequences;
 }
 
+/// `shape` is the plane's, with its padding. A warp writes 8 rows of 16 columns, so that neither orientation reads
+/// scattered bytes.
+__global__ void write_bias(float* to, const ScoreBias<float> bias, bool by_key, float scale, std::array<Index, 4> shape,
+                           Index columns) {
+  const Index across = ceil_div(shape[3], 16), down = ceil_div(shape[2], 8), warp = thread_index() / 32;
+  const Index first = warp % across * 16 + threadIdx.x % 4 * 4, row = warp / across % down * 8 + threadIdx.x % 32 / 4;
+  const Index plane = warp / across / down, batch = plane / shape[1], head = plane % shape[1];
+  if (batch >= shape[0] || row >= shape[2]) return;
+  for (Index col = first; col < std::min(first + 4, shape[3]); ++col) {
+    to[(plane * shape[2] + row) * shape[3] + col] =
+        col < columns ? bias.at(batch, head, by_key ? col : row, by_key ? row : col) / scale : 0;
+  }
+}
+
+/// The plane lies in `memory`.
+BiasPlane bias_plane(Stream stream, const ops::Attention& op, bool by_key, Buffer& memory) {
+  const ScoreBias<float> bias(op);
+  if (!bias || op.score_shape().numel() == 0) return {};
+  const auto size = [&](int axis) { return bias.varies(axis) ? op.score_shape()[axis] : 1; };
+  const Index rows = size(by_key ? 3 : 2), columns = size(by_key ? 2 : 3);
+  const std::array shape{size(0), size(1), rows, columns > 1 ? round_up(columns, 16) + BiasPlane::padding : 1};
+  memory = empty({shape[0], shape[1], shape[2], shape[3]}, {DType::fp32, Device::cuda});
+  launch(write_bias, per_item(32 * shape[0] * shape[1] * ceil_div(rows, 8) * ceil_div(shape[3], 16)), stream,
+         memory.data<float>(), bias, by_key, static_cast<float>(op.score_scale()), shape, columns);
+  const auto stride = [&](int axis) { return shape[axis] > 1 ? memory.stride(axis) : 0; };
+  return {memory.data<float>(), stride(0), stride(1), stride(2), static_cast<int>(rows - 1), columns > 1};
+}
+
 constexpr int lanes_per_query = 8;
 
 /// The padded length is a multiple of the queries in a block, so the grid is exact. The kernel mostly waits for its
 /// loads, so it clears the workspace of the later ones on the way.
 template <class T, int N>
-__global__ void find_statistics(const AttentionArguments<T> a, float4* workspace, Index count) {
+__global__ void find_statistics(const AttentionArguments<T> a, float4* workspace, Index count, float* dsinks) {
 #pragma unroll 1
   for (Index i = thread_index(); i < count; i += Index{gridDim.x} * blockDim.x) workspace[i] = {};
   const Index row = thread_index() / lanes_per_query, query = row % a.statistics.padded_length;
@@ -50,13 +78,19 @@ __global__ void find_statistics(const AttentionArguments<T> a, float4* workspace
   if (lane > 0) return;
   a.statistics.lse2[row] = lse * std::numbers::log2e_v<float>;
   a.statistics.delta[row] = delta;
+  if (dsinks) dsinks[row] = -expf(a.sinks[head] - lse) * delta;
 }
+
+using KeyTail = AttentionTensors::KeyTail;
+
+bool is_wide(const ops::Attention& op) { return std::max(op.q.cols(), op.v.cols()) > widest_fused_head; }
 
 KernelPath path_of(const ops::Attention& op) {
   if (op.q.dtype() != DType::bf16 || op.q.size(2) == 0 || (op.q.cols() | op.v.cols()) % 8 != 0)
     return KernelPath::general;
-  const bool is_narrow = HeadTiles::fitting(op.q.cols(), op.v.cols()).qk < 256;
-  if (is_narrow && op.q.numel() > 0 && op.k.numel() > 0 && use_path(KernelPath::sm90)) return KernelPath::sm90;
+  const bool is_empty = op.q.numel() == 0 || op.k.numel() == 0;
+  if (is_empty && is_wide(op)) return KernelPath::general;
+  if (!is_empty && !is_wide(op) && use_path(KernelPath::sm90)) return KernelPath::sm90;
   return use_path(KernelPath::sm80) ? KernelPath::sm80 : KernelPath::general;
 }
 
@@ -69,7 +103,7 @@ Tensor channels_of(const Tensor& heads, Index first, Index count) {
 class Call {
  public:
   /// With a `tail`, which only Hopper's kernels take, op.k is the front of the keys.
-  Call(Stream stream, const ops::Attention& op, const sm90::KeyTail& tail = {})
+  Call(Stream stream, const ops::Attention& op, const KeyTail& tail = {})
       : stream_(stream),
         op_(op),
         path_(tail.k.defined() ? KernelPath::sm90 : path_of(op)),
@@ -80,23 +114,25 @@ class Call {
     using sm90::key_front;
     if (tail.k.defined()) {
       tail_ = {readable(tail.k), tail.dk};
-    } else if (path_ == KernelPath::sm90 && k_.cols() > key_front) {
+    } else if (path_ == KernelPath::sm90 && sm90::qk_tile_for(k_.cols(), v_.cols()) == key_front + sm90::key_tail) {
       const Index rest = k_.cols() - key_front;
       tail_ = {channels_of(k_, key_front, rest), channels_of(op.k.grad, key_front, rest)};
     }
   }
 
   template <class T>
-  void forward() const {
+  void forward() {
+    const AttentionArguments<T> a = arguments<T>();
     if constexpr (std::is_same_v<T, BFloat16>) {
-      if (path_ == KernelPath::sm90) return sm90::attention(stream_, arguments<T>(), {q_, k_, v_, {}, tail_});
-      if (path_ == KernelPath::sm80) return attention_sm80(stream_, arguments<T>());
+      if (path_ == KernelPath::sm90) return sm90::attention(stream_, a, {q_, k_, v_, {}, tail_});
+      if (path_ == KernelPath::sm80)
+        return is_wide(op_) ? attention_by_gemm(stream_, a, op_) : attention_sm80(stream_, a);
     }
-    attention_general(stream_, arguments<T>());
+    attention_general(stream_, a);
   }
 
   template <class T>
-  void backward() const {
+  void backward() {
     AttentionArguments<T> a = arguments<T>();
     const Tensor d_o = readable(op_.o.grad);
     const Index length = RowStatistics::length_for(q_.size(1));
@@ -107,11 +143,15 @@ class Call {
     a.dk = heads_of<T>(op_.k.grad);
     a.dv = heads_of<T>(op_.v.grad);
     a.statistics = {statistics.data<float>(), statistics.data<float>() + rows, length};
+    a.bias_by_key = bias_plane(stream_, op_, true, bias_by_key_);
     const auto prepare = [&](float* workspace, Index size) {
+      const PartialSums dsinks(op_.sinks.grad, {q_.size(0), q_.size(2), length}, {0, 2});
       with_pack<T>(has_aligned_heads(op_.o) && has_aligned_heads(d_o), [&]<int N>() {
         launch(find_statistics<T, N>, per_item(rows * lanes_per_query), stream_, a,
-               reinterpret_cast<float4*>(workspace), size / 4);
+               reinterpret_cast<float4*>(workspace), size / 4, dsinks.data());
       });
+      dsinks.add_up(stream_);
+      if (op_.bias.wants_grad()) find_bias_gradient(a);
     };
     if constexpr (std::is_same_v<T, BFloat16>) {
       if (path_ == KernelPath::sm90) {
@@ -123,12 +163,22 @@ class Call {
     }
     prepare(nullptr, 0);
     if constexpr (std::is_same_v<T, BFloat16>) {
-      if (path_ == KernelPath::sm80) return attention_sm80_vjp(stream_, a);
+      if (path_ == KernelPath::sm80)
+        return is_wide(op_) ? attention_by_gemm_vjp(stream_, a, op_) : attention_sm80_vjp(stream_, a);
     }
     attention_general_vjp(stream_, a);
   }
 
  private:
+  template <class T>
+  void find_bias_gradient(const AttentionArguments<T>& a) const {
+    const Buffer& gradient = op_.bias.grad;
+    const Shape shape = broadcast_shapes({1, 1, q_.size(1), k_.size(1)}, gradient.shape());
+    const Buffer ds = shape.numel() == gradient.numel() ? gradient.reshaped(shape) : empty(shape, gradient.options());
+    attention_bias_gradient(stream_, a, ds);
+    if (ds.numel() != gradient.numel()) sum_into(stream_, gradient, ds, ops::Reduction::onto(shape, gradient.shape()));
+  }
+
   /// A copy costs far less than leaving the tensor cores.
   Tensor readable(const Tensor& tensor) const {
     if (path_ == KernelPath::sm90) return mappable(tensor);
@@ -136,26 +186,31 @@ class Call {
   }
 
   template <class T>
-  AttentionArguments<T> arguments() const {
+  AttentionArguments<T> arguments() {
     const auto mask = AttentionMask::of(q_.size(1), k_.size(1), op_.causal, op_.window,
                                         reinterpret_cast<const TokenRange*>(sequences_.data<int>()));
-    return AttentionArguments<T>::of(q_, k_, v_, op_.o, op_.lse, op_.score_scale(), mask);
+    auto a = AttentionArguments<T>::of(q_, k_, v_, op_.o, op_.lse, op_.score_scale(), mask);
+    a.bias_by_query = bias_plane(stream_, op_, false, bias_by_query_);
+    a.dropout = ScoreDropout(op_);
+    a.sinks = op_.sinks.data<float>();
+    return a;
   }
 
   Stream stream_;
   const ops::Attention& op_;
   KernelPath path_;
   Tensor q_, k_, v_;
-  Buffer sequences_;
-  sm90::KeyTail tail_;
+  Buffer sequences_, bias_by_query_, bias_by_key_;
+  KeyTail tail_;
 };
 
 /// The same call, with the front of the keys and the values as slices of kv_latent, and their gradients likewise.
 ops::Attention sliced(const ops::MlaAttention& op) {
   const auto keys = [&](const Tensor& latent) { return channels_of(latent, 0, op.d_nope()); };
   const auto values = [&](const Tensor& latent) { return channels_of(latent, op.d_nope(), op.o.cols()); };
-  ops::Attention whole{
-      op.q, keys(op.kv_latent), values(op.kv_latent), op.cu_seqlens, op.causal, op.window, op.scale, op.o, op.lse};
+  ops::Attention whole{op.q, keys(op.kv_latent), values(op.kv_latent), op.cu_seqlens, op.causal, op.window, op.scale};
+  whole.o = op.o;
+  whole.lse = op.lse;
   whole.o.grad = op.o.grad;
   whole.q.grad = op.q.grad;
   whole.k.grad = keys(op.kv_latent.grad);

@@ -3,17 +3,28 @@
 // `by_key` keeps 128 keys and computes the transposed scores, so that P^T and dS^T are already in the registers from
 // which dV += P^T dO and dK += dS^T Q take them. dQ = dS K sums over the keys of many blocks, and comes in two ways:
 // - `by_key` adds its share to an fp32 buffer. That is five products in all, but the order of the sum varies.
-// - `by_query` computes the scores again: seven products, and the same bits in every run. It also serves heads of 192
-//   channels, which leave no registers for dQ.
+// - `by_query` computes the scores again: seven products, and the same bits in every run. It also serves heads of more
+//   than 128 channels, which leave no registers for dQ.
+// Heads of 256 leave none for a second sum either, so `by_key` runs twice, for dK and for dV.
 #include <pullback/backends/cuda/attention/attention_sm90.cuh>
 
 namespace pb::cuda::sm90 {
 namespace {
 
+enum class Gives : std::uint8_t { dq, dk, dv, dk_dv, all };
+
 /// Both kernels keep two tiles of rows, Q and dO or K and V, and stream the other two past them as columns.
-template <int Dqk, int Dv, int Step, int Stages, bool Fused = false>
+template <int Dqk, int Dv, int Step, int Stages, Gives Results, bool Edited>
 struct Tiling {
-  enum : int { qk_size = Dqk, v_size = Dv, step = Step, adds_dq = Fused };
+  enum : int { qk_size = Dqk, v_size = Dv, step = Step };
+  enum : bool {
+    edited = Edited,
+    adds_dq = Results == Gives::all,
+    gives_dk = Results != Gives::dv,
+    gives_dv = Results != Gives::dk,
+    needs_dp = gives_dk,
+    has_scratch = Dqk < 256 || !needs_dp
+  };
 
   template <int Rows>
   struct QueryMaps {
@@ -30,6 +41,15 @@ struct Tiling {
     __device__ void parts(const auto& f) const { f(qk), f(v); }
     KeyMap<Rows, Dqk> qk;
     HeadMap<Rows, Dv> v;
+  };
+  template <int Rows>
+  struct FirstTile {
+    Tile<Rows, Dqk> qk;
+
+    template <class Maps>
+    __device__ void load(const Maps& from, Place at, Barrier& done) {
+      sm90::load(qk, from.qk, at, done);
+    }
   };
   template <int Rows>
   struct Tiles {
@@ -63,11 +83,11 @@ struct Tiling {
   using OfKeys = Parameters<KeyMaps<job_rows>, QueryMaps<Step>>;
 
   struct Memory {
-    Tiles<job_rows> rows;
+    std::conditional_t<needs_dp, Tiles<job_rows>, FirstTile<job_rows>> rows;
     Tiles<Step> columns[Stages];
-    /// Results leave through it. It also holds dS^T, for dQ.
-    Tile<job_rows, Fused ? Step : 64> scratch[Fused ? 2 : 1];
-    std::conditional_t<Fused, RegisterImage<Dqk>, float4> dq[Fused ? Step / 16 : 1];
+    /// Results leave through it, or where there is no room for it, through the rows. It also holds dS^T, for dQ.
+    std::conditional_t<has_scratch, Tile<job_rows, adds_dq ? Step : 64>, float4> scratch[adds_dq ? 2 : 1];
+    std::conditional_t<adds_dq, RegisterImage<Dqk>, float4> dq[adds_dq ? Step / 16 : 1];
     alignas(16) float lse2[Stages][Step], delta[Stages][Step];
     Job job;
     Ring<1> row_ring;
@@ -92,7 +112,7 @@ __device__ __forceinline__ void feed(const Parameters& p, typename T::Memory& sh
   for (Job job = p.schedule.first(); job; job = p.schedule.next()) {
     const Place rows{job.batch, job.first, job.head / p.parts};
     prefetch(maps.rows.qk, rows);
-    prefetch(maps.rows.v, rows);
+    if (T::needs_dp) prefetch(maps.rows.v, rows);
     Place at{job.batch, job.walk.begin, ByKey ? job.head * heads : job.head / p.a.group};
     bool has_rows = false;
     for (const int end = at.head + heads; at.head < end; ++at.head) {
@@ -120,11 +140,34 @@ __device__ __forceinline__ void feed(const Parameters& p, typename T::Memory& sh
 }
 
 /// Starts S = Q K^T and dP = dO V^T, or their transposes, for the warpgroup's rows.
-template <class T>
-__device__ __forceinline__ void start_scores(WarpTile<16, T::step>& s, WarpTile<16, T::step>& dp,
-                                             typename T::Memory& shared, int stage, int row) {
-  start_product(s, view(shared.rows.qk).template rows<64>(row / 64 * 64), view(shared.columns[stage].qk).transposed());
-  start_product(dp, view(shared.rows.v).template rows<64>(row / 64 * 64), view(shared.columns[stage].v).transposed());
+template <class T, class Where>
+__device__ __forceinline__ void start_products(WarpTile<16, T::step>& s, WarpTile<16, T::step>& dp, const Where& tile,
+                                               typename T::Memory& shared, int stage, int row) {
+  start_scores(s, tile, view(shared.rows.qk).template rows<64>(row / 64 * 64), view(shared.columns[stage].qk));
+  if constexpr (T::needs_dp) {
+    start_product(dp, view(shared.rows.v).template rows<64>(row / 64 * 64), view(shared.columns[stage].v).transposed());
+  }
+}
+
+/// Zeros the weights that `drop` has negated.
+template <int Cols>
+__device__ __forceinline__ void zero_dropped(Fragments<Cols>& weights) {
+#pragma unroll
+  for (int i = 0; i < Cols / 4; ++i) asm("max.NaN.bf16x2 %0, %0, %1;" : "+r"(weights.at[i / 4][i % 4]) : "r"(0));
+}
+
+/// Calls `write(scratch)` at the end of a job, and releases its rows unless its last step has.
+template <class T, class Write>
+__device__ __forceinline__ void end_job(typename T::Memory& shared, unsigned job, unsigned steps, Write write) {
+  if constexpr (T::has_scratch) {
+    if (T::adds_dq) shared.row_ring.release(job);
+    write(shared.scratch[T::adds_dq ? steps % 2 : 0]);
+  } else {
+    sync_group();
+    write(shared.rows.qk);
+    publish_stores();
+    shared.row_ring.release(job);
+  }
 }
 
 template <int Cols, class Scratch>
@@ -170,18 +213,22 @@ __global__ void __launch_bounds__(block_threads, 1) by_query(const __grid_consta
       for (int key = job.walk.begin; key < job.walk.end; key += T::step, ++n) {
         const int stage = shared.column_ring.wait(n);
         WarpTile<16, T::step> s, dp;
-        start_scores<T>(s, dp, shared, stage, row);
+        const ScoreTile<false, T::edited> tile{a, job.batch, job.head, job.first + row, key};
+        start_products<T>(s, dp, tile, shared, stage, row);
         finish<1>(s);
         mask.hide(s, key);
         s.for_each([&](float& x, int r, int /*c*/) { x = softmax_weight(x, a.scale2, lse2[r]); });
         finish_after<0>(s, dp);
-        if (key + T::step >= job.walk.end) shared.row_ring.release(jobs);
-        dp.for_each([&](float& x, int r, int c) { x = s.at[r][c] * (x - delta[r]); });
+        if (T::has_scratch && key + T::step >= job.walk.end) shared.row_ring.release(jobs);
+        tile.drop(s, dp);
+        dp.for_each([&](float& x, int r, int c) { x = fabsf(s.at[r][c]) * (x - delta[r]); });
         start_adding(dq, rounded(dp), view(shared.columns[stage].qk));
         finish<0>(dq);
         shared.column_ring.release(n);
       }
-      write(a.dq, job.rows(), a.by_query.rows, a.qk_size, dq, a.scale, shared.scratch[0], row);
+      end_job<T>(shared, jobs, n, [&](auto& scratch) {
+        write(a.dq, job.rows(), a.by_query.rows, a.qk_size, dq, a.scale, scratch, row);
+      });
     }
   };
   divide_roles(shared, [&] { feed<T, false>(p, shared); }, work);
@@ -236,41 +283,46 @@ __global__ void __launch_bounds__(block_threads, 1) by_key(const __grid_constant
         for (int query = job.walk.begin; query < job.walk.end; query += T::step, ++n) {
           const int stage = shared.column_ring.wait(n);
           WarpTile<16, T::step> s, dp;
-          start_scores<T>(s, dp, shared, stage, row);
+          const ScoreTile<true, T::edited> tile{a, job.batch, job.head * heads + head, job.first + row, query};
+          start_products<T>(s, dp, tile, shared, stage, row);
           const float *lse2 = shared.lse2[stage] + s.col(0), *delta = shared.delta[stage] + s.col(0);
-          finish<1>(s);
+          finish<T::needs_dp>(s);
           mask.hide(s, query);
           s.for_each([&](float& x, int /*r*/, int c) { x = softmax_weight(x, a.scale2, column_value(lse2, c)); });
-          T::qk_size > 64 ? finish_after<0>(s, dp) : finish<0>(dp);  // short products end before the exponentials
-          if (!T::adds_dq && head == heads - 1 && query + T::step >= job.walk.end) shared.row_ring.release(jobs);
-          dp.for_each([&](float& x, int r, int c) { x = s.at[r][c] * (x - column_value(delta, c)); });
+          if constexpr (T::needs_dp) {
+            T::qk_size > 64 ? finish_after<0>(s, dp) : finish<0>(dp);  // short products end before the exponentials
+          }
+          const bool is_last = head == heads - 1 && query + T::step >= job.walk.end;
+          if (T::has_scratch && !T::adds_dq && is_last) shared.row_ring.release(jobs);
+          tile.drop(s, dp);
+          dp.for_each([&](float& x, int r, int c) { x = fabsf(s.at[r][c]) * (x - column_value(delta, c)); });
           Fragments<T::step> weights = rounded(s), ds = rounded(dp);
           if constexpr (T::adds_dq) store(shared.scratch[n % 2], row, ds);
-          start_adding(dv, weights, view(shared.columns[stage].v));
-          start_adding(dk, ds, view(shared.columns[stage].qk));
+          if (tile.drops()) zero_dropped(weights);
+          if constexpr (T::gives_dv) start_adding(dv, weights, view(shared.columns[stage].v));
+          if constexpr (T::gives_dk) start_adding(dk, ds, view(shared.columns[stage].qk));
           if constexpr (T::adds_dq) {
             wait_until_sent();
             publish_stores();
             shared.ds_stored[n % 2].arrive();
           }
-          finish<0>(dv, dk);
+          T::gives_dk&& T::gives_dv ? finish<0>(dv, dk) : T::gives_dk ? finish<0>(dk) : finish<0>(dv);
           shared.column_ring.release(n);
           if constexpr (T::adds_dq) {
             if (n % 2 == row / 64) add_dq<T>(p, shared, {job.batch, query, job.head * heads + head}, n, row);
           }
         }
       }
-      if (T::adds_dq) shared.row_ring.release(jobs);
-
-      if (p.parts > 1) {
-        const Index strip = strip_of({job.batch, job.first + row, job.head}, a.kv_heads * p.parts, a.by_key.rows);
-        p.dk_parts[strip].store(dk);
-        p.dv_parts[strip].store(dv);
-      } else {
-        write(a.dk, p.dk_tail, job.rows(), a.by_key.rows, a.qk_size, dk, a.scale,
-              shared.scratch[T::adds_dq ? n % 2 : 0], row);
-        write(a.dv, job.rows(), a.by_key.rows, a.v_size, dv, 1, shared.scratch[T::adds_dq ? n % 2 : 0], row);
-      }
+      end_job<T>(shared, jobs, n, [&](auto& scratch) {
+        if (p.parts > 1) {
+          const Index strip = strip_of({job.batch, job.first + row, job.head}, a.kv_heads * p.parts, a.by_key.rows);
+          if (T::gives_dk) p.dk_parts[strip].store(dk);
+          if (T::gives_dv) p.dv_parts[strip].store(dv);
+        } else {
+          if (T::gives_dk) write(a.dk, p.dk_tail, job.rows(), a.by_key.rows, a.qk_size, dk, a.scale, scratch, row);
+          if (T::gives_dv) write(a.dv, job.rows(), a.by_key.rows, a.v_size, dv, a.dropout.scale(), scratch, row);
+        }
+      });
     }
   };
   divide_roles(shared, [&] { feed<T, true>(p, shared); }, work);
@@ -310,19 +362,8 @@ void round(Stream stream, const Sums<Cols>& sums) {
   launch(round_sums<Cols>, {sums.blocks(), 32 * working_warps}, stream, sums);
 }
 
-/// A job that takes a whole group of query heads is the cheapest, but causal jobs are so unequal that each processor
-/// needs about two.
-int parts_of_a_group(const Arguments& a) {
-  const Index whole_jobs = Index{a.batches} * a.kv_heads * ceil_div(a.by_key.rows, job_rows);
-  int parts = 1;
-  for (int divisor = 2; divisor <= a.group && 10 * whole_jobs * parts < 19 * sm_count(); ++divisor) {
-    if (a.group % divisor == 0 && whole_jobs * divisor <= 8 * sm_count()) parts = divisor;
-  }
-  return parts;
-}
-
 bool sums_dq(const Arguments& a, bool repeatable) {
-  return !repeatable && a.qk_size <= 128 && a.dq.data && (a.dk.data || a.dv.data);
+  return !repeatable && std::max(a.qk_size, a.v_size) <= 128 && a.dq.data && (a.dk.data || a.dv.data);
 }
 
 /// The workspace holds any sums of dq, and then these, which count the jobs drawn.
@@ -337,13 +378,13 @@ void run_by_query(Stream stream, const Arguments& a, const AttentionTensors& t, 
 
 template <class T>
 void run_by_key(Stream stream, const Arguments& a, const AttentionTensors& t, int* drawn, float* dq_sums = nullptr) {
-  const int parts = parts_of_a_group(a);
+  const int parts = parts_of_a_group(a, job_rows, sm_count());
   Sums<T::qk_size> dq{a.dq, a.batches, a.heads, a.by_key.cols, a.qk_size, 1, a.scale};
   Sums<T::qk_size> dk{a.dk, a.batches, a.kv_heads, a.by_key.rows, a.qk_size, parts, a.scale};
-  Sums<T::v_size> dv{a.dv, a.batches, a.kv_heads, a.by_key.rows, a.v_size, parts, 1};
+  Sums<T::v_size> dv{a.dv, a.batches, a.kv_heads, a.by_key.rows, a.v_size, parts, a.dropout.scale()};
   const TensorOptions fp32 = t.q.options(DType::fp32);
-  const Buffer dk_parts = parts > 1 ? empty(dk.shape(), fp32) : Tensor();
-  const Buffer dv_parts = parts > 1 ? empty(dv.shape(), fp32) : Tensor();
+  const Buffer dk_parts = T::gives_dk && parts > 1 ? empty(dk.shape(), fp32) : Tensor();
+  const Buffer dv_parts = T::gives_dv && parts > 1 ? empty(dv.shape(), fp32) : Tensor();
   dq.images = reinterpret_cast<decltype(dq.images)>(dq_sums);
   dk.images = reinterpret_cast<decltype(dk.images)>(dk_parts.data<float>());
   dv.images = reinterpret_cast<decltype(dv.images)>(dv_parts.data<float>());
@@ -359,32 +400,43 @@ void run_by_key(Stream stream, const Arguments& a, const AttentionTensors& t, in
   round(stream, dv);
 }
 
+template <bool Edited>
+void run(Stream stream, const Arguments& a, const AttentionTensors& tensors, bool repeatable, const Buffer& workspace) {
+  float* sums = workspace.data<float>();
+  int* drawn = reinterpret_cast<int*>(sums + workspace.numel() - counters);
+  const bool wants_dk = a.dk.data || tensors.tail.dk.defined(), fuses = sums_dq(a, repeatable);
+  const auto in_passes = [&]<class ByQuery, class... ByKey>() {
+    if (a.dq.data) run_by_query<ByQuery>(stream, a, tensors, drawn);
+    ((((ByKey::gives_dk && wants_dk) || (ByKey::gives_dv && a.dv.data)) ? run_by_key<ByKey>(stream, a, tensors, ++drawn)
+                                                                        : void()),
+     ...);
+  };
+  // Each step is the widest that the registers allow: below 128 columns, shared memory limits the tensor cores.
+  using enum Gives;
+  if (const int size = qk_tile_for(a.qk_size, a.v_size); size == 64) {
+    if (fuses) return run_by_key<Tiling<64, 64, 128, 2, all, Edited>>(stream, a, tensors, drawn, sums);
+    in_passes.template operator()<Tiling<64, 64, 128, 4, dq, Edited>, Tiling<64, 64, 128, 4, dk_dv, Edited>>();
+  } else if (size == 128) {
+    if (fuses) return run_by_key<Tiling<128, 128, 64, 3, all, Edited>>(stream, a, tensors, drawn, sums);
+    in_passes.template operator()<Tiling<128, 128, 128, 2, dq, Edited>, Tiling<128, 128, 80, 3, dk_dv, Edited>>();
+  } else if (size == 192) {
+    in_passes.template operator()<Tiling<192, 128, 96, 2, dq, Edited>, Tiling<192, 128, 48, 3, dk_dv, Edited>>();
+  } else {
+    in_passes.template operator()<Tiling<256, 256, 48, 2, dq, Edited>, Tiling<256, 256, 48, 2, dk, Edited>,
+                                  Tiling<256, 256, 64, 2, dv, Edited>>();
+  }
+}
+
 }  // namespace
 
 Index attention_workspace(const Arguments& a, bool repeatable) {
   const Index queries = Index{a.batches} * a.heads * round_up(a.by_query.rows, job_rows);
-  return (sums_dq(a, repeatable) ? queries * HeadTiles::fitting(a.qk_size, a.v_size).qk : 0) + counters;
+  return (sums_dq(a, repeatable) ? queries * qk_tile_for(a.qk_size, a.v_size) : 0) + counters;
 }
 
 void attention_vjp(Stream stream, const Arguments& a, const AttentionTensors& tensors, bool repeatable,
                    const Buffer& workspace) {
-  float* sums = workspace.data<float>();
-  int* drawn = reinterpret_cast<int*>(sums + workspace.numel() - counters);
-  const auto run = [&]<class ByQuery, class ByKey, class Fused = void>() {
-    if constexpr (!std::is_void_v<Fused>) {
-      if (sums_dq(a, repeatable)) return run_by_key<Fused>(stream, a, tensors, drawn, sums);
-    }
-    if (a.dq.data) run_by_query<ByQuery>(stream, a, tensors, drawn);
-    if (a.dk.data || a.dv.data || tensors.tail.dk.defined()) run_by_key<ByKey>(stream, a, tensors, drawn + 1);
-  };
-  // Each step is the widest that the registers allow: below 128 columns, shared memory limits the tensor cores.
-  if (const int size = HeadTiles::fitting(a.qk_size, a.v_size).qk; size == 64) {
-    run.operator()<Tiling<64, 64, 128, 4>, Tiling<64, 64, 128, 4>, Tiling<64, 64, 128, 2, true>>();
-  } else if (size == 128) {
-    run.operator()<Tiling<128, 128, 128, 2>, Tiling<128, 128, 80, 3>, Tiling<128, 128, 64, 3, true>>();
-  } else {
-    run.operator()<Tiling<192, 128, 96, 2>, Tiling<192, 128, 48, 3>>();
-  }
+  (edits_scores(a) ? run<true> : run<false>)(stream, a, tensors, repeatable, workspace);
 }
 
 }  // namespace pb::cuda::sm90

@@ -8,13 +8,14 @@
 namespace pb::cuda::sm90 {
 namespace {
 
-constexpr int step = 128;
+template <int Dqk>
+constexpr int step = Dqk < 256 ? 128 : 64;
 
 template <int Dqk, int Dv>
 struct Maps {
   HeadMap<job_rows, Dqk> q;
-  KeyMap<step, Dqk> k;
-  HeadMap<step, Dv> v;
+  KeyMap<step<Dqk>, Dqk> k;
+  HeadMap<step<Dqk>, Dv> v;
 
   __device__ void parts(const auto& f) const { f(q), f(k), f(v); }
 };
@@ -31,8 +32,8 @@ struct Memory {
   static constexpr int job_stages = Dqk <= 128 ? 2 : 1, stages = Dqk == 64 ? 4 : 2;
 
   Tile<job_rows, Dqk> q[job_stages];
-  Tile<step, Dqk> k[stages];
-  Tile<step, Dv> v[stages];
+  Tile<step<Dqk>, Dqk> k[stages];
+  Tile<step<Dqk>, Dv> v[stages];
   Tile<job_rows, 64> scratch;
   Job jobs[job_stages];
   Ring<job_stages> q_ring;
@@ -65,7 +66,8 @@ __device__ __forceinline__ void feed(const Forward<Dqk, Dv>& p, Memory<Dqk, Dv>&
 
   for (Job job = p.schedule.first(); job; job = p.schedule.next()) {
     has_room_ahead ? send_job(job) : prefetch(maps.q, job.rows());
-    for (Place at{job.batch, job.walk.begin, job.head / p.a.group}; at.token < job.walk.end; at.token += step, ++n) {
+    for (Place at{job.batch, job.walk.begin, job.head / p.a.group}; at.token < job.walk.end;
+         at.token += step<Dqk>, ++n) {
       load(shared.k[shared.k_ring.stage(n)], maps.k, at, shared.k_ring.reserve(n, sizeof(shared.k[0])));
       if (n > 0) send_last_values();
       if (!has_room_ahead && at.token == job.walk.begin) send_job(job);
@@ -76,7 +78,7 @@ __device__ __forceinline__ void feed(const Forward<Dqk, Dv>& p, Memory<Dqk, Dv>&
   send_job({});
 }
 
-template <int Dqk, int Dv>
+template <bool Edited, int Dqk, int Dv>
 __device__ __forceinline__ void work(const Forward<Dqk, Dv>& p, Memory<Dqk, Dv>& shared, int row) {
   const Arguments& a = p.a;
   unsigned jobs = 0, n = 0;
@@ -85,21 +87,23 @@ __device__ __forceinline__ void work(const Forward<Dqk, Dv>& p, Memory<Dqk, Dv>&
   RowMask mask(a.by_query, job.first + row);
   OnlineSoftmax<4> softmax[2];
   float factor[2];
-  WarpTile<16, step> scores;
+  WarpTile<16, step<Dqk>> scores;
   WarpTile<16, Dv> o;
 
+  const auto tile = [&] { return ScoreTile<false, Edited>{a, job.batch, job.head, job.first + row, key}; };
   const auto start_scores = [&] {
     const auto q = view(shared.q[shared.q_ring.stage(jobs)]).template rows<64>(row / 64 * 64);
-    start_product(scores, q, view(shared.k[shared.k_ring.stage(n)]).transposed());
+    sm90::start_scores(scores, tile(), q, view(shared.k[shared.k_ring.stage(n)]));
   };
   // Masks them, and sets the factor for what `o` holds of earlier keys.
   const auto take_scores = [&] {
     shared.k_ring.release(n++);
-    if (key + step >= job.walk.end) shared.q_ring.release(jobs++);
+    if (key + step<Dqk> >= job.walk.end) shared.q_ring.release(jobs++);
     mask.hide(scores, key);
-    key += step;
 #pragma unroll
     for (int r = 0; r < 2; ++r) factor[r] = softmax[r].rescale(scores.at[r], a.scale2);
+    tile().drop(scores, softmax);
+    key += step<Dqk>;
   };
   const auto weigh = [&] {
 #pragma unroll
@@ -111,7 +115,7 @@ __device__ __forceinline__ void work(const Forward<Dqk, Dv>& p, Memory<Dqk, Dv>&
     float normalizer[2];
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      const auto result = whole[r].finish();
+      const auto result = a.finish(whole[r], rows.head);
       const int query = first + o.row(r);
       if (o.col(0) == 0 && query < a.by_query.rows) a.lse_of(rows.batch, rows.head)[query] = result.lse;
       normalizer[r] = result.normalizer;
@@ -124,7 +128,7 @@ __device__ __forceinline__ void work(const Forward<Dqk, Dv>& p, Memory<Dqk, Dv>&
   start_scores();
   finish<0>(scores);
   take_scores();
-  Fragments<step> weights = weigh();
+  Fragments<step<Dqk>> weights = weigh();
 
   while (true) {
     const Place rows = job.rows();
@@ -161,10 +165,10 @@ __device__ __forceinline__ void work(const Forward<Dqk, Dv>& p, Memory<Dqk, Dv>&
   }
 }
 
-template <int Dqk, int Dv>
+template <int Dqk, int Dv, bool Edited>
 __global__ void __launch_bounds__(block_threads, 1) attend(const __grid_constant__ Forward<Dqk, Dv> p) {
   auto& shared = ptx::shared_memory<Memory<Dqk, Dv>>();
-  divide_roles(shared, [&] { feed(p, shared); }, [&](int row) { work(p, shared, row); });
+  divide_roles(shared, [&] { feed(p, shared); }, [&](int row) { work<Edited>(p, shared, row); });
 }
 
 }  // namespace
@@ -172,17 +176,20 @@ __global__ void __launch_bounds__(block_threads, 1) attend(const __grid_constant
 void attention(Stream stream, const Arguments& a, const AttentionTensors& tensors) {
   const Buffer drawn = zeros({1}, tensors.q.options(DType::int32));
   const auto run = [&]<int Dqk, int Dv>() {
-    const Schedule schedule{TileOrder::of_queries(a, job_rows), a.by_query, step, drawn.data<int>()};
-    const Maps<Dqk, Dv> maps{tensors.q, KeyMap<step, Dqk>(tensors), tensors.v};
+    const Schedule schedule{TileOrder::of_queries(a, job_rows), a.by_query, step<Dqk>, drawn.data<int>()};
+    const Maps<Dqk, Dv> maps{tensors.q, KeyMap<step<Dqk>, Dqk>(tensors), tensors.v};
     Buffer shortened;
-    launch_jobs<Memory<Dqk, Dv>>(attend<Dqk, Dv>, stream, {a, schedule, {stream, maps, a.by_query, shortened}});
+    launch_jobs<Memory<Dqk, Dv>>(edits_scores(a) ? attend<Dqk, Dv, true> : attend<Dqk, Dv, false>, stream,
+                                 {a, schedule, {stream, maps, a.by_query, shortened}});
   };
-  if (const int size = HeadTiles::fitting(a.qk_size, a.v_size).qk; size == 64) {
+  if (const int size = qk_tile_for(a.qk_size, a.v_size); size == 64) {
     run.operator()<64, 64>();
   } else if (size == 128) {
     run.operator()<128, 128>();
-  } else {
+  } else if (size == 192) {
     run.operator()<192, 128>();
+  } else {
+    run.operator()<256, 256>();
   }
 }
 

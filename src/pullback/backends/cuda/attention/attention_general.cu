@@ -2,7 +2,7 @@
 //
 // Scores come in tiles of 64 x 64, of which each of 16 x 16 threads holds 4 x 4. Operands pass through shared memory in
 // panels of 64 channels, so the head size is a run-time value. A block writes up to 128 channels of its 64 rows: wider
-// heads take two blocks, and each gradient takes a launch of its own, which keeps the sums to 32 registers a thread.
+// heads take more blocks, and each gradient takes a launch of its own, which keeps the sums to 32 registers a thread.
 #include <pullback/backends/cuda/attention/attention.cuh>
 #include <pullback/backends/cuda/pack.cuh>
 
@@ -126,6 +126,33 @@ __device__ __forceinline__ void add_product(Patch (&sum)[output_panels], const P
   }
 }
 
+/// Calls `f(element, row, column)` for the thread's share of the tile at (`row`, `col`).
+template <class F>
+__device__ __forceinline__ void for_each(Patch& patch, int row, int col, F f) {
+  const Place own;
+#pragma unroll
+  for (int i = 0; i < each * each; ++i) f(patch[i / each][i % each], row + own.row(i / each), col + own.col(i % each));
+}
+
+__device__ __forceinline__ void add_bias(Patch& scores, const BiasPlane& bias, int batch, int head, int row, int col) {
+  if (bias) for_each(scores, row, col, [&](float& x, int r, int c) { x += bias.at(batch, head, r, c); });
+}
+
+/// Zeros what dropout drops. Rows are queries if `ByQuery`.
+template <bool ByQuery>
+__device__ __forceinline__ void drop(Patch& patch, const ScoreDropout& dropout, Index head, int row, int col) {
+  if (!dropout) return;
+  const Place own;
+  unsigned kept = 0;
+#pragma unroll 1
+  for (int i = 0; i < each * each; ++i) {
+    const int r = row + own.row(i / each), c = col + own.col(i % each);
+    kept |= unsigned{dropout.factor(head, ByQuery ? r : c, ByQuery ? c : r) != 0} << i;
+  }
+#pragma unroll
+  for (int i = 0; i < each * each; ++i) patch[i / each][i % each] *= kept >> i & 1;
+}
+
 /// Sets to -inf the scores that `mask` hides, in the tile at (`row`, `col`).
 __device__ __forceinline__ void hide(Patch& scores, const AttentionMask& mask, int row, int col) {
   const Place own;
@@ -176,6 +203,7 @@ __global__ void __launch_bounds__(threads, 2)
   for (int key = walk.begin; key < walk.end; key += tile) {
     Patch p = {};
     add_dots(p, q.from(job.first), k.from(key), shared);
+    add_bias(p, a.bias_by_query, job.batch, job.head, job.first, key);
     hide(p, a.by_query, job.first, key);
 #pragma unroll
     for (int r = 0; r < each; ++r) {
@@ -184,13 +212,14 @@ __global__ void __launch_bounds__(threads, 2)
 #pragma unroll
       for (int i = 0; i < output_panels * each; ++i) o[i / each][r][i % each] *= factor;
     }
+    drop<true>(p, a.dropout, a.flat_head(job.batch, job.head), job.first, key);
     add_product(o, p, v.from(key, job.channel), shared);
   }
 
   const Place own;
 #pragma unroll
   for (int r = 0; r < each; ++r) {
-    const auto [normalizer, lse] = softmax[r].finish();
+    const auto [normalizer, lse] = a.finish(softmax[r], job.head);
     const int query = job.first + own.row(r);
     if (job.channel == 0 && own.col(0) == 0 && query < queries) a.lse_of(job.batch, job.head)[query] = lse;
     store_row(Corner(a.o, job.batch, job.head, queries, a.v_size).from(job.first, job.channel), o, r, normalizer);
@@ -199,47 +228,89 @@ __global__ void __launch_bounds__(threads, 2)
 
 enum class Input : std::uint8_t { q, k, v };
 
-/// dQ = scale dS K, dK = scale dS^T Q or dV = P^T dO. Rows are queries for the first, and keys for the others.
+/// A tile of dS, or for v of P without the weights that are dropped. Rows are queries for q, and keys for the others.
+template <Input Of, class T>
+__device__ __forceinline__ void weigh(Patch& weights, const AttentionArguments<T>& a, int batch, int head, int row,
+                                      int col, Panels& shared) {
+  constexpr bool by_query = Of == Input::q;
+  const int queries = a.by_query.real_rows(), keys = a.by_query.real_cols();
+  const int query = by_query ? row : col, key = by_query ? col : row;
+  const auto q = Corner(a.q, batch, head, queries, a.qk_size).from(query);
+  const auto k = Corner(a.k, batch, head / a.group, keys, a.qk_size).from(key);
+  add_dots(weights, by_query ? q : k, by_query ? k : q, shared);
+  add_bias(weights, by_query ? a.bias_by_query : a.bias_by_key, batch, head, row, col);
+  hide(weights, by_query ? a.by_query : a.by_key, row, col);
+  Patch dp = {};
+  if constexpr (Of != Input::v) {
+    const auto d_o = Corner(a.d_o, batch, head, queries, a.v_size).from(query);
+    const auto v = Corner(a.v, batch, head / a.group, keys, a.v_size).from(key);
+    add_dots(dp, by_query ? d_o : v, by_query ? v : d_o, shared);
+    drop<by_query>(dp, a.dropout, a.flat_head(batch, head), row, col);
+  }
+  const RowStatistics statistics = a.statistics_of(batch, head);
+  const Place own;
+#pragma unroll
+  for (int i = 0; i < each * each; ++i) {
+    const int r = i / each, c = i % each, at = query + (by_query ? own.row(r) : own.col(c));
+    weights[r][c] = softmax_weight(weights[r][c], a.scale2, statistics.lse2[at]);
+    if constexpr (Of != Input::v) weights[r][c] *= dp[r][c] * a.dropout.scale() - statistics.delta[at];
+  }
+  if constexpr (Of == Input::v) drop<false>(weights, a.dropout, a.flat_head(batch, head), row, col);
+}
+
+/// dQ = scale dS K, dK = scale dS^T Q or dV = (M * P)^T dO.
 template <class T, Input Of>
 __global__ void __launch_bounds__(threads, 2)
     gradient(const __grid_constant__ AttentionArguments<T> a, const TileOrder order) {
   constexpr bool by_query = Of == Input::q;
   Panels& shared = ptx::shared_memory<Panels>();
   const AttentionMask& mask = by_query ? a.by_query : a.by_key;
-  const int queries = a.by_query.real_rows(), keys = a.by_query.real_cols();
   const int channels = Of == Input::v ? a.v_size : a.qk_size;
   const Share job(order, channels);
-  const int kv_head = by_query ? job.head / a.group : job.head, heads = by_query ? 1 : a.group;
+  const int heads = by_query ? 1 : a.group;
 
   Patch sum[output_panels] = {};
   const TokenRange walk = mask.seen_by_any(job.first, tile).aligned(tile);
   for (int head = job.head * heads; head < (job.head + 1) * heads; ++head) {
-    const RowStatistics statistics = a.statistics_of(job.batch, head);
 #pragma unroll 1
     for (int col = walk.begin; col < walk.end; col += tile) {
-      const int query = by_query ? job.first : col, key = by_query ? col : job.first;
-      const auto q = Corner(a.q, job.batch, head, queries, a.qk_size).from(query);
-      const auto d_o = Corner(a.d_o, job.batch, head, queries, a.v_size).from(query);
-      const auto k = Corner(a.k, job.batch, kv_head, keys, a.qk_size).from(key);
-      const auto v = Corner(a.v, job.batch, kv_head, keys, a.v_size).from(key);
-      Patch weights = {}, dp = {};
-      add_dots(weights, by_query ? q : k, by_query ? k : q, shared);
-      hide(weights, mask, job.first, col);
-      if constexpr (Of != Input::v) add_dots(dp, by_query ? d_o : v, by_query ? v : d_o, shared);
-      const Place own;
-#pragma unroll
-      for (int i = 0; i < each * each; ++i) {
-        const int r = i / each, c = i % each, at = query + (by_query ? own.row(r) : own.col(c));
-        weights[r][c] = softmax_weight(weights[r][c], a.scale2, statistics.lse2[at]);
-        if constexpr (Of != Input::v) weights[r][c] *= dp[r][c] - statistics.delta[at];
-      }
-      add_product(sum, weights, (by_query ? k : Of == Input::k ? q : d_o).from(0, job.channel), shared);
+      Patch weights = {};
+      weigh<Of>(weights, a, job.batch, head, job.first, col, shared);
+      const Corner right(by_query         ? a.k
+                         : Of == Input::k ? a.q
+                                          : a.d_o,
+                         job.batch, by_query ? head / a.group : head, mask.real_cols(), channels);
+      add_product(sum, weights, right.from(col, job.channel), shared);
     }
   }
 
   const Corner result(by_query ? a.dq : Of == Input::k ? a.dk : a.dv, job.batch, job.head, mask.rows, channels);
 #pragma unroll
-  for (int r = 0; r < each; ++r) store_row(result.from(job.first, job.channel), sum, r, Of == Input::v ? 1 : a.scale);
+  for (int r = 0; r < each; ++r)
+    store_row(result.from(job.first, job.channel), sum, r, Of == Input::v ? a.dropout.scale() : a.scale);
+}
+
+/// A block sums one tile of `to`, which is [batches, heads, Tq, Tk].
+template <class T>
+__global__ void __launch_bounds__(threads, 2)
+    bias_gradient(const __grid_constant__ AttentionArguments<T> a, float* to, int batches, int heads) {
+  const int queries = a.by_query.rows, keys = a.by_query.cols;
+  const unsigned across = (keys + tile - 1) / tile, down = (queries + tile - 1) / tile;
+  const int key = blockIdx.x % across * tile, query = blockIdx.x / across % down * tile,
+            plane = blockIdx.x / across / down;
+  const bool is_seen = (a.by_query.seen_by_any(query, tile) & TokenRange{key, key + tile}).size() > 0;
+  Patch sum = {};
+  for (int batch = plane / heads; is_seen && batch < a.batches; batch += batches) {
+    for (int head = plane % heads; head < a.heads; head += heads) {
+      Patch ds = {};
+      weigh<Input::q>(ds, a, batch, head, query, key, ptx::shared_memory<Panels>());
+#pragma unroll
+      for (int i = 0; i < each * each; ++i) sum[i / each][i % each] += ds[i / each][i % each];
+    }
+  }
+  for_each(sum, query, key, [&](float x, int r, int c) {
+    if (r < queries && c < keys) to[(Index{plane} * queries + r) * keys + c] = x;
+  });
 }
 
 }  // namespace
@@ -258,6 +329,15 @@ void attention_general_vjp(Stream stream, const AttentionArguments<T>& a) {
   if (a.dv.data) launch(gradient<T, Input::v>, Share::grid(keys, a.v_size), stream, a, keys);
 }
 
+template <class T>
+void attention_bias_gradient(Stream stream, const AttentionArguments<T>& a, const Buffer& to) {
+  const Index blocks = to.size(0) * to.size(1) * ceil_div(to.size(2), tile) * ceil_div(to.size(3), tile);
+  launch(bias_gradient<T>, {blocks, threads, sizeof(Panels)}, stream, a, to.data<float>(), static_cast<int>(to.size(0)),
+         static_cast<int>(to.size(1)));
+}
+
+template void attention_bias_gradient(Stream, const AttentionArguments<float>&, const Buffer&);
+template void attention_bias_gradient(Stream, const AttentionArguments<BFloat16>&, const Buffer&);
 template void attention_general(Stream, const AttentionArguments<float>&);
 template void attention_general(Stream, const AttentionArguments<BFloat16>&);
 template void attention_general_vjp(Stream, const AttentionArguments<float>&);

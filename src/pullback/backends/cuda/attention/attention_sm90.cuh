@@ -5,7 +5,7 @@
 // from one job into the next.
 #pragma once
 
-#include <pullback/backends/cuda/attention/attention.cuh>
+#include <pullback/backends/cuda/attention/score_tiles.cuh>
 #include <pullback/backends/cuda/kit/product.cuh>
 #include <pullback/backends/cuda/kit/ring_sm90.cuh>
 #include <pullback/backends/cuda/kit/row_mask.cuh>
@@ -75,6 +75,17 @@ template <int Rows>
 __device__ void prefetch(const KeyMap<Rows, key_front + key_tail>& from, Place at) {
   prefetch(from.front, at);
   prefetch(from.tail, from.tail_of(at));
+}
+
+/// Starts the product of two tiles of heads, on top of any bias.
+template <int Cols, class Where, class Left, class Right>
+__device__ __forceinline__ void start_scores(WarpTile<16, Cols>& s, const Where& tile, Left rows, Right columns) {
+  if constexpr (Where::edited) {
+    tile.load_bias(s);
+    start_adding(s, rows, columns.transposed());
+  } else {
+    start_product(s, rows, columns.transposed());
+  }
 }
 
 /// The body of a kernel: runs `feed()` on one thread, and `work(row)` on the warps of two groups, where `row` is the

@@ -5,6 +5,7 @@
 #include <numbers>
 #include <pullback/backends/cuda/fast_math.cuh>
 #include <pullback/backends/cuda/reduce.cuh>
+#include <utility>
 
 namespace pb::cuda {
 
@@ -40,6 +41,11 @@ class OnlineSoftmax {
     for (float& x : scores) total_ += x = softmax_weight(x, scale2, shift_);
   }
 
+  /// Counts a score towards the total, but leaves it no weight.
+  __device__ __forceinline__ void drop(float& score, float scale2) {
+    total_ += softmax_weight(std::exchange(score, -INFINITY), scale2, shift_);
+  }
+
   struct Result {
     float normalizer, lse;  ///< 0 and +inf for an empty row.
   };
@@ -47,6 +53,13 @@ class OnlineSoftmax {
     const float total = warp_reduce<Sum, Lanes>(total_);
     if (total == 0) return {0, INFINITY};
     return {__fdividef(1, total), (shift_ + __log2f(total)) * std::numbers::ln2_v<float>};
+  }
+  /// With one more score, in base 2.
+  __device__ Result finish(float extra) const {
+    const float total = warp_reduce<Sum, Lanes>(total_), shift = fmaxf(shift_, extra), kept = fast_exp2(shift_ - shift);
+    if (total == 0) return {0, INFINITY};
+    const float whole = fmaf(total, kept, fast_exp2(extra - shift));
+    return {__fdividef(kept, whole), (shift + __log2f(whole)) * std::numbers::ln2_v<float>};
   }
 
  private:

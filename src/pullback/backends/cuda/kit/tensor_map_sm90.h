@@ -33,11 +33,14 @@ struct TileMap {
 template <int Rows, int Cols>
 struct HeadMap {
   // NOLINTNEXTLINE(google-explicit-constructor)
-  HeadMap(const Tensor& heads) : is_narrow(heads.cols() * size_of(heads.dtype()) % (2 * Index{Cols}) != 0) {
+  HeadMap(const Tensor& heads)
+      : tokens(static_cast<int>(heads.size(1))),
+        is_narrow(heads.cols() * size_of(heads.dtype()) % (2 * Index{Cols}) != 0) {
     map = encode_tiles(heads, Rows, Cols, is_narrow);
   }
 
   CUtensorMap map;
+  int tokens;
   bool is_narrow;
 };
 

@@ -84,8 +84,8 @@ struct alignas(128) SharedTile {
     return bytes[chunks / 8] + rows * 128 + ((row * 128 + ((chunk ^ row) & 7) * 16) ^ (chunks % 8 * 16));
   }
 
-  /// Starts to fill the tile. All `Threads` of a block, a warpgroup or a warp must call.
-  template <int Threads>
+  /// Starts to fill `Used` columns. All `Threads` of a block, a warpgroup or a warp must call.
+  template <int Threads, int Used = Cols>
   __device__ __forceinline__ void load_async(GlobalRows<const BFloat16> from) {
     constexpr int rows_at_once = Threads / 8;
     const unsigned thread = ptx::thread_in_block() % Threads;
@@ -96,6 +96,7 @@ struct alignas(128) SharedTile {
       if (r + rows_at_once > Rows && row + r >= Rows) break;
 #pragma unroll
       for (int c = 0; c < Cols / 8; c += 8) {
+        if (8 * (c + 8) > Used && 8 * (c + chunk) >= Used) break;
         ptx::copy_async(chunk_at(row + r % 8, chunk, r / 8 * 8, c), source + 8 * c,
                         row + r < from.count && 8 * (c + chunk) < from.cols);
       }
@@ -120,55 +121,12 @@ __device__ __forceinline__ void multiply_add(WarpTile<Rows, Cols>& c, int n, con
 
 }  // namespace detail
 
-/// A b^T, where A is `Rows` rows of a from `first`, a multiple of 8.
-template <int Rows, int AllRows, int Cols, int Depth>
-__device__ __forceinline__ WarpTile<Rows, Cols> dot_rows(SharedTile<AllRows, Depth>& a, int first,
-                                                         SharedTile<Cols, Depth>& b) {
-  const int lane = lane_index();
-  WarpTile<Rows, Cols> c;
-#pragma unroll
-  for (int k = 0; k < Depth / 16; ++k) {
-    std::uint32_t left[Rows / 16][4], right[4];
-#pragma unroll
-    for (int m = 0; m < Rows / 16; ++m) {
-      ptx::load_matrices<false>(left[m], a.chunk_at(first + lane % 16, lane / 16, 16 * m, 2 * k));
-    }
-#pragma unroll
-    for (int n = 0; n < Cols / 16; ++n) {
-      ptx::load_matrices<false>(right, b.chunk_at(lane % 8 + lane / 16 * 8, lane / 8 % 2, 16 * n, 2 * k));
-      detail::multiply_add(c, n, left, right);
-    }
-  }
-  return c;
-}
-
-/// c += a b, with a rounded to bf16. A result's layout is also an operand's, so a never leaves the registers.
-template <int Rows, int Cols, int Depth>
-__device__ __forceinline__ void add_product(WarpTile<Rows, Cols>& c, const WarpTile<Rows, Depth>& a,
-                                            SharedTile<Depth, Cols>& b) {
-  const int lane = lane_index();
-#pragma unroll
-  for (int k = 0; k < Depth / 16; ++k) {
-    std::uint32_t left[Rows / 16][4], right[4];
-#pragma unroll
-    for (int m = 0; m < Rows / 16; ++m) {
-#pragma unroll
-      for (int i = 0; i < 4; ++i) left[m][i] = a.pair(2 * m + i % 2, 4 * k + i / 2 * 2);
-    }
-#pragma unroll
-    for (int n = 0; n < Cols / 16; ++n) {
-      ptx::load_matrices<true>(right, b.chunk_at(lane % 16, lane / 16, 16 * k, 2 * n));
-      detail::multiply_add(c, n, left, right);
-    }
-  }
-}
-
 /// Rounds a warp's tile to bf16 and stores it in whole 128-byte lines. It passes through `Rows` rows of `scratch` from
 /// `first`, which no other warp may be using.
 template <int Rows, int Cols, int AllRows, int AllCols>
 __device__ __forceinline__ void store(GlobalRows<BFloat16> to, const WarpTile<Rows, Cols>& tile,
                                       SharedTile<AllRows, AllCols>& scratch, int first) {
-  static_assert(Cols % 64 == 0 && Cols <= AllCols);
+  static_assert(Cols <= AllCols);
   const int lane = lane_index();
   __syncwarp();
 #pragma unroll
@@ -187,22 +145,6 @@ __device__ __forceinline__ void store(GlobalRows<BFloat16> to, const WarpTile<Ro
       const auto chunk = *reinterpret_cast<const Pack<BFloat16>*>(scratch.chunk_at(first + row, lane % 8, 0, c));
       if (row < to.count && 8 * (c + lane % 8) < to.cols) chunk.store(to.data + row * to.stride + 8 * (c + lane % 8));
     }
-  }
-}
-
-/// For `at` = `begin`, `begin` + `step` and so on below `end`: `load(stage, at)` starts copies into a stage, and
-/// `use(stage, at)` reads them while the other stage fills. The whole block must call. Copies started earlier have
-/// landed before the first `use`, and on return no copy is in flight and no warp still reads.
-template <class Stage, class Load, class Use>
-__device__ __forceinline__ void double_buffer(Stage (&stages)[2], int begin, int end, int step, Load load, Use use) {
-  if (begin < end) load(stages[0], begin);
-  ptx::wait_for_copies();
-  __syncthreads();
-  for (int at = begin, current = 0; at < end; at += step, current ^= 1) {
-    if (at + step < end) load(stages[current ^ 1], at + step);
-    use(stages[current], at);
-    ptx::wait_for_copies();
-    __syncthreads();
   }
 }
 

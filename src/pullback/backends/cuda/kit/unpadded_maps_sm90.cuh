@@ -9,11 +9,11 @@
 
 namespace pb::cuda::sm90 {
 
-/// Calls `f(map)` for each `CUtensorMap` of a `HeadMap`, or of a struct that lists its maps in `parts`.
+/// Calls `f(map, its tokens)` for a `HeadMap`, or for each one of a struct that lists its maps in `parts`.
 template <class Maps, class F>
 __device__ __forceinline__ void for_each_map(const Maps& maps, const F& f) {
   if constexpr (requires { maps.map; }) {
-    f(&maps.map);
+    f(&maps.map, maps.tokens);
   } else {
     maps.parts([&](const auto& part) { for_each_map(part, f); });
   }
@@ -43,8 +43,8 @@ __global__ void shorten_maps(const __grid_constant__ Maps whole, AttentionMask m
   if (threadIdx.x < std::size(to->zeros)) to->zeros[threadIdx.x] = {};
   __syncwarp();
   if (threadIdx.x > 0) return;
-  for_each_map(to->maps, [&](const CUtensorMap* map) {
-    resize<1>(map, std::max(tokens, 1));
+  for_each_map(to->maps, [&](const CUtensorMap* map, int whole_tokens) {
+    resize<1>(map, std::clamp(tokens, 1, whole_tokens));
     if (tokens > 0) return;
     resize<0>(map, 64);  // an axis cannot be empty, so the map is pointed at zeros
     resize<2>(map, 1);
@@ -74,7 +74,7 @@ struct UnpaddedMaps {
   /// For the thread that loads tiles.
   __device__ __forceinline__ const Maps& acquire() const {
     if (!shortened) return whole;
-    for_each_map(*shortened, [](const CUtensorMap* map) {
+    for_each_map(*shortened, [](const CUtensorMap* map, int /*tokens*/) {
       asm volatile("fence.proxy.tensormap::generic.acquire.gpu [%0], 128;" ::"l"(map) : "memory");
     });
     return *shortened;
