@@ -48,7 +48,7 @@ void check_against_parts(const Problem& p) {
 }
 
 GPU_TEST_CASE("gated_kda has the results of its parts, also where x is in the hundreds") {
-  for (const Index size : {64, 128}) {
+  for (const Index size : {64, 128, 144}) {
     for (const std::optional<double> lower_bound : {std::optional<double>(), {-5.0}}) {
       for (const double outlier : {1, 500}) check_against_parts({size, 6, lower_bound, {0, 0, 1, 129, 300}, outlier});
     }

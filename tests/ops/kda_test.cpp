@@ -38,7 +38,12 @@ void for_each_kernel(Device device, const std::function<void(const Kernel&)>& te
   std::vector<Kernel> kernels{{8, 5, {DType::fp32, device}}, {72, 40, {DType::bf16, device}}};
   if (device == Device::cuda) {
     kernels.push_back({128, 128, {DType::fp32, device}});
-    for (const Index size : {64, 128}) kernels.push_back({size, size, {DType::bf16, device}, saved.limit});
+    for (const KernelPath path : {KernelPath::sm80, KernelPath::sm90}) {
+      if (!use_path(path)) continue;
+      for (const auto& [k, v] : {std::pair{64, 64}, {128, 128}, {144, 80}}) {
+        kernels.push_back({k, v, {DType::bf16, device}, path});
+      }
+    }
   }
   for (const Kernel& kernel : kernels) {
     INFO(text("K = ", kernel.k_size, " in ", kernel.options.dtype, " up to ", kernel.limit));
@@ -388,7 +393,34 @@ GPU_TEST_CASE("kda: the first token's decay has no gradient, unless there is a s
     take_path_used();
     const Tensor first = solve(given).g.narrowed(1, 0, 1);
     const double largest = max(abs(first)).item();
-    CHECK_LE(largest, take_path_used() == KernelPath::sm90 ? 0 : 1e-5);
+    CHECK_LE(largest, take_path_used() > KernelPath::general ? 0 : 1e-5);
+  });
+}
+
+GPU_TEST_CASE("kda: the backward finds what the forward kept, whatever the kernel limit has become") {
+  const KernelPath highest = kernel_limit();
+  for_each_kernel(Device::cuda, [&](const Kernel& kernel) {
+    const Tensors given = draw(kernel, {.tokens = 70}), expected = reference(given);
+    for (const KernelPath later : {KernelPath::general, highest}) {
+      set_kernel_limit(kernel.limit);
+      const Tensors got = solve_with(given, [&](const Tensors& x) {
+        KdaResult result = kda(x.q, x.k, x.v, x.g, x.beta, {x.initial_state});
+        set_kernel_limit(later);
+        return result;
+      });
+      check_close(got, expected, kernel);
+    }
+  });
+}
+
+GPU_TEST_CASE("kda: a row long enough to be cut into segments keeps its history, and bad offsets do it no harm") {
+  for_each_kernel(Device::cuda, [](const Kernel& kernel) {
+    if (kernel.limit == KernelPath::general) return;
+    const Tensors given = draw(kernel, {.tokens = 2200, .sequences = 2, .value_heads = 1}, -1e-3);
+    assign(given.beta, 0.1 * given.beta);
+    CHECK_ERROR(solve(given, {0, 2100, 10}).q.to_vector(), "kda: cu_seqlens must never decrease");
+    CHECK_ERROR(solve(given, {0, -5, 9000}).q.to_vector(), "kda: cu_seqlens");
+    check_close(solve(given, {0, 100, 2190}), reference(given, {0, 100, 2190}), kernel);
   });
 }
 

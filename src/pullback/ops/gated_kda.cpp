@@ -75,6 +75,9 @@ void GatedKda::samples(Samples& s) {
     s.test("B=2 T=17 N=2 H=2 HV=6 K=3 V=5 +initial_state scale=0.3 chunk_size=16" + form);
     s.test("B=1 T=6 H=2 HV=2 K=16 V=4" + form, extreme_x);
     for (const char* heads : {" K=64 V=64", " K=128 V=128"}) add_tuned(s, heads + form);
+    for (const char* heads : {" K=24 V=136", " K=96 V=192", " K=144 V=64", " K=256 V=32"}) {
+      s.large("B=1 T=150 H=8 HV=16 Offsets=3 +cu_seqlens" + form + heads, offsets({0, 70, 140}));
+    }
   }
   s.test("B=1 T=12 H=4 HV=12 K=64 V=64 Offsets=5 +cu_seqlens scale=0.3", offsets({0, 0, 7, 7, 10}));
   s.test("B=1 T=4 H=12 HV=12 K=128 V=128 lower_bound=-5");

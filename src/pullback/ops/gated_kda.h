@@ -5,8 +5,8 @@
 namespace pb {
 namespace ops {
 
-/// `kda` with g = kda_gate(x, A_log, dt_bias, lower_bound). Hopper's kernels apply the gate as they load x, so that
-/// neither g nor its gradient is ever in memory. Kimi Team, "Kimi Linear".
+/// `kda` with g = kda_gate(x, A_log, dt_bias, lower_bound). The chunkwise kernels apply the gate as they load x, so
+/// that neither g nor its gradient is ever in memory. Kimi Team, "Kimi Linear".
 struct GatedKda {
   In<"B T H K", saved, strided> q, k;
   In<"B T HV V", saved, strided> v;

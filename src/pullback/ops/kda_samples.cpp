@@ -10,7 +10,7 @@ namespace {
 
 using detail::offsets;
 
-/// The head sizes that run on tensor cores.
+/// The usual head sizes, which fill the tiles of the tensor cores.
 constexpr std::array<const char*, 2> tuned_heads{"K=64 V=64", "K=128 V=128"};
 
 /// q and k have a length near 1, and a state lasts for some tens of tokens.
@@ -119,6 +119,36 @@ void add_large(Samples& s, std::string_view heads) {
   large("B=1 T=400 H=28 HV=28 Offsets=6 +cu_seqlens", offsets({0, 130, 130, 131, 300, 390}));
 }
 
+/// K of each number of panels and V of several, whose last panel is full or not.
+void add_other_sizes(Samples& s) {
+  s.test("B=1 T=9 N=1 H=1 HV=2 K=136 V=72 +initial_state");
+  for (const char* heads : {" K=16 V=16", " K=8 V=256", " K=64 V=128", " K=96 V=192", " K=128 V=48", " K=144 V=80",
+                            " K=192 V=192", " K=208 V=136", " K=256 V=256"}) {
+    s.large(text("B=2 T=200 N=2 H=1 HV=2 +initial_state", heads));
+    s.large(text("B=1 T=200 H=2 HV=2 Offsets=5 +cu_seqlens", heads), offsets({0, 0, 130, 131, 190}));
+    s.large(text("B=1 T=70 N=1 H=1 HV=1 +initial_state", heads), constant_input("beta", 0));
+  }
+  s.large("B=3 T=130 H=16 HV=32 K=160 V=96", layer_inputs);
+}
+
+/// Long rows with few heads, which a GPU cuts into segments of 512 tokens. The state outlasts a segment.
+void add_long_rows(Samples& s) {
+  const auto lasting = [](Draw& draw) {
+    draw.uniform("g", -1e-3, 0);
+    draw.uniform("beta", 0, 0.1);
+  };
+  for (const char* heads : {" K=64 V=64", " K=128 V=128", " K=200 V=72"}) {
+    s.large(text("B=2 T=2049 N=2 H=1 HV=2 +initial_state", heads), lasting);
+    s.large(text("B=1 T=5000 N=5 H=1 HV=1 Offsets=6 +cu_seqlens +initial_state", heads), [=](Draw& draw) {
+      lasting(draw);
+      offsets({0, 1537, 1537, 2100, 4660, 4900})(draw);
+    });
+  }
+  add_extremes([&](Filler filler) -> Sample& {
+    return s.large("B=1 T=1600 N=1 H=1 HV=1 K=64 V=64 +initial_state", std::move(filler));
+  });
+}
+
 void add_refusals(Samples& s) {
   s.refuses("B=1 T=3 H=2 HV=3 K=4 V=4", "the heads of v must be a positive multiple of those of q and k");
   s.refuses("B=1 T=3 H=2 HV=0 K=4 V=4", "multiple");
@@ -164,11 +194,13 @@ void Kda::samples(Samples& s) {
   }
   add_large(s, "K=80 V=33");
   s.large("B=1 T=200 N=1 H=1 HV=2 K=255 V=256 +initial_state");
-  s.large("B=1 T=200 H=1 HV=2 K=64 V=128");
+  add_other_sizes(s);
+  add_long_rows(s);
   add_refusals(s);
 
   add_bench(s, "kda_long", 2, 8192, 32).with_forward();
   add_bench(s, "kda_short", 8, 2048, 16);
+  add_bench(s, "kda_row", 1, 32768, 8);
 }
 
 }  // namespace pb::ops

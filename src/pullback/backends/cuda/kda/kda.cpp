@@ -1,7 +1,7 @@
-// `kda` and `gated_kda` on the GPU: what every path needs done, and the choice of path. `gated_kda` has only Hopper's
-// kernels, and otherwise runs as its parts.
+// `kda` and `gated_kda` on the GPU: what every path needs done, and the choice of path. `gated_kda` has only the
+// chunkwise kernels, and otherwise runs as its parts.
+#include <pullback/backends/cuda/kda/kda_chunkwise.h>
 #include <pullback/backends/cuda/kda/kda_general.h>
-#include <pullback/backends/cuda/kda/kda_sm90.h>
 #include <pullback/backends/cuda/kit/offsets.h>
 #include <pullback/core/settings.h>
 
@@ -9,8 +9,8 @@ namespace pb::ops {
 namespace {
 
 template <class Op>
-bool runs_on_hopper(const Op& op) {
-  return cuda::sm90::kda_takes(op.q, op.v, op.cu_seqlens) && use_path(KernelPath::sm90);
+bool runs_chunkwise(const Op& op) {
+  return cuda::chunkwise::takes(op.q, op.v, op.cu_seqlens) && use_path(KernelPath::sm80);
 }
 
 template <class Op>
@@ -30,27 +30,27 @@ void prepare_backward(Stream stream, const Op& op, const Field& decays) {
 
 void Kda::cuda(Stream stream) {
   prepare_forward(stream, *this);
-  if (runs_on_hopper(*this)) return cuda::sm90::kda(stream, *this);
+  if (runs_chunkwise(*this)) return cuda::chunkwise::kda(stream, *this);
   cuda::kda_general(stream, *this);
 }
 
 void Kda::cuda_vjp(Stream stream) {
   prepare_backward(stream, *this, g);
-  if (chunks.defined()) return cuda::sm90::kda_vjp(stream, *this);
+  if (chunks.defined()) return cuda::chunkwise::kda_vjp(stream, *this);
   cuda::kda_general_vjp(stream, *this);
 }
 
-bool GatedKda::cuda_applies() const { return runs_on_hopper(*this); }
+bool GatedKda::cuda_applies() const { return runs_chunkwise(*this); }
 
 void GatedKda::cuda(Stream stream) {
   prepare_forward(stream, *this);
-  cuda::sm90::kda(stream, *this);
+  cuda::chunkwise::kda(stream, *this);
 }
 
 void GatedKda::cuda_vjp(Stream stream) {
   require(chunks.defined(), "the forward kept no chunks; the kernel limit must not rise between it and the backward");
   prepare_backward(stream, *this, x);
-  cuda::sm90::kda_vjp(stream, *this);
+  cuda::chunkwise::kda_vjp(stream, *this);
 }
 
 }  // namespace pb::ops

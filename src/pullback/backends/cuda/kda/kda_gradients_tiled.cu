@@ -1,4 +1,4 @@
-// The gradients of q, k, g and beta, from what the two walks left in each chunk. See kda_sm90.cuh.
+// The gradients of q, k, g and beta, from what the two walks left in each chunk. See kda_chunkwise.cuh.
 //
 // With P = dO N^T and Z = -Y N^T, a token's gradient has a part as a row, which reads, and as a column, which is read:
 //
@@ -12,11 +12,13 @@
 // Y_i . N_i / beta_i, which is taken unless beta_i is all but 0: its terms do not cancel where keys repeat.
 //
 // The kernel works on transposes: a warp takes 16 channels of all 64 tokens. The sums over tokens are then products
-// whose left operand is made in registers, and the warps share only P and Z. The dense products run first, on wgmma;
-// the next chunk's operands for them arrive while the levels run, on mma.sync, which can skip the empty blocks.
-#include <pullback/backends/cuda/kda/kda_gate_passes_sm90.cuh>
+// whose left operand is made in registers, and the warps share only P and Z. A block takes the channels of K in slices
+// of D, one after another. For each, the dense products run first, a panel of V at a time; the next slice's operands
+// for them arrive while the levels run, on mma.sync, which can skip the empty blocks.
+#include <pullback/backends/cuda/kda/kda_gate_passes.cuh>
+#include <pullback/backends/cuda/kit/product.cuh>
 
-namespace pb::cuda::sm90 {
+namespace pb::cuda::PB_PATH {
 namespace {
 
 constexpr int blocks = chunk_size / 16;
@@ -29,12 +31,14 @@ using Square = Tile<chunk_size, chunk_size>;
 
 template <int D>
 struct Parameters {
-  KdaArguments<D> a;
-  TileMap<chunk_size, D> q, k, v, d_o;
+  Problem a;
+  HeadMap<chunk_size, D> q, k;
+  HeadMap<chunk_size, panel_size> d_o;
   union Decays {
-    TileMap<chunk_size, 2 * D> g;
-    TileMap<chunk_size, D> x;  ///< With a gate.
+    HeadMap<chunk_size, 2 * D> g;
+    HeadMap<chunk_size, D> x;  ///< With a gate.
   } decays;
+  Heads<const BFloat16> v;
   Heads<BFloat16> dq, dk;
   Heads<float> dg;
   BFloat16* dbeta;
@@ -43,28 +47,44 @@ struct Parameters {
   GateGradients gate_gradients;
 };
 
+/// The operands of the dense products, for one panel of V.
+template <int D>
+struct Dense {
+  Tile<panel_size, D> s, ds;
+  Square n, y, d_o;
+};
+
+/// For D = 64 this is all that a consumer card allows.
 template <int D>
 struct Memory {
-  Passage<D, Tile> forward, backward;
-  Tile<chunk_size, D> v, d_o;
+  static constexpr int stages = D / panel_size;
+
+  Dense<D> dense[stages];
   Tile<chunk_size, D> q, k;  ///< These three become their gradients.
   Tile<chunk_size, 2 * D> g;
   Square p, minus_z, beta_z;
-  alignas(8) float beta[chunk_size], p_diagonal[chunk_size], yn[chunk_size], dbeta[D / 16 + 1][chunk_size];
+  alignas(8) float beta[chunk_size], p_diagonal[chunk_size], dbeta[D / 16][chunk_size];
+  float yn[chunk_size];      ///< Where beta is all but 0, it gives way to the sum for dbeta.
   float earlier[blocks][D];  ///< What dg gets from before each block.
-  Barrier dense_loaded, rest_loaded;
+  Slice slices[2];           ///< The current one and the next, for which the levels leave no registers.
+  LoadBarrier<2 * D> dense_loaded[stages], rest_loaded;
 };
 
-/// Of a warpgroup's 64 x 64 product, the entry of the diagonal in the lane's row r.
+/// Of an 8 x 8 matrix of which a lane holds two entries, that of the diagonal in the lane's row.
+__device__ __forceinline__ float on_diagonal(float first, float second) {
+  const int lane = lane_index();
+  return __shfl_sync(~0U, lane / 4 % 2 == 0 ? first : second, lane / 8, 4);
+}
+
+/// The same for the lane's row r of a warpgroup's 64 x 64 product.
 __device__ __forceinline__ float diagonal(const Strip& product, int r) {
-  const int lane = lane_index(), warp = warp_index() % group_warps;
-  float value = 0;
+  const int warp = warp_index() % group_warps;
+  float pair[2] = {};
 #pragma unroll
-  for (int w = 0; w < group_warps; ++w) {  // a product, since a choice would become an index, and leave the registers
-    const float first = product.at[r][4 * w + 2 * r], second = product.at[r][4 * w + 2 * r + 1];
-    value = fmaf(w == warp ? 1 : 0, lane / 4 % 2 == 0 ? first : second, value);
+  for (int i = 0; i < 2 * group_warps; ++i) {  // a product: a choice would become an index, and leave the registers
+    pair[i % 2] = fmaf(i / 2 == warp ? 1 : 0, product.at[r][i / 2 * 4 + 2 * r + i % 2], pair[i % 2]);
   }
-  return __shfl_sync(~0U, value, lane / 8, 4);
+  return on_diagonal(pair[0], pair[1]);
 }
 
 /// The products of the decays within each block of a level: through each token, after it, and in all.
@@ -213,47 +233,64 @@ class Channels {
   __device__ __forceinline__ Channels(Memory<D>& shared, float scale)
       : shared_(shared), scale_(scale), warp_(warp_index()) {}
 
-  /// The dense products. P and Z are left in shared memory.
-  __device__ __forceinline__ void multiply(const float* beta) {
-    const int group = warp_ / group_warps, row = 16 * (warp_ % group_warps);
-    const auto s = view(shared_.forward.state).transposed().template rows<64>(64 * group);
-    const auto ds = view(shared_.backward.state).transposed().template rows<64>(64 * group);
-    const auto n = view(shared_.forward.tokens), y = view(shared_.backward.tokens);
-    Strip first, second;
-    const int token = row + first.row(0);
-    if (group == 0) {
-      start_product(first, view(shared_.d_o), n);
-      start_product(second, view(shared_.v), y);
-      finish<0>(first, second);
-      store(shared_.p, row, rounded(first));
+  /// The dense products, over the panels of V. `arrive(panel)` gives one's operands, and `leave(panel)` follows their
+  /// use. With `beta`, which comes with an item's first slice, P and Z are left in shared memory.
+  template <class Arrive, class Leave>
+  __device__ __forceinline__ void multiply(int panels, const float* beta, Arrive arrive, Leave leave) {
+    constexpr int groups = D / panel_size;
+    const bool makes_p = beta && warp_ < group_warps, makes_z = beta && warp_ / group_warps == groups - 1;
+    Strip products[2 / groups];  // two warpgroups make one each
+    Strip &p = products[0], &z = products[2 / groups - 1];
+    Block states;
+#pragma unroll 1
+    for (int panel = 0; panel < panels; ++panel) {
+      Dense<D>& dense = arrive(panel);
+      Fragments<panel_size> s = load_transposed<panel_size>(dense.s, 0, 16 * warp_),
+                            ds = load_transposed<panel_size>(dense.ds, 0, 16 * warp_);
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        const int k = i / 2, h = i % 2;
+        ptx::mma(states.at[0][2 * h], states.at[0][2 * h + 1], states.at[1][2 * h], states.at[1][2 * h + 1], s.at[k],
+                 ds.at[k][h], ds.at[k][h + 2]);
+      }
+      start_adding(q_row_, s, view(dense.d_o).transposed());
+      start_adding(k_row_, s, view(dense.y));
+      start_adding(k_end_, ds, view(dense.n));
+      finish<0>(q_row_, k_row_, k_end_);
+      if (makes_p) {
+        start_adding(p, view(dense.d_o), view(dense.n));
+        finish<0>(p);
+      }
+      if (makes_z) {
+        start_adding(z, view(dense.y).transposed(), view(dense.n));
+        finish<0>(z);
+      }
+      leave(panel);
+    }
+#pragma unroll
+    for (int r = 0; r < 2; ++r) state_term_[r] = on_diagonal(states.at[r][2 * r], states.at[r][2 * r + 1]);
+
+    const int row = 16 * (warp_ % group_warps), token = row + Strip::row(0);
+    if (makes_p) {
+      store(shared_.p, row, rounded(p));
 #pragma unroll
       for (int r = 0; r < 2; ++r) {
-        const float p = diagonal(first, r), yv = diagonal(second, r);
-        if (first.col(0) == 0) shared_.p_diagonal[token + 8 * r] = p, shared_.dbeta[D / 16][token + 8 * r] = yv;
+        const float own = diagonal(p, r);
+        if (Strip::col(0) == 0) shared_.p_diagonal[token + 8 * r] = own;
       }
       __syncwarp();
     }
-    if (group == D / 64 - 1) {
-      const float own[2]{beta[token], beta[token + 8]};
-      start_product(first, y.transposed(), n);
-      finish<0>(first);
-      store(shared_.minus_z, row, rounded(first));
-      const float yn[2]{diagonal(first, 0), diagonal(first, 1)};
-      first.for_each([&](float& x, int r, int /*c*/) { x *= -own[r]; });
-      store(shared_.beta_z, row, rounded(first));
+    if (makes_z) {
+      const float own[2]{beta[token], beta[token + 8]}, yn[2]{diagonal(z, 0), diagonal(z, 1)};
+      store(shared_.minus_z, row, rounded(z));
+      z.for_each([&](float& x, int r, int /*c*/) { x *= -own[r]; });
+      store(shared_.beta_z, row, rounded(z));
 #pragma unroll
       for (int r = 0; r < 2; ++r) {
-        if (first.col(0) == 0) shared_.beta[token + 8 * r] = own[r], shared_.yn[token + 8 * r] = yn[r];
+        if (Strip::col(0) == 0) shared_.beta[token + 8 * r] = own[r], shared_.yn[token + 8 * r] = yn[r];
       }
       __syncwarp();
     }
-    start_product(first, s, ds.transposed());
-    start_product(q_row_, s, view(shared_.d_o).transposed());
-    start_product(k_row_, s, y);
-    start_product(k_end_, ds, n);
-    finish<0>(first, q_row_, k_row_, k_end_);
-#pragma unroll
-    for (int r = 0; r < 2; ++r) state_term_[r] = diagonal(first, r);
   }
 
   /// Overwrites q, k and g with their gradients, and leaves the warp's share of dbeta.
@@ -410,123 +447,167 @@ class Channels {
   float state_term_[2], later_[2] = {};        ///< rowsum(S dS'), and what dg gets from the finished blocks.
 };
 
-/// A chunk and a value head; `chunk.count` is 0 once none is left.
-struct Item {
-  unsigned index;
-  int head;
-  Span chunk;
-  bool is_first;
-
-  /// The first that holds tokens, of those that this block takes from `index` on.
-  template <int D>
-  __device__ static Item find(const KdaArguments<D>& a, unsigned index) {
-    for (; index < a.items(); index += gridDim.x) {
-      const int slot = static_cast<int>(index / a.heads);
-      const Span sequence = a.chunks.owner(slot), chunk = Chunks::chunk_of(sequence, slot - sequence.slot);
-      if (chunk.count > 0) return {index, static_cast<int>(index % a.heads), chunk, slot == sequence.slot};
-    }
-    return {};
+/// The first slice of the first item that holds tokens, of those that this block takes from `item` on.
+__device__ Slice find_slice(const Problem& a, unsigned item) {
+  for (; item < a.items(); item += gridDim.x) {
+    const int slot = static_cast<int>(item / a.heads);
+    const Span sequence = a.chunks.owner(slot), chunk = Chunks::chunk_of(sequence, slot - sequence.slot);
+    if (chunk.count > 0) return {item, static_cast<int>(item % a.heads), 0, chunk, slot == sequence.slot};
   }
+  return {};
+}
 
-  __device__ Place place(int group = 1) const { return {chunk.batch, chunk.first, head / group}; }
-};
+/// Y . v for one token, from global memory, since few tokens need it.
+__device__ __forceinline__ float y_dot_v(const Problem& a, const Heads<const BFloat16>& v, const Slice& slice,
+                                         int token) {
+  const BFloat16* const values = v.at(slice.chunk.batch, slice.chunk.first + token, slice.head);
+  float sum = 0;
+#pragma unroll 2
+  for (int first = 0; first < a.value_size; first += 8) {
+    Panel& y = a.backward[a.passages_before(slice.item, first / panel_size)];
+    const auto eight = Pack<BFloat16>::load(values + first);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const auto* const row = reinterpret_cast<const BFloat16*>(y.chunk_at(i, token / 8, first % panel_size, 0));
+      sum = fmaf(convert<float>(row[token % 8]), eight[i], sum);
+    }
+  }
+  return sum;
+}
 
 template <int D>
 __global__ void __launch_bounds__(2 * D, 128 / D) differentiate(const __grid_constant__ Parameters<D> p) {
-  constexpr int threads = 2 * D;
+  constexpr int threads = 2 * D, stages = Memory<D>::stages;
   auto& shared = ptx::shared_memory<Memory<D>>();
-  const KdaArguments<D>& a = p.a;
-  const auto fetch_dense = [&](const Item& item) {
-    shared.dense_loaded.arrive_expecting(2 * sizeof(shared.forward) + 2 * sizeof(shared.v));
-    load_image(shared.forward, a.forward[item.index], shared.dense_loaded);
-    load_image(shared.backward, a.backward[item.index], shared.dense_loaded);
-    load(shared.v, p.v, item.place(), shared.dense_loaded);
-    load(shared.d_o, p.d_o, item.place(), shared.dense_loaded);
+  const Problem& a = p.a;
+  // Calls `f(to, from)` for what a panel of V takes from the two passages.
+  const auto for_passages = [&](const Slice& slice, int panel, auto f) {
+    Dense<D>& dense = shared.dense[panel % stages];
+    const Index tokens = a.passages_before(slice.item, panel), state = tokens + 1 + slice.channel / panel_size;
+    f(dense.s, *reinterpret_cast<const SharedTile<panel_size, D>*>(a.forward + state));
+    f(dense.ds, *reinterpret_cast<const SharedTile<panel_size, D>*>(a.backward + state));
+    f(dense.n, a.forward[tokens]);
+    f(dense.y, a.backward[tokens]);
   };
-  const auto fetch_rest = [&](const Item& item) {
-    shared.rest_loaded.arrive_expecting(2 * sizeof(shared.q) + (p.gate ? 0 : sizeof(shared.g)));
-    load(shared.q, p.q, item.place(a.group), shared.rest_loaded);
-    load(shared.k, p.k, item.place(a.group), shared.rest_loaded);
-    if (!p.gate) load(shared.g, p.decays.g, item.place(), shared.rest_loaded);
+  const auto fetch_dense = [&](const Slice& slice, int panel) {
+    shared.dense_loaded[panel % stages].fetch([&](auto& copies) {
+      for_passages(slice, panel, [&](auto& to, const auto& from) { load_image(to, from, copies); });
+      load(shared.dense[panel % stages].d_o, p.d_o, slice.place(panel_size * panel), copies);
+    });
   };
-  const auto on_one_thread = [&](auto f) {
-    if (warp_index() == 0 && elect_lane()) f();
-    __syncwarp();
+  // What has no room yet goes as far as the L2 cache.
+  const auto look_ahead = [&](const Slice& slice) {
+    if (slice.chunk.count == 0) return;
+#pragma unroll 1
+    for (int panel = 0; panel < a.value_panels; ++panel) {
+      if (panel < stages) {
+        fetch_dense(slice, panel);
+      } else {
+        for_passages(slice, panel, [](auto& /*to*/, const auto& from) { prefetch<threads>(from); });
+        prefetch<threads>(p.d_o, slice.place(panel_size * panel));
+      }
+    }
+    prefetch<threads>(p.q, slice.place(slice.channel, a.group));
+    prefetch<threads>(p.k, slice.place(slice.channel, a.group));
+    p.gate ? prefetch<threads>(p.decays.x, slice.place(slice.channel))
+           : prefetch<threads>(p.decays.g, slice.place(2 * slice.channel));
   };
 
-  Item item = Item::find(a, blockIdx.x);
-  on_one_thread([&] {
-    shared.dense_loaded.init(1);
-    shared.rest_loaded.init(1);
-    if (item.chunk.count > 0) fetch_dense(item);
-  });
-  for (unsigned n = 0; item.chunk.count > 0; ++n) {
-    const int count = item.chunk.count;
+  if (threadIdx.x < stages) shared.dense_loaded[threadIdx.x].init();
+  if (threadIdx.x == 0) shared.rest_loaded.init();
+  if (threadIdx.x == 0) shared.slices[0] = find_slice(a, blockIdx.x);
+  __syncthreads();
+  look_ahead(shared.slices[0]);
+  for (unsigned n = 0; shared.slices[n % 2].chunk.count > 0; ++n) {
+    const Slice& slice = shared.slices[n % 2];
+    const int& count = slice.chunk.count;
     __syncthreads();
-    on_one_thread([&] { fetch_rest(item); });
-    GatePass<D> before{};  // left unset, its registers would stay live round the loop
-    if (p.gate) before.fetch(p.gate, item.chunk, item.head);
-    shared.dense_loaded.wait(n);
-    if (count < chunk_size) clear_rows<threads>(count, shared.v, shared.d_o);
+    shared.rest_loaded.fetch([&](auto& copies) {
+      load(shared.q, p.q, slice.place(slice.channel, a.group), copies);
+      load(shared.k, p.k, slice.place(slice.channel, a.group), copies);
+      if (!p.gate) load(shared.g, p.decays.g, slice.place(2 * slice.channel), copies);
+    });
+    if (ptx::thread_in_block() == threads - 1) {
+      Slice next = slice;
+      next.channel += D;
+      shared.slices[(n + 1) % 2] = next.channel < a.key_size ? next : find_slice(a, slice.item + gridDim.x);
+    }
+    __syncwarp();
+    GatePass<D> before{};                 // left unset, its registers would stay live round the loop
+    constexpr bool has_room = on_hopper;  // mma.sync keeps both operands in registers
+    if (has_room && p.gate) before.fetch(a, p.gate, slice);
     Channels<D> channels(shared, a.scale);
-    channels.multiply(a.factors[item.index].beta);
+    const auto arrive = [&](int panel) -> Dense<D>& {
+      const int stage = panel % stages, uses = (a.value_panels - stage + stages - 1) / stages;
+      shared.dense_loaded[stage].wait(n * uses + panel / stages);
+      if (count < chunk_size) clear_rows<threads>(count, shared.dense[stage].d_o);
+      return shared.dense[stage];
+    };
+    const auto leave = [&](int panel) {
+      if (panel + stages >= a.value_panels) return;
+      __syncthreads();
+      fetch_dense(slice, panel + stages);
+    };
+    channels.multiply(a.value_panels, slice.channel == 0 ? a.scales + a.scales_before(slice.item) : nullptr, arrive,
+                      leave);
+    if (!has_room && p.gate) before.fetch(a, p.gate, slice);
     if (p.gate) before.write_g(p.gate, shared.g);
     __syncthreads();
-    on_one_thread([&] {
-      const Item next = Item::find(a, item.index + gridDim.x);
-      if (next.chunk.count == 0) return;
-      fetch_dense(next);
-      prefetch(p.q, next.place(a.group));
-      prefetch(p.k, next.place(a.group));
-      p.gate ? prefetch(p.decays.x, next.place()) : prefetch(p.decays.g, next.place());
-    });
+    look_ahead(shared.slices[(n + 1) % 2]);
 
     shared.rest_loaded.wait(n);
     if (count < chunk_size) clear_rows<threads>(count, shared.q, shared.k, shared.g);
     channels.differentiate();
-    const Span chunk = item.chunk;
-    if (item.is_first && p.starts_empty && threadIdx.x % 32 < 16) {  // there is nothing to decay: not even a rounding
-      const int channel = static_cast<int>(threadIdx.x / 32 * 16 + threadIdx.x % 32);
+    const int thread = static_cast<int>(ptx::thread_in_block());
+    // There is nothing to decay: not even a rounding.
+    if (slice.starts_sequence && p.starts_empty && thread % 32 < 16) {
+      const int channel = thread / 32 * 16 + thread % 32;
       reinterpret_cast<float*>(shared.g.chunk_at(0, 0, 0, channel / 4))[channel % 4] = 0;
     }
     publish_stores();
     __syncthreads();
 
     GatePass<D> after{};
-    if (p.gate) after.fetch(p.gate, chunk, item.head);
+    if (p.gate) after.fetch(a, p.gate, slice);
     const auto write = [&]<class T>(const Heads<T>& to, auto& tile) {
       if (!to.data) return;
-      auto* first = reinterpret_cast<BFloat16*>(to.at(chunk.batch, chunk.first, item.head));
-      store<threads>({first, to.token_stride * Index{sizeof(T) / 2}, chunk.count}, tile);
+      constexpr int columns = sizeof(T) / 2;
+      auto* first =
+          reinterpret_cast<BFloat16*>(to.at(slice.chunk.batch, slice.chunk.first, slice.head) + slice.channel);
+      store<threads>({first, to.token_stride * columns, count, (a.key_size - slice.channel) * columns}, tile);
     };
     write(p.dq, shared.q);
     write(p.dk, shared.k);
     write(p.dg, shared.g);
-    if (const int token = static_cast<int>(threadIdx.x); p.dbeta && token < chunk.count) {
-      float sum = 0;
-      for (const auto& share : shared.dbeta) sum += share[token];
-      if (shared.beta[token] > 0x1p-20F) sum = __fdividef(shared.yn[token], shared.beta[token]);
-      p.dbeta[(Index{chunk.batch} * a.chunks.tokens + chunk.first + token) * a.heads + item.head] =
-          convert<BFloat16>(sum);
+    if (const int token = thread; p.dbeta && token < count) {
+      float sum = shared.yn[token];
+      if (shared.beta[token] > 0x1p-20F) {
+        sum = __fdividef(sum, shared.beta[token]);
+      } else {
+        if (slice.channel == 0) sum = y_dot_v(a, p.v, slice, token);
+        for (const auto& share : shared.dbeta) sum += share[token];
+        shared.yn[token] = sum;
+      }
+      const Index place =
+          (Index{slice.chunk.batch} * a.chunks.tokens + slice.chunk.first + token) * a.heads + slice.head;
+      if (slice.channel + D >= a.key_size) p.dbeta[place] = convert<BFloat16>(sum);
     }
-    if (p.gate) after.pull_back(p.gate, p.gate_gradients, shared.g, chunk, item.head, item.index);
-    item = Item::find(a, item.index + gridDim.x);
+    __syncwarp();
+    if (p.gate) after.pull_back(a, p.gate, p.gate_gradients, shared.g, slice);
   }
 }
 
-}  // namespace
-
 template <int D>
-void make_gradients(Stream stream, const KdaArguments<D>& a, const KdaTensors& t) {
+void launch_slices(Stream stream, const Problem& a, const Tensors& t) {
   static_assert(sizeof(Memory<D>) * (128 / D) <= 226 << 10, "more shared memory than a processor has");
   using Decays = typename Parameters<D>::Decays;
   launch(differentiate<D>, {std::min<Index>(a.items(), sm_count() * (128 / D)), 2 * D, sizeof(Memory<D>)}, stream,
          {a,
           {t.q},
           {t.k},
-          {t.v},
           {t.d_o},
           t.gate ? Decays{.x = t.g} : Decays{.g = t.g},
+          heads_of<const BFloat16>(t.v),
           heads_of<BFloat16>(t.dq),
           heads_of<BFloat16>(t.dk),
           t.gate ? Heads<float>() : heads_of<float>(t.dg),
@@ -536,7 +617,16 @@ void make_gradients(Stream stream, const KdaArguments<D>& a, const KdaTensors& t
           {t.gate ? heads_of<BFloat16>(t.dg) : Heads<BFloat16>(), t.dlogs.data<float>(), t.dbiases.data<float>()}});
 }
 
-template void make_gradients(Stream, const KdaArguments<64>&, const KdaTensors&);
-template void make_gradients(Stream, const KdaArguments<128>&, const KdaTensors&);
+}  // namespace
+}  // namespace pb::cuda::PB_PATH
 
-}  // namespace pb::cuda::sm90
+namespace pb::cuda::chunkwise {
+
+template <>
+void Kernels<PB_PATH::path>::make_gradients(Stream stream, const Problem& a, const Tensors& tensors) {
+  constexpr int widest = PB_PATH::on_hopper ? 128 : 64;
+  (a.key_panels % 2 == 0 && !getenv("KDA_NARROW") ? PB_PATH::launch_slices<widest>
+                                                  : PB_PATH::launch_slices<64>)(stream, a, tensors);  // TEMP
+}
+
+}  // namespace pb::cuda::chunkwise

@@ -1,33 +1,38 @@
-// The `Factors` of each chunk. See kda_sm90.cuh.
+// The `Factors` of each chunk. See kda_chunkwise.cuh.
 //
 // A warp takes 16 tokens, in the layout of mma.sync's operands: so the levels within them never leave the registers,
 // and a shuffle brings the total of the other half. The order of the channels in a dot product is free, so a lane takes
 // 8 neighbours, which is 16 bytes of q. The warps meet once for every 32 channels, to pass on their keys and totals.
-#include <pullback/backends/cuda/kda/kda_sm90.cuh>
+#include <pullback/backends/cuda/kda/kda_chunkwise.cuh>
+#include <pullback/backends/cuda/kit/copy.cuh>
+#include <pullback/backends/cuda/reduce.cuh>
 
-namespace pb::cuda::sm90 {
+namespace pb::cuda::PB_PATH {
 namespace {
 
-constexpr int warps = chunk_size / 16, threads = 32 * warps, slab = 32;
+using namespace chunkwise;
 
-template <int D>
+constexpr int warps = chunk_size / 16, threads = 32 * warps, slab = 32;
+/// How many slabs are on their way at once. With two, a card with 99 KB of shared memory holds two blocks.
+constexpr int stages = on_hopper ? 4 : 2;
+
 struct Parameters {
-  KdaArguments<D> a;
+  Problem a;
   Heads<const BFloat16> q, k;
   Heads<const float> g;
   const BFloat16* beta;
   Gate gate;
 };
 
-template <int D>
+/// A slab as the threads will use it: [8 tokens][thread].
+struct Inputs {
+  Pack<BFloat16> q[2][threads], k[2][threads];
+  Pack<float> g[2][2][threads];
+};
+
 struct Memory {
-  /// As the threads will use them: [slab][8 tokens][thread].
-  struct Inputs {
-    Pack<BFloat16> q[D / slab][2][threads], k[D / slab][2][threads];
-    Pack<float> g[D / slab][2][2][threads];
-  };
   struct Matrices {
-    SharedTile<chunk_size, chunk_size> aqk;
+    Panel aqk;
     float l[chunk_size][chunk_size + 4];  ///< beta Akk, by column.
     float m[chunk_size - 16][chunk_size];
   };
@@ -37,7 +42,7 @@ struct Memory {
   };
 
   union {
-    Inputs inputs;
+    Inputs inputs[stages];
     Matrices matrices;
   };
   Passed passed[2];
@@ -148,8 +153,7 @@ __device__ __forceinline__ void apply_gate(const Gate& gate, float rate, Pack<fl
 
 /// Thread j finds column j of M by forward substitution in fp32, 16 rows at a time. Products of powers of L would be
 /// quicker, but lose everything where keys repeat.
-template <int D>
-__device__ __forceinline__ void invert(typename Memory<D>::Matrices& shared, Factors<D>& out) {
+__device__ __forceinline__ void invert(Memory::Matrices& shared, Panel* m_transposed) {
   const int column = static_cast<int>(threadIdx.x), zeros = warp_index() * 32;
 #pragma unroll 1
   for (int first = 0; first < chunk_size; first += 16) {
@@ -175,72 +179,76 @@ __device__ __forceinline__ void invert(typename Memory<D>::Matrices& shared, Fac
     for (int half = 0; half < 2; ++half) {
       const auto high = make_pack<BFloat16, 8>([&](int i) { return m[8 * half + i]; });
       const auto low = make_pack<BFloat16, 8>([&](int i) { return m[8 * half + i] - high[i]; });
-      store_whole(out.m_transposed[0].chunk_at(column, half, 0, first / 8), high);
-      store_whole(out.m_transposed[1].chunk_at(column, half, 0, first / 8), low);
+      store_whole(m_transposed[0].chunk_at(column, half, 0, first / 8), high);
+      store_whole(m_transposed[1].chunk_at(column, half, 0, first / 8), low);
     }
   }
 }
 
-template <int D>
-__global__ void __launch_bounds__(threads, 3) factorize(const __grid_constant__ Parameters<D> p) {
-  auto& shared = ptx::shared_memory<Memory<D>>();
-  const KdaArguments<D>& a = p.a;
+/// Starts to load a slab. Tokens and channels past the end read as zeros, which decay nothing and write nothing.
+__device__ __forceinline__ void fetch(const Parameters& p, const Span& chunk, int head, int first, Inputs& to) {
+  const int thread = static_cast<int>(ptx::thread_in_block()), part = thread % 4, channel = first + 8 * part;
+  const int size = p.a.key_size, key_head = head / p.a.group;
+#pragma unroll
+  for (int h = 0; h < 2; ++h) {
+    const int row = thread / 32 * 16 + 8 * h + thread % 32 / 4, token = chunk.first + row;
+    const bool real = row < chunk.count && channel < size;
+    ptx::copy_async(&to.q[h][thread], p.q.at(chunk.batch, token, key_head) + channel, real);
+    ptx::copy_async(&to.k[h][thread], p.k.at(chunk.batch, token, key_head) + channel, real);
+    if (p.gate) {
+      ptx::copy_async(&to.g[h][0][thread], p.gate.x.at(chunk.batch, token, head) + channel, real);
+      ptx::copy_async(&to.g[h][1][thread], p.gate.dt_bias + Index{head} * size + channel + 4 * h, channel < size);
+      continue;
+    }
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {  // for a neighbour, so that each instruction takes whole sectors
+      const int owner = thread - part + 2 * i + part / 2, theirs = first + 16 * i + 4 * part;
+      ptx::copy_async(&to.g[h][part % 2][owner], p.g.at(chunk.batch, token, head) + theirs,
+                      row < chunk.count && theirs < size);
+    }
+  }
+}
+
+__global__ void __launch_bounds__(threads, 3) factorize(const __grid_constant__ Parameters p) {
+  auto& shared = ptx::shared_memory<Memory>();
+  const Problem& a = p.a;
   const int slot = static_cast<int>(blockIdx.x / a.heads), head = static_cast<int>(blockIdx.x % a.heads);
   const Span chunk = a.chunks.chunk(slot);
   if (chunk.count == 0) return;
-  Factors<D>& out = a.factors[blockIdx.x];
+  const Factors f{a.key_panels};
+  Panel* const out = a.factors + a.factors_before(blockIdx.x);
+  float* const scales = a.scales + a.scales_before(blockIdx.x);
   const int thread = static_cast<int>(threadIdx.x), warp = warp_index(), lane = thread % 32, part = lane % 4;
-  const int row = 16 * warp + lane / 4;
+  const int row = 16 * warp + lane / 4, slabs = a.key_panels * (panel_size / slab);
 
-  // Tokens past the end read as zeros, which decay nothing and write nothing.
+  const auto fetch_slab = [&](int s) {
+    if (s < slabs) fetch(p, chunk, head, slab * s, shared.inputs[s % stages]);
+    ptx::commit_copies();  // if need be an empty group, so that the same count serves each slab
+  };
+#pragma unroll
+  for (int s = 0; s < stages; ++s) fetch_slab(s);
   bool real[2];
   float beta[2];
-  const BFloat16 *queries[2], *keys[2], *xs[2];
-  const float* gates[2];
 #pragma unroll
   for (int h = 0; h < 2; ++h) {
+    const Index token = Index{chunk.batch} * a.chunks.tokens + chunk.first + row + 8 * h;
     real[h] = row + 8 * h < chunk.count;
-    const int token = chunk.first + (real[h] ? row + 8 * h : 0);
-    queries[h] = p.q.at(chunk.batch, token, head / a.group) + 8 * part;
-    keys[h] = p.k.at(chunk.batch, token, head / a.group) + 8 * part;
-    gates[h] = p.g.at(chunk.batch, token, head) + 4 * part;
-    xs[h] = p.gate.x.at(chunk.batch, token, head) + 8 * part;
-    beta[h] = real[h] ? convert<float>(p.beta[(Index{chunk.batch} * a.chunks.tokens + token) * a.heads + head]) : 0;
-  }
-#pragma unroll
-  for (int s = 0; s < D / slab; ++s) {
-#pragma unroll
-    for (int h = 0; h < 2; ++h) {
-      ptx::copy_async(&shared.inputs.q[s][h][thread], queries[h] + slab * s, real[h]);
-      ptx::copy_async(&shared.inputs.k[s][h][thread], keys[h] + slab * s, real[h]);
-      if (p.gate) {
-        const float* const bias = p.gate.dt_bias + Index{head} * D + 8 * part + 4 * h;
-        ptx::copy_async(&shared.inputs.g[s][h][0][thread], xs[h] + slab * s, real[h]);
-        ptx::copy_async(&shared.inputs.g[s][h][1][thread], bias + slab * s, true);
-        continue;
-      }
-#pragma unroll
-      for (int i = 0; i < 2; ++i) {  // for a neighbour, so that each instruction takes whole sectors
-        const int owner = thread - part + 2 * i + part / 2;
-        ptx::copy_async(&shared.inputs.g[s][h][part % 2][owner], gates[h] + slab * s + 16 * i, real[h]);
-      }
-    }
-    ptx::commit_copies();
+    beta[h] = real[h] ? convert<float>(p.beta[token * a.heads + head]) : 0;
   }
 
   const float rate = p.gate ? expf(p.gate.a_log[head]) : 0;
   Rows rows;
 #pragma unroll 1
-  for (int s = 0; s < D / slab; ++s) {
-    ptx::wait_for_groups<D / slab - 1>();
-    ptx::commit_copies();  // an empty group, so that the same count serves each slab
+  for (int s = 0; s < slabs; ++s) {
+    Inputs& inputs = shared.inputs[s % stages];
+    ptx::wait_for_groups<stages - 1>();
     __syncwarp();
-    if (p.gate) apply_gate(p.gate, rate, shared.inputs.g[s], real);
+    if (p.gate) apply_gate(p.gate, rate, inputs.g, real);
     Token t[2];
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
-      const auto q = shared.inputs.q[s][h][thread], k = shared.inputs.k[s][h][thread];
-      const Pack<float> g[2]{shared.inputs.g[s][h][0][thread], shared.inputs.g[s][h][1][thread]};
+      const auto q = inputs.q[h][thread], k = inputs.k[h][thread];
+      const Pack<float> g[2]{inputs.g[h][0][thread], inputs.g[h][1][thread]};
 #pragma unroll
       for (int c = 0; c < 8; ++c) {
         const float decay = fast_exp(g[c / 4][c % 4]), query = a.scale * q[c];
@@ -277,20 +285,21 @@ __global__ void __launch_bounds__(threads, 3) factorize(const __grid_constant__ 
         }
       }
     }
-    if (warp == 0) out.gamma[slab * s + lane] = gamma;
+    if (warp == 0) scales[chunk_size + slab * s + lane] = gamma;
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
-      store_whole(out.qg.chunk_at(row, part, 8 * h, 4 * s), packed(t[h].q));
-      store_whole(out.kg.chunk_at(row, part, 8 * h, 4 * s), packed(t[h].k));
-      store_whole(out.kd.chunk_at(row, part, 8 * h, 4 * s), packed(t[h].key));
+      store_whole(out[f.qg(s / 2)].chunk_at(row, part, 8 * h, s % 2 * 4), packed(t[h].q));
+      store_whole(out[f.kg(s / 2)].chunk_at(row, part, 8 * h, s % 2 * 4), packed(t[h].k));
+      store_whole(out[f.kd(s / 2)].chunk_at(row, part, 8 * h, s % 2 * 4), packed(t[h].key));
     }
+    fetch_slab(s + stages);
   }
 
   auto& matrices = shared.matrices;
 #pragma unroll
   for (int h = 0; h < 2; ++h) {
     rows.own[h] = warp_reduce<Sum, 4>(rows.own[h]);
-    if (part == 0) out.beta[row + 8 * h] = beta[h];
+    if (part == 0) scales[row + 8 * h] = beta[h];
 #pragma unroll
     for (int column = 0; column < chunk_size; column += 8) {
       const Dots dots = rows.at(warp, h, column);
@@ -302,24 +311,25 @@ __global__ void __launch_bounds__(threads, 3) factorize(const __grid_constant__ 
   }
   publish_stores();
   __syncthreads();
-  if (thread < chunk_size) {
-    invert<D>(matrices, out);
-  } else if (thread == chunk_size) {
-    send(&out.aqk, matrices.aqk);
+  if (warp < chunk_size / 32) {
+    invert(matrices, out + f.m_transposed(0));
+  } else {
+    send<threads - chunk_size>(out + f.aqk(), matrices.aqk);
     wait_until_sent();
   }
 }
 
 }  // namespace
+}  // namespace pb::cuda::PB_PATH
 
-template <int D>
-void make_factors(Stream stream, const KdaArguments<D>& a, const KdaTensors& t) {
-  launch(factorize<D>, {a.items(), threads, sizeof(Memory<D>)}, stream,
+namespace pb::cuda::chunkwise {
+
+template <>
+void Kernels<PB_PATH::path>::make_factors(Stream stream, const Problem& a, const Tensors& t) {
+  using namespace PB_PATH;
+  launch(factorize, {a.items(), threads, sizeof(Memory)}, stream,
          {a, heads_of<const BFloat16>(t.q), heads_of<const BFloat16>(t.k),
           t.gate ? Heads<const float>() : heads_of<const float>(t.g), t.beta.data<BFloat16>(), t.gate});
 }
 
-template void make_factors(Stream, const KdaArguments<64>&, const KdaTensors&);
-template void make_factors(Stream, const KdaArguments<128>&, const KdaTensors&);
-
-}  // namespace pb::cuda::sm90
+}  // namespace pb::cuda::chunkwise
