@@ -39,7 +39,12 @@ void for_each_kernel(Device device, const std::function<void(const Kernel&)>& f)
   } const restore;
   const TensorOptions fp32{DType::fp32, device}, bf16{DType::bf16, device};
   const std::vector<Kernel> on_cpu{{fp64, 5}, {fp32, 8}};
-  const std::vector<Kernel> on_gpu{{fp32, 5}, {bf16, 64, KernelPath::general}, {bf16, 32}, {bf16, 64}, {bf16, 128}};
+  const std::vector<Kernel> on_gpu{{fp32, 5},
+                                   {bf16, 64, KernelPath::general},
+                                   {bf16, 128, std::min(kernel_limit(), KernelPath::sm80)},
+                                   {bf16, 32},
+                                   {bf16, 64},
+                                   {bf16, 128}};
   for (const Kernel& kernel : device == Device::cpu ? on_cpu : on_gpu) {
     INFO(text(kernel.options.dtype, " with D = ", kernel.channels, " up to ", kernel.limit));
     set_kernel_limit(kernel.limit);
@@ -93,7 +98,8 @@ struct Problem {
     for (int b = 0; b < 3; ++b) set_gate(b, b == branch ? 200 : -200);
   }
   Tensor select(Index top_k) const {
-    return nsa_select(tensors.at("q"), tensors.at("kc"), {.block_size = options.block_size, .top_k = top_k});
+    return nsa_select(tensors.at("q"), tensors.at("kc"),
+                      {.block_size = options.block_size, .top_k = top_k, .cu_seqlens = options.cu_seqlens});
   }
 };
 
@@ -158,7 +164,7 @@ GPU_TEST_CASE("nsa: seven shapes keep within absolute bounds of fp64") {
       Problem problem{drawn.inputs, {attrs["block_size"].get<Index>(), attrs["window"].get<Index>()}};
       problem.tensors["o"] = normal(problem["q"].shape(), problem["q"].options());
       const Results expected = problem.reference();
-      for (const KernelPath limit : {KernelPath::general, highest}) {
+      for (const KernelPath limit : {KernelPath::general, std::min(highest, KernelPath::sm80), highest}) {
         set_kernel_limit(limit);
         const testing::Nondeterministic usual;
         for (const auto& result : problem.solve()) {
@@ -308,6 +314,28 @@ DEVICE_TEST_CASE("nsa: each batch entry gets its own gradients") {
   });
 }
 
+DEVICE_TEST_CASE("nsa: each packed sequence gives what it gives alone, and padding of NaN gives zeros") {
+  for_each_kernel(device, [](const Kernel& kernel) {
+    const std::vector<int> offsets{0, 0, 75, 78, 78, 207, 271};
+    const Problem apart = draw(kernel, {.batches = 1, .tokens = 300});
+    Problem packed = apart.changed([](const Tensor& x) { return x.copy(); });
+    packed.options.cu_seqlens = tensor(offsets, {std::ssize(offsets)}, kernel.options.device);
+    for (const auto& [name, x] : packed.tensors) fill(tokens(x, 271, 29), name == "block_idx" ? 0 : NAN);
+    const Tensor chosen = packed.select(4);
+    CHECK_EQ(row_of(chosen, 271), std::vector{-1, -1, -1, -1});
+    assign(tokens(packed["block_idx"], 0, 271), tokens(chosen, 0, 271));
+    const Results got = packed.solve();
+    for (const auto& result : got) CHECK(is_zero(tokens(result.second, 271, 29)));
+    for (const auto& [first, count] : {std::pair<Index, Index>{0, 75}, {75, 3}, {78, 129}, {207, 64}}) {
+      CAPTURE(first);
+      Problem alone = apart.narrowed(1, first, count);
+      alone.tensors["block_idx"] = tokens(chosen, first, count);
+      CHECK(identical(alone.select(4), alone["block_idx"]));
+      CHECK_LE(worst_error(narrowed(got, 1, first, count), alone.reference()), kernel.tolerance());
+    }
+  });
+}
+
 DEVICE_TEST_CASE("nsa_select: forced blocks count once, and ties go to the lower index") {
   for_each_kernel(device, [](const Kernel& kernel) {
     const Problem problem = draw(kernel);
@@ -378,12 +406,14 @@ TEST_CASE("nsa: the benchmarks' blocks are those that other implementations were
 
 // Short enough for a race detector, which .ci/gpu runs it under.
 GPU_TEST_CASE("races: nsa and nsa_select over several tiles") {
-  for (const Index channels : {64, 128}) {
-    const Problem problem = draw({{DType::bf16, Device::cuda}, channels}, {.batches = 1, .tokens = 330, .kv_heads = 1});
+  for_each_kernel(Device::cuda, [](const Kernel& kernel) {
+    if (kernel.channels < 64 || kernel.limit == KernelPath::general) return;
+    Problem problem = draw(kernel, {.batches = 1, .tokens = 330, .kv_heads = 1});
+    if (kernel.channels == 128) problem.options.cu_seqlens = tensor(std::vector{0, 70, 321}, {3}, Device::cuda);
     const Results first = problem.solve();
     const testing::Nondeterministic usual;
     CHECK_LE(worst_error(problem.solve(), first), 1e-2);
-  }
+  });
 }
 
 LARGE_TEST_CASE("nsa: more than 65,535 heads over the batch") {

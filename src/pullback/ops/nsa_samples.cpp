@@ -1,4 +1,5 @@
 // The samples of `nsa`, which differ mostly in how they choose blocks.
+#include <pullback/ops/detail/samples.h>
 #include <pullback/ops/nsa.h>
 
 #include <cmath>
@@ -6,7 +7,7 @@
 namespace pb::ops {
 namespace {
 
-/// A row of block_idx.
+/// A row of block_idx. Its `token` counts from the start of the sequence.
 struct Row {
   Index number, token, slots, tokens, block_size;
 
@@ -16,12 +17,19 @@ struct Row {
 /// The first entries of a row; the rest are -1.
 using Choice = std::vector<Index> (*)(const Row&);
 
-Filler blocks(Choice choose, Index block_size) {
+using Offsets = std::vector<double>;
+
+Filler blocks(Choice choose, Index block_size, const Offsets& offsets = {0}) {
   return [=](Draw& draw) {
     const Index tokens = draw.size("T"), heads = draw.size("Hkv"), slots = draw.size("S");
     std::vector<Index> row;
     draw.map("block_idx", [&](Index i, double /*drawn*/) {
-      if (i % slots == 0) row = choose({i / slots, i / slots / heads % tokens, slots, tokens, block_size});
+      if (i % slots == 0) {
+        const Index token = i / slots / heads % tokens;
+        const auto start =
+            static_cast<Index>(*std::prev(std::ranges::upper_bound(offsets, static_cast<double>(token))));
+        row = choose({i / slots, token - start, slots, tokens, block_size});
+      }
       return i % slots < std::ssize(row) ? static_cast<double>(row[i % slots]) : -1;
     });
   };
@@ -111,6 +119,15 @@ struct Adder {
     if (sizes.tokens == 1) sample.cancels("grad.q", 1).cancels("grad.ks", 1);
     return sample;
   }
+
+  Sample& packed(const Sizes& sizes, Choice choose, const Offsets& offsets) const {
+    Sample& sample = (*this)(sizes, nothing, [=](Draw& draw) {
+      detail::offsets(offsets)(draw);
+      blocks(choose, sizes.block_size, offsets)(draw);
+    });
+    sample.spec += text(" Offsets=", offsets.size(), " +cu_seqlens");
+    return sample;
+  }
 };
 
 /// `usual`, and then one departure from it at a time.
@@ -140,6 +157,9 @@ void add_small(const Adder& add) {
   add({2, 2, 2, 32, 37, 16, 3, 9}, untidy);
   add({1, 3, 1, 64, 67, 32, 2, 5}, untidy);
   add({1, 1, 1, 128, 130, 64, 2, 20}, typical);
+  add.packed({1, 4, 2, 3, 29, 4, 3, 5}, untidy, {0, 0, 9, 10, 10, 13, 26});
+  add.packed({1, 2, 1, 32, 90, 16, 3, 9}, untidy, {0, 7, 7, 45, 83});
+  add.packed({1, 1, 1, 64, 32, 16, 1, 3}, own_block, {0}).exact();
 }
 
 void add_large(const Adder& add) {
@@ -169,6 +189,16 @@ void add_large(const Adder& add) {
   // Over 32,768 rows for one head of keys, and blocks that few queries share.
   add({1, 16, 1, 128, 4200, 64, 6, 100}, typical);
   add({2, 26, 2, 64, 2700, 16, 16, 40}, untidy);
+  // Sequences that are empty, shorter than a block, and a token either side of whole blocks and tiles.
+  const Offsets uneven{0, 0, 1, 16, 79, 79, 144, 400, 401, 530, 913};
+  add.packed({1, 6, 2, 32, 1000, 32, 4, 70}, untidy, uneven);
+  add.packed({1, 8, 2, 64, 913, 16, 8, 40}, typical, uneven);
+  add.packed({1, 16, 1, 128, 920, 64, 3, 200}, untidy, uneven);
+  add.packed({1, 4, 2, 5, 1000, 7, 40, 50}, untidy, uneven);
+  add.packed({1, 2, 2, 128, 640, 64, 4, 64}, scattered, {0, 256, 576});
+  add.packed({1, 4, 1, 64, 3000, 16, 5, 30}, typical, {0, 70});
+  // Sections and tiles of pooled keys that hold parts of several.
+  add.packed({1, 16, 1, 64, 5000, 16, 6, 100}, typical, {0, 333, 2801, 2830, 4950});
 }
 
 void add_refusals(Samples& s) {
@@ -185,6 +215,10 @@ void add_refusals(Samples& s) {
   s.refuses(sound + "vw=1x4x1x4", "vw must have shape");
   s.refuses(sound + "gate_logits=1x3x1x2", "gate_logits must have shape");
   s.refuses(sound + "block_idx=1x3x2x1", "block_idx must have shape");
+  detail::refuse_bad_offsets(s, "T=9 Hq=2 Hkv=1 D=4 S=2 block_size=2");
+  const std::string tiled = "B=1 T=200 Hq=2 Hkv=1 D=64 S=2 block_size=16 Offsets=5 +cu_seqlens";
+  s.refuses(tiled, "cu_seqlens must never decrease", detail::offsets({0, 150, 3, 170, 200}));
+  s.refuses(tiled, "cu_seqlens must start at 0", detail::offsets({70, 150, 160, 170, 200}));
 }
 
 /// On average a query sees 256 pooled keys, 978 selected ones and 508 in its window.
@@ -198,6 +232,7 @@ void add_bench(Samples& s, std::string name, Index heads, Index kv_heads) {
 
 void Nsa::samples(Samples& s) {
   s.fill(blocks(typical, NsaOptions{}.block_size));
+  detail::pad_after_sequences(s, {"q", "kc", "vc", "ks", "vs", "kw", "vw", "gate_logits", "o"});
   add_small({s, Sample::Kind::test});
   add_large({s, Sample::Kind::large});
   add_refusals(s);

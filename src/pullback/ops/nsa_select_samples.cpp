@@ -1,4 +1,5 @@
 // The samples of `nsa_select`, and the comparison that lets rounding decide between blocks of nearly equal importance.
+#include <pullback/ops/detail/samples.h>
 #include <pullback/ops/nsa.h>
 
 #include <cmath>
@@ -85,8 +86,7 @@ class Referee {
   std::vector<double> means_;  // [B, Hkv, blocks, D]
 };
 
-std::optional<std::string> compare_choices(std::string_view /*name*/, const Tensor& got, const Tensor& expected,
-                                           const NamedTensors& arguments) {
+std::optional<std::string> compare_rows(const Tensor& got, const Tensor& expected, const NamedTensors& arguments) {
   const Tensor ours = got.copy({DType::int32}), theirs = expected.copy({DType::int32});
   std::optional<Referee> referee;
   for (Index r = 0; r < ours.rows(); ++r) {
@@ -97,6 +97,22 @@ std::optional<std::string> compare_choices(std::string_view /*name*/, const Tens
       return text("row ", r, " is ", comma_separated(a), ", expected ", comma_separated(b), ": ", *fault);
     }
   }
+  return {};
+}
+
+/// Each packed sequence is judged alone.
+std::optional<std::string> compare_choices(std::string_view /*name*/, const Tensor& got, const Tensor& expected,
+                                           const NamedTensors& arguments) {
+  if (!arguments.contains("cu_seqlens")) return compare_rows(got, expected, arguments);
+  const std::vector<Index> offsets = arguments.at("cu_seqlens").to_vector<Index>();
+  for (std::size_t n = 1; n < offsets.size(); ++n) {
+    const auto own = [&](const Tensor& x) { return x.narrowed(1, offsets[n - 1], offsets[n] - offsets[n - 1]); };
+    NamedTensors alone = arguments;
+    for (const char* name : {"q", "kc"}) alone[name] = own(alone[name]);
+    if (const auto fault = compare_rows(own(got), own(expected), alone)) return text("sequence ", n - 1, ", ", *fault);
+  }
+  const auto padding = got.narrowed(1, offsets.back(), got.size(1) - offsets.back()).to_vector<Index>();
+  if (std::ranges::any_of(padding, [](Index block) { return block != -1; })) return "the padding selects a block";
   return {};
 }
 
@@ -125,6 +141,26 @@ void add_refusals(Samples& s) {
   s.refuses(sound + "local_blocks=-1", "local_blocks must not be negative");
   s.refuses(sound + "top_k=2", "init_blocks + local_blocks must be at most top_k");
   s.refuses(sound + "init_blocks=9223372036854775807", "init_blocks + local_blocks must be at most top_k");
+  detail::refuse_bad_offsets(s, "T=9 Hq=2 Hkv=1 D=64 block_size=2");
+}
+
+void add_packed(Samples& s) {
+  detail::pad_after_sequences(s, {"q", "kc"});
+  const auto add = [&](Sample::Kind kind, std::string_view sizes, Index block_size,
+                       const std::vector<double>& offsets) {
+    const std::string spec = text("B=1 ", sizes, " Offsets=", offsets.size(), " +cu_seqlens block_size=", block_size);
+    const Filler filler = [=](Draw& draw) {
+      filler_of(Keys::distinct, block_size)(draw);
+      detail::offsets(offsets)(draw);
+    };
+    kind == Sample::Kind::test ? s.test(spec, filler) : s.large(spec, filler);
+  };
+  using enum Sample::Kind;
+  add(test, "T=75 Hq=4 Hkv=2 D=5 top_k=4", 4, {0, 0, 3, 30, 30, 31, 70});
+  add(test, "T=170 Hq=3 Hkv=1 D=64 top_k=5", 4, {0, 41, 41, 44, 150});
+  add(test, "T=20 Hq=1 Hkv=1 D=32", 4, {0});
+  add(large, "T=3000 Hq=8 Hkv=2 D=128 top_k=8", 4, {0, 1, 700, 703, 1900, 1920, 2950});
+  add(large, "T=2500 Hq=16 Hkv=1 D=32 top_k=3 init_blocks=0 local_blocks=0", 64, {0, 63, 128, 1089, 2500});
 }
 
 /// The work is one product of each query with the pooled keys that it sees.
@@ -169,6 +205,7 @@ void NsaSelect::samples(Samples& s) {
   }
   large("B=1 T=4200 Hq=16 Hkv=1 D=128", 16);
   large("B=2 T=1000 Hq=34 Hkv=2 D=300 top_k=40", 7);
+  add_packed(s);
   add_refusals(s);
   add_bench(s, "nsa_select_g16", 64, 4);
   add_bench(s, "nsa_select_g4", 32, 8);

@@ -5,6 +5,8 @@
 //   dQ += dS K    dK += dS^T Q    dV += (g P)^T dO    d logit = g (1 - g) delta
 #include <pullback/backends/cpu/exponentials.h>
 #include <pullback/backends/cpu/logistic.h>
+#include <pullback/backends/cpu/offsets.h>
+#include <pullback/backends/nsa_blocks.h>
 #include <pullback/ops/nsa.h>
 
 #include <numeric>
@@ -47,27 +49,29 @@ struct Group {
 };
 
 template <class T>
-Tensor block_means(const Tensor& x, Index block_size) {
-  const Index tokens = x.size(1), blocks = tokens / block_size, width = x.size(2) * x.size(3);
+Tensor block_means(const Tensor& x, const NsaBlocks& blocks) {
+  const Index keys = blocks.pooled_keys(), width = x.size(2) * x.size(3);
   const Tensor dense = x.dense();
-  Buffer means = zeros({x.size(0), blocks, x.size(2), x.size(3)}, x.options());
-  for (Index i = 0; i < x.size(0) * blocks; ++i) {
-    const T* block = dense.data<T>() + (i / blocks * tokens + i % blocks * block_size) * width;
+  Buffer means = zeros({x.size(0), keys, x.size(2), x.size(3)}, x.options());
+  for (Index i = 0; i < x.size(0) * keys; ++i) {
+    const T* row = dense.data<T>() + i / keys * x.size(1) * width;
+    const auto [begin, end] = blocks.block(static_cast<int>(i % keys));
     Eigen::Map<cpu::RowArray<T>> mean(means.data<T>() + i * width, width);
-    for (Index u = 0; u < block_size; ++u) mean += Eigen::Map<const cpu::RowArray<T>>(block + u * width, width);
-    mean /= static_cast<T>(block_size);
+    for (Index u = begin; u < end; ++u) mean += Eigen::Map<const cpu::RowArray<T>>(row + u * width, width);
+    mean /= static_cast<T>(blocks.size);
   }
   return means;
 }
 
 /// The VJP of `block_means`, into zeros.
 template <class T>
-void spread_means(const Buffer& to, const Tensor& means, Index block_size) {
+void spread_means(const Buffer& to, const Tensor& means, const NsaBlocks& blocks) {
   for (Index i = 0; to.defined() && i < to.size(0) * to.size(2); ++i) {
-    const Rows<T> blocks = head_of<T>(means, i / to.size(2), i % to.size(2));
+    const Rows<T> keys = head_of<T>(means, i / to.size(2), i % to.size(2));
     Rows<T> tokens = head_of<T>(to, i / to.size(2), i % to.size(2));
-    for (Index u = 0; u < blocks.rows() * block_size; ++u) {
-      tokens.row(u) = blocks.row(u / block_size) / static_cast<T>(block_size);
+    for (int key = 0; key < keys.rows(); ++key) {
+      const auto [begin, end] = blocks.block(key);
+      for (int u = begin; u < end; ++u) tokens.row(u) = keys.row(key) / static_cast<T>(blocks.size);
     }
   }
 }
@@ -80,17 +84,18 @@ struct Visible {
   std::vector<Run> runs;
   Index count = 0;
 
-  Visible(const Nsa& op, const Group& group, Branch branch) {
-    const Index t = group.token, size = op.block_size;
-    if (branch == compression) add(0, (t + 1) / size);
-    if (branch == window) add(std::max<Index>(t + 1 - op.window, 0), std::min(op.window, t + 1));
+  Visible(const Nsa& op, const NsaBlocks& blocks, const Group& group, Branch branch) {
+    const TokenRange history = blocks.history(static_cast<int>(group.token)), pooled = blocks.pooled(history);
+    const Index length = history.size(), size = blocks.size, recent = std::min(op.window, length);
+    if (branch == compression) add(pooled.begin, pooled.size());
+    if (branch == window) add(history.end - recent, recent);
     if (branch != selection) return;
     const std::span<const int> row = op.block_idx.row<int>(group.number);
-    std::vector<int> blocks(row.begin(), row.end());
-    std::ranges::sort(blocks);
-    for (Index previous = -1; const Index j : blocks) {
-      if (j <= previous || j > t / size) continue;
-      add(j * size, std::min(size, t + 1 - j * size));
+    std::vector<int> chosen(row.begin(), row.end());
+    std::ranges::sort(chosen);
+    for (Index previous = -1; const Index j : chosen) {
+      if (j <= previous || j >= blocks.begun(history)) continue;
+      add(history.begin + j * size, std::min(size, length - j * size));
       previous = j;
     }
   }
@@ -132,9 +137,10 @@ class Reference {
  public:
   explicit Reference(const Nsa& op)
       : op_(op),
+        blocks_(NsaBlocks::of(op)),
         q_(op.q.dense()),
-        k_{block_means<T>(op.kc, op.block_size), op.ks.dense(), op.kw.dense()},
-        v_{block_means<T>(op.vc, op.block_size), op.vs.dense(), op.vw.dense()},
+        k_{block_means<T>(op.kc, blocks_), op.ks.dense(), op.kw.dense()},
+        v_{block_means<T>(op.vc, blocks_), op.vs.dense(), op.vw.dense()},
         tokens_(q_.size(1)),
         heads_(op.kc.size(2)),
         scale_(static_cast<T>(op.score_scale())) {}
@@ -163,8 +169,8 @@ class Reference {
       for (Index t = 0; t < tokens_; ++t)
         backward({(i / heads_ * tokens_ + t) * heads_ + i % heads_, q_, heads_}, dk, dv);
     });
-    spread_means<T>(op_.kc.grad, dk[compression], op_.block_size);
-    spread_means<T>(op_.vc.grad, dv[compression], op_.block_size);
+    spread_means<T>(op_.kc.grad, dk[compression], blocks_);
+    spread_means<T>(op_.vc.grad, dv[compression], blocks_);
   }
 
  private:
@@ -177,7 +183,7 @@ class Reference {
   template <class F>
   void for_each_branch(const Group& group, const F& f) const {
     for (const Branch b : branches) {
-      const Visible seen(op_, group, b);
+      const Visible seen(op_, blocks_, group, b);
       if (seen.count == 0) continue;
       Matrix<T> p = seen.dots(group.rows_of<T>(q_), head(k_[b], group));
       p *= scale_;
@@ -205,22 +211,24 @@ class Reference {
   }
 
   const Nsa& op_;
+  NsaBlocks blocks_;
   Tensor q_;
   Buffers k_, v_;
   Index tokens_, heads_;
   T scale_;
 };
 
-/// Of the first `blocks` pooled keys; NaN counts as 0. These are scalar loops, since vectorised ones treat the last
+/// Of the pooled keys that are `seen`; NaN counts as 0. These are scalar loops, since vectorised ones treat the last
 /// columns differently, and equal keys must tie.
 template <class T>
-std::vector<double> importances(const Rows<T>& q, const Rows<T>& means, Index blocks, double scale) {
+std::vector<double> importances(const Rows<T>& q, const Rows<T>& means, TokenRange seen, double scale) {
+  const Index blocks = seen.size();
   std::vector<double> sums(blocks), weights(blocks);
   for (Index r = 0; r < q.rows(); ++r) {
     const T* query = q.row(r).data();
     double largest = -HUGE_VAL, total = 0;
     for (Index j = 0; j < blocks; ++j) {
-      weights[j] = scale * std::transform_reduce(query, query + q.cols(), means.row(j).data(), 0.0);
+      weights[j] = scale * std::transform_reduce(query, query + q.cols(), means.row(seen.begin + j).data(), 0.0);
       largest = std::max(largest, weights[j]);
     }
     for (double& x : weights) total += x = std::exp(x - largest);
@@ -230,8 +238,7 @@ std::vector<double> importances(const Rows<T>& q, const Rows<T>& means, Index bl
   return sums;
 }
 
-void choose_blocks(const NsaSelect& op, const Group& group, const std::vector<double>& importance) {
-  const Index own = group.token / op.block_size;
+void choose_blocks(const NsaSelect& op, const Group& group, int own, const std::vector<double>& importance) {
   std::vector<int> chosen, others;
   for (int j = 0; j <= own; ++j) {
     if (j < op.init_blocks || j > own - op.local_blocks) {
@@ -251,6 +258,7 @@ void choose_blocks(const NsaSelect& op, const Group& group, const std::vector<do
 }  // namespace
 
 void Nsa::cpu() {
+  if (cu_seqlens.defined()) cpu::check_offsets(cu_seqlens, q.size(1));
   cpu::with_real(q.dtype(), [&]<class T>() { Reference<T>(*this).forward(); });
 }
 
@@ -260,14 +268,17 @@ void Nsa::cpu_vjp() {
 
 void NsaSelect::cpu() {
   if (block_idx.given()) return;
+  if (cu_seqlens.defined()) cpu::check_offsets(cu_seqlens, q.size(1));
+  const NsaBlocks blocks = NsaBlocks::of(*this);
   cpu::with_real(q.dtype(), [&]<class T>() {
-    const Tensor queries = q.dense(), means = block_means<T>(kc, block_size);
+    const Tensor queries = q.dense(), means = block_means<T>(kc, blocks);
     cpu::parallel_for(block_idx.rows(), 64, [&](Index begin, Index end) {
       for (Index number = begin; number < end; ++number) {
         const Group group(number, queries, kc.size(2));
         const Rows<T> keys = head_of<T>(means, group.batch, group.head);
-        choose_blocks(*this, group,
-                      importances(group.rows_of<T>(queries), keys, (group.token + 1) / block_size, score_scale()));
+        const TokenRange history = blocks.history(static_cast<int>(group.token));
+        choose_blocks(*this, group, blocks.begun(history) - 1,
+                      importances(group.rows_of<T>(queries), keys, blocks.pooled(history), score_scale()));
       }
     });
   });

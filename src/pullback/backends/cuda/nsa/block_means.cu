@@ -11,23 +11,16 @@ namespace {
 
 constexpr int threads = 64, in_flight = 16;
 
-struct Blocks {
-  Index tokens, count, size, heads, channels;
-
-  Blocks(const Tensor& x, Index block_size)
-      : tokens(x.size(1)), count(tokens / block_size), size(block_size), heads(x.size(2)), channels(x.size(3)) {}
-};
-
 template <class From, class To, int N>
 __global__ void __launch_bounds__(threads, 8)
-    average(const Heads<const From> x, To* means, Index elements, const Blocks blocks) {
-  const Index i = thread_index() * N, row = i / blocks.channels, block = row / blocks.heads;
+    average(const Heads<const From> x, To* means, Index elements, Index heads, Index channels, const NsaBlocks blocks) {
+  const Index i = thread_index() * N, row = i / channels, key = row / heads;
   if (i >= elements) return;
-  const From* from = x.at(block / blocks.count, block % blocks.count * blocks.size, row % blocks.heads) +
-                     i % blocks.channels * x.channel_stride;
+  const TokenRange block = blocks.block(static_cast<int>(key % blocks.pooled_keys()));
+  const From* from = x.at(key / blocks.pooled_keys(), block.begin, row % heads) + i % channels * x.channel_stride;
   float sum[N] = {};
 #pragma unroll 1
-  for (Index left = blocks.size; left > 0; left -= in_flight) {
+  for (int left = block.size(); left > 0; left -= in_flight) {
     Pack<From, N> packs[in_flight] = {};
 #pragma unroll
     for (int u = 0; u < in_flight; ++u, from += x.token_stride) {
@@ -40,26 +33,26 @@ __global__ void __launch_bounds__(threads, 8)
 }
 
 template <class T, int N>
-__global__ void spread(const T* means, T* to, Index elements, const Blocks blocks) {
-  const Index i = thread_index() * N, width = blocks.heads * blocks.channels;
+__global__ void spread(const T* means, T* to, Index elements, Index width, const NsaBlocks blocks) {
+  const Index i = thread_index() * N;
   if (i >= elements) return;
-  const Index token = i / width, batch = token / blocks.tokens, block = token % blocks.tokens / blocks.size;
+  const Index token = i / width, batch = token / blocks.tokens;
+  const int key = blocks.key_of(static_cast<int>(token % blocks.tokens));
   Pack<T, N> mean{};
-  if (block < blocks.count) mean = Pack<T, N>::load(means + (batch * blocks.count + block) * width + i % width);
+  if (key >= 0) mean = Pack<T, N>::load(means + (batch * blocks.pooled_keys() + key) * width + i % width);
   const float share = 1 / static_cast<float>(blocks.size);
   make_pack<T, N>([&](int c) { return convert<float>(mean[c]) * share; }).store(to + i);
 }
 
 }  // namespace
 
-Tensor block_means(Stream stream, const Tensor& x, Index block_size, DType dtype) {
-  const Blocks blocks(x, block_size);
-  const Buffer means = empty({x.size(0), blocks.count, blocks.heads, blocks.channels}, x.options(dtype));
+Tensor block_means(Stream stream, const Tensor& x, const NsaBlocks& blocks, DType dtype) {
+  const Buffer means = empty({x.size(0), blocks.pooled_keys(), x.size(2), x.size(3)}, x.options(dtype));
   with_float(x.dtype(), [&]<class T>() {
     with_pack<T>(has_aligned_heads(x), [&]<int N>() {
       const auto write = [&]<class To>(To* to) {
         launch(average<T, To, N>, per_item(means.numel() / N, threads), stream, heads_of<const T>(x), to, means.numel(),
-               blocks);
+               x.size(2), x.size(3), blocks);
       };
       dtype == x.dtype() ? write(means.data<T>()) : write(means.data<float>());
     });
@@ -67,12 +60,12 @@ Tensor block_means(Stream stream, const Tensor& x, Index block_size, DType dtype
   return means;
 }
 
-void spread_means(Stream stream, const Buffer& to, const Tensor& means, Index block_size) {
+void spread_means(Stream stream, const Buffer& to, const Tensor& means, const NsaBlocks& blocks) {
   const Tensor dense = means.dense();
   with_float(to.dtype(), [&]<class T>() {
     with_pack<T>(to.is_aligned() && to.size(3) % pack_size<T> == 0, [&]<int N>() {
       launch(spread<T, N>, per_item(to.numel() / N), stream, dense.data<T>(), to.data<T>(), to.numel(),
-             Blocks(to, block_size));
+             to.size(2) * to.size(3), blocks);
     });
   });
 }

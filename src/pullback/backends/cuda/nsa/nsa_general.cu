@@ -29,7 +29,8 @@ template <class T>
 struct Problem {
   const T *q, *k[branches], *v[branches], *gate_logits;
   const int* block_idx;
-  Index batches, tokens, kv_heads, group, slots, block_size, window_size, keys[branches];
+  Index batches, tokens, kv_heads, group, slots, window_size, keys[branches];
+  NsaBlocks blocks;
   int channels;
   float scale;
 
@@ -84,37 +85,41 @@ template <class T, class F>
 __device__ void for_each_key(const Problem<T>& p, Index row, int branch, const F& f) {
   const Index group = row / p.group, head = group % p.kv_heads;
   const Index token = group / p.kv_heads % p.tokens, batch = group / p.kv_heads / p.tokens;
+  const TokenRange history = p.blocks.history(static_cast<int>(token));
   const auto visit = [&](Index begin, Index end) {
     Index at = ((batch * p.keys[branch] + begin) * p.kv_heads + head) * p.channels;
 #pragma unroll 1
     for (Index key = begin; key < end; ++key, at += p.kv_heads * p.channels) f(p.k[branch] + at, p.v[branch] + at);
   };
   if (branch != selection) {
-    const bool pooled = branch == compression;
-    return visit(pooled ? 0 : std::max<Index>(token + 1 - p.window_size, 0),
-                 pooled ? (token + 1) / p.block_size : token + 1);
+    const TokenRange recent{static_cast<int>(history.end - p.window_size), history.end};
+    const TokenRange seen = branch == compression ? p.blocks.pooled(history) : history & recent;
+    return visit(seen.begin, seen.end);
   }
   // Taking the least entry above the last one passes over padding and repeats alike.
   const int* chosen = p.chosen_by(batch, token, head);
-  const Index own = token / p.block_size;
+  const int begun = p.blocks.begun(history);
   for (int block = -1;;) {
     int next = INT32_MAX;
 #pragma unroll 1
     for (Index slot = threadIdx.x % 32; slot < p.slots; slot += 32)
       next = chosen[slot] > block ? min(next, chosen[slot]) : next;
     block = __reduce_min_sync(~0U, next);
-    if (block > own) return;
-    visit(block * p.block_size, std::min((block + Index{1}) * p.block_size, token + 1));
+    if (block >= begun) return;
+    const Index first = history.begin + Index{block} * p.blocks.size;
+    visit(first, std::min<Index>(first + p.blocks.size, history.end));
   }
 }
 
 /// Calls `f(row)` for each query that sees key `row`, in ascending order.
 template <class T, class F>
 __device__ void for_each_query(const Problem<T>& p, Index row, int branch, const F& f) {
-  const Index head = row % p.kv_heads, key = row / p.kv_heads % p.keys[branch],
-              batch = row / p.kv_heads / p.keys[branch];
-  const Index begin = branch == compression ? (key + 1) * p.block_size - 1 : key, block = key / p.block_size;
-  const Index end = branch == window ? std::min(key + p.window_size, p.tokens) : p.tokens;
+  const Index head = row % p.kv_heads, batch = row / p.kv_heads / p.keys[branch];
+  const int key = static_cast<int>(row / p.kv_heads % p.keys[branch]);
+  const TokenRange sequence = p.blocks.sequence(key), later{key, sequence.end};
+  const TokenRange readers = branch == compression ? p.blocks.readers(key) : later;
+  const int block = p.blocks.within(key - sequence.begin), begin = readers.begin;
+  const Index end = branch == window ? std::min<Index>(key + p.window_size, readers.end) : readers.end;
   for (Index first = begin; first < end; first += 32) {
     const Index token = first + threadIdx.x % 32;
     bool sees = token < end && branch != selection;
@@ -204,7 +209,8 @@ __global__ void __launch_bounds__(threads, 6) key_gradients(const __grid_constan
 template <class F>
 void with_problem(Stream stream, const ops::Nsa& op, const F& f) {
   require(op.q.size(3) <= INT32_MAX / 2, "q has more channels than the GPU's kernels can count: ", op.q);
-  const auto pooled = [&](const Tensor& x) { return block_means(stream, x, op.block_size, x.dtype()); };
+  const NsaBlocks blocks = NsaBlocks::of(op);
+  const auto pooled = [&](const Tensor& x) { return block_means(stream, x, blocks, x.dtype()); };
   const Tensor q = op.q.dense(), k[branches]{pooled(op.kc), op.ks.dense(), op.kw.dense()},
                v[branches]{pooled(op.vc), op.vs.dense(), op.vw.dense()};
   const Index tokens = q.size(1), kv_heads = op.kc.size(2);
@@ -219,9 +225,9 @@ void with_problem(Stream stream, const ops::Nsa& op, const F& f) {
                        .kv_heads = kv_heads,
                        .group = q.size(2) / kv_heads,
                        .slots = op.block_idx.size(3),
-                       .block_size = op.block_size,
                        .window_size = std::min(op.window, tokens),
                        .keys = {k[0].size(1), tokens, tokens},
+                       .blocks = blocks,
                        .channels = static_cast<int>(q.size(3)),
                        .scale = static_cast<float>(op.score_scale())};
     p.channels % 4 == 0 ? f.template operator()<T, 4>(p) : f.template operator()<T, 1>(p);
@@ -237,8 +243,9 @@ void nsa_general(Stream stream, const ops::Nsa& op) {
 }
 
 void nsa_general_vjp(Stream stream, const ops::Nsa& op) {
+  const NsaBlocks blocks = NsaBlocks::of(op);
   const auto pooled = [&](const Buffer& x) {
-    return x.defined() ? empty({x.size(0), x.size(1) / op.block_size, x.size(2), x.size(3)}, x.options()) : Tensor();
+    return x.defined() ? empty({x.size(0), blocks.pooled_keys(), x.size(2), x.size(3)}, x.options()) : Tensor();
   };
   const Buffer dk[branches]{pooled(op.kc.grad), op.ks.grad, op.kw.grad},
       dv[branches]{pooled(op.vc.grad), op.vs.grad, op.vw.grad};
@@ -255,8 +262,8 @@ void nsa_general_vjp(Stream stream, const ops::Nsa& op) {
              statistics, dk[b].data<T>(), dv[b].data<T>());
     }
   });
-  if (op.kc.wants_grad()) spread_means(stream, op.kc.grad, dk[compression], op.block_size);
-  if (op.vc.wants_grad()) spread_means(stream, op.vc.grad, dv[compression], op.block_size);
+  if (op.kc.wants_grad()) spread_means(stream, op.kc.grad, dk[compression], blocks);
+  if (op.vc.wants_grad()) spread_means(stream, op.vc.grad, dv[compression], blocks);
 }
 
 }  // namespace pb::cuda

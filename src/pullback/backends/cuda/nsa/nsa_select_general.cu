@@ -18,7 +18,8 @@ struct Problem {
   int* block_idx;
   float2* softmaxes;   ///< [B, T, Hq]: the largest score, and the sum of exp(score - that)
   float* importances;  ///< [B, T, Hkv, top_k]
-  Index rows, tokens, kv_heads, group, channels, block_size, top_k, init_blocks, local_blocks;
+  Index rows, tokens, kv_heads, group, channels, top_k, init_blocks, local_blocks;
+  NsaBlocks blocks;
   float scale;
 };
 
@@ -46,8 +47,9 @@ __global__ void choose_blocks(const __grid_constant__ Problem<T> p) {
   const Index i = thread_index(), token = i % p.tokens, head = i / p.tokens % p.kv_heads,
               batch = i / p.tokens / p.kv_heads;
   if (i >= p.rows) return;
-  const Index row = (batch * p.tokens + token) * p.kv_heads + head, complete = (token + 1) / p.block_size;
-  const float* means = p.means + (batch * (p.tokens / p.block_size) * p.kv_heads + head) * p.channels;
+  const TokenRange history = p.blocks.history(static_cast<int>(token)), pooled = p.blocks.pooled(history);
+  const Index row = (batch * p.tokens + token) * p.kv_heads + head, complete = pooled.size();
+  const float* means = p.means + ((batch * p.blocks.pooled_keys() + pooled.begin) * p.kv_heads + head) * p.channels;
   const auto score = [&](Index query, Index block) {
     float sum = 0;
     for (Index c = 0; c < p.channels; c += N) {
@@ -60,7 +62,7 @@ __global__ void choose_blocks(const __grid_constant__ Problem<T> p) {
   };
 
   // The blocks before `first` and from `local` on are forced.
-  const Index begun = token / p.block_size + 1, first = std::min(p.init_blocks, begun);
+  const Index begun = p.blocks.begun(history), first = std::min(p.init_blocks, begun);
   const Index local = std::max(begun - p.local_blocks, first);
   int* slots = p.block_idx + row * p.top_k;
   Best best{slots + first, p.importances + row * p.top_k, p.top_k - first - (begun - local)};
@@ -88,7 +90,8 @@ __global__ void choose_blocks(const __grid_constant__ Problem<T> p) {
 }  // namespace
 
 void nsa_select_general(Stream stream, const ops::NsaSelect& op) {
-  const Tensor q = op.q.dense(), means = block_means(stream, op.kc, op.block_size, DType::fp32);
+  const NsaBlocks blocks = NsaBlocks::of(op);
+  const Tensor q = op.q.dense(), means = block_means(stream, op.kc, blocks, DType::fp32);
   const Buffer softmaxes = empty({q.rows(), 2}, means.options()),
                importances = empty(op.block_idx.shape(), means.options());
   with_float(q.dtype(), [&]<class T>() {
@@ -102,10 +105,10 @@ void nsa_select_general(Stream stream, const ops::NsaSelect& op) {
                        .kv_heads = means.size(2),
                        .group = q.size(2) / means.size(2),
                        .channels = q.size(3),
-                       .block_size = op.block_size,
                        .top_k = op.top_k,
                        .init_blocks = op.init_blocks,
                        .local_blocks = op.local_blocks,
+                       .blocks = blocks,
                        .scale = static_cast<float>(op.score_scale())};
     with_pack<T>(p.channels % pack_size<T> == 0,
                  [&]<int N>() { launch(choose_blocks<T, N>, per_item(p.rows, 64), stream, p); });

@@ -1,30 +1,38 @@
-// `nsa_select` on Hopper.
+// `nsa_select` on tensor cores.
 //
 // A block takes 64 queries, and walks over their pooled keys twice: for each head's denominator, and then for the
 // importances. Each tile of keys meets the heads of the group in turn, so their sum stays in one lane's registers, and
 // is the same arithmetic in every column. Each row of it is then merged into that query's list of the best so far.
 #include <pullback/backends/cuda/nsa/block_means.h>
 
-#include <pullback/backends/cuda/nsa/nsa_sm90.cuh>
+#include <pullback/backends/cuda/kit/online_softmax.cuh>
+#include <pullback/backends/cuda/kit/product.cuh>
+#include <pullback/backends/cuda/kit/row_mask.cuh>
+#include <pullback/backends/cuda/nsa/nsa_fused.cuh>
 
-namespace pb::cuda::sm90 {
+namespace pb::cuda::PB_PATH {
 namespace {
 
-constexpr int queries = 64, step = 128, most_heads = 16;
+constexpr int queries = 64, step = 128, q_stages = on_hopper ? 2 : 1;
+
+struct Query {
+  TokenRange pooled;  ///< The keys that it sees, of which the first is block 0 of its sequence.
+  int begun;          ///< Its own block, plus 1.
+};
 
 template <int D>
 struct Parameters {
   TileMap<queries, D> q;
   TileMap<step, D> pooled;
-  int batches, tokens, heads, group, block_size, top_k, init_blocks, local_blocks;
+  NsaBlocks blocks;
+  int batches, heads, group, top_k, init_blocks, local_blocks;
   float scale2;
   int* block_idx;
 
-  __device__ int complete_blocks(int token) const { return (token + 1) / block_size; }
   /// The slots that are left when all forced blocks exist; before that, no other block does.
   __device__ int room() const { return top_k - init_blocks - local_blocks; }
-  __device__ TokenRange candidates(int token) const {
-    return {init_blocks, std::min(complete_blocks(token), token / block_size + 1 - local_blocks)};
+  __device__ TokenRange candidates(Query query) const {
+    return query.pooled & TokenRange{query.pooled.begin + init_blocks, query.pooled.begin + query.begun - local_blocks};
   }
 };
 
@@ -69,26 +77,27 @@ __device__ __forceinline__ void merge(Choice* merged, const Choice* old, int roo
 template <int D>
 struct Memory {
   Tile<step, D> pooled;
-  Tile<queries, D> q[2];
-  Choice choices[2][queries][32 + 1];   ///< Each tile reads one, and writes the other.
-  float2 softmax[most_heads][queries];  ///< The shift and the total.
-  Barrier pooled_loaded, q_loaded[2];
+  Tile<queries, D> q[q_stages];
+  Choice choices[2][queries][32 + 1];             ///< Each tile reads one, and writes the other.
+  float2 softmax[most_selecting_heads][queries];  ///< The shift and the total.
+  Query rows[queries];
+  LoadBarrier<group_threads> pooled_loaded, q_loaded[q_stages];
 };
 
 /// The forced and the chosen blocks in rising order, and then -1.
 template <int D>
-__device__ void write_row(const Parameters<D>& p, int* to, int token, Choice choice) {
-  const int lane = lane_index(), own_block = token / p.block_size;
+__device__ void write_row(const Parameters<D>& p, int* to, int begun, Choice choice) {
+  const int lane = lane_index();
   const bool chosen = lane < p.room() && choice.level > 0;
   int rank = 0;
   for (int other = 0; other < p.room(); ++other) {
     rank += __shfl_sync(~0U, chosen ? choice.block : INT32_MAX, other) < choice.block ? 1 : 0;
   }
-  const int first = std::min(p.init_blocks, own_block + 1), middle = __popc(__ballot_sync(~0U, chosen));
-  const int local = std::max(own_block + 1 - p.local_blocks, first) + lane - first - middle;
+  const int first = std::min(p.init_blocks, begun), middle = __popc(__ballot_sync(~0U, chosen));
+  const int local = std::max(begun - p.local_blocks, first) + lane - first - middle;
   if (chosen) to[first + rank] = choice.block;
   if (lane < first) to[lane] = lane;
-  if (lane >= first + middle && lane < p.top_k) to[lane] = local <= own_block ? local : -1;
+  if (lane >= first + middle && lane < p.top_k) to[lane] = local < begun ? local : -1;
   __syncwarp();
 }
 
@@ -99,54 +108,59 @@ __global__ void __launch_bounds__(group_threads, 2) choose_blocks(const __grid_c
   const int number = static_cast<int>(gridDim.x - 1 - blockIdx.x);  // the longest first
   const int head = number % p.heads, batch = number / p.heads % p.batches,
             first = number / p.heads / p.batches * queries;
-  const int last = std::min(first + queries, p.tokens) - 1;
-  const bool has_choice = p.room() > 0 && p.candidates(last).size() > 0;
-  const int tiles = has_choice ? (p.complete_blocks(last) + step - 1) / step : 0;
-
-  const auto fetch_pooled = [&](int n) {
-    if (n >= 2 * tiles) return;
-    shared.pooled_loaded.arrive_expecting(sizeof(shared.pooled));
-    load(shared.pooled, p.pooled, {batch, n % tiles * step, head}, shared.pooled_loaded);
-  };
-  const auto fetch_q = [&](int n) {
-    if (n >= 2 * tiles * p.group) return;
-    shared.q_loaded[n % 2].arrive_expecting(sizeof(shared.q[0]));
-    load(shared.q[n % 2], p.q, {batch, first, head * p.group + n % p.group}, shared.q_loaded[n % 2]);
-  };
+  const int count = std::min(+queries, p.blocks.tokens - first);
   if (threadIdx.x == 0) {
-    shared.pooled_loaded.init(1);
-    fetch_pooled(0);
-    for (int n = 0; n < 2; ++n) {
-      shared.q_loaded[n].init(1);
-      fetch_q(n);
-    }
+    shared.pooled_loaded.init();
+    for (auto& loaded : shared.q_loaded) loaded.init();
+  }
+  if (threadIdx.x < queries) {
+    const TokenRange history = p.blocks.history(first + static_cast<int>(threadIdx.x));
+    shared.rows[threadIdx.x] = {p.blocks.pooled(history), p.blocks.begun(history)};
   }
   for (int i = 0; i < 16; ++i) shared.choices[0][row + i][lane] = {};
   for (int i = lane; i < 16 * p.group; i += 32) shared.softmax[i / 16][row + i % 16] = {-FLT_MAX, 0};
   __syncthreads();
 
+  const TokenRange walk{__shfl_sync(~0U, shared.rows[0].pooled.begin, 0),
+                        __shfl_sync(~0U, shared.rows[count - 1].pooled.end, 0)};
+  const int tiles = p.room() > 0 && walk.size() > p.init_blocks ? (walk.size() + step - 1) / step : 0;
+  const auto fetch_pooled = [&](int n) {
+    if (n >= 2 * tiles) return;
+    const Place at{batch, walk.begin + (n < tiles ? n : n - tiles) * step, head};
+    shared.pooled_loaded.fetch([&](auto& copies) { load(shared.pooled, p.pooled, at, copies); });
+  };
+  const auto fetch_q = [&](int n) {
+    if (n >= 2 * tiles * p.group) return;
+    shared.q_loaded[n % q_stages].fetch(
+        [&](auto& copies) { load(shared.q[n % q_stages], p.q, {batch, first, head * p.group + n % p.group}, copies); });
+  };
+  fetch_pooled(0);
+  for (int n = 0; n < q_stages; ++n) fetch_q(n);
+
+  // The queries go to registers, so that their stage is filled again during the product.
   using Scores = WarpTile<16, step>;
   const auto scores_of = [&](int tile, int member) {
     const int n = tile * p.group + member;
-    shared.pooled_loaded.wait(tile);
-    shared.q_loaded[n % 2].wait(n / 2);
-    Scores s;
-    start_product(s, view(shared.q[n % 2]), view(shared.pooled).transposed());
-    finish<0>(s);
+    shared.q_loaded[n % q_stages].wait(n / q_stages);
+    Fragments<D> q = load_rows(shared.q[n % q_stages], row);
     __syncthreads();
-    if (warp == 0 && elect_lane()) {
-      if (member == p.group - 1) fetch_pooled(tile + 1);
-      fetch_q(n + 2);
+    fetch_q(n + q_stages);
+    shared.pooled_loaded.wait(tile);
+    Scores s;
+    start_product(s, q, view(shared.pooled).transposed());
+    finish<0>(s);
+    if (member == p.group - 1) {
+      __syncthreads();
+      fetch_pooled(tile + 1);
     }
-    __syncwarp();
     return s;
   };
 
-  const RowMask mask(AttentionMask::of_blocks(p.tokens, p.block_size), first + row);
+  const RowMask mask(shared.rows[row + Scores::row(0)].pooled, shared.rows[row + Scores::row(1)].pooled);
   for (int tile = 0; tile < tiles; ++tile) {
     for (int member = 0; member < p.group; ++member) {
       Scores s = scores_of(tile, member);
-      mask.hide(s, tile * step);
+      mask.hide(s, walk.begin + tile * step);
 #pragma unroll
       for (int r = 0; r < 2; ++r) {
         float2& kept = shared.softmax[member][row + s.row(r)];
@@ -179,50 +193,48 @@ __global__ void __launch_bounds__(group_threads, 2) choose_blocks(const __grid_c
     }
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      const int query = row + sum.row(r);
-      const auto [begin, end] = p.candidates(first + query);
+      const int query = row + sum.row(r), key = walk.begin + tile * step;
+      const auto [begin, end] = p.candidates(shared.rows[query]);
       merge(shared.choices[(tile + 1) % 2][query], shared.choices[tile % 2][query], p.room(), sum.at[r],
-            lane_columns_before(end - tile * step) & ~lane_columns_before(begin - tile * step), tile * step);
+            lane_columns_before(end - key) & ~lane_columns_before(begin - key), key - shared.rows[query].pooled.begin);
     }
   }
 
-  for (int token = first + row; token <= std::min(first + row + 15, last); ++token) {
-    write_row(p, p.block_idx + ((Index{batch} * p.tokens + token) * p.heads + head) * p.top_k, token,
-              lane < p.room() ? shared.choices[tiles % 2][token - first][lane] : Choice{});
+  for (int query = row; query < std::min(row + 16, count); ++query) {
+    int* to = p.block_idx + ((Index{batch} * p.blocks.tokens + first + query) * p.heads + head) * p.top_k;
+    write_row(p, to, shared.rows[query].begun, lane < p.room() ? shared.choices[tiles % 2][query][lane] : Choice{});
   }
 }
 
 template <int D>
 void run(Stream stream, ops::NsaSelect& op, const Tensor& q) {
   const auto narrow = [](Index value) { return static_cast<int>(value); };
-  const Tensor pooled = tile_wide(block_means(stream, op.kc, op.block_size, DType::bf16));
-  const Index batches = q.size(0), tokens = q.size(1), heads = pooled.size(2);
-  launch(choose_blocks<D>, {batches * heads * ceil_div(tokens, queries), group_threads, sizeof(Memory<D>)}, stream,
-         {{q},
-          {pooled},
-          narrow(batches),
-          narrow(tokens),
-          narrow(heads),
-          narrow(q.size(2) / heads),
-          narrow(op.block_size),
-          narrow(op.top_k),
-          narrow(op.init_blocks),
-          narrow(op.local_blocks),
-          static_cast<float>(op.score_scale() * std::numbers::log2e),
-          op.block_idx.data<int>()});
+  const NsaBlocks blocks = NsaBlocks::of(op);
+  const Tensor pooled = tile_wide(block_means(stream, op.kc, blocks, DType::bf16));
+  const Index batches = q.size(0), heads = pooled.size(2);
+  launch(choose_blocks<D>, {batches * heads * ceil_div(q.size(1), queries), group_threads, sizeof(Memory<D>)}, stream,
+         {.q = {q},
+          .pooled = {pooled},
+          .blocks = blocks,
+          .batches = narrow(batches),
+          .heads = narrow(heads),
+          .group = narrow(q.size(2) / heads),
+          .top_k = narrow(op.top_k),
+          .init_blocks = narrow(op.init_blocks),
+          .local_blocks = narrow(op.local_blocks),
+          .scale2 = static_cast<float>(op.score_scale() * std::numbers::log2e),
+          .block_idx = op.block_idx.data<int>()});
 }
 
 }  // namespace
+}  // namespace pb::cuda::PB_PATH
 
-bool nsa_select_takes(const ops::NsaSelect& op) {
-  const Index tokens = op.q.size(1), size = op.q.size(3);
-  return op.q.dtype() == DType::bf16 && (size == 32 || size == 64 || size == 128) && op.q.numel() > 0 &&
-         op.q.size(2) <= most_heads * op.kc.size(2) && tokens >= op.block_size && tokens < 1 << 27 && op.top_k <= 32;
-}
+namespace pb::cuda {
 
-void nsa_select(Stream stream, ops::NsaSelect& op) {
+template <>
+void nsa_select_fused<PB_PATH::path>(Stream stream, ops::NsaSelect& op) {
   const Tensor q = op.q.size(3) >= 64 && is_mappable(op.q) ? op.q : tile_wide(op.q);
-  (q.size(3) == 64 ? run<64> : run<128>)(stream, op, q);
+  (q.size(3) == 64 ? PB_PATH::run<64> : PB_PATH::run<128>)(stream, op, q);
 }
 
-}  // namespace pb::cuda::sm90
+}  // namespace pb::cuda

@@ -1,9 +1,16 @@
-// How the selection's kernels divide the lists, and find their rows. See nsa_sm90.cuh.
+// How the selection's kernels divide the lists, and find their rows. See nsa_fused.cuh.
 #pragma once
 
-#include <pullback/backends/cuda/nsa/nsa_sm90.cuh>
+#include <pullback/backends/cuda/kit/online_softmax.cuh>
+#include <pullback/backends/cuda/kit/product.cuh>
+#include <pullback/backends/cuda/kit/row_mask.cuh>
+#include <pullback/backends/cuda/nsa/nsa_fused.cuh>
 
-namespace pb::cuda::sm90 {
+namespace pb::cuda::PB_PATH {
+
+/// The channels of a partial result that are made at a time. On sm80, operands pass through the registers too.
+template <int D>
+inline constexpr int result_cols = on_hopper ? D : 64;
 
 /// The sections whose partial results exist at one time: whole heads, or part of one.
 struct Slab {
@@ -39,6 +46,7 @@ struct Slab {
 struct Run {
   int list, first, rows;
   Place keys;
+  int key_count;
 
   /// Calls `f(run)` for each, on all threads.
   template <class F>
@@ -49,10 +57,31 @@ struct Run {
     for (int first = slab.first_place() + skipped, next = 0; first < end; first = next) {
       const int list = __shfl_sync(~0U, static_cast<int>(lists.list_at[first]), 0);
       next = __shfl_sync(~0U, std::min(lists.starts[list + 1], end), 0);
-      const int tile = list % (lists.tiles() + 1), head = list / (lists.tiles() + 1) / lists.head_sections();
-      if (tile == lists.tiles()) continue;
-      f(Run{list, first, (next - first) * lists.group, {head / lists.heads, tile * tile_keys, head % lists.heads}});
+      const int tile = list % (lists.tiles + 1), head = list / (lists.tiles + 1) / lists.head_sections();
+      if (tile == lists.tiles) continue;
+      const int key = __shfl_sync(~0U, lists.keys[tile].begin, 0), count = __shfl_sync(~0U, lists.keys[tile].size(), 0);
+      f(Run{list, first, (next - first) * lists.group, {head / lists.heads, key, head % lists.heads}, count});
     }
+  }
+};
+
+/// The keys and values of a run, in shared memory. All `Threads` of the block make these calls.
+template <int D, int Threads>
+struct RunKeys {
+  Tile<tile_keys, D> k, v;
+
+  __device__ __forceinline__ void fetch(const TileMap<tile_keys, D>& keys, const TileMap<tile_keys, D>& values,
+                                        const Run& run, LoadBarrier<Threads>& loaded) {
+    loaded.fetch([&](auto& copies) {
+      load(k, keys, run.keys, copies);
+      load(v, values, run.keys, copies);
+    });
+  }
+
+  /// What follows the tile's sequence may be padding, whose NaN a weight of 0 would not keep out of a product.
+  __device__ __forceinline__ void wait(const Run& run, LoadBarrier<Threads>& loaded, unsigned number) {
+    loaded.wait(number);
+    if (run.key_count < tile_keys) clear_rows<Threads>(run.key_count, k, v);
   }
 };
 
@@ -140,4 +169,4 @@ struct Merger {
   int member_;
 };
 
-}  // namespace pb::cuda::sm90
+}  // namespace pb::cuda::PB_PATH

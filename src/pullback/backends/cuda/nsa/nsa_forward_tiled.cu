@@ -1,10 +1,10 @@
-// The selection's forward, and the mix of the three branches. See nsa_sm90.cuh.
-#include <pullback/backends/cuda/nsa/nsa_slabs_sm90.cuh>
+// The selection's forward, and the mix of the three branches. See nsa_fused.cuh.
+#include <pullback/backends/cuda/nsa/nsa_slabs.cuh>
 
-namespace pb::cuda::sm90 {
+namespace pb::cuda::PB_PATH {
 namespace {
 
-constexpr int groups = 2, stride = 64 * groups;
+constexpr int groups = 2, threads = groups * group_threads, stride = 64 * groups;
 
 template <int D>
 struct Parameters {
@@ -21,28 +21,23 @@ struct Parameters {
 
 template <int D>
 struct Memory {
-  Tile<tile_keys, D> k, v;
+  RunKeys<D, threads> keys;
   Tile<64, D> q[groups][2];
-  Barrier loaded;
+  LoadBarrier<threads> loaded;
 };
 
 /// One tile of keys needs no running softmax. Each warp gathers, multiplies and writes its own rows, so the warps meet
 /// only between runs; and four warpgroups share a processor, to fill each other's waits.
 template <int D>
-__global__ void __launch_bounds__(groups* group_threads, 2) attend_to_tiles(const __grid_constant__ Parameters<D> p) {
+__global__ void __launch_bounds__(threads, 2) attend_to_tiles(const __grid_constant__ Parameters<D> p) {
   auto& shared = ptx::shared_memory<Memory<D>>();
   const Lists& lists = p.slab.lists;
   const int group = group_index(), row = 16 * (warp_index() % group_warps);
-  if (threadIdx.x == 0) shared.loaded.init(1);
+  if (threadIdx.x == 0) shared.loaded.init();
   unsigned runs = 0;
   Run::for_each(p.slab, [&](const Run& run) {
     __syncthreads();
-    if (group == 0 && row == 0 && elect_lane()) {
-      shared.loaded.arrive_expecting(2 * sizeof(shared.k));
-      load(shared.k, p.k, run.keys, shared.loaded);
-      load(shared.v, p.v, run.keys, shared.loaded);
-    }
-    __syncwarp();
+    shared.keys.fetch(p.k, p.v, run, shared.loaded);
     const auto fetch = [&](const GatheredRows& rows, int first) {
       if (first < run.rows) gather(shared.q[group][first / stride % 2], row, p.q, rows.index(lists, run));
       ptx::commit_copies();
@@ -51,14 +46,18 @@ __global__ void __launch_bounds__(groups* group_threads, 2) attend_to_tiles(cons
     GatheredRows rows(lists, run, start + row), next(lists, run, start + stride + row);
     fetch(rows, start);
     fetch(next, start + stride);
-    shared.loaded.wait(runs++);
+    shared.keys.wait(run, shared.loaded, runs++);
 
     for (int first = start; first < run.rows; first += stride) {
       Tile<64, D>& stage = shared.q[group][first / stride % 2];
       ptx::wait_for_groups<1>();
       __syncwarp();
       WarpTile<16, tile_keys> s;
-      start_product(s, load_rows(stage, row), view(shared.k).transposed());
+      if constexpr (on_hopper) {
+        start_product(s, load_rows(stage, row), view(shared.keys.k).transposed());  // or the warps would have to meet
+      } else {
+        start_product(s, view(stage), view(shared.keys.k).transposed());
+      }
       const GatheredRows after_next(lists, run, first + 2 * stride + row);
       finish<0>(s);
       rows.hide(s, run);
@@ -67,18 +66,23 @@ __global__ void __launch_bounds__(groups* group_threads, 2) attend_to_tiles(cons
 #pragma unroll
       for (float& largest : shift) largest = warp_reduce<Max, 4>(largest) * p.scale2;
       s.for_each([&](float& x, int r, int /*c*/) { total[r] += x = softmax_weight(x, p.scale2, shift[r]); });
-      WarpTile<16, D> o;
-      start_product(o, rounded(s), view(shared.v));
+      Fragments<tile_keys> weights = rounded(s);
       const Index partial_row = p.slab.partial_row(run.first) + first + row;
       const int count = run.rows - first - row, half = lane_index() % 4, own_row = s.row(0) + 8 * half;
 #pragma unroll
-      for (float& sum : total) sum = warp_reduce<Sum, 4>(sum);
-      if (half < 2 && own_row < count) {
-        p.partial_scale[partial_row + own_row] = half == 0 ? float2{shift[0], total[0]} : float2{shift[1], total[1]};
+      for (int col = 0; col < D; col += result_cols<D>) {
+        WarpTile<16, result_cols<D>> o;
+        start_product(o, weights, view(shared.keys.v).template cols<result_cols<D>>(col));
+        if (col == 0) {
+#pragma unroll
+          for (float& sum : total) sum = warp_reduce<Sum, 4>(sum);
+          const float2 scale = half == 0 ? float2{shift[0], total[0]} : float2{shift[1], total[1]};
+          if (half < 2 && own_row < count) p.partial_scale[partial_row + own_row] = scale;
+          __syncwarp();
+        }
+        finish<0>(o);
+        store<true>({p.partial + partial_row * D + col, D, count}, rounded(o), stage, row);
       }
-      __syncwarp();
-      finish<0>(o);
-      store<true>({p.partial + partial_row * D, D, count}, rounded(o), stage, row);
       fetch(after_next, first + 2 * stride);
       rows = next, next = after_next;
     }
@@ -152,16 +156,20 @@ void run(Stream stream, const Lists& lists, const SelectionTensors& t, const Buf
                   .branch_size = o.numel()};
   for (const Slab& slab : slabs) {
     p.slab = slab;
-    launch(attend_to_tiles<D>, {slab.blocks(), groups * group_threads, sizeof(Memory<D>)}, stream, p);
+    launch(attend_to_tiles<D>, {slab.blocks(), threads, sizeof(Memory<D>)}, stream, p);
     launch(merge_and_mix<D>, Merger<D>::grid(slab), stream, p);
   }
 }
 
 }  // namespace
+}  // namespace pb::cuda::PB_PATH
 
-void select_and_mix(Stream stream, const Lists& lists, const SelectionTensors& t, const Buffer& branches,
-                    const Buffer& lse, const Buffer& o) {
-  (t.q.size(3) == 64 ? run<64> : run<128>)(stream, lists, t, branches, lse, o);
+namespace pb::cuda {
+
+template <>
+void select_and_mix<PB_PATH::path>(Stream stream, const Lists& lists, const SelectionTensors& t, const Buffer& branches,
+                                   const Buffer& lse, const Buffer& o) {
+  (t.q.size(3) == 64 ? PB_PATH::run<64> : PB_PATH::run<128>)(stream, lists, t, branches, lse, o);
 }
 
-}  // namespace pb::cuda::sm90
+}  // namespace pb::cuda

@@ -1,8 +1,12 @@
-// The selection's backward, and the sum of the three branches' dq. See nsa_sm90.cuh.
-#include <pullback/backends/cuda/nsa/nsa_slabs_sm90.cuh>
+// The selection's backward, and the sum of the three branches' dq. See nsa_fused.cuh.
+#include <pullback/backends/cuda/nsa/nsa_slabs.cuh>
+#include <utility>
 
-namespace pb::cuda::sm90 {
+namespace pb::cuda::PB_PATH {
 namespace {
+
+/// Of the gathered rows. With two, heads of 128 take 112 KB.
+constexpr int stages = on_hopper ? 2 : 1;
 
 template <int D>
 struct Parameters {
@@ -27,35 +31,32 @@ struct Parameters {
 
 template <int D>
 struct Memory {
-  Tile<tile_keys, D> k, v;
-  Tile<64, D> q[2], d_o[2];
+  RunKeys<D, group_threads> keys;
+  Tile<64, D> q[stages], d_o[stages];
   Tile<64, tile_keys> p, ds;
-  Barrier loaded;
+  LoadBarrier<group_threads> loaded;
 };
 
 /// Five products for each 64 rows. dK and dV stay in registers for a whole run, and take P and dS, transposed, from
-/// shared memory. Two blocks share a processor.
+/// shared memory. Two blocks share a processor. On Hopper dQ comes first, and runs while the warps meet. With one
+/// stage it comes last: it needs neither q nor dO, so the next rows arrive meanwhile.
 template <int D>
 __global__ void __launch_bounds__(group_threads, 2) differentiate_tiles(const __grid_constant__ Parameters<D> p) {
   auto& shared = ptx::shared_memory<Memory<D>>();
   const Lists& lists = p.slab.lists;
   const int row = 16 * warp_index();
-  if (threadIdx.x == 0) shared.loaded.init(1);
+  if (threadIdx.x == 0) shared.loaded.init();
   __syncthreads();
   unsigned runs = 0;
   Run::for_each(p.slab, [&](const Run& run) {
-    if (row == 0 && elect_lane()) {
-      shared.loaded.arrive_expecting(2 * sizeof(shared.k));
-      load(shared.k, p.k, run.keys, shared.loaded);
-      load(shared.v, p.v, run.keys, shared.loaded);
-    }
-    __syncwarp();
+    if constexpr (!on_hopper) __syncthreads();  // for the last run's dQ
+    shared.keys.fetch(p.k, p.v, run, shared.loaded);
     // Returns the statistics of the lane's row. One that only stands in gets no weight.
     const auto fetch = [&](const GatheredRows& rows, int first) {
       const int index = rows.index(lists, run);
       if (first < run.rows) {
-        gather(shared.q[first / 64 % 2], row, p.q, index);
-        gather(shared.d_o[first / 64 % 2], row, p.d_o, index);
+        gather(shared.q[first / 64 % stages], row, p.q, index);
+        gather(shared.d_o[first / 64 % stages], row, p.d_o, index);
       }
       const float2 statistics = first + row + lane_index() % 16 < run.rows ? p.statistics[index] : float2{INFINITY, 0};
       __syncwarp();
@@ -70,14 +71,14 @@ __global__ void __launch_bounds__(group_threads, 2) differentiate_tiles(const __
     float2 statistics = fetch(rows, 0);
     WarpTile<16, D> dk, dv;
     meet();
-    float2 next_statistics = fetch(next, 64);
-    shared.loaded.wait(runs++);
+    [[maybe_unused]] float2 next_statistics = on_hopper ? fetch(next, 64) : float2{};
+    shared.keys.wait(run, shared.loaded, runs++);
 
     for (int first = 0; first < run.rows; first += 64) {
-      const auto q = view(shared.q[first / 64 % 2]), d_o = view(shared.d_o[first / 64 % 2]);
+      const auto q = view(shared.q[first / 64 % stages]), d_o = view(shared.d_o[first / 64 % stages]);
       WarpTile<16, tile_keys> s, dp;
-      start_product(s, q, view(shared.k).transposed());
-      start_product(dp, d_o, view(shared.v).transposed());
+      start_product(s, q, view(shared.keys.k).transposed());
+      if constexpr (on_hopper) start_product(dp, d_o, view(shared.keys.v).transposed());
       const GatheredRows after_next(lists, run, first + 128 + row);
       float lse2[2], delta[2];
 #pragma unroll
@@ -89,23 +90,47 @@ __global__ void __launch_bounds__(group_threads, 2) differentiate_tiles(const __
       rows.hide(s, run);
       s.for_each([&](float& x, int r, int /*c*/) { x = softmax_weight(x, p.scale2, lse2[r]); });
       store(shared.p, row, rounded(s));
+      if constexpr (!on_hopper) {  // the registers hold dP only beside a P in bf16
+        const Fragments<tile_keys> weights = rounded(s);
+        start_product(dp, d_o, view(shared.keys.v).transposed());
+        s = widened(weights);
+      }
       finish_after<0>(s, dp);
       dp.for_each([&](float& x, int r, int c) { x = s.at[r][c] * (x - delta[r]); });
       Fragments<tile_keys> ds = rounded(dp);
       store(shared.ds, row, ds);
       publish_stores();
-      WarpTile<16, D> dq;
-      start_product(dq, ds, view(shared.k));
-      __syncthreads();
-      start_adding(dv, view(shared.p).transposed(), d_o);
-      start_adding(dk, view(shared.ds).transposed(), q);
-      finish<2>(dq);
-      Fragments<D> share = rounded(dq);
-      finish_after<0>(share, dv, dk);
-      meet();
-      statistics = std::exchange(next_statistics, fetch(after_next, first + 128));
-      store<true>({p.partial_dq + (p.slab.partial_row(run.first) + first + row) * D, D, run.rows - first - row}, share,
-                  shared.p, row);
+      const auto add_to_keys = [&] {
+        __syncthreads();
+        start_adding(dv, view(shared.p).transposed(), d_o);
+        start_adding(dk, view(shared.ds).transposed(), q);
+      };
+      const auto write_dq = [&](const auto& share, int col) {
+        BFloat16* to = p.partial_dq + (p.slab.partial_row(run.first) + first + row) * D + col;
+        store<true>({to, D, run.rows - first - row}, share, shared.p, row);
+      };
+      WarpTile<16, result_cols<D>> dq;
+      if constexpr (on_hopper) {
+        start_product(dq, ds, view(shared.keys.k));
+        add_to_keys();
+        finish<2>(dq);
+        Fragments<D> share = rounded(dq);
+        finish_after<0>(share, dv, dk);
+        meet();
+        statistics = std::exchange(next_statistics, fetch(after_next, first + 128));
+        write_dq(share, 0);
+      } else {
+        add_to_keys();
+        __syncthreads();
+        statistics = fetch(next, first + 64);
+#pragma unroll
+        for (int col = 0; col < D; col += result_cols<D>) {
+          start_product(dq, ds, view(shared.keys.k).template cols<result_cols<D>>(col));
+          write_dq(rounded(dq), col);
+        }
+        ptx::wait_for_copies();
+        __syncwarp();  // S and dP read only the warp's own rows
+      }
       rows = next, next = after_next;
     }
     BFloat16* kv = p.kv_of(run.list, static_cast<int>(blockIdx.x)) + row * D;
@@ -143,10 +168,13 @@ __global__ void __launch_bounds__(256) merge_kv(const __grid_constant__ Paramete
   const Slab& slab = p.slab;
   const Lists& lists = slab.lists;
   const int element = static_cast<int>(blockIdx.x % blocks_per_tile * 256 + threadIdx.x) * 8;
-  const int tile = static_cast<int>(blockIdx.x / blocks_per_tile % lists.tiles());
-  const int head = slab.first_section / lists.head_sections() + blockIdx.x / blocks_per_tile / lists.tiles();
+  const int tile = static_cast<int>(blockIdx.x / blocks_per_tile % lists.tiles);
+  const int head = slab.first_section / lists.head_sections() + blockIdx.x / blocks_per_tile / lists.tiles;
   const TokenRange all{head * lists.head_sections(), (head + 1) * lists.head_sections()};
   const TokenRange here = all & TokenRange{slab.first_section, slab.end_section};
+  const TokenRange keys = lists.keys[tile];
+  const int token = keys.begin + element / D % tile_keys;
+  if (token >= keys.end) return;
 
   float* carried = p.carried_kv + Index{tile} * p.kv_size + element;
   auto sum = here.begin > all.begin ? Pack<float, 8>::load(carried) : Pack<float, 8>{};
@@ -165,8 +193,7 @@ __global__ void __launch_bounds__(256) merge_kv(const __grid_constant__ Paramete
 
   const bool is_key = element < tile_keys * D;
   const Heads<BFloat16>& to = is_key ? p.dk : p.dv;
-  const int token = tile * tile_keys + element / D % tile_keys;
-  if (!to.data || token >= lists.tokens) return;
+  if (!to.data) return;
   store_whole(to.at(head / lists.heads, token, head % lists.heads) + element % D,
               make_pack<BFloat16, 8>([&](int c) { return is_key ? p.scale * sum[c] : sum[c]; }));
 }
@@ -178,7 +205,7 @@ void run(Stream stream, const Lists& lists, const SelectionTensors& t, const Sel
   const Slab& largest = slabs[0];
   const Buffer partial_dq = empty({Index{largest.places()} * lists.group, D}, t.q.options());
   const Buffer partial_kv = empty({lists.first_list(largest.end_section) + largest.blocks(), kv_size}, t.q.options());
-  const Index carried_tiles = largest.end_section < lists.head_sections() ? lists.tiles() : 0;
+  const Index carried_tiles = largest.end_section < lists.head_sections() ? lists.tiles : 0;
   const Buffer carried_kv = empty({carried_tiles, kv_size}, t.q.options(DType::fp32));
   Parameters<D> p{.slab = largest,
                   .k = {t.k},
@@ -200,14 +227,19 @@ void run(Stream stream, const Lists& lists, const SelectionTensors& t, const Sel
     launch(differentiate_tiles<D>, {slab.blocks(), group_threads, sizeof(Memory<D>)}, stream, p);
     if (p.dq) launch(merge_dq<D>, Merger<D>::grid(slab), stream, p);
     const Index heads = ceil_div(slab.end_section - slab.first_section, lists.head_sections());
-    launch(merge_kv<D>, per_item(heads * lists.tiles() * kv_size / 8), stream, p);
+    launch(merge_kv<D>, per_item(heads * lists.tiles * kv_size / 8), stream, p);
   }
 }
 
 }  // namespace
+}  // namespace pb::cuda::PB_PATH
 
-void selection_vjp(Stream stream, const Lists& lists, const SelectionTensors& t, const SelectionGradients& gradients) {
-  (t.q.size(3) == 64 ? run<64> : run<128>)(stream, lists, t, gradients);
+namespace pb::cuda {
+
+template <>
+void selection_vjp<PB_PATH::path>(Stream stream, const Lists& lists, const SelectionTensors& t,
+                                  const SelectionGradients& gradients) {
+  (t.q.size(3) == 64 ? PB_PATH::run<64> : PB_PATH::run<128>)(stream, lists, t, gradients);
 }
 
-}  // namespace pb::cuda::sm90
+}  // namespace pb::cuda
