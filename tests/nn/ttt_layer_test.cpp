@@ -162,6 +162,21 @@ DEVICE_TEST_CASE("TttLayer: a state continues its sequences") {
   CHECK_GT(relative_error(layer(x.narrowed(1, 8, 7)).y, second.y), 0.1);
 }
 
+DEVICE_TEST_CASE("TttLayer: packed sequences give what they give alone") {
+  const TensorOptions options{DType::fp32, device};
+  const Tensor offsets = tensor(std::vector{0, 7, 17}, {3}, device), x = normal({1, 17, width}, options);
+  for (const TttLayerOptions& variant : variants) {
+    const TttLayer layer(width, options, variant);
+    const Tensor context = variant.causal ? normal({1, 5, width}, options) : Tensor();
+    const auto packed = all_of(layer(x, context, {}, offsets));
+    const auto first = all_of(layer(slice(x, 1, 0, 7), context)), second = all_of(layer(slice(x, 1, 7, 17), context));
+    for (int i = 0; i < 4; ++i)
+      CHECK_LE(relative_error(packed[i], concat({first[i], second[i]}, i == 0 ? 1 : 0)), 1e-4);
+    CHECK_ERROR(layer(concat({x, x}, 0), {}, {}, offsets), "cu_seqlens needs one row");
+    if (!variant.causal) CHECK_ERROR(layer(x, x, {}, offsets), "cannot take both");
+  }
+}
+
 DEVICE_TEST_CASE("TttLayer: every parameter gets a finite gradient, with tokens of zeros too") {
   for (const DType dtype : {DType::fp32, DType::bf16}) {
     for (const bool causal : {true, false}) {

@@ -300,6 +300,68 @@ DEVICE_TEST_CASE("ttt: a sequence split at a chunk's edge gives the same outputs
   });
 }
 
+Tensor offsets_on(Device device, const std::vector<int>& offsets) {
+  return tensor(offsets, {std::ssize(offsets)}, device);
+}
+
+DEVICE_TEST_CASE("ttt: each packed sequence gives what it gives alone") {
+  const std::vector<int> offsets{0, 70, 70, 134, 139};
+  for_each_kernel(device, [&](const Kernel& kernel) {
+    for (const bool causal : {true, false}) {
+      const NamedTensors x = draw(kernel, {150, causal ? 9 : 0});
+      const Function alone = [&](const NamedTensors& all) {
+        std::array<Outputs, 4> parts;
+        for (std::size_t n = 0; n + 1 < offsets.size(); ++n) {
+          const Outputs y = fused({.chunk_size = 32, .causal = causal})(part_of(all, offsets[n], offsets[n + 1]));
+          for (int i = 0; i < 4; ++i) parts[i].push_back(y[i]);
+        }
+        return Outputs{pad(concat(parts[0], 1), 1, 0, 11), concat(parts[1], 0), concat(parts[2], 0),
+                       concat(parts[3], 0)};
+      };
+      const Function packed = fused({.chunk_size = 32, .causal = causal, .cu_seqlens = offsets_on(device, offsets)});
+      const Outputs like = alone(x);
+      const Loss loss = projection({{"q", like[0]}, {"w0", like[1]}, {"w1", like[2]}, {"w2", like[3]}});
+      check_close(solve(packed, x, loss), solve(alone, x, loss), kernel.tolerance());
+    }
+  });
+}
+
+DEVICE_TEST_CASE("ttt: NaN in a packed sequence stays in it") {
+  for_each_kernel(device, [&](const Kernel& kernel) {
+    const NamedTensors x = draw(kernel, {150}), poisoned = copies(x);
+    for (const std::string& name : token_inputs) fill(poisoned.at(name).narrowed(1, 40, 50), NAN);
+    const Function f = fused({.chunk_size = 32, .cu_seqlens = offsets_on(device, {0, 40, 90, 150})});
+    const Loss loss = projection(x, {0});
+    const NamedTensors clean = solve(f, x, loss), got = solve(f, poisoned, loss);
+    for (const char* name : {"o", "q", "k", "v", "lr0"}) {
+      CHECK(identical(got.at(name).narrowed(1, 0, 40), clean.at(name).narrowed(1, 0, 40)));
+      CHECK(identical(got.at(name).narrowed(1, 90, 60), clean.at(name).narrowed(1, 90, 60)));
+    }
+  });
+}
+
+GPU_TEST_CASE("ttt: a graph follows the offsets that it is replayed with") {
+  for_each_kernel(Device::cuda, [](const Kernel& kernel) {
+    const NamedTensors x = draw(kernel, {150});
+    const Tensor offsets = offsets_on(Device::cuda, {0, 10, 20, 30}), k = x.at("k").detached().set_wants_grad();
+    const auto run = [&](const Tensor& result) {
+      Tape tape;
+      NamedTensors all = x;
+      all["k"] = k;
+      const Tensor o = fused({.chunk_size = 32, .cu_seqlens = offsets})(all)[0];
+      const Tensor dk = tape.backward(sum(square(o)))[k];
+      assign(result, o.detached() + to(dk, o.dtype()));
+    };
+    const Tensor replayed = x.at("q").copy(), eager = x.at("q").copy();
+    run(replayed);
+    const Graph graph([&] { run(replayed); });
+    assign(offsets, offsets_on(Device::cuda, {0, 100, 100, 145}));
+    graph.replay();
+    run(eager);
+    CHECK(identical(replayed, eager));
+  });
+}
+
 DEVICE_TEST_CASE("ttt: gradients from a short last chunk reach the first chunk and the first weights") {
   for_each_kernel(device, [](const Kernel& kernel) {
     const NamedTensors x = draw(kernel, {133});
@@ -450,6 +512,8 @@ GPU_TEST_CASE("races: ttt on chip") {
   const NamedTensors x = draw(on_chip, {300, 70});
   checked(on_chip, x, {.chunk_size = 140}, projection(x));
   checked(on_chip, x, {.chunk_size = 60, .causal = false}, projection(x));
+  const TttOptions packed{.chunk_size = 70, .cu_seqlens = offsets_on(Device::cuda, {0, 150, 150, 280})};
+  CHECK(std::isfinite(largest(solve(fused(packed), x, projection(x, {0})).at("w0"))));
 }
 
 GPU_TEST_CASE("races: ttt with large heads") {  // one chunk, since cuBLASLt is very slow under racecheck

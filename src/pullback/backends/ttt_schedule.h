@@ -19,9 +19,12 @@ class TttSchedule {
     Span span;
   };
 
-  explicit TttSchedule(const Ttt& op)
+  /// Of whole batch rows, or of one sequence in them.
+  explicit TttSchedule(const Ttt& op) : TttSchedule(op, {0, op.q.size(1)}) {}
+  TttSchedule(const Ttt& op, Span sequence)
       : op_(op),
-        length_(op.q.size(1)),
+        first_(sequence.first),
+        length_(sequence.count),
         chunk_size_(std::min(op.chunk_size, std::max<Index>(length_, 1))),
         context_updates_(op.context_length() > 0 ? 1 : 0) {}
 
@@ -29,7 +32,7 @@ class TttSchedule {
   Index chunks() const { return ceil_div(length_, chunk_size_); }
   Index updates() const { return context_updates_ + chunks(); }
   bool has_equal_chunks() const { return length_ > 0 && length_ % chunk_size_ == 0; }
-  Span chunk(Index i) const { return {i * chunk_size_, std::min(chunk_size_, length_ - i * chunk_size_)}; }
+  Span chunk(Index i) const { return {first_ + i * chunk_size_, std::min(chunk_size_, length_ - i * chunk_size_)}; }
 
   /// Chunk i sees state `first_seen()` + i.
   Index first_seen() const { return context_updates_ + (op_.causal ? 0 : 1); }
@@ -44,7 +47,7 @@ class TttSchedule {
 
  private:
   const Ttt& op_;
-  Index length_, chunk_size_, context_updates_;
+  Index first_, length_, chunk_size_, context_updates_;
 };
 
 }  // namespace pb::ops

@@ -1,4 +1,3 @@
-#include <pullback/autograd/observer.h>
 #include <pullback/check/profile.h>
 #include <pullback/config.h>
 
@@ -11,17 +10,17 @@ namespace pb {
 namespace {
 
 /// What a stretch of time belongs to: an op's pass or, with no name, whatever lies between ops.
-using Activity = std::pair<std::string_view, Pass>;
+using Activity = std::pair<std::string, Pass>;
 
 /// One run, as consecutive stretches between events.
 class Timeline final : public Observer {
  public:
-  explicit Timeline(Device device) : device_(device) { mark(Activity{}); }
+  explicit Timeline(Device device, RowNamer name = {}) : device_(device), name_(std::move(name)) { mark(Activity{}); }
 
   void before(const OpEvent& event) override {
     if (event.depth > 0) return;
     keep_host_ahead();
-    mark(Activity{event.op.def().name, event.pass});
+    mark(Activity{name_ ? name_(event) : event.op.def().name, event.pass});
   }
 
   void after(const OpEvent& event) override {
@@ -29,7 +28,7 @@ class Timeline final : public Observer {
   }
 
   /// Ends the stretch in progress, and begins one that counts for `next`, or for nothing.
-  void mark(std::optional<Activity> next) { marks_.push_back({backend(device_).record(), next}); }
+  void mark(std::optional<Activity> next) { marks_.push_back({backend(device_).record(), std::move(next)}); }
 
   /// A GPU that catches up with the host idles between events. So when it comes close, it is held back, off the clock.
   void keep_host_ahead() {
@@ -63,6 +62,7 @@ class Timeline final : public Observer {
   };
 
   Device device_;
+  RowNamer name_;
   std::vector<Mark> marks_;
   [[maybe_unused]] std::size_t last_hold_ = 0;  // the mark that follows it
 };
@@ -80,7 +80,7 @@ double event_ms(Device device) {
 
 }  // namespace
 
-Profile profile(const Workload& workload, Device device, int repeats) {
+Profile profile(const Workload& workload, Device device, int repeats, const RowNamer& name) {
   constexpr int warm_ups = 2;
   require(repeats > 0, "profile: repeats must be positive, got ", repeats);
   const double overhead = event_ms(device);
@@ -91,7 +91,7 @@ Profile profile(const Workload& workload, Device device, int repeats) {
   // The warm-ups are observed too: a workload may take another way when it is not, such as replaying a graph.
   for (int run = -warm_ups; run < repeats; ++run) {
     if (workload.prepare) workload.prepare();
-    Timeline timeline(device);
+    Timeline timeline(device, name);
     timeline.keep_host_ahead();
     timeline.mark(Activity{});
     {
@@ -112,7 +112,7 @@ Profile profile(const Workload& workload, Device device, int repeats) {
     if (activity.first.empty()) {
       result.outside_ms = ms;
     } else {
-      result.rows.push_back({std::string(activity.first), activity.second, sum.calls / repeats, ms});
+      result.rows.push_back({activity.first, activity.second, sum.calls / repeats, ms});
     }
   }
   std::ranges::sort(result.rows, std::greater(), &Profile::Row::ms);

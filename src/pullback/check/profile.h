@@ -1,6 +1,7 @@
 // Where the time of a workload goes, by op.
 #pragma once
 
+#include <pullback/autograd/observer.h>
 #include <pullback/check/timing.h>
 
 namespace pb {
@@ -19,8 +20,12 @@ struct Profile {
   double total_ms = 0;
 };
 
+/// Says which row a call counts for.
+using RowNamer = std::function<std::string(const OpEvent&)>;
+
 /// Warms up, then observes `repeats` runs, with a device event at each end of each op. On a GPU the host is kept
 /// ahead, so the times are those of kernels that run back to back. The workload's ops must be this thread's.
-Profile profile(const Workload& workload, Device device, int repeats = 5);
+/// Without `name`, each op has its rows.
+Profile profile(const Workload& workload, Device device, int repeats = 5, const RowNamer& name = {});
 
 }  // namespace pb

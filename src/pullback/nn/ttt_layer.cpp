@@ -66,12 +66,21 @@ TttLayer::TttLayer(Parts parts, const TttLayerOptions& layer) : parts_(std::move
   check(layer);
 }
 
-TttLayer::Result TttLayer::operator()(const Tensor& x, const Tensor& context, const TttWeights& state) const {
+TttLayer::Result TttLayer::operator()(const Tensor& x, const Tensor& context, const TttWeights& state,
+                                      const Tensor& cu_seqlens) const {
   const Tokens tokens = project(x);
+  if (cu_seqlens.defined()) {
+    require(x.size(0) == 1, "ttt layer: cu_seqlens needs one row, got x: ", x);
+    require(options_.causal || !context.defined(), "ttt layer: a layer that is not causal joins the context to each ",
+            "sequence, so it cannot take both that and cu_seqlens\n  give each sequence a row of its own");
+  }
   const bool given = state.w0.defined();
   require(state.w1.defined() == given && state.w2.defined() == given, "ttt layer: state needs all of w0, w1 and w2");
   auto [q, k, v, lr] = tokens;
-  TttOptions options{.chunk_size = options_.chunk_size, .muon_steps = options_.muon_steps, .causal = options_.causal};
+  TttOptions options{.chunk_size = options_.chunk_size,
+                     .muon_steps = options_.muon_steps,
+                     .causal = options_.causal,
+                     .cu_seqlens = cu_seqlens};
   if (context.defined()) {
     require(static_cast<bool>(parts_.ctx_lr), "ttt layer: it was made to take no context");
     require(context.rank() == 3 && context.size(0) == x.size(0) && context.cols() == x.cols(),

@@ -46,7 +46,9 @@ class TttLayer : public Module {
   TttLayer(Parts parts, const TttLayerOptions& layer);
 
   /// x is [N, L, width]. The fast weights start as `state`, if there is one, and first learn `context` [N, T, width].
-  Result operator()(const Tensor& x, const Tensor& context = {}, const TttWeights& state = {}) const;
+  /// With `cu_seqlens`, x is one row of packed sequences, as in `ttt`. Each starts from that state and context.
+  Result operator()(const Tensor& x, const Tensor& context = {}, const TttWeights& state = {},
+                    const Tensor& cu_seqlens = {}) const;
 
   // The steps round the op, for callers that cut a sequence up themselves. Heads are [N H, L, channels].
   struct Tokens {

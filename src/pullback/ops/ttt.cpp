@@ -9,9 +9,8 @@ constexpr Index max_width = 1 << 28;  // so that four rows of weights side by si
 }  // namespace
 
 bool Ttt::wants_any_grad() const {
-  const std::initializer_list<const Field*> inputs{&q,   &k,   &v,     &w0,    &w1,      &w2,      &lr0,
-                                                   &lr1, &lr2, &ctx_k, &ctx_v, &ctx_lr0, &ctx_lr1, &ctx_lr2};
-  return std::ranges::any_of(inputs, &Field::wants_grad);
+  return std::ranges::any_of(token_inputs(), &Field::wants_grad) ||
+         std::ranges::any_of(shared_inputs(), &Field::wants_grad);
 }
 
 void Ttt::shapes(Dims& d) const {
@@ -31,17 +30,23 @@ void Ttt::shapes(Dims& d) const {
   for (const auto& [name, present] : parts) {
     require(present || !any, name, " is missing: a context needs ctx_k, ctx_v, ctx_lr0, ctx_lr1 and ctx_lr2");
   }
+  if (cu_seqlens.defined()) {
+    require(d["Offsets"] > 0, "cu_seqlens must start at 0, but it is empty");
+    require(std::max(d["L"], sequences()) < max_packed_length, "cu_seqlens needs fewer than ", max_packed_length,
+            " tokens and sequences, got q: ", q, " and cu_seqlens: ", cu_seqlens);
+  }
+  d["S"] = sequences() * d["B"];
 }
 
 }  // namespace ops
 
 TttResult ttt(const Tensor& q, const Tensor& k, const Tensor& v, const TttWeights& weights, const TttRates& rates,
               const TttOptions& options, Location where) {
-  const auto& [context, chunk_size, muon_steps, causal] = options;
-  const auto op =
-      call(ops::Ttt{q, k, v, weights.w0, weights.w1, weights.w2, rates.lr0, rates.lr1, rates.lr2, context.k, context.v,
-                    context.rates.lr0, context.rates.lr1, context.rates.lr2, chunk_size, muon_steps, causal},
-           where);
+  const auto& [context, chunk_size, muon_steps, causal, cu_seqlens] = options;
+  const auto op = call(
+      ops::Ttt{q, k, v, weights.w0, weights.w1, weights.w2, rates.lr0, rates.lr1, rates.lr2, context.k, context.v,
+               context.rates.lr0, context.rates.lr1, context.rates.lr2, chunk_size, muon_steps, causal, cu_seqlens},
+      where);
   return {op.o, {op.w0_out, op.w1_out, op.w2_out}};
 }
 

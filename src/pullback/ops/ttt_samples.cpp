@@ -1,4 +1,5 @@
-// The samples of `ttt`: contexts, chunk sizes, and extreme rates and weights.
+// The samples of `ttt`: contexts, chunk sizes, packed sequences, and extreme rates and weights.
+#include <pullback/ops/detail/samples.h>
 #include <pullback/ops/ttt.h>
 
 #include <cmath>
@@ -93,6 +94,34 @@ void add_large_heads(Samples& s) {
       [&](Filler filler) -> Sample& { return s.large("B=2 L=150 d=128 dh=64 chunk_size=75", std::move(filler)); });
 }
 
+/// Sequences that are empty, shorter than a chunk, or end inside a chunk or at its edge; with and without padding.
+void add_packed(Samples& s) {
+  const auto packed = [&](bool large, const std::string& sizes, const std::vector<double>& offsets) -> Sample& {
+    const std::string spec = text(sizes, " Offsets=", offsets.size(), " +cu_seqlens");
+    return large ? s.large(spec, detail::offsets(offsets)) : s.test(spec, detail::offsets(offsets));
+  };
+  packed(false, "B=2 L=24 d=5 dh=6 chunk_size=4" + context(3), {0, 0, 7, 15, 15, 18, 21});
+  packed(false, "B=2 L=16 d=8 dh=4 chunk_size=4 causal=false muon_steps=1", {0, 4, 11, 16, 16});
+  packed(false, "B=1 L=3 d=4 dh=3" + context(2), {0}).exact();
+  packed(false, "B=1 L=90 d=64 dh=64 chunk_size=32", {0, 70, 70, 85});
+  for (const std::string size : {" d=64 dh=64", " d=128 dh=64"}) {
+    packed(true, "B=3 L=700 chunk_size=100" + size + context(70), {0, 0, 130, 330, 335, 399, 399, 650});
+    packed(true, "B=2 L=512 chunk_size=64 causal=false" + size, {0, 128, 190, 512, 512});
+    packed(true, "B=2 L=300 chunk_size=4096 causal=false" + size + context(9), {0, 150, 170, 290});
+    packed(true, "B=2 L=70 chunk_size=64" + size, {0, 0});
+  }
+  detail::pad_after_sequences(s, {"q", "k", "v", "lr0", "lr1", "lr2", "o"});
+
+  for (const char* size : {"d=4 dh=3", "d=64 dh=64"}) {
+    const std::string three = text("B=2 L=9 chunk_size=2 Offsets=4 +cu_seqlens ", size);
+    s.refuses(three, "cu_seqlens must start at 0", detail::offsets({5, 6, 7, 9}));
+    s.refuses(three, "cu_seqlens must never decrease", detail::offsets({0, 6, -2e9, 9}));
+    s.refuses(three, "cu_seqlens holds 2000000000", detail::offsets({0, 4, 5, 2e9}));
+  }
+  s.refuses("B=2 L=9 d=4 dh=3 Offsets=0 +cu_seqlens", "cu_seqlens must start at 0");
+  s.refuses("B=0 L=600000000 d=4 dh=3 Offsets=1 +cu_seqlens", "cu_seqlens needs fewer than");
+}
+
 void add_refusals(Samples& s) {
   const std::string sizes = "B=2 L=5 d=4 dh=3 ";
   s.refuses("B=2 L=5 d=0 dh=3", "q, k and v must have at least one channel");
@@ -138,6 +167,7 @@ void Ttt::samples(Samples& s) {
   s.large("B=2 L=300 d=128 dh=520 chunk_size=100 causal=false" + context(40));
   s.large("B=2 L=512 d=64 dh=64 chunk_size=256 muon_steps=2");
   s.large("B=1 L=17000 d=64 dh=64 chunk_size=4096");
+  add_packed(s);
   add_refusals(s);
 
   add_bench(s, "ttt_vision", 192, 256, 64, 64, 64).with_forward();

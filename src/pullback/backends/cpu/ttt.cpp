@@ -6,6 +6,7 @@
 //
 // The forward keeps nothing. The VJP finds every state again, and then undoes the steps, last first.
 #include <pullback/backends/cpu/logistic.h>
+#include <pullback/backends/cpu/offsets.h>
 #include <pullback/backends/ttt_schedule.h>
 
 namespace pb::ops {
@@ -14,37 +15,46 @@ namespace {
 using Span = TttSchedule::Span;
 using Pairs = TttSchedule::Pairs;
 
-/// One batch row.
+/// One sequence of one batch row. It adds to the gradients, since sequences share some.
 template <class T>
 class Learner {
  public:
-  Learner(const Ttt& op, Index row) : op_(op), schedule_(op), row_(row), targets_{&op.n0, &op.n1, &op.n2} {}
+  Learner(const Ttt& op, Index row, Index sequence = 0, Span span = {})
+      : op_(op),
+        schedule_(op, span),
+        row_(row),
+        last_row_(sequence * op.q.size(0) + row),
+        targets_{&op.n0, &op.n1, &op.n2} {}
 
-  void forward() const {
-    Weights w = read(op_.w0, op_.w1, op_.w2);
+  void find_targets() const {
+    const Weights w = read(op_.w0, op_.w1, op_.w2, row_);
     for (int i = 0; i < 3; ++i) {
       if (!targets_[i]->given()) target(i) = column_norms(w[i]);
     }
+  }
+
+  void forward() const {
+    Weights w = read(op_.w0, op_.w1, op_.w2, row_);
     for (Index state = 0; state <= schedule_.updates(); ++state) {
       if (schedule_.is_seen(state)) apply(w, schedule_.chunk(state - schedule_.first_seen()));
       if (state < schedule_.updates()) w = updated(w, schedule_.pairs(state));
     }
-    write(op_.w0_out, w[0]);
-    write(op_.w1_out, w[1]);
-    write(op_.w2_out, w[2]);
+    matrix(op_.w0_out, last_row_) = w[0];
+    matrix(op_.w1_out, last_row_) = w[1];
+    matrix(op_.w2_out, last_row_) = w[2];
   }
 
   void backward() const {
-    std::vector<Weights> states{read(op_.w0, op_.w1, op_.w2)};
+    std::vector<Weights> states{read(op_.w0, op_.w1, op_.w2, row_)};
     for (Index i = 0; i < schedule_.updates(); ++i) states.push_back(updated(states.back(), schedule_.pairs(i)));
-    Weights g = read(op_.w0_out.grad, op_.w1_out.grad, op_.w2_out.grad);
+    Weights g = read(op_.w0_out.grad, op_.w1_out.grad, op_.w2_out.grad, last_row_);
     for (Index state = schedule_.updates(); state >= 0; --state) {
       if (state < schedule_.updates()) update_vjp(g, states[state], schedule_.pairs(state));
       if (schedule_.is_seen(state)) apply_vjp(g, states[state], schedule_.chunk(state - schedule_.first_seen()));
     }
-    write(op_.w0.grad, g[0]);
-    write(op_.w1.grad, g[1]);
-    write(op_.w2.grad, g[2]);
+    add_to(op_.w0.grad, g[0]);
+    add_to(op_.w1.grad, g[1]);
+    add_to(op_.w2.grad, g[2]);
   }
 
  private:
@@ -141,27 +151,27 @@ class Learner {
     for (int i = 0; i < 3; ++i) {
       du[i] = step_vjp(g[i], i, w[i], u[i]);
       const Array z = i == 1 ? product(v, transposed(du[i])) : product(k, du[i]);
-      write(pairs.rates[i]->grad, (z * terms[i]).rowwise().sum(), pairs.span.first);
+      add_to(pairs.rates[i]->grad, (z * terms[i]).rowwise().sum(), pairs.span.first);
       d_terms[i] = scaled_rows(z, rates[i]);
     }
     const auto& [dp, dh, dr] = d_terms;
     const Array da = dp * c * b * curve + (dr * c + dh * b) * slope;
     const Array db = dp * c * slope + dh * s, dc = dp * b * slope + dr * s;
     const Array dk = product(scaled[0], transposed(du[0])) + product(scaled[2], transposed(du[2]));
-    write(pairs.k.grad, dk + first_layer_vjp(g, w, k, da, db), pairs.span.first);
-    write(pairs.v.grad, product(scaled[1], du[1]) + product(dc, w[1]), pairs.span.first);
+    add_to(pairs.k.grad, dk + first_layer_vjp(g, w, k, da, db), pairs.span.first);
+    add_to(pairs.v.grad, product(scaled[1], du[1]) + product(dc, w[1]), pairs.span.first);
     g[1] += product(transposed(dc), v);
   }
 
   void apply(const Weights& w, Span span) const {
     const Hidden hidden(read(op_.q, span), w);
-    write(op_.o, product(hidden.s * hidden.b, w[1]), span.first);
+    rows(op_.o, span) = product(hidden.s * hidden.b, w[1]);
   }
 
   void apply_vjp(Weights& g, const Weights& w, Span span) const {
     const Array q = read(op_.q, span), d_o = read(op_.o.grad, span), dh = product(d_o, transposed(w[1]));
     const Hidden hidden(q, w);
-    write(op_.q.grad, first_layer_vjp(g, w, q, dh * hidden.b * hidden.slope, dh * hidden.s), span.first);
+    add_to(op_.q.grad, first_layer_vjp(g, w, q, dh * hidden.b * hidden.slope, dh * hidden.s), span.first);
     g[1] += product(transposed(hidden.s * hidden.b), d_o);
   }
 
@@ -172,6 +182,9 @@ class Learner {
     return product(da, transposed(w[0])) + product(db, transposed(w[2]));
   }
 
+  static auto matrix(const Buffer& tensor, Index row) {
+    return cpu::rows_of<T>(tensor).middleRows(row * tensor.size(1), tensor.size(1));
+  }
   auto rows(const Buffer& tensor, Span span) const {
     return cpu::rows_of<T>(tensor).middleRows(row_ * tensor.size(1) + span.first, span.count);
   }
@@ -180,39 +193,57 @@ class Learner {
   }
   Array read(const Tensor& tensor, Span span) const { return rows(tensor, span); }
   /// An undefined tensor is zeros.
-  Weights read(const Tensor& w0, const Tensor& w1, const Tensor& w2) const {
+  Weights read(const Tensor& w0, const Tensor& w1, const Tensor& w2, Index row) const {
     const auto whole = [&](const Tensor& tensor, const Tensor& like) -> Array {
-      return tensor.defined() ? read(tensor, {0, like.size(1)}) : Array::Zero(like.size(1), like.size(2));
+      return tensor.defined() ? Array(matrix(tensor, row)) : Array::Zero(like.size(1), like.size(2));
     };
     return {whole(w0, op_.w0), whole(w1, op_.w1), whole(w2, op_.w2)};
   }
-  void write(const Tensor& tensor, const Array& values, Index first = 0) const {
-    if (tensor.defined()) rows(tensor, {first, values.rows()}) = values;
+  void add_to(const Tensor& tensor, const Array& values, Index first = 0) const {
+    if (tensor.defined()) rows(tensor, {first, values.rows()}) += values;
   }
 
   const Ttt& op_;
   TttSchedule schedule_;
-  Index row_;
+  Index row_, last_row_;  // the second, of the last weights
   std::array<const Field*, 3> targets_;
 };
 
-template <class F>
-void for_each_row(const Ttt& op, const F& f) {
+void run(const Ttt& op, Pass pass) {
+  const int* offsets = op.cu_seqlens.data<int>();
   cpu::with_real(op.q.dtype(), [&]<class T>() {
     cpu::parallel_for(op.q.size(0), 1, [&](Index begin, Index end) {
-      for (Index row = begin; row < end; ++row) f(Learner<T>(op, row));
+      for (Index row = begin; row < end; ++row) {
+        if (pass == Pass::forward) Learner<T>(op, row).find_targets();
+        for (Index n = 0; n < op.sequences(); ++n) {
+          const Span span =
+              op.cu_seqlens.defined() ? Span{offsets[n], offsets[n + 1] - offsets[n]} : Span{0, op.q.size(1)};
+          const Learner<T> learner(op, row, n, span);
+          pass == Pass::forward ? learner.forward() : learner.backward();
+        }
+      }
     });
   });
+}
+
+void clear(const Buffer& tensor) {
+  if (tensor.defined()) backend(Device::cpu).fill(tensor, 0);
 }
 
 }  // namespace
 
 void Ttt::cpu() {
-  for_each_row(*this, [](const auto& learner) { learner.forward(); });
+  if (cu_seqlens.defined()) {
+    cpu::check_offsets(cu_seqlens, q.size(1));
+    clear(o);
+  }
+  run(*this, Pass::forward);
 }
 
 void Ttt::cpu_vjp() {
-  for_each_row(*this, [](const auto& learner) { learner.backward(); });
+  for (const Field* input : token_inputs()) clear(input->grad);
+  for (const Field* input : shared_inputs()) clear(input->grad);
+  run(*this, Pass::vjp);
 }
 
 }  // namespace pb::ops

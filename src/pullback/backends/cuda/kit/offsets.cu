@@ -18,9 +18,11 @@ __global__ void find_bad_offsets(const int* offsets, Index count, Index tokens, 
 }
 
 template <class T>
-__global__ void clear_tokens(T* data, const int* first_token, Index width, Index count) {
+__global__ void clear_tokens(T* data, const int* first_token, Index rows, Index width, Index count) {
   const Index first = std::max(*first_token, 0) * width, step = Index{gridDim.x} * blockDim.x;
-  for (Index i = first + thread_index(); i < count; i += step) data[i] = convert<T>(0.0F);
+  for (Index i = first + thread_index(); i < count; i += step) {
+    for (Index row = 0; row < rows; ++row) data[row * count + i] = convert<T>(0.0F);
+  }
 }
 
 }  // namespace
@@ -37,9 +39,10 @@ void check_offsets(Stream stream, const Tensor& cu_seqlens, Index tokens, const 
 
 void clear_padding(Stream stream, const Tensor& cu_seqlens, const Buffer& result) {
   if (!cu_seqlens.defined() || !result.defined() || result.numel() == 0) return;
+  const Index rows = result.size(0), count = result.numel() / rows;
   with_float(result.dtype(), [&]<class T>() {
     launch(clear_tokens<T>, {4 * Index{sm_count()}}, stream, result.data<T>(),
-           cu_seqlens.data<int>() + cu_seqlens.numel() - 1, result.numel() / result.size(1), result.numel());
+           cu_seqlens.data<int>() + cu_seqlens.numel() - 1, rows, count / result.size(1), count);
   });
 }
 

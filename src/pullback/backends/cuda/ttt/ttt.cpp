@@ -1,18 +1,42 @@
 // `ttt` on the GPU: the choice of path.
+#include <pullback/backends/cuda/kit/offsets.h>
 #include <pullback/backends/cuda/ttt/ttt_general.h>
-#include <pullback/backends/cuda/ttt/ttt_sm90.h>
-#include <pullback/core/settings.h>
+#include <pullback/backends/cuda/ttt/ttt_on_chip.h>
 
 namespace pb::ops {
+namespace {
+
+bool fits_on_chip(const Ttt& op) {
+  const Index length = op.q.size(1), context = op.context_length();
+  const bool has_work = op.w0_out.size(0) > 0 && length + context > 0;
+  return op.q.dtype() == DType::bf16 && op.w0.size(1) == cuda::ttt_on_chip_size &&
+         op.w0.size(2) == cuda::ttt_on_chip_size && op.muon_steps == 0 && has_work &&
+         std::max(length, context) < Ttt::max_packed_length;
+}
+
+}  // namespace
 
 void Ttt::cuda(Stream stream) {
-  if (cuda::sm90::ttt_takes(*this) && use_path(KernelPath::sm90)) return cuda::sm90::ttt(stream, *this);
-  cuda::ttt_general(stream, *this);
+  cuda::check_offsets(stream, *this, q.size(1));
+  if (!fits_on_chip(*this) || !use_path(KernelPath::sm80)) {
+    cuda::ttt_general(stream, *this);
+  } else if (use_path(KernelPath::sm90)) {
+    cuda::ttt_on_chip<KernelPath::sm90>(stream, *this);
+  } else {
+    cuda::ttt_on_chip<KernelPath::sm80>(stream, *this);
+  }
+  cuda::clear_padding(stream, cu_seqlens, o);
 }
 
 void Ttt::cuda_vjp(Stream stream) {
-  if (steps.defined()) return cuda::sm90::ttt_vjp(stream, *this);
-  cuda::ttt_general_vjp(stream, *this);
+  if (!steps.defined()) {
+    cuda::ttt_general_vjp(stream, *this);
+  } else if (use_path(KernelPath::sm90)) {
+    cuda::ttt_on_chip_vjp<KernelPath::sm90>(stream, *this);
+  } else {
+    cuda::ttt_on_chip_vjp<KernelPath::sm80>(stream, *this);
+  }
+  for (const Field* input : token_inputs()) cuda::clear_padding(stream, cu_seqlens, input->grad);
 }
 
 }  // namespace pb::ops

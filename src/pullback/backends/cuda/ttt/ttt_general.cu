@@ -2,8 +2,8 @@
 // weights after them. backends/cpu/ttt.cpp has the maths. Large heads spend their time in the products and in moving
 // the hidden units, so:
 //  - W0 and W2 lie side by side, and in the VJP so do dU and W: products that share an operand or a result are one.
-//  - The VJP repeats the products before each formula, so no hidden unit is kept. For large bf16 heads on Hopper,
-//    they and the formula are one kernel.
+//  - The VJP repeats the products before each formula, so no hidden unit is kept. For large bf16 heads, they and
+//    the formula are one kernel.
 //  - Only the updates are serial. If the chunks are equal, all their queries are one batch.
 // W, U and their gradients are fp32. Only what the products over tokens read is rounded to the op's dtype.
 #include <pullback/backends/cuda/gemm.h>
@@ -13,8 +13,8 @@
 #include <pullback/core/settings.h>
 
 #include <pullback/backends/cuda/ttt/ttt_hidden.cuh>
-#include <pullback/backends/cuda/ttt/ttt_hidden_sm90.cuh>
-#include <pullback/backends/cuda/ttt/ttt_norms.cuh>
+#include <pullback/backends/cuda/ttt/ttt_hidden_tiled.cuh>
+#include <pullback/backends/cuda/ttt/ttt_slots.cuh>
 
 namespace pb::cuda::fast_weights {
 namespace {
@@ -60,26 +60,32 @@ struct Group {
 };
 
 /// One pass over a call. Unless it `keeps` things for a VJP, each state and each update overwrites the one before.
+/// If the chunks are the slots of `packed` sequences, it must keep them. The states that enter the slots then follow
+/// those that the updates leave.
 template <class T>
 class Pass {
  public:
-  Pass(Stream stream, const ops::Ttt& op, bool keeps)
+  Pass(Stream stream, const ops::Ttt& op, bool keeps, std::optional<Sequences> packed = {})
       : stream_(stream),
         op_(op),
         schedule_(op),
         keeps_(keeps),
+        packed_(packed),
+        start_(schedule_.updates() - schedule_.chunks()),
+        first_seen_(packed && op.causal ? entering(start_) : schedule_.first_seen()),
         batch_(op.q.size(0)),
         d_(op.q.size(2)),
         dh_(op.w0.size(2)),
         state_size_(3 * d_ * dh_),
         strips_{batch_, static_cast<int>(d_), static_cast<int>(dh_)} {}
 
-  void allocate(ops::Ttt& op) const {
-    const Index updates = keeps_ ? schedule_.updates() : 1, states = keeps_ ? updates + 1 : 1;
+  const Pass& allocate(ops::Ttt& op) const {
+    const Index updates = keeps_ ? schedule_.updates() : 1, states = keeps_ ? entering(updates) + (packed_ ? 0 : 1) : 1;
     op.states = wide({states * batch_ * state_size_});
     op.operands = narrow({states * batch_ * state_size_});
     op.updates = wide({updates * batch_ * state_size_});
     op.squares = wide({updates * strips_.grid().blocks});
+    return *this;
   }
 
   void forward() const {
@@ -88,11 +94,11 @@ class Pass {
     const Index last = schedule_.updates();
     for (Index state = 0; state <= last; ++state) {
       if (!has_one_group() && schedule_.is_seen(state)) apply({state - schedule_.first_seen(), 1});
+      if (packed_ && state >= start_) cross_boundary(state);
       if (state < last) update(state);
     }
     if (has_one_group()) apply({0, schedule_.chunks()});
-    on_strips(transfer<T, float>, matrices<T>(Three{op_.w0_out, op_.w1_out, op_.w2_out}),
-              matrices<float>(in_order(op_.states, last)), false);
+    if (!packed_) on_strips(transfer<T, float>, last_weights(), matrices<float>(in_order(op_.states, last)), false);
   }
 
   void backward() const {
@@ -104,14 +110,41 @@ class Pass {
     const Index together = has_one_group() ? chunks : 1;
     for (Index first = 0; first < chunks; first += together) apply_vjp({first, together}, gradients);
 
-    on_strips(transfer<float, T>, matrices<float>(by_chunk(gradients, last)),
-              matrices<T>(Three{op_.w0_out.grad, op_.w1_out.grad, op_.w2_out.grad}), true);
-    for (Index i = last - 1; i >= 0; --i) update_vjp(i, by_chunk(gradients, i + 1), by_chunk(gradients, i));
+    if (!packed_) on_strips(transfer<float, T>, matrices<float>(by_chunk(gradients, last)), last_cotangents(), true);
+    for (Index state = last; state >= 0; --state) {
+      if (state < last) update_vjp(state, by_chunk(gradients, state + 1), by_chunk(gradients, entering(state)));
+      if (packed_ && state >= start_) cross_boundary_vjp(state, gradients);
+    }
     on_strips(transfer<T, float>, matrices<T>(Three{op_.w0.grad, op_.w1.grad, op_.w2.grad}),
               matrices<float>(by_chunk(gradients, 0)), false);
   }
 
  private:
+  /// The state that enters update i, which leaves state i + 1.
+  Index entering(Index i) const { return packed_ && i >= start_ ? schedule_.chunks() + 1 + i : i; }
+
+  Matrices<T> last_weights() const { return matrices<T>(Three{op_.w0_out, op_.w1_out, op_.w2_out}); }
+  Matrices<T> last_cotangents() const { return matrices<T>(Three{op_.w0_out.grad, op_.w1_out.grad, op_.w2_out.grad}); }
+
+  /// Before update i, or after the last. `at(state)` finds a state.
+  template <class At>
+  Handover handover(Index i, const At& at) const {
+    return {matrices<float>(at(start_)), matrices<float>(at(i)),
+            i < schedule_.updates() ? matrices<float>(at(entering(i))) : Matrices<float>{}};
+  }
+
+  void cross_boundary(Index i) const {
+    on_strips(hand_over<T>, *packed_, static_cast<int>(i - start_),
+              handover(i, [&](Index state) { return in_order(op_.states, state); }),
+              i < schedule_.updates() ? matrices<T>(by_chunk(op_.operands, entering(i))) : Matrices<T>{},
+              last_weights());
+  }
+
+  void cross_boundary_vjp(Index i, const Tensor& gradients) const {
+    on_strips(hand_over_vjp<T>, *packed_, static_cast<int>(i - start_),
+              handover(i, [&](Index state) { return by_chunk(gradients, state); }), last_cotangents());
+  }
+
   void apply(Group group) const {
     const Layers w = seen_by(group, op_.operands);
     const Tensor h = hidden<Gate>({.k = queries(op_.q, group), .first = w.first});
@@ -129,7 +162,7 @@ class Pass {
 
   void update(Index i) const {
     const Pairs pairs = schedule_.pairs(i);
-    const Layers w = by_chunk(op_.operands, i), u = in_order(op_.updates, i);
+    const Layers w = by_chunk(op_.operands, entering(i)), u = in_order(op_.updates, i);
     const Tensor k = tokens(pairs.k, pairs.span), v = tokens(pairs.v, pairs.span);
     const Tensor work = hidden<Ascent>({k, v, w.first, w.second, rates(pairs)});
     gemm(stream_, u.first, k.transposed(), arrays(work, 0, 2));
@@ -137,11 +170,11 @@ class Pass {
 
     const Direction direction(*this, i);
     on_strips(sum_products, matrices<float>(u), matrices<float>(u), squares(i));
-    on_strips(take_step<T>, matrices<float>(in_order(op_.states, i)), direction.step, targets(),
+    on_strips(take_step<T>, matrices<float>(in_order(op_.states, entering(i))), direction.step, targets(),
               matrices<float>(in_order(op_.states, i + 1)), matrices<T>(by_chunk(op_.operands, i + 1)));
   }
 
-  /// Adds to `g`, the gradient of state i, and destroys `d_next`, that of the next.
+  /// Adds to `g`, the gradient of the state that enters update i, and destroys `d_next`, that of the next.
   void update_vjp(Index i, const Layers& d_next, const Layers& g) const {
     // [dU0 dU2 W0 W2], and dU1 above W1.
     const Layers both{narrow({batch_, d_, 4 * dh_}), narrow({batch_, 2 * dh_, d_})};
@@ -164,14 +197,14 @@ class Pass {
     const Buffer sums = wide({strips_.grid().blocks});
     const Three d = d_next.parts();
     const Step update{matrices<float>(in_order(op_.updates, i)), squares(i)};
-    on_strips(take_step_vjp, matrices<float>(in_order(op_.states, i)), direction.step, targets(), matrices<float>(d),
-              matrices<float>(g), sums.data<float>());
+    on_strips(take_step_vjp, matrices<float>(in_order(op_.states, entering(i))), direction.step, targets(),
+              matrices<float>(d), matrices<float>(g), sums.data<float>());
     if (op_.muon_steps > 0) {
       for (int m = 0; m < 3; ++m) backend(sums.device()).copy(d[m], direction.muon[m].vjp(d[m]));
       on_strips(sum_products, matrices<float>(d), update.direction, sums.data<float>());
     }
     on_strips(normalize_vjp<T>, matrices<float>(d), update, sums.data<float>(), matrices<T>(du),
-              matrices<T>(by_chunk(op_.operands, i)), matrices<T>(copy_of_w));
+              matrices<T>(by_chunk(op_.operands, entering(i))), matrices<T>(copy_of_w));
   }
 
   /// What update i adds to W, with the tensors that this refers to.
@@ -194,8 +227,9 @@ class Pass {
 
   template <class Formula>
   Tensor hidden(const UnitInputs& inputs) const {
-    if (sm90::hidden_units_take(inputs.k.dtype(), d_, dh_, inputs.k.size(1)) && use_path(KernelPath::sm90)) {
-      return sm90::hidden_units<Formula>(stream_, inputs);
+    if (fuses_hidden_units(inputs.k.dtype(), d_, dh_, inputs.k.size(1))) {
+      if (use_path(KernelPath::sm90)) return fused_hidden_units<KernelPath::sm90, Formula>(stream_, inputs);
+      if (use_path(KernelPath::sm80)) return fused_hidden_units<KernelPath::sm80, Formula>(stream_, inputs);
     }
     return hidden_units<Formula, T>(stream_, inputs);
   }
@@ -212,14 +246,14 @@ class Pass {
   Layers in_order(const Tensor& all, Index i) const { return layers(all, keeps_ ? i * batch_ : 0, batch_, 1); }
   /// A state, where those that queries see lie as the queries do, [B, chunks], and the others follow in order.
   Layers by_chunk(const Tensor& all, Index state) const {
-    const Index first = schedule_.first_seen(), chunks = schedule_.chunks();
-    if (keeps_ && schedule_.is_seen(state)) return layers(all, state - first, batch_, chunks);
-    return in_order(all, state < first ? chunks + state : state);
+    const Index chunk = state - first_seen_, chunks = schedule_.chunks();
+    if (keeps_ && chunk >= 0 && chunk < chunks) return layers(all, chunk, batch_, chunks);
+    return in_order(all, chunk < 0 ? chunks + state : state);
   }
 
   bool has_one_group() const { return keeps_ && schedule_.has_equal_chunks(); }
   Layers seen_by(Group group, const Tensor& all) const {
-    if (group.count == 1) return by_chunk(all, schedule_.first_seen() + group.first);
+    if (group.count == 1) return by_chunk(all, first_seen_ + group.first);
     return layers(all, 0, batch_ * group.count, 1);
   }
   Tensor queries(const Tensor& x, Group group) const {
@@ -246,6 +280,8 @@ class Pass {
   const ops::Ttt& op_;
   ops::TttSchedule schedule_;
   bool keeps_;
+  std::optional<Sequences> packed_;
+  Index start_, first_seen_;  // states: the one after the context, and the one that the first chunk's queries see
   Index batch_, d_, dh_, state_size_;
   Strips strips_;
 };
@@ -258,15 +294,23 @@ namespace pb::cuda {
 void ttt_general(Stream stream, ops::Ttt& op) {
   if (op.q.size(0) == 0) return;
   with_float(op.q.dtype(), [&]<class T>() {
-    const fast_weights::Pass<T> pass(stream, op, op.wants_any_grad());
-    pass.allocate(op);
-    pass.forward();
+    if (!op.cu_seqlens.defined()) return fast_weights::Pass<T>(stream, op, op.wants_any_grad()).allocate(op).forward();
+    fast_weights::SlottedCall slotted(stream, op, false);
+    fast_weights::Pass<T>(stream, slotted.op, true, slotted.sequences()).allocate(slotted.op).forward();
+    slotted.scatter_output();
+    op.states = slotted.op.states, op.operands = slotted.op.operands;
+    op.updates = slotted.op.updates, op.squares = slotted.op.squares;
   });
 }
 
 void ttt_general_vjp(Stream stream, const ops::Ttt& op) {
   if (op.q.size(0) == 0) return;
-  with_float(op.q.dtype(), [&]<class T>() { fast_weights::Pass<T>(stream, op, true).backward(); });
+  with_float(op.q.dtype(), [&]<class T>() {
+    if (!op.cu_seqlens.defined()) return fast_weights::Pass<T>(stream, op, true).backward();
+    const fast_weights::SlottedCall slotted(stream, op, true);
+    fast_weights::Pass<T>(stream, slotted.op, true, slotted.sequences()).backward();
+    slotted.scatter_gradients();
+  });
 }
 
 }  // namespace pb::cuda

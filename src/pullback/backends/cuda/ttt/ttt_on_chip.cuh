@@ -1,21 +1,23 @@
 // What the two kernels of `ttt` share.
 //
-// One warpgroup takes a row of the batch through all its chunks, 64 tokens at a time. It holds W0^T, W1 and W2^T, and
+// One warpgroup takes a sequence through all its chunks, 64 tokens at a time. It holds W0^T, W1 and W2^T, and
 // all that has their shape, with a row for each hidden unit. The hidden activations then come out transposed, and after
 // their epilogue they are the left operands of the update, straight from the registers.
 #pragma once
 
-#include <pullback/backends/cuda/ttt/ttt_sm90.h>
-#include <pullback/backends/ttt_schedule.h>
+#include <pullback/backends/cuda/ttt/ttt_on_chip.h>
 
 #include <pullback/backends/cuda/kit/logistic.cuh>
 #include <pullback/backends/cuda/kit/product.cuh>
 #include <pullback/backends/cuda/launch.cuh>
 #include <pullback/backends/cuda/reduce.cuh>
+#include <pullback/backends/cuda/ttt/ttt_sequences.cuh>
 
-namespace pb::cuda::sm90::fast_weights {
+namespace pb::cuda::PB_PATH::fast_weights {
 
-inline constexpr int size = 64;
+using cuda::fast_weights::Sequences;
+
+inline constexpr int size = ttt_on_chip_size;
 inline constexpr float update_eps = ops::Ttt::update_eps, column_eps = ops::Ttt::column_eps;
 
 using Square = WarpTile<16, size>;
@@ -49,7 +51,14 @@ struct Step {
   KeptSquare w[3], u[3];
 };
 
-/// The tokens of the sequence, or those of the context.
+/// The weights or their cotangents in fp32, of which each thread touches only its own share. Hopper has room for them
+/// in shared memory. Elsewhere they lie in global memory, and stay in the L2 cache.
+struct Masters {
+  RegisterImage<size> at[3][group_warps];
+};
+using SharedMasters = std::array<Masters, on_hopper ? 1 : 0>;
+
+/// The tokens of a batch row, or those of its context.
 struct Tokens {
   int count;
   const BFloat16 *k, *v;
@@ -60,19 +69,22 @@ struct Tokens {
 
 struct Arguments {
   Tokens own, context;
-  int chunk_size, chunks;
+  Sequences sequences;
+  int batch;
   bool causal;
   const BFloat16* q;
   float* norms[3];
   Step* steps;
+  Masters* masters;
 
-  __host__ __device__ int updates() const { return chunks + (context.count > 0 ? 1 : 0); }
-  /// The block's step for a chunk. The context is chunk -1.
-  __device__ Step& step(int chunk) const {
-    return steps[Index{blockIdx.x} * (updates() + 1) + chunk + updates() - chunks];
+  __host__ __device__ int context_updates() const { return context.count > 0 ? 1 : 0; }
+  /// A sequence takes one for each of its slots, one for the context and one for its last weights.
+  __host__ __device__ Index steps_per_row() const {
+    return (sequences.tokens + sequences.chunk_size - 1) / sequences.chunk_size +
+           Index{sequences.count} * (2 + context_updates()) - 1;
   }
 
-  static Arguments of(const ops::Ttt& op) {
+  static Arguments of(const ops::Ttt& op, const Buffer& masters = {}) {
     const auto tokens = [](const Field& k, const Field& v, const std::array<const Field*, 3>& lr) {
       return Tokens{k.defined() ? static_cast<int>(k.size(1)) : 0,
                     k.data<BFloat16>(),
@@ -82,15 +94,44 @@ struct Arguments {
                     v.grad.data<BFloat16>(),
                     {lr[0]->grad.data<float>(), lr[1]->grad.data<float>(), lr[2]->grad.data<float>()}};
     };
-    const ops::TttSchedule schedule(op);
     return {tokens(op.k, op.v, {&op.lr0, &op.lr1, &op.lr2}),
             tokens(op.ctx_k, op.ctx_v, {&op.ctx_lr0, &op.ctx_lr1, &op.ctx_lr2}),
-            static_cast<int>(schedule.chunk_size()),
-            static_cast<int>(schedule.chunks()),
+            Sequences::of(op),
+            static_cast<int>(op.q.size(0)),
             op.causal,
             op.q.data<BFloat16>(),
             {op.n0.data<float>(), op.n1.data<float>(), op.n2.data<float>()},
-            reinterpret_cast<Step*>(op.steps.data<BFloat16>())};
+            reinterpret_cast<Step*>(op.steps.data<BFloat16>()),
+            reinterpret_cast<Masters*>(masters.data<float>())};
+  }
+};
+
+inline Buffer room_for_masters(const ops::Ttt& op) {
+  if (on_hopper) return {};
+  return empty({op.w0_out.size(0), sizeof(Masters) / sizeof(float)}, op.q.options(DType::fp32));
+}
+
+/// A block's work: block n B + b takes sequence n of batch row b. The context is chunk -1.
+struct Walk {
+  const Arguments& a;
+  int row;
+  Sequences::Sequence sequence;
+  int first_step;  ///< That of chunk 0.
+
+  __device__ __forceinline__ explicit Walk(const Arguments& arguments) : a(arguments) {
+    const int n = static_cast<int>(blockIdx.x) / a.batch, context = a.context_updates();
+    row = static_cast<int>(blockIdx.x) - n * a.batch;
+    sequence = a.sequences[n];
+    first_step = static_cast<int>(row * a.steps_per_row() + sequence.slot + n * (1 + context) + context);
+  }
+
+  __device__ Step& step(int chunk) const { return a.steps[first_step + chunk]; }
+  __device__ int first_chunk() const { return -a.context_updates(); }
+  __device__ Masters& masters(SharedMasters& shared) const {
+    if constexpr (on_hopper)
+      return shared[0];
+    else
+      return a.masters[blockIdx.x];
   }
 };
 
@@ -100,32 +141,38 @@ struct Visit {
   int chunk, begin, end, first;
   bool updates;
 
-  __device__ static Visit start(const Arguments& a) {
-    return enter(a, Backward ? a.chunks - 1 : a.chunks - a.updates());
+  __device__ static Visit start(const Walk& walk) {
+    return enter(walk, Backward ? walk.sequence.chunks - 1 : walk.first_chunk());
   }
-  __device__ bool exists(const Arguments& a) const { return chunk < a.chunks && chunk >= a.chunks - a.updates(); }
-  __device__ Visit next(const Arguments& a) const {
+  __device__ bool exists(const Walk& walk) const {
+    return Backward ? chunk >= walk.first_chunk() : chunk < walk.sequence.chunks;
+  }
+  __device__ Visit next(const Walk& walk) const {
     if (!closes()) return {chunk, begin, end, first + size, updates};
-    if (chunk >= 0 && updates == (a.causal == Backward)) return {chunk, begin, end, begin, !updates};
-    return enter(a, Backward ? chunk - 1 : chunk + 1);
+    if (chunk >= 0 && updates == (walk.a.causal == Backward)) return {chunk, begin, end, begin, !updates};
+    return enter(walk, Backward ? chunk - 1 : chunk + 1);
   }
 
   __device__ bool opens() const { return first == begin; }
   __device__ bool closes() const { return first + size >= end; }
   __device__ int count() const { return std::min(end - first, +size); }
-  __device__ const Tokens& tokens(const Arguments& a) const { return chunk < 0 ? a.context : a.own; }
-  /// Of the first token, in tensors with a row for each.
-  __device__ Index offset(const Arguments& a) const { return Index{blockIdx.x} * tokens(a).count + first; }
+  __device__ const Tokens& tokens(const Walk& walk) const { return chunk < 0 ? walk.a.context : walk.a.own; }
+  /// Of the first token, in tensors of T with a row for each. Sequences read one context, and write gradients apart.
   template <class T>
-  __device__ GlobalRows<T> rows(const Arguments& a, T* tensor) const {
-    return {tensor + offset(a) * size, size, count()};
+  __device__ Index offset(const Walk& walk) const {
+    return Index{chunk < 0 && !std::is_const_v<T> ? static_cast<int>(blockIdx.x) : walk.row} * tokens(walk).count +
+           first;
+  }
+  template <class T>
+  __device__ GlobalRows<T> rows(const Walk& walk, T* tensor) const {
+    return {tensor + offset<T>(walk) * size, size, count()};
   }
 
  private:
-  __device__ static Visit enter(const Arguments& a, int chunk) {
-    if (chunk < 0) return {chunk, 0, a.context.count, 0, true};
-    const int begin = chunk * a.chunk_size;
-    return {chunk, begin, std::min(begin + a.chunk_size, a.own.count), begin, a.causal == Backward};
+  __device__ static Visit enter(const Walk& walk, int chunk) {
+    if (chunk < 0) return {chunk, 0, walk.a.context.count, 0, true};
+    const int chunk_size = walk.a.sequences.chunk_size, begin = walk.sequence.first + chunk * chunk_size;
+    return {chunk, begin, std::min(begin + chunk_size, walk.sequence.end), begin, walk.a.causal == Backward};
   }
 };
 
@@ -135,36 +182,41 @@ struct Stage {
   alignas(8) float rates[3][size];
 };
 
-/// Calls `f(visit, stage)` for each visit, while the inputs of the next arrive. `d_o` is null in the forward. What any
-/// thread did in one call is complete and published in the next.
-template <bool Backward, class F>
-__device__ __forceinline__ void visit_tiles(const Arguments& a, const BFloat16* d_o, Stage (&stages)[2], F f) {
+/// Calls `f(visit, stage, release)` for each visit, while the inputs of the next arrive. With one stage, they set out
+/// when `f` calls `release()`, after a barrier that follows its last read of the stage. `d_o` is null in the forward.
+/// What any thread did in one call is complete and published in the next.
+template <bool Backward, int Stages, class F>
+__device__ __forceinline__ void visit_tiles(const Walk& walk, const BFloat16* d_o, Stage (&stages)[Stages], F f) {
   const auto fetch = [&](const Visit<Backward>& visit, Stage& stage) {
-    const Tokens& tokens = visit.tokens(a);
-    stage.x.load_async<group_threads>(visit.rows(a, visit.updates ? tokens.k : a.q));
-    if (visit.updates || Backward) stage.y.load_async<group_threads>(visit.rows(a, visit.updates ? tokens.v : d_o));
+    if (!visit.exists(walk)) return;
+    const Tokens& tokens = visit.tokens(walk);
+    stage.x.load_async<group_threads>(visit.rows(walk, visit.updates ? tokens.k : walk.a.q));
+    if (visit.updates || Backward) stage.y.load_async<group_threads>(visit.rows(walk, visit.updates ? tokens.v : d_o));
     const int token = static_cast<int>(ptx::thread_in_block());
     const bool real = token < visit.count();
 #pragma unroll
     for (int i = 0; i < 3; ++i) {
       if (token >= size) continue;
       if (visit.updates) {
-        ptx::copy_word_async(&stage.rates[i][token], tokens.lr[i] + visit.offset(a) + (real ? token : 0), real);
+        const float* rates = tokens.lr[i] + visit.template offset<const float>(walk);
+        ptx::copy_word_async(&stage.rates[i][token], rates + (real ? token : 0), real);
       } else {
         stage.rates[i][token] = 1;
       }
     }
     __syncwarp();
   };
-  auto visit = Visit<Backward>::start(a);
+  auto visit = Visit<Backward>::start(walk);
   fetch(visit, stages[0]);
-  for (int current = 0; visit.exists(a); current ^= 1) {
+  for (int current = 0; visit.exists(walk); current ^= Stages - 1) {
     ptx::wait_for_copies();
     publish_stores();
     __syncthreads();
-    if (const auto next = visit.next(a); next.exists(a)) fetch(next, stages[current ^ 1]);
-    f(visit, stages[current]);
-    visit = visit.next(a);
+    if constexpr (Stages == 2) fetch(visit.next(walk), stages[current ^ 1]);
+    f(visit, stages[current], [&] {
+      if constexpr (Stages == 1) fetch(visit.next(walk), stages[0]);
+    });
+    visit = visit.next(walk);
   }
 }
 
@@ -203,11 +255,12 @@ __device__ __forceinline__ void write_column_sums(float* to, const WarpTile<16, 
   float sums[Cols / 4];
 #pragma unroll
   for (int c = 0; c < Cols / 4; ++c) sums[c] = tile.at[0][c] + tile.at[1][c];
+  const int lane = lane_index();
   int first = 0;
 #pragma unroll
   for (int round = 0; round < 3; ++round) {
     const int distance = 16 >> round, count = Cols / 8 >> round;
-    const bool upper = (threadIdx.x & distance) != 0;
+    const bool upper = (lane & distance) != 0;
 #pragma unroll
     for (int c = 0; c < Cols / 8; ++c) {
       if (c >= count) continue;
@@ -274,12 +327,13 @@ __device__ __forceinline__ int column_of(int i, int r, int c) {
   return i == 1 ? c / 2 * 8 + lane % 4 * 2 + c % 2 : 16 * warp + 8 * r + lane / 4;
 }
 
-/// Reads the block's three matrices through `tiles`, which are free again on return. An absent one is zero.
-__device__ __forceinline__ void read_matrices(Square (&to)[3], const BFloat16* const (&from)[3],
+/// Reads entry `index` of three batches of matrices through `tiles`, which are free again on return. An absent one is
+/// zero.
+__device__ __forceinline__ void read_matrices(Square (&to)[3], const BFloat16* const (&from)[3], Index index,
                                               SquareTile (&tiles)[3]) {
 #pragma unroll
   for (int i = 0; i < 3; ++i) {
-    if (from[i]) tiles[i].load_async<group_threads>({from[i] + Index{blockIdx.x} * size * size, size, size});
+    if (from[i]) tiles[i].load_async<group_threads>({from[i] + index * size * size, size, size});
   }
   ptx::wait_for_copies();
   __syncthreads();
@@ -291,7 +345,7 @@ __device__ __forceinline__ void read_matrices(Square (&to)[3], const BFloat16* c
   __syncthreads();
 }
 
-/// The reverse of that. The tiles may still be in use on entry.
+/// The reverse of that, for the block's own entry. The tiles may still be in use on entry.
 __device__ __forceinline__ void write_matrices(BFloat16* const (&to)[3], const Square (&from)[3],
                                                SquareTile (&tiles)[3]) {
   __syncthreads();
@@ -307,4 +361,4 @@ __device__ __forceinline__ void write_matrices(BFloat16* const (&to)[3], const S
   }
 }
 
-}  // namespace pb::cuda::sm90::fast_weights
+}  // namespace pb::cuda::PB_PATH::fast_weights

@@ -1,0 +1,16 @@
+// `ttt` with its state on chip: one launch each way. The backward of either path takes what the other has kept.
+#pragma once
+
+#include <pullback/core/settings.h>
+#include <pullback/ops/ttt.h>
+
+namespace pb::cuda {
+
+inline constexpr int ttt_on_chip_size = 64;  ///< Of both d and dh.
+
+template <KernelPath>
+void ttt_on_chip(Stream stream, ops::Ttt& op);
+template <KernelPath>
+void ttt_on_chip_vjp(Stream stream, const ops::Ttt& op);
+
+}  // namespace pb::cuda
