@@ -1,6 +1,7 @@
 #include <pullback/autograd/observer.h>
 #include <pullback/autograd/tape.h>
 #include <pullback/autograd/unfused.h>
+#include <pullback/core/graph.h>
 #include <pullback/nn/optimizer.h>
 #include <pullback/nn/projection.h>
 #include <pullback/ops/arithmetic.h>
@@ -31,14 +32,14 @@ std::string names(const NamedTensors& tensors) {
 }
 
 /// A bf16 layer with 40 inputs. `traits` has "q" for NF4, "b" for a bias, "l" for an adapter, "s" for another scale of
-/// that, "d" for its dropout, and "o" for an odd rank.
+/// that, "d" for its dropout, "o" for an odd rank and "h" for a high one.
 Child<Projection> layer_with(std::string_view traits, Index outputs, Device device) {
   const auto has = [&](char trait) { return traits.find(trait) != std::string_view::npos; };
   const TensorOptions options{DType::bf16, device};
   const Tensor weight = normal({outputs, 40}, options), bias = has('b') ? normal({outputs}, options) : Tensor();
   Projection layer = has('q') ? Projection(nf4_quantize(weight), options.dtype, bias) : Projection(weight, bias);
   if (has('l')) {
-    layer.add_lora(has('o') ? 3 : 8, has('s') ? 0.5 : 2, has('d') ? 0.4 : 0);
+    layer.add_lora(has('o') ? 3 : has('h') ? 64 : 8, has('s') ? 0.5 : 2, has('d') ? 0.4 : 0);
     assign(layer.lora().b, normal(layer.lora().b.shape(), options));
   }
   return {"layer", std::make_shared<Projection>(layer)};
@@ -214,10 +215,11 @@ DEVICE_TEST_CASE("project_together equals its projections, whether or not they c
     Index rows;
     int stacked_calls;  // on the GPU
   };
-  for (const Case& c : {Case{"b", "b", 70, 1}, Case{"qbl", "qbl", 70, 1}, Case{"l", "l", 70, 1},
-                        Case{"qb", "qb", 70, 1}, Case{"ql", "q", 70, 0}, Case{"ql", "l", 70, 0}, Case{"l", "ls", 70, 0},
-                        Case{"b", "", 70, 0}, Case{"qld", "qld", 70, 0}, Case{"qlo", "qlo", 70, 0}, Case{"", "", 1, 0},
-                        Case{"l", "l", 1, 0}, Case{"ql", "ql", 1, 1}}) {
+  for (const Case& c :
+       {Case{"b", "b", 70, 1}, Case{"qbl", "qbl", 70, 1}, Case{"l", "l", 70, 1}, Case{"qb", "qb", 70, 1},
+        Case{"ql", "q", 70, 1}, Case{"", "lsd", 70, 1}, Case{"ql", "l", 70, 0}, Case{"l", "ls", 70, 0},
+        Case{"l", "ld", 70, 0}, Case{"b", "", 70, 0}, Case{"qld", "qld", 70, 1}, Case{"qlo", "qlo", 70, 1},
+        Case{"qlhd", "qlod", 70, 1}, Case{"", "", 1, 0}, Case{"l", "l", 1, 0}, Case{"ql", "ql", 1, 1}}) {
     for (const bool x_trains : {true, false}) {
       INFO(text(c.first, " and ", c.second, " on ", c.rows, x_trains ? " rows" : " frozen rows"));
       const std::vector layers{layer_with(c.first, 24, device), layer_with(c.second, 8, device)};
@@ -236,9 +238,9 @@ DEVICE_TEST_CASE("project_swiglu equals its three projections and swiglu") {
     Index rows;
     int stacked_calls;
   };
-  for (const Case& c :
-       {Case{"b", "b", 70, 2}, Case{"qb", "qb", 70, 2}, Case{"ql", "ql", 70, 2}, Case{"bl", "bl", 70, 2},
-        Case{"qld", "qld", 70, 0}, Case{"ql", "qld", 70, 1}, Case{"q", "", 1, 2}, Case{"l", "l", 1, 0}}) {
+  for (const Case& c : {Case{"b", "b", 70, 2}, Case{"qb", "qb", 70, 2}, Case{"ql", "ql", 70, 2},
+                        Case{"bl", "bl", 70, 2}, Case{"qld", "qld", 70, 2}, Case{"ql", "qlod", 70, 2},
+                        Case{"q", "qlh", 70, 2}, Case{"qlhd", "q", 70, 2}, Case{"q", "", 1, 2}, Case{"l", "l", 1, 0}}) {
     for (const bool x_trains : {true, false}) {
       INFO(text(c.traits, " and ", c.down_traits, " on ", c.rows, x_trains ? " rows" : " frozen rows"));
       const Child<Projection> gate = layer_with(c.traits, 40, device), up = layer_with(c.traits, 40, device);
@@ -253,6 +255,38 @@ DEVICE_TEST_CASE("project_swiglu equals its three projections and swiglu") {
       CHECK_EQ(calls, device == Device::cuda ? c.stacked_calls : 0);
     }
   }
+}
+
+GPU_TEST_CASE("fused dropout repeats for a seed, in recomputation and in a graph, with new masks at each step") {
+  for (const char* traits : {"qlod", "qlhd"}) {
+    INFO(traits);
+    const Child<Projection> gate = layer_with(traits, 40, Device::cuda), up = layer_with(traits, 40, Device::cuda);
+    const Child<Projection> down = layer_with(traits, 24, Device::cuda);
+    const Tensor x = normal({70, 40}, {DType::bf16, Device::cuda}).set_wants_grad(), g = normal({70, 24}, x.options());
+    const auto step = [&](bool recomputes) {
+      const auto mlp = [&] { return project_swiglu(x, gate, up, down); };
+      Tape tape;
+      const Tensor y = recomputes ? recompute(mlp) : mlp();
+      const Gradients gradients = tape.backward({{y, g}});
+      return std::vector{y.detached(), gradients[x], gradients[up->lora().a], gradients[down->lora().a]};
+    };
+    seed(3);
+    const std::array expected{step(false), step(false)};
+    CHECK(relative_error(expected[0][0], expected[1][0]) > 0.1);
+    std::vector<Tensor> replayed;
+    const Graph graph([&] { replayed = step(true); });
+    seed(3);
+    for (const std::vector<Tensor>& results : expected) {
+      graph.replay();
+      for (std::size_t i = 0; i < results.size(); ++i) CHECK(identical(replayed[i], results[i]));
+    }
+  }
+}
+
+DEVICE_TEST_CASE("stacked adapters that are equal still drop different inputs") {
+  const Child<Projection> layer = layer_with("qld", 24, device);
+  const Tensor y = project_together(normal({70, 40}, {DType::bf16, device}), {layer, layer});
+  CHECK(relative_error(y.narrowed(1, 0, 24), y.narrowed(1, 24, 24)) > 0.1);
 }
 
 DEVICE_TEST_CASE("project_together takes strided and misaligned tensors") {

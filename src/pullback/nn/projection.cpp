@@ -10,6 +10,7 @@
 #include <pullback/ops/swiglu.h>
 
 #include <cmath>
+#include <optional>
 
 namespace pb {
 namespace {
@@ -68,16 +69,22 @@ Tensor Projection::stacked(const Tensor& x, std::span<const Child<Projection>> p
   const detail::LinearWeight& first = projections[0]->weight_;
   if (Unfused::active() || !has_width(x, (gated ? 2 : 1) * first.shape()[1])) return {};
   if ((projections.size() > 1 || first.rank() > 0) && !first.is_worth_copying(x)) return {};
-  const auto kind = [](const detail::LinearWeight& w) {
+  const auto format = [](const detail::LinearWeight& w) {
     const auto* nf4 = get_if<Nf4Tensor>(&w.matrix);
-    return std::tuple(nf4 != nullptr ? nf4->block_size : 0, w.bias.defined(), w.rank() > 0, w.lora.scale);
+    return std::pair(nf4 != nullptr ? nf4->block_size : 0, w.bias.defined());
   };
-  ops::StackedLinear op{.x = x, .gated = gated};
+  std::vector<detail::LinearWeight> layers;
+  std::optional<std::pair<double, double>> adapter;
   for (const Child<Projection>& projection : projections) {
-    const detail::LinearWeight weight = projection->active_weight();
-    if (!weight.is_fusable(x) || kind(weight) != kind(first)) return {};
-    op.add_layer(weight);
+    const detail::LinearWeight& layer = layers.emplace_back(projection->active_weight());
+    if (!layer.is_fusable(x) || format(layer) != format(first)) return {};
+    const std::pair own(layer.lora.scale, layer.lora.dropout);
+    if (layer.rank() > 0 && std::exchange(adapter, own).value_or(own) != own) return {};
   }
+  // In the order of separate calls, so a seed gives the same masks on every path.
+  for (detail::LinearWeight& layer : layers) layer = std::move(layer).with_next_key();
+  ops::StackedLinear op{.x = x, .gated = gated};
+  op.set_layers(layers);
   return call(std::move(op)).y;
 }
 

@@ -49,7 +49,7 @@ Tensor LinearWeight::compose(const Tensor& x) const {
 bool LinearWeight::is_fusable(const Tensor& x) const {
   const auto fits = [](Index size, Index unit) { return size > 0 && size % unit == 0 && size <= Index{1} << 30; };
   return x.options() == TensorOptions{DType::bf16, Device::cuda} && fits(x.rows(), 1) && fits(shape()[0], 8) &&
-         fits(shape()[1], 8) && (rank() == 0 || (fits(rank(), 8) && lora.dropout == 0));
+         fits(shape()[1], 8) && (rank() == 0 || fits(rank(), 1));
 }
 
 }  // namespace pb::detail

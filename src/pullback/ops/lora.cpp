@@ -13,6 +13,7 @@ void LoraLinear::samples(Samples& s) {
   s.test("M= K=9 N=8 +bias");
   s.test("M=33 K=24 N=17 R=3 +bias +lora_a +lora_b +key lora_scale=2 lora_dropout=0.25");
   s.test("M=5x13 K=16 N=8 R=8 +bias +lora_a +lora_b lora_scale=0.3");
+  s.test("M=67 K=16 N=8 R=3 +lora_a +lora_b +key lora_dropout=0.25");
   s.large("M=2049 K=1536 N=264 R=16 +bias +lora_a +lora_b lora_scale=2");
   s.refuses("M=2 K=4 N=4 R=2 +lora_b", "lora_a is missing");
   s.refuses("M=2 K=4 N=4 R=0 +lora_a +lora_b", "rank");

@@ -105,6 +105,8 @@ void Nf4Linear::samples(Samples& s) {
   s.test(weight_sizes(9, 71) + "M= +bias");
   s.test(weight_sizes(8, 64, 128) + "M=15");
   s.test(weight_sizes(17, 24) + "M=33 R=3 +bias +lora_a +lora_b +key lora_scale=2 lora_dropout=0.25");
+  s.test(weight_sizes(16, 24) + "M=33 R=3 +lora_a +lora_b +key lora_dropout=0.25");
+  s.test(weight_sizes(8, 24) + "M=3 R=2 +lora_a +lora_b +key lora_dropout=1");
   s.test(weight_sizes(0, 8) + "M=3 R=2 +bias +lora_a +lora_b");
   s.test(weight_sizes(8, 0) + "M=3 R=2 +bias +lora_a +lora_b");
   s.large(weight_sizes(8960, 1536) + "M=257 R=16 +lora_a +lora_b lora_scale=2");

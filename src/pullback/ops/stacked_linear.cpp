@@ -14,6 +14,7 @@ struct Spec {
   std::vector<Index> outputs, ranks{};
   Index block_size = 0;  ///< 0 for dense weights.
   bool biased = false, gated = false;
+  double dropout = 0;
 
   std::string words() const {
     std::string all = text("M=", rows, " X=", gated ? 2 * k : k, gated ? " gated=true" : "");
@@ -32,6 +33,10 @@ struct Spec {
     if (ranks.empty()) return all;
     list("lora_a", [&](std::size_t i) { return text(ranks[i], 'x', k); });
     list("lora_b", [&](std::size_t i) { return text(outputs[i], 'x', ranks[i]); });
+    if (dropout > 0) all += text(" lora_dropout=", dropout);
+    for (std::size_t i = 0, keys = 0; dropout > 0 && i < ranks.size(); ++i) {
+      if (ranks[i] > 0) all += keys++ == 0 ? " keys=2" : ",2";
+    }
     return all + " lora_scale=0.3";
   }
 };
@@ -40,25 +45,39 @@ struct Spec {
 
 std::vector<detail::LinearWeight> StackedLinear::layers() const {
   std::vector<detail::LinearWeight> all(out_features.size());
-  for (std::size_t i = 0; i < all.size(); ++i) {
-    const auto item = [i](const std::vector<Field>& list) { return list.empty() ? Tensor() : Tensor(list[i]); };
-    all[i] = {item(weights), item(biases), {item(lora_a), item(lora_b), lora_scale}};
+  for (std::size_t i = 0, adapters = 0; i < all.size(); ++i) {
+    const auto item = [](const std::vector<Field>& list, std::size_t at) {
+      return list.empty() ? Tensor() : Tensor(list[at]);
+    };
+    all[i] = {item(weights, i), item(biases, i), {.scale = lora_scale, .dropout = lora_dropout}};
     if (weights.empty()) all[i].matrix = Nf4Tensor{packed[i], absmax[i], {out_features[i], in_features()}, block_size};
+    if (lora_a.empty() || lora_a[i].size(0) == 0) continue;
+    all[i].lora = {lora_a[i], lora_b[i], lora_scale, lora_dropout};
+    all[i].key = item(keys, adapters++);
   }
   return all;
 }
 
-void StackedLinear::add_layer(const detail::LinearWeight& layer) {
+void StackedLinear::set_layers(std::span<const detail::LinearWeight> all) {
   const auto add = [](std::vector<Field>& list, const Tensor& item) {
     if (item.defined()) list.emplace_back().set(item);
   };
-  if (const auto* nf4 = get_if<Nf4Tensor>(&layer.matrix)) {
-    add(packed, nf4->packed), add(absmax, nf4->absmax), block_size = nf4->block_size;
-  } else {
-    add(weights, get<Tensor>(layer.matrix));
+  const bool adapted = std::ranges::any_of(all, &detail::LinearWeight::rank);
+  for (const detail::LinearWeight& layer : all) {
+    out_features.push_back(layer.shape()[0]);
+    if (const auto* nf4 = get_if<Nf4Tensor>(&layer.matrix)) {
+      add(packed, nf4->packed), add(absmax, nf4->absmax), block_size = nf4->block_size;
+    } else {
+      add(weights, get<Tensor>(layer.matrix));
+    }
+    add(biases, layer.bias);
+    if (layer.rank() > 0) {
+      add(lora_a, layer.lora.a), add(lora_b, layer.lora.b), add(keys, layer.key);
+      lora_scale = layer.lora.scale, lora_dropout = layer.lora.dropout;
+    } else if (adapted) {
+      add(lora_a, empty({0, in_features()}, x.options())), add(lora_b, empty({out_features.back(), 0}, x.options()));
+    }
   }
-  add(biases, layer.bias), add(lora_a, layer.lora.a), add(lora_b, layer.lora.b), lora_scale = layer.lora.scale;
-  out_features.push_back(layer.shape()[0]);
 }
 
 void StackedLinear::shapes(Dims& d) const {
@@ -91,6 +110,10 @@ void StackedLinear::shapes(Dims& d) const {
     expect("lora_a", lora_a, {lora_a[i].size(0), k});
     expect("lora_b", lora_b, {n, lora_a[i].size(0)});
   }
+  const auto adapters = std::ranges::count_if(lora_a, [](const Tensor& a) { return a.size(0) > 0; });
+  require(keys.empty() || std::ssize(keys) == adapters, "keys has ", keys.size(), " items, but there are ", adapters,
+          " adapters");
+  for (const Tensor& key : keys) require(key.shape() == Shape{2}, "each of keys must have shape [2], got ", key);
   for (const detail::LinearWeight& layer : layers()) layer.validate();
 }
 
@@ -115,6 +138,7 @@ void StackedLinear::samples(Samples& s) {
   s.fill([](Draw& d) {
     d.integers("packed", 0, 256);
     d.uniform("absmax", 0.5, 3);
+    d.integers("keys", 0, Index{1} << 40);
   });
   for (const Index block_size : {0, 32}) {
     s.test(Spec{"2x5", 16, {24, 8, 8}, {8, 8, 8}, block_size, true}.words());
@@ -122,13 +146,25 @@ void StackedLinear::samples(Samples& s) {
     s.test(Spec{"", 8, {8, 16}, {}, block_size, true, true}.words());
     s.test(Spec{"17", 24, {16}, {}, block_size}.words());
     s.test(Spec{"7", 13, {5, 0, 2}, {1, 2, 3}, block_size, true, true}.words());
+    s.test(Spec{"21", 40, {8, 8, 8}, {1, 0, 12}, block_size}.words());
+    s.test(Spec{"35", 40, {16, 8, 8}, {4, 0, 19}, block_size, true, false, 0.25}.words());
   }
+  // Ranks above 32 take other kernels on the GPU.
+  s.test(Spec{"18", 24, {8}, {5}, 0, false, true, 0.4}.words());
+  s.test(Spec{"18", 24, {8, 8}, {35, 8}, 0, false, true, 0.4}.words());
+  s.test(Spec{"18", 24, {8, 8}, {40, 3}}.words());
+  s.test(Spec{"7", 13, {5, 2}, {1, 2}, 0, false, false, 0.4}.words());
   s.large(Spec{"1031", 1536, {1536, 256, 256}, {16, 16, 16}, 64, true}.words());
   s.large(Spec{"300", 520, {2568, 2568}, {16, 16}, 64}.words());
   s.large(Spec{"5000", 1096, {264}, {16}, 4096, false, true}.words());
   s.large(Spec{"515", 2048, {768}, {}, 0, false, true}.words());
   s.large(Spec{"130", 1024, {2048, 2048}}.words());
   s.large(Spec{"130", 200, {16, 8, 24, 8, 8, 32, 8}, {64, 40, 8, 72, 16, 128, 8}, 0, true, true}.words());
+  s.large(Spec{"1031", 1536, {1536, 256, 256}, {4, 0, 24}, 64, true, false, 0.05}.words());
+  s.large(Spec{"700", 1096, {264}, {12}, 64, false, true, 0.1}.words());
+  s.large(Spec{"700", 1096, {264}, {100}, 64, false, true}.words());
+  s.large(Spec{"300", 520, {1032, 1032}, {256, 64}, 64, false, false, 0.1}.words());
+  s.large(Spec{"130", 200, {16, 8, 24, 8, 8, 32, 8}, {32, 1, 0, 17, 16, 31, 8}, 0, true, true, 0.5}.words());
 
   s.refuses("M=2 X=8 weights=8x8", "out_features");
   s.refuses("M=2 X=8 out_features=8", "either weights");
@@ -138,6 +174,11 @@ void StackedLinear::samples(Samples& s) {
   s.refuses("M=2 X=8 out_features=8 packed=31 absmax=1", "packed must be uint8[32]");
   s.refuses("M=2 X=8 out_features=8 weights=8x8 lora_a=8x8", "go together");
   s.refuses("M=2 X=8 out_features=8 weights=8x8 lora_a=8x8 lora_b=8x16", "lora_b.0 must have shape");
+  const std::string adapted = "M=2 X=8 out_features=8 weights=8x8 lora_a=8x8 lora_b=8x8 ";
+  s.refuses(adapted + "lora_dropout=0.5", "needs a key");
+  s.refuses(adapted + "keys=2,2", "keys has 2 items, but there are 1 adapters");
+  s.refuses(adapted + "keys=3", "must have shape [2]");
+  s.refuses(adapted + "keys=2 lora_dropout=1.5", "lora_dropout");
 
   // The gate and up projections of Qwen2-1.5B. The weights cost one product each way, the adapters two and then four.
   constexpr double weight_flop = 4.0 * 8192 * 8960 * 1536, lora_flop = 4.0 * 8192 * 16 * (8960 + 1536);

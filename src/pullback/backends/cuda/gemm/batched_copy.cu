@@ -43,6 +43,14 @@ __global__ void __launch_bounds__(threads) copy_pieces(const __grid_constant__ P
 #pragma unroll
     for (int p = 0; p < packs_per_thread; ++p)  // a byte's high nibble comes first, so element i is nibble i ^ 1
       packs[p] = make_pack<T, 8>([&](int i) { return levels[words[p] >> 4 * (i ^ 1) & 15] * scales[p]; });
+  } else if (piece.short_cols > 0) {
+#pragma unroll
+    for (int p = 0; p < packs_per_thread; ++p) {
+      const Index row = source(p) / piece.row_packs;
+      const int col = 8 * static_cast<int>(source(p) - row * piece.row_packs);
+      const T* from = static_cast<const T*>(piece.from) + row * piece.short_cols + col;
+      packs[p] = make_pack<T, 8>([&](int i) { return col + i < piece.short_cols ? convert<float>(from[i]) : 0; });
+    }
   } else if (piece.from != nullptr) {
 #pragma unroll
     for (int p = 0; p < packs_per_thread; ++p) packs[p] = static_cast<const Pack<T, 8>*>(piece.from)[source(p)];
@@ -65,11 +73,11 @@ void BatchedCopy::copy(const Tensor& to, const Nf4Tensor& from) {
   add(to, from.packed.address(), from.absmax.data<float>(), std::countr_zero(static_cast<unsigned>(from.block_size)));
 }
 
-void BatchedCopy::add(const Tensor& to, const void* from, const float* absmax, int block_bits) {
+void BatchedCopy::add(const Tensor& to, const void* from, const float* absmax, int block_bits, Index source_cols) {
   if (to.numel() == 0) return;
   dtype_ = to.dtype();
-  pieces_.push_back(
-      {to.address(), from, absmax, to.stride(0), to.numel() / 8, 0, static_cast<unsigned>(to.cols() / 8), block_bits});
+  pieces_.push_back({to.address(), from, absmax, to.stride(0), to.numel() / 8, 0, static_cast<unsigned>(to.cols() / 8),
+                     block_bits, source_cols < to.cols() ? static_cast<int>(source_cols) : 0});
 }
 
 void BatchedCopy::launch(Stream stream, bool overlap) const {

@@ -10,7 +10,8 @@ namespace pb::cuda {
 /// below 2^33. Sources are dense and aligned. They and the targets must live until `launch`.
 class BatchedCopy {
  public:
-  void copy(const Tensor& to, const Tensor& from) { add(to, from.address()); }
+  /// Rows of `from` that are shorter than those of `to` are padded with zeros.
+  void copy(const Tensor& to, const Tensor& from) { add(to, from.address(), nullptr, 0, from.cols()); }
   void copy(const Tensor& to, const Nf4Tensor& from);
   void zero(const Tensor& to) { add(to, nullptr); }
 
@@ -25,10 +26,12 @@ class BatchedCopy {
     Index stride, packs, first_block;
     unsigned row_packs;
     int block_bits;
+    int short_cols;  // of a source that needs padding; else 0
   };
 
  private:
-  void add(const Tensor& to, const void* from, const float* absmax = nullptr, int block_bits = 0);
+  void add(const Tensor& to, const void* from, const float* absmax = nullptr, int block_bits = 0,
+           Index source_cols = 0);
 
   std::vector<Piece> pieces_;
   DType dtype_ = DType::bf16;

@@ -5,6 +5,9 @@
 //
 // So an adapter only widens the one large GEMM, and adds no pass over its result. The right operands are dequantised or
 // copied into a workspace, beside the skinny GEMMs that make the left ones: a large GEMM takes every register.
+//
+// Ranks are padded with zeros to multiples of 8, and a layer with no adapter has rank 0. Under dropout, each adapter
+// masks a as the skinny GEMMs read it, and da starts as the sum of the adapters' masked shares.
 #include <pullback/backends/cuda/gemm.h>
 #include <pullback/backends/cuda/gemm/skinny_gemm.h>
 #include <pullback/backends/linear.h>
@@ -22,8 +25,11 @@ struct Layer : LinearCall::Layer {
   Index first, first_rank;
 
   Tensor outputs(const Tensor& all, int axis) const { return all.narrowed(axis, first, shape()[0]); }
-  Tensor ranks(const Tensor& all, int axis) const { return all.narrowed(axis, first_rank, rank()); }
-  float scale() const { return static_cast<float>(lora.scale); }
+  Tensor ranks(const Tensor& all, int axis) const { return all.narrowed(axis, first_rank, padded_rank()); }
+  Index padded_rank() const { return round_up(rank(), 8); }
+  /// With the factor by which dropout scales what it keeps.
+  float scale() const { return lora.dropout < 1 ? static_cast<float>(lora.scale / (1 - lora.dropout)) : 0; }
+  cuda::DropoutMask mask() const { return {key, lora.dropout}; }
 };
 
 class Fused {
@@ -32,7 +38,7 @@ class Fused {
     for (const LinearCall::Layer& layer : call.layers) {
       layers_.push_back({layer, n_, r_});
       n_ += layer.shape()[0];
-      r_ += layer.rank();
+      r_ += layers_.back().padded_rank();
     }
   }
 
@@ -46,11 +52,17 @@ class Fused {
       if (bias.defined()) copies.copy(layer.outputs(bias, 1), layer.bias);
       if (r_ == 0) continue;
       const Tensor b = layer.outputs(w, 0).narrowed(1, k_, r_);
+      const Index end = layer.first_rank + layer.padded_rank();
       copies.zero(b.narrowed(1, 0, layer.first_rank));
+      copies.zero(b.narrowed(1, end, r_ - end));
+      if (layer.rank() == 0) continue;
       copies.copy(layer.ranks(b, 1), layer.lora.b);
-      copies.zero(b.narrowed(1, layer.first_rank + layer.rank(), r_ - layer.first_rank - layer.rank()));
-      products.push_back({0, k_, layer.lora.a.transposed(), layer.ranks(a.narrowed(1, k_, r_), 1),
-                          layer.ranks(*call_.low_rank, 1), layer.scale()});
+      products.push_back({.count = k_,
+                          .right = layer.lora.a.transposed(),
+                          .by_rows = layer.ranks(a.narrowed(1, k_, r_), 1),
+                          .by_rows_copy = layer.ranks(*call_.low_rank, 1),
+                          .scale = layer.scale(),
+                          .mask = layer.mask()});
     }
     cuda::skinny_gemm(stream_, {x, call_.gated, a.narrowed(1, 0, k_)}, products, copies);
     gemm(stream_, call_.y.as_matrix(), a, w.transposed(), {.bias = bias.defined() ? bias.reshaped({n_}) : bias});
@@ -59,21 +71,35 @@ class Fused {
   void backward() const {
     const Tensor g = call_.y.grad.as_matrix(), x = call_.x.as_matrix();
     const bool wants_da = call_.x.wants_grad() || call_.gated;
-    // Copying g beside s g B pays only if it is smaller than da. Otherwise da starts as s g B A.
-    const bool widens = wants_da && r_ > 0 && n_ < k_;
+    const bool drops = std::ranges::any_of(layers_, [](const Layer& layer) { return !layer.mask().empty(); });
+    // Copying g beside s g B pays only if it is smaller than da, and the skinny GEMMs read all of it anyway.
+    const bool widens = wants_da && n_ < k_ && !drops && std::ranges::all_of(layers_, &Layer::rank);
     const Tensor wide = matrix(g.rows(), widens ? n_ + r_ : r_), h = wide.narrowed(1, wide.cols() - r_, r_);
     BatchedCopy copies;
     const Tensor w = wants_da ? weights(copies, r_, 0) : Tensor();
     std::vector<SkinnyGemm> with_g, with_a;
+    std::vector<cuda::MaskedGemm> shares;
     for (const Layer& layer : layers_) {
       if (layer.d_bias != nullptr) *layer.d_bias = sum_to(layer.outputs(g, 1), layer.bias.shape(), DType::fp32);
       if (r_ == 0) continue;
-      const auto& [a, b, scale, dropout] = layer.lora;
-      if (wants_da) copies.copy(layer.ranks(w.narrowed(0, n_, r_), 0), a);
-      with_g.push_back({layer.first, b.size(0), b, layer.ranks(h, 1), Tensor(), layer.scale(),
-                        layer.ranks(*call_.low_rank, 1), gradient(b.shape(), layer.d_lora_b).transposed()});
+      const Index rank = layer.rank(), count = layer.shape()[0];
+      const Tensor d_a = gradient({rank, k_}, layer.d_lora_a), d_b = gradient({count, rank}, layer.d_lora_b);
+      if (rank == 0) continue;
+      const Tensor own_h = layer.ranks(h, 1);
+      with_g.push_back({.first = layer.first,
+                        .count = count,
+                        .right = layer.lora.b,
+                        .by_rows = own_h,
+                        .scale = layer.scale(),
+                        .left = layer.ranks(*call_.low_rank, 1),
+                        .by_cols = d_b.transposed()});
       if (trains(&Layer::d_lora_a))
-        with_a.push_back({.count = k_, .left = layer.ranks(h, 1), .by_cols = gradient(a.shape(), layer.d_lora_a)});
+        with_a.push_back({.count = k_, .left = own_h, .by_cols = d_a, .mask = layer.mask()});
+      if (!wants_da) continue;
+      const Tensor a = layer.ranks(w.narrowed(0, n_, r_), 0);
+      copies.copy(a.narrowed(0, 0, rank), layer.lora.a);
+      copies.zero(a.narrowed(0, rank, a.size(0) - rank));
+      if (drops) shares.push_back({own_h, a, layer.mask()});
     }
     cuda::skinny_gemm(stream_, {.x = g, .copy = widens ? wide.narrowed(1, 0, n_) : Tensor()}, with_g, copies);
 
@@ -81,7 +107,8 @@ class Fused {
     if (widens) {
       gemm(stream_, dx, wide, w);
     } else if (wants_da) {
-      if (r_ > 0) gemm(stream_, dx, h, w.narrowed(0, n_, r_));
+      if (drops) cuda::sum_masked_gemms(stream_, dx, shares);
+      if (r_ > 0 && !drops) gemm(stream_, dx, h, w.narrowed(0, n_, r_));
       gemm(stream_, dx, g, w.narrowed(0, 0, n_), {.accumulate = r_ > 0});
     }
 

@@ -1,7 +1,11 @@
 // A block takes a slab of rows, 512 columns and 16 of the R. Each warp streams 64 of those columns through a queue of
 // its own in shared memory, 16 rows at a time. Blocks leave partial sums, and a second kernel adds them.
+//
+// Each 16 of the R read G again, so higher ranks go to cuBLASLt, after an elementwise kernel has written G.
+#include <pullback/backends/cuda/gemm.h>
 #include <pullback/backends/cuda/gemm/skinny_gemm.h>
 
+#include <pullback/backends/cuda/gemm/lora.cuh>
 #include <pullback/backends/cuda/kit/logistic.cuh>
 #include <pullback/backends/cuda/kit/overlap.cuh>
 #include <pullback/backends/cuda/kit/tile.cuh>
@@ -20,19 +24,13 @@ struct Matrix {
   __device__ T* at(Index row, Index col) const { return data + row * row_stride + col * col_stride; }
 };
 
-struct RowMajor {
-  BFloat16* data;
-  Index stride;
-
-  __device__ BFloat16* at(int row, int col) const { return data + row * stride + col; }
-};
-
 /// Up to 16 of the R of one `SkinnyGemm`.
 struct Job {
   Matrix<BFloat16> right;
   RowMajor by_rows, by_rows_copy, left;
   Matrix<float> by_cols;
   float *row_sums, *col_sums;  // [tiles, M, 16] and [slabs, 16, count]
+  DropoutMask mask;
   float scale;
   int first, count, rank, tiles;
   bool writes;  // it is the first job with these columns
@@ -42,6 +40,7 @@ struct Params {
   RowMajor x, copy, cotangent, gradient;
   int rows, cols, slab_rows, slabs, tiles, job_count;
   Job jobs[most_jobs];
+  RowMajor dropped;  // for `elementwise`: G under the first job's mask
 };
 
 /// A source of G is named by the arrays that it reads: x; gate and up; or those and the cotangent.
@@ -66,7 +65,7 @@ __device__ const BFloat16* input_at(const Params& p, int array, int row, int col
 }
 
 /// With no product to take, the queues would only hold memory back: 3.6 TB/s for 4.2.
-template <int Arrays>
+template <int Arrays, bool Drops>
 __global__ void elementwise(const __grid_constant__ Params p) {
   const Index pack = thread_index(), row_packs = p.cols / 8;
   const int row = static_cast<int>(pack / row_packs), col = static_cast<int>(pack % row_packs * 8);
@@ -76,7 +75,8 @@ __global__ void elementwise(const __grid_constant__ Params p) {
   Eight in[Arrays];
 #pragma unroll
   for (int array = 0; array < Arrays; ++array) in[array] = Eight::load(input_at(p, array, row, col));
-  activate(p, in, row, col, true);
+  const Eight g = activate(p, in, row, col, !Drops || p.jobs[0].writes);
+  if constexpr (Drops) Dropper(p.jobs[0].mask)(g, 8 * pack).store(p.dropped.at(row, col));
 }
 
 template <int Arrays>
@@ -85,15 +85,7 @@ struct Queue {
   SharedTile<16, 64> at[warps][steps][Arrays];
 };
 
-__device__ std::uint32_t pair_at(const BFloat16* first) { return Pack<BFloat16, 2>::load(first).pairs[0]; }
-
-/// Of an 8 x 8 matrix of bf16, in which lane l has columns 2 (l % 4) and the next of row l / 4.
-__device__ std::uint32_t transposed(std::uint32_t pair) {
-  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
-  return pair;
-}
-
-template <int Arrays, bool ByRows, bool ByCols>
+template <int Arrays, bool ByRows, bool ByCols, bool Drops>
 __global__ void __launch_bounds__(threads, 2) multiply(const __grid_constant__ Params p) {
   constexpr int steps = Queue<Arrays>::steps;
   auto& queue = ptx::shared_memory<Queue<Arrays>>().at[threadIdx.x / 32];
@@ -126,8 +118,9 @@ __global__ void __launch_bounds__(threads, 2) multiply(const __grid_constant__ P
 #pragma unroll
   for (int slot = 0; slot < steps; ++slot) enqueue(first + 16 * slot, slot);
 
-  // Past the edges, G is zero and the skinny matrices repeat. What comes of the repeated ranks is dropped.
-  const int rank_of[2] = {0, job.rank - 8};
+  // Past the edges, G and the ranks of `right` are zero, and the rest repeats. What comes of repeated ranks is unused.
+  const int rank_of[2] = {0, job.rank > 8 ? 8 : 0};
+  const Dropper drop = Drops ? Dropper(job.mask) : Dropper();
   std::uint32_t left[4] = {}, right[2][8] = {};
   const auto load_left = [&](int top) {
 #pragma unroll
@@ -137,9 +130,14 @@ __global__ void __launch_bounds__(threads, 2) multiply(const __grid_constant__ P
   load_left(first);
 #pragma unroll
   for (int i = 0; ByRows && i < 16; ++i) {
-    const int row = min(corner + i % 8 * 8, job.count - 8), rank = rank_of[i / 8];
-    right[i / 8][i % 8] =
-        pair_at(ByCols ? job.right.at(row + down, rank + across) : job.right.at(row + across, rank + down));
+    const int row = min(corner + i % 8 * 8, job.count - 8), rank = i / 8 * 8 + (ByCols ? across : down);
+    if (rank >= job.rank) continue;
+    if constexpr (ByCols) {  // rows of an odd rank hold no aligned pairs
+      const auto* pair = reinterpret_cast<const std::uint16_t*>(job.right.at(row + down, rank));
+      right[i / 8][i % 8] = __byte_perm(pair[0], rank + 1 < job.rank ? pair[1] : 0, 0x5410);
+    } else {
+      right[i / 8][i % 8] = pair_at(job.right.at(row + across, rank));
+    }
   }
 #pragma unroll
   for (int i = 0; ByRows && ByCols && i < 16; ++i) right[i / 8][i % 8] = transposed(right[i / 8][i % 8]);
@@ -152,7 +150,7 @@ __global__ void __launch_bounds__(threads, 2) multiply(const __grid_constant__ P
     load_left(top + 16);
     ptx::wait_for_groups<steps - 1>();
     auto& arrays = queue[step % steps];
-    if (Arrays != plain || (job.writes && p.copy.data != nullptr)) {
+    if (Arrays != plain || Drops || (job.writes && p.copy.data != nullptr)) {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         Eight in[Arrays];
@@ -160,7 +158,7 @@ __global__ void __launch_bounds__(threads, 2) multiply(const __grid_constant__ P
         for (int array = 0; array < Arrays; ++array) in[array] = pack_of(arrays[array], i);
         const int row = top + lane / 8 + 4 * i;
         const Eight g = activate(p, in, row, job.first + col, job.writes && is_inside(row));
-        if (Arrays != plain) pack_of(arrays[0], i) = g;
+        if (Arrays != plain || Drops) pack_of(arrays[0], i) = Drops ? drop(g, Index{row} * p.cols + col) : g;
       }
     }
     __syncwarp();
@@ -233,7 +231,7 @@ __global__ void __launch_bounds__(threads) reduce_split_k(const __grid_constant_
   if (own > 0 || count == 0) return;
   if (of_rows) {
     const int row = static_cast<int>(at / ranks), rank = static_cast<int>(at % ranks);
-    if (rank >= job.rank) return;
+    if (rank / 8 * 8 >= job.rank) return;
     const auto result = make_pack<BFloat16, 4>([&](int i) { return job.scale * total[i]; });
     result.store(job.by_rows.at(row, rank));
     if (job.by_rows_copy.data != nullptr) result.store(job.by_rows_copy.at(row, rank));
@@ -243,19 +241,15 @@ __global__ void __launch_bounds__(threads) reduce_split_k(const __grid_constant_
   }
 }
 
-/// Of the columns from `first`.
-RowMajor row_major(const Buffer& x, Index first = 0) {
-  return x.defined() ? RowMajor{x.data<BFloat16>() + first, x.stride(0)} : RowMajor{};
-}
-
 std::vector<Job> jobs_of(std::span<const SkinnyGemm> all) {
   std::vector<Job> jobs;
   for (const SkinnyGemm& t : all) {
-    const Index rank = t.right.defined() ? t.right.cols() : t.left.cols();
+    const Index rank = t.rank();
     for (Index first = 0; first < rank; first += ranks) {
       Job job{.by_rows = row_major(t.by_rows, first),
               .by_rows_copy = row_major(t.by_rows_copy, first),
               .left = row_major(t.left, first),
+              .mask = t.mask,
               .scale = t.scale,
               .first = static_cast<int>(t.first),
               .count = static_cast<int>(t.count),
@@ -273,13 +267,22 @@ std::vector<Job> jobs_of(std::span<const SkinnyGemm> all) {
 }
 
 /// With the bytes of its queue.
+template <bool Drops>
 std::pair<void (*)(Params), int> kernel_for(const SkinnyInput& source, bool by_rows, bool by_cols) {
-  if (source.cotangent.defined()) return {multiply<gated_vjp, false, true>, sizeof(Queue<gated_vjp>)};
-  if (source.gated) return {multiply<gated, true, false>, sizeof(Queue<gated>)};
-  return {!by_cols  ? multiply<plain, true, false>
-          : by_rows ? multiply<plain, true, true>
-                    : multiply<plain, false, true>,
+  if (source.cotangent.defined()) return {multiply<gated_vjp, false, true, Drops>, sizeof(Queue<gated_vjp>)};
+  if (source.gated) return {multiply<gated, true, false, Drops>, sizeof(Queue<gated>)};
+  return {!by_cols  ? multiply<plain, true, false, Drops>
+          : by_rows ? multiply<plain, true, true, false>
+                    : multiply<plain, false, true, Drops>,
           sizeof(Queue<plain>)};
+}
+
+template <bool Drops>
+void launch_elementwise(Stream stream, const SkinnyInput& source, const Params& params) {
+  launch_early(source.cotangent.defined() ? elementwise<gated_vjp, Drops>
+               : source.gated             ? elementwise<gated, Drops>
+                                          : elementwise<plain, Drops>,
+               per_item(Index{params.rows} * params.cols / 8), stream, params);
 }
 
 void run(Stream stream, const SkinnyInput& source, Params params, std::span<const Job> jobs,
@@ -302,10 +305,45 @@ void run(Stream stream, const SkinnyInput& source, Params params, std::span<cons
     if (by_cols) job.col_sums = room(Index{params.slabs} * job.count);
     most_results = std::max(most_results, ranks * ((by_rows ? rows : 0) + (by_cols ? job.count : 0)));
   }
-  const auto [kernel, queue_bytes] = kernel_for(source, by_rows, by_cols);
+  const auto [kernel, queue_bytes] =
+      (jobs[0].mask.empty() ? kernel_for<false> : kernel_for<true>)(source, by_rows, by_cols);
   launch_early(kernel, {Index{params.slabs} * params.tiles, threads, queue_bytes}, stream, params);
   overlapped.launch(stream, true);
   launch_early(reduce_split_k, {ceil_div(most_results, threads) * params.job_count, threads}, stream, params);
+}
+
+/// cuBLASLt is fast only on aligned rows, so an odd rank's small matrices pass through padded copies.
+void call_cublas(Stream stream, const Tensor& g, const SkinnyGemm& t) {
+  const Index rank = t.rank(), padded = round_up(rank, 8);
+  if (t.right.defined()) {
+    const Tensor right = rank == padded ? t.right : zeros({t.count, padded}, g.options());
+    if (rank < padded) assign(right.narrowed(1, 0, rank), t.right);
+    gemm(stream, t.by_rows, g, right, {.scale = t.scale});
+    if (t.by_rows_copy.defined()) assign(t.by_rows_copy, t.by_rows);
+  }
+  if (t.left.defined()) {
+    const Tensor c = rank == padded ? t.by_cols : empty({padded, t.count}, t.by_cols.options());
+    c.is_dense() ? gemm(stream, c, t.left.transposed(), g) : gemm(stream, c.transposed(), g.transposed(), t.left);
+    if (rank < padded) assign(t.by_cols, c.narrowed(0, 0, rank));
+  }
+}
+
+void run_unfused(Stream stream, const SkinnyInput& source, Params params, std::span<const SkinnyGemm> all,
+                 const BatchedCopy& overlapped) {
+  const bool drops = !all.empty() && !all[0].mask.empty();
+  Tensor g = source.gated ? source.copy : source.x;
+  if (drops || (!g.defined() && !all.empty())) {
+    g = empty({params.rows, params.cols}, source.x.options());
+    (drops ? params.dropped : params.copy) = row_major(g);
+  }
+  const bool writes = !drops && (source.gated || source.copy.defined());
+  if (writes) launch_elementwise<false>(stream, source, params);
+  overlapped.launch(stream, writes);
+  for (const SkinnyGemm& t : all) {
+    params.jobs[0] = {.mask = t.mask, .writes = &t == all.data()};
+    if (drops) launch_elementwise<true>(stream, source, params);
+    call_cublas(stream, g.narrowed(1, t.first, t.count), t);
+  }
 }
 
 }  // namespace
@@ -316,11 +354,10 @@ void skinny_gemm(Stream stream, const SkinnyInput& source, std::span<const Skinn
   const Index rows = source.x.rows(), cols = source.x.cols() / (source.gated ? 2 : 1);
   const Params params{row_major(source.x),        row_major(source.copy), row_major(source.cotangent),
                       row_major(source.gradient), static_cast<int>(rows), static_cast<int>(cols)};
-  if (all.empty()) {
-    launch_early(source.cotangent.defined() ? elementwise<gated_vjp> : elementwise<gated>, per_item(rows * cols / 8),
-                 stream, params);
-    return overlapped.launch(stream, true);
-  }
+  const char* e = getenv("PB_W_RANK");
+  const Index most_fused_rank = e ? atoi(e) : 32;
+  if (all.empty() || std::ranges::max(all, {}, &SkinnyGemm::rank).rank() > most_fused_rank)
+    return run_unfused(stream, source, params, all, overlapped);
   const std::vector<Job> jobs = jobs_of(all);
   for (std::size_t first = 0; first < jobs.size(); first += most_jobs) {
     run(stream, source, params, std::span(jobs).subspan(first, std::min<std::size_t>(most_jobs, jobs.size() - first)),

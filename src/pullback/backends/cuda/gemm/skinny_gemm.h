@@ -2,6 +2,7 @@
 #pragma once
 
 #include <pullback/backends/cuda/gemm/batched_copy.h>
+#include <pullback/backends/cuda/gemm/lora_dropout.h>
 
 namespace pb::cuda {
 
@@ -14,20 +15,24 @@ struct SkinnyInput {
   Tensor gradient{};
 };
 
-/// Two products with the columns of G from `first`, of which either may be absent. R is a multiple of 8.
+/// Two GEMMs of any rank R with the columns of G from `first`, of which either may be absent. The matrices with M rows
+/// are padded with zeros to P columns, the next multiple of 8.
 struct SkinnyGemm {
   Index first = 0, count = 0;
-  /// `by_rows` [M, R] = scale G `right`, which is [count, R]: dense if `left` is given, and otherwise the transpose of
+  /// `by_rows` [M, P] = scale G `right`, which is [count, R]: dense if `left` is given, and otherwise the transpose of
   /// a dense matrix. `by_rows_copy` may be absent.
   Tensor right{}, by_rows{}, by_rows_copy{};
   float scale = 1;
-  /// `by_cols`, fp32 [R, count] with any strides, = `left`^T G, where `left` is [M, R].
+  /// `by_cols`, fp32 [R, count] and dense or transposed, = `left`^T G, where `left` is [M, P].
   Tensor left{}, by_cols{};
+  DropoutMask mask{};  ///< Of G as this item sees it. Only with one GEMM, and all of G's columns.
+
+  Index rank() const { return right.defined() ? right.cols() : by_cols.size(0); }
 };
 
-/// The items of `all` have the same products, and either the same columns, or columns that follow one another. Together
-/// they cover G, unless there are none. Sums are in fp32, in a fixed order. `overlapped` is launched during the pass,
-/// and shares no target with it.
+/// The items of `all` have the same GEMMs, all have a mask or none, and their columns are the same or disjoint. They
+/// must cover a G that is gated or copied, unless there are none. Sums are in fp32. `overlapped` is launched during the
+/// pass, and shares no target with it.
 void skinny_gemm(Stream stream, const SkinnyInput& source, std::span<const SkinnyGemm> all,
                  const BatchedCopy& overlapped = {});
 
