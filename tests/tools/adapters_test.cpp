@@ -48,20 +48,23 @@ bool says(const Result& result, const char* words) { return result.errors.find(w
 
 }  // namespace
 
-TEST_CASE("attention_dropout is refused in training, and only there") {
+TEST_CASE("attention_dropout acts in training, and only there") {
   const TuningDesk desk;
-  const double loss = desk.loss(desk.eval());
-  desk.base.patch("config.json", R"({"attention_dropout": 0.1})");
-  for (const Words& way : {Words{}, Words{"--full"}})
-    desk.fails(desk.finetune("out") + way, "config.json: attention_dropout is 0.1");
-  CHECK_FALSE(fs::exists(desk.path / "out"));
-  CHECK(desk.loss(desk.eval()) == loss);
-  desk.run(desk.finetune("out") + Words{"--show-masks"});
-  desk.run(merge(tiny_qwen2() / "adapter", "merged"));
+  const auto first_loss = [&](const char* out, const Words& way = {}) -> double {
+    for (const json& line : json_lines(desk.run(desk.finetune(out) + way).out)) {
+      if (line.contains("grad_norm")) return line.at("loss");
+    }
+    return NAN;
+  };
+  const double evaluated = desk.loss(desk.eval()), plain = first_loss("plain");
+  desk.base.patch("config.json", R"({"attention_dropout": 0.5})");
+  CHECK(desk.loss(desk.eval()) == evaluated);
+  const double dropped = first_loss("dropped");
+  CHECK(std::abs(dropped - plain) > 1e-4);
+  CHECK(first_loss("recomputed", {"--recompute"}) == doctest::Approx(dropped).epsilon(1e-6));
 
-  const lm::Decoder decoder = lm::load_model({desk.base.path}, {}).decoder;
-  decoder.set_training();
-  CHECK_ERROR(decoder(zeros({1, 1}, {DType::int32})), "attention_dropout is 0.1");
+  desk.base.patch("config.json", R"({"attention_dropout": 1})");
+  desk.fails(desk.eval(), "attention_dropout");
 }
 
 TEST_CASE("every command gives an adapter the base that it tells of, and else a dense one, with a note") {

@@ -39,7 +39,7 @@ Tensor append_to_kv_cache(Tensor& kept, const Tensor& fresh, Index start);
 /// Causal attention over these keys and values, and those in the context's KV cache, which they join. A query looks
 /// back over `window` tokens, or all if that is 0. The result is [B, T, Hq Dv].
 Tensor attend(const Tensor& q, Tensor k, Tensor v, const MixerContext& context, Index window,
-              std::optional<double> scale = {});
+              std::optional<double> scale = {}, double dropout = 0);
 
 std::shared_ptr<Mixer> make_mixer(const Site& site, const MixerConfig& config);
 

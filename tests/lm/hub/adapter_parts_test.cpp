@@ -241,7 +241,7 @@ TEST_CASE("no weight that trains is left out of an adapter or a model") {
   CHECK(std::filesystem::is_empty(out.path));
 }
 
-TEST_CASE("a run that the first release began goes on with no trainable tokens, and in spite of attention_dropout") {
+TEST_CASE("a run that the first release began goes on with no trainable tokens, and without attention_dropout") {
   const FolderCopy model;
   model.patch("config.json", R"({"attention_dropout": 0.1})");
   model.edit("model.safetensors", [](NamedTensors& all) { fill(all.at(embedding_weight).narrowed(0, 312, 1), 0); });
@@ -254,7 +254,8 @@ TEST_CASE("a run that the first release began goes on with no trainable tokens, 
   CHECK(untrained_tokens(inputs.files.base, *inputs.training) == std::vector<Index>{312});
   const Decoder decoder = inputs.load({}).decoder;
   CHECK(decoder.is_training());
-  CHECK(std::isfinite(loss_of(decoder).item()));
+  const double loss = loss_of(decoder).item();
+  CHECK(loss_of(decoder).item() == loss);
   CHECK_FALSE(decoder.embedding().rows().defined());
   CHECK(inputs.base_name == model.path.filename());
 }

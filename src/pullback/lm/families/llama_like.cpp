@@ -67,6 +67,8 @@ AttentionConfig read_attention(const JsonFields& config, Index width) {
   m.head_size = config.integer("head_dim", width / m.heads);
   config.expect(m.head_size >= 2 && m.head_size <= widest && m.head_size % 2 == 0, "head_dim",
                 text("a head needs an even number of channels from 2 to ", widest, ", not ", m.head_size));
+  m.dropout = config.number("attention_dropout", 0);
+  config.expect(m.dropout >= 0 && m.dropout < 1, "attention_dropout", "it must be at least 0 and below 1");
   return m;
 }
 
@@ -99,8 +101,7 @@ Architecture llama_like(const JsonFields& config, const std::function<bool(Index
   Description d{.vocabulary = size_in(config, "vocab_size"),
                 .width = size_in(config, "hidden_size"),
                 .last_norm = {positive_in(config, "rms_norm_eps", 1e-6)},
-                .tied = config.flag("tie_word_embeddings"),
-                .attention_dropout = config.number("attention_dropout", 0)};
+                .tied = config.flag("tie_word_embeddings")};
   d.layers.assign(size_in(config, "num_hidden_layers", {}, 1 << 16),
                   {read_attention(config, d.width), MlpConfig{size_in(config, "intermediate_size")}, d.last_norm});
   read_windows(config, slides, d.layers);

@@ -21,7 +21,7 @@ Tensor AttentionMixer::operator()(const Tensor& x, const MixerContext& context) 
   const QkNorm head_norm = q_norm_ ? QkNorm{q_norm_->weight, k_norm_->weight, q_norm_->eps} : QkNorm{};
   const auto [q, k, v] = split_rope(project_together(x, {q_proj_, k_proj_, v_proj_}), c.heads, c.kv_heads, tables,
                                     {context.packing.positions}, head_norm);
-  return o_proj_(attend(q, k, v, context, c.window));
+  return o_proj_(attend(q, k, v, context, c.window, {}, is_training() ? c.dropout : 0));
 }
 
 }  // namespace pb::lm

@@ -76,8 +76,6 @@ std::map<std::string, double> Decoder::lr_scales() const {
 
 Tensor Decoder::operator()(const Tensor& ids, const ForwardOptions& options) const {
   require(ids.rank() == 2, "decoder: ids must have shape [B, T], got ", ids);
-  require<InputError>(config_.attention_dropout == 0 || !is_training(), "decoder: attention_dropout is ",
-                      config_.attention_dropout, ", but attention has no dropout; set it to 0 to train without");
   Cache* cache = options.cache;
   const Packing& packing = options.packing;
   if (packing.cu_seqlens.defined() || packing.positions.defined()) {

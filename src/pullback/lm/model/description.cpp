@@ -7,7 +7,7 @@
 namespace pb::lm {
 namespace {
 
-static_assert(range::head_size.most == ops::Attention::max_head_size &&
+static_assert(range::head_size.most <= ops::Attention::max_head_size &&
               range::head_size.most == ops::Kda::max_head_size);
 
 // What must hold between the settings of a struct, once each is in its range.

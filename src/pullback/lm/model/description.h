@@ -98,6 +98,7 @@ struct AttentionConfig {
   std::optional<Rope> rope{};  ///< Without it, the layer is told no positions (NoPE).
   bool qkv_bias = false, output_bias = false;
   bool qk_norm = false;  ///< Each head's query and key are RMS-normalised before they are rotated.
+  double dropout = 0;    ///< Of the attention weights, in training.
 
   void settings(const auto& f) {
     f("heads", heads);
@@ -108,6 +109,7 @@ struct AttentionConfig {
     f("qkv_bias", qkv_bias);
     f("output_bias", output_bias);
     f("qk_norm", qk_norm);
+    f("dropout", dropout, Range{0, 1});
   }
 };
 
@@ -254,7 +256,6 @@ struct Description {
   bool tied = true;  ///< The output head is the embedding.
   /// The length of the rows that `train` gave it, or 0 for another's model. How far a layer sees is its own `window`.
   Index context = 0;
-  double attention_dropout = 0;  ///< Attention has none, so a decoder that asks for some refuses to train.
 
   /// Whether every layer can keep packed sequences apart.
   bool takes_packing() const;
@@ -266,7 +267,6 @@ struct Description {
     f("last_norm", last_norm);
     f("tied", tied);
     f("context", context, range::length);
-    f("attention_dropout", attention_dropout, Range{0, 1});
   }
 };
 

@@ -26,7 +26,7 @@ Tensor as_heads(const Tensor& flat, Index size, Location where) {
 }
 
 Tensor attend(const Tensor& q, Tensor k, Tensor v, const MixerContext& context, Index window,
-              std::optional<double> scale) {
+              std::optional<double> scale, double dropout) {
   if (context.cache) {
     k = append_to_kv_cache((*context.cache)["keys"], k, context.start);
     v = append_to_kv_cache((*context.cache)["values"], v, context.start);
@@ -35,7 +35,8 @@ Tensor attend(const Tensor& q, Tensor k, Tensor v, const MixerContext& context, 
                                  {.causal = true,
                                   .window = k.size(1) > window ? window : 0,
                                   .scale = scale,
-                                  .cu_seqlens = context.packing.cu_seqlens});
+                                  .cu_seqlens = context.packing.cu_seqlens,
+                                  .dropout = dropout});
   return reshape(mixed, {q.size(0), q.size(1), q.size(2) * v.cols()});
 }
 

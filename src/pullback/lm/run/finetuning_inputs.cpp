@@ -109,10 +109,6 @@ FinetuningInputs FinetuningInputs::read(RunSettings& s, bool train) {
   set_default(s.quant, files.quant);
   set_default(s.model_name, public_name(*s.model, !is_resumed));
   if (began_with_release(s)) files.base.drop_attention_dropout();  // it has trained without so far
-  const double dropout = files.base.config().attention_dropout;
-  require<InputError>(!train || dropout == 0, (files.base.path() / "config.json").native(), ": attention_dropout is ",
-                      dropout,
-                      ", but attention has no dropout here; to train without, set it to 0 in a copy of the folder");
 
   const bool needs_template = records.training.has_chats() || records.held.has_chats() || s.chat_template;
   const std::optional<ChatTemplate> chat =
