@@ -177,6 +177,30 @@ DEVICE_TEST_CASE("TttLayer: packed sequences give what they give alone") {
   }
 }
 
+DEVICE_TEST_CASE("TttLayer: NaN in the padding of x and of the cotangent reaches no result") {
+  const TensorOptions options{DType::fp32, device};
+  const Tensor offsets = tensor(std::vector{0, 7, 7, 13}, {4}, device);
+  const Tensor real = normal({1, 13, width}, options), cotangent = normal({1, 13, width}, options);
+  for (const TttLayerOptions& variant : variants) {
+    const TttLayer layer(width, options, variant);
+    const auto results = [&](double padding) {
+      const Tensor x = pad(real, 1, 0, 4, padding).set_wants_grad();
+      Tape tape;
+      const Tensor y = layer(x, {}, {}, offsets).y;
+      const Gradients gradients = tape.backward({{y, pad(cotangent, 1, 0, 4, padding)}});
+      std::vector<Tensor> all{y.detached(), gradients[x]};
+      for (const auto& [name, parameter] : layer.parameters()) {
+        if (!name.starts_with("ctx_lr")) all.push_back(gradients[parameter]);
+      }
+      return all;
+    };
+    const std::vector<Tensor> clean = results(1), poisoned = results(NAN);
+    for (std::size_t i = 0; i < clean.size(); ++i) CHECK_LE(relative_error(poisoned[i], clean[i]), 1e-6);
+    for (int i = 0; i < 2; ++i) CHECK(max(abs(poisoned[i].narrowed(1, 13, 4))).item() == 0);
+    CHECK_ERROR(layer(real, {}, {}, offsets.narrowed(0, 0, 0)), "cu_seqlens must be N + 1 offsets");
+  }
+}
+
 DEVICE_TEST_CASE("TttLayer: every parameter gets a finite gradient, with tokens of zeros too") {
   for (const DType dtype : {DType::fp32, DType::bf16}) {
     for (const bool causal : {true, false}) {

@@ -2,6 +2,7 @@
 #include <pullback/ops/arithmetic.h>
 #include <pullback/ops/concat.h>
 #include <pullback/ops/copy.h>
+#include <pullback/ops/cumsum.h>
 #include <pullback/ops/random.h>
 #include <pullback/ops/reduce.h>
 #include <pullback/ops/swiglu.h>
@@ -17,6 +18,17 @@ namespace {
 Tensor unit(const Tensor& x) {
   const Tensor wide = to(x, widened(x.dtype()));
   return to(wide / (sqrt(sum(square(wide), -1, true) + 1e-30) + TttLayer::eps), x.dtype());
+}
+
+/// x [1, L, width], with zeros after the last sequence. Its VJP clears the same rows of the cotangent.
+Tensor without_padding(const Tensor& x, const Tensor& cu_seqlens) {
+  if (!cu_seqlens.defined()) return x;
+  require(x.rank() == 3 && x.size(0) == 1, "ttt layer: cu_seqlens needs one row, [1, L, width], got x: ", x);
+  require(cu_seqlens.rank() == 1 && cu_seqlens.numel() > 0 && cu_seqlens.device() == x.device(),
+          "ttt layer: cu_seqlens must be N + 1 offsets on the device of x, ", x.device(), ", got ", cu_seqlens, " on ",
+          cu_seqlens.device());
+  const Tensor count = cumsum(ones({1, x.size(1), 1}, {DType::int32, x.device()}), 1);
+  return where(count <= slice(cu_seqlens, 0, cu_seqlens.numel() - 1, cu_seqlens.numel()), x, 0);
 }
 
 }  // namespace
@@ -68,12 +80,11 @@ TttLayer::TttLayer(Parts parts, const TttLayerOptions& layer) : parts_(std::move
 
 TttLayer::Result TttLayer::operator()(const Tensor& x, const Tensor& context, const TttWeights& state,
                                       const Tensor& cu_seqlens) const {
-  const Tokens tokens = project(x);
-  if (cu_seqlens.defined()) {
-    require(x.size(0) == 1, "ttt layer: cu_seqlens needs one row, got x: ", x);
-    require(options_.causal || !context.defined(), "ttt layer: a layer that is not causal joins the context to each ",
-            "sequence, so it cannot take both that and cu_seqlens\n  give each sequence a row of its own");
-  }
+  const Tensor real = without_padding(x, cu_seqlens);  // or a NaN there would reach the projections' gradients
+  const Tokens tokens = project(real);
+  require(options_.causal || !context.defined() || !cu_seqlens.defined(),
+          "ttt layer: a layer that is not causal joins the context to each sequence, so it cannot take both that and "
+          "cu_seqlens\n  give each sequence a row of its own");
   const bool given = state.w0.defined();
   require(state.w1.defined() == given && state.w2.defined() == given, "ttt layer: state needs all of w0, w1 and w2");
   auto [q, k, v, lr] = tokens;
@@ -97,7 +108,7 @@ TttLayer::Result TttLayer::operator()(const Tensor& x, const Tensor& context, co
   }
   if (!options.causal) options.chunk_size = std::max<Index>(q.size(1), 1);
   const auto [o, weights] = ttt(q, k, v, given ? state : initial_state(x.size(0)), lr, options);
-  return {output(o.size(1) > x.size(1) ? slice(o, 1, 0, x.size(1)) : o, x), weights};
+  return {without_padding(output(o.size(1) > x.size(1) ? slice(o, 1, 0, x.size(1)) : o, real), cu_seqlens), weights};
 }
 
 TttLayer::Tokens TttLayer::project(const Tensor& x) const {
