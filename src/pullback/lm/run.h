@@ -30,7 +30,7 @@ struct RunOptions {
   std::function<void(const Validation&)> on_validation;  ///< Sees those that `Run::train` makes.
   /// The ranks that share the run. All make the same calls and see the same records; only rank 0 writes.
   Communicator world{};
-  /// Rank 0's: of held-out data that is partly trained on, a loss that has spiked, and a skipped update.
+  /// Rank 0's: of held-out data that is partly trained on, a loss that has spiked, a skipped update and a slow kernel.
   std::function<void(const std::string&)> on_warning{};
   SaveOptions saving{};
 };

@@ -24,6 +24,8 @@ struct TrainOptions {
   bool graph = true;  ///< On the GPU, replay steps as CUDA graphs. No result depends on it.
   /// The ranks that share each step. All make the same calls, but only one of them should `save`.
   Communicator world{};
+  /// On the GPU, hears after the first step of each op that spends a large share of the time in its general kernel.
+  std::function<void(const std::string&)> on_warning{};
 };
 
 struct StepRecord {
@@ -100,7 +102,7 @@ class Trainer : Pinned {
   detail::Loader loader_;
   AdamW optimizer_;
   Stepper stepper_;
-  bool tried_largest_ = false;
+  bool has_stepped_ = false;
   Generator generator_;
   std::vector<StepRecord> log_;
   std::optional<Pending> pending_;

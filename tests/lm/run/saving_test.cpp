@@ -59,7 +59,10 @@ class ScriptedRun : public Run {
   static RunOptions options_of(Script& script, bool resume) {
     return {.out = script.path,
             .resume = resume,
-            .on_warning = [&](const std::string& warning) { script.warnings.push_back(warning); },
+            .on_warning =
+                [&](const std::string& warning) {
+                  if (warning.find("general kernel") == std::string::npos) script.warnings.push_back(warning);
+                },
             .saving = {[&] { return script.now; }, [&] { return script.free_memory; }, script.most_final_state}};
   }
   ScriptedRun(Script& script, const RunOptions& options)

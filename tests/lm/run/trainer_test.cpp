@@ -178,6 +178,20 @@ DEVICE_TEST_CASE("memory stays flat over steps of varying length, with each loss
   CHECK(memory_stats(device).peak <= early.peak + allowed);
 }
 
+DEVICE_TEST_CASE("a run on the GPU says once that it spends its time in a general kernel, and trains as ever") {
+  const auto data = prose(4096, device == Device::cuda ? 2048 : 64);
+  for (const Index accumulate : {1, 2}) {
+    std::vector<std::string> warnings;
+    TrainOptions options{.schedule = {.steps = 4}, .batch = 1, .accumulate = accumulate};
+    Trainer unwatched(small_byte_model({DType::fp32, device}), data, options);
+    options.on_warning = [&](const std::string& warning) { warnings.push_back(warning); };
+    Trainer watched(small_byte_model({DType::fp32, device}), data, options);
+    CHECK(losses_to_the_end(watched) == losses_to_the_end(unwatched));
+    REQUIRE(warnings.size() == (device == Device::cuda ? 1 : 0));
+    for (const std::string& warning : warnings) CHECK(warning.starts_with("attention (fp32, B=1 Tq=2048 "));
+  }
+}
+
 GPU_TEST_CASE("a trainer's graphs equal its eager steps, resumed too") {
   const auto data = std::make_shared<VariedExamples>(23, 70);
   const auto adapted = [](DType dtype) {

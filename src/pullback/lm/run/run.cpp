@@ -103,7 +103,8 @@ void Run::start(Plan plan, const RunOptions& options) {
                               .pack = s.pack.value_or(false),
                               .beta2 = plan.beta2,
                               .graph = s.graph.value_or(true),
-                              .world = world_};
+                              .world = world_,
+                              .on_warning = writes() ? options.on_warning : nullptr};
   trainer_ =
       std::make_unique<Trainer>(*model_, plan.training, training, [this, on_step = options.on_step](auto& record) {
         append_to_log(to_json(record));

@@ -1,3 +1,4 @@
+#include <pullback/check/fallbacks.h>
 #include <pullback/lm/trainer.h>
 
 #include <cmath>
@@ -62,14 +63,14 @@ Trainer::Trainer(Model model, std::shared_ptr<const Dataset> data, const TrainOp
 }
 
 void Trainer::step() {
+  const Device device = stepper_.loss().device();
   if (!pending_) last_time_ = Clock::now();
   if (const int rank = options_.world.rank(); rank > 0) generator_ = generator_of(rank, options_.seed, steps_taken());
   const Scoped own_numbers(generator(), generator_);
-  if (!tried_largest_) {
+  if (!has_stepped_) {
     if (const auto batch = loader_.largest_after(steps_taken(), options_.schedule.steps)) {
       stepper_.dry_run(for_stepper(*batch).inputs);
     }
-    tried_largest_ = true;
   }
   std::vector<MicroBatch> parts;
   for (const Batch& batch : loader_.at(steps_taken())) parts.push_back(for_stepper(batch));
@@ -78,13 +79,21 @@ void Trainer::step() {
   next.lr = options_.schedule(next.step);
 
   optimizer_.set_lr(next.lr);
-  next.tokens = stepper_.step(parts);
+  Fallbacks fallbacks;
+  {
+    std::optional<ObserverScope> observing;  // only the first step, which is eager in any case
+    if (!std::exchange(has_stepped_, true) && options_.on_warning && device == Device::cuda)
+      observing.emplace(fallbacks);
+    next.tokens = stepper_.step(parts);
+  }
   generator_ = generator();
 
   std::optional<Pending> previous =
       std::exchange(pending_, Pending{next, Readback(stepper_.loss()), Readback(stepper_.grad_norm())});
   if (previous) record(std::move(*previous));
-  if (finished() || stepper_.loss().device() == Device::cpu) flush();
+  const auto rehearse = [&] { stepper_.dry_run(std::ranges::max_element(parts, {}, &MicroBatch::count)->inputs); };
+  for (const std::string& warning : fallbacks.warnings({.run = rehearse}, device)) options_.on_warning(warning);
+  if (finished() || device == Device::cpu) flush();
   if (finished()) stepper_.drop_graphs();
 }
 
