@@ -1,7 +1,7 @@
 // The backward of `ttt`, which carries the weights' cotangents G in fp32 from the last chunk to the first. See
 // ttt_on_chip.cuh. The gradients of tokens sum over hidden units, which the warps hold in parts, so the operands of
-// those products pass through shared memory: three at a time, and on sm80 beside one stage of inputs, to stay within 99
-// KB.
+// those products pass through shared memory. An update has six. To stay within 99 KB, sm80 takes them three at a time,
+// beside one stage of inputs.
 #include <pullback/backends/cuda/kit/sum.h>
 
 #include <pullback/backends/cuda/ttt/ttt_on_chip.cuh>
@@ -18,12 +18,15 @@ struct Parameters {
 /// Arrays of three go by the weight that they belong to.
 struct Memory {
   SquareTile w[3], du[3];
-  SquareTile left[3];  ///< The left operands that make dq, dk and dv, transposed.
+  SquareTile left[on_hopper ? 7 : 3];  ///< The left operands that make dq, dk and dv, transposed.
   Stage stages[on_hopper ? 2 : 1];
   float norms[3][size], dlr[3][group_warps][size];
   Dots::Memory dots;
   SharedMasters g;
 };
+
+/// Places in `left`: of the second three operands of an update, and of the tile through which results leave.
+constexpr int second_three = on_hopper ? 3 : 0, outgoing = on_hopper ? 6 : 1;
 
 /// A warp's rows of G.
 struct Cotangents {
@@ -36,6 +39,7 @@ struct Cotangents {
     return result;
   }
   __device__ __forceinline__ void set(int i, const Square& g) const { all.at[i][warp].store(g); }
+  __device__ __forceinline__ void set(const Square (&g)[3]) const { set(0, g[0]), set(1, g[1]), set(2, g[2]); }
 };
 
 /// Takes G back through the rescaling of the columns and of U, and leaves W and dU in shared memory.
@@ -133,18 +137,18 @@ __global__ void __launch_bounds__(group_threads, 1) undo_steps(const __grid_cons
 
   visit_tiles<true>(walk, p.d_o, shared.stages, [&](const Visit<true>& visit, Stage& stage, auto release) {
     const auto write = [&](BFloat16* to, const Square& from) {
-      if (to) store(visit.rows(walk, to).from(row), rounded(from), shared.left[1], row);
+      if (to) store(visit.rows(walk, to).from(row), rounded(from), shared.left[outgoing], row);
     };
     const auto by_token = [&](int i) { return view(shared.left[i]).transposed(); };
     // Adds the last products that read the stage to G, and shows all warps what they have stored in `left`.
+    Square g[3];
     const auto ascend = [&](Fragments<size>(&terms)[3]) {
-      Square g[3]{cotangents.get(0), cotangents.get(1), cotangents.get(2)};
+#pragma unroll
+      for (int i = 0; i < 3; ++i) g[i] = cotangents.get(i);
       start_ascent(g, terms, stage);
+      if constexpr (!on_hopper) cotangents.set(g);
       publish_stores();
       __syncthreads();
-      finish<0>(g[0], g[1], g[2]);
-#pragma unroll
-      for (int i = 0; i < 3; ++i) cotangents.set(i, g[i]);
       release();
     };
     if (!visit.updates) {
@@ -156,6 +160,8 @@ __global__ void __launch_bounds__(group_threads, 1) undo_steps(const __grid_cons
       Square dq;
       start_product(dq, by_token(0), view(shared.w[0]));
       start_adding(dq, by_token(2), view(shared.w[2]));
+      finish<2>(g[0], g[1], g[2]);
+      if constexpr (on_hopper) cotangents.set(g);
       finish<0>(dq);
       return write(p.dq, dq);
     }
@@ -165,11 +171,23 @@ __global__ void __launch_bounds__(group_threads, 1) undo_steps(const __grid_cons
     Fragments<size> hidden[3] = {};
 #pragma unroll 1
     for (int first = 0; first < size; first += 32) differentiate_hidden(hidden, shared, stage, first, warp);
+    const auto store_hidden = [&] {
+#pragma unroll
+      for (int i = 0; i < 3; ++i) store(shared.left[second_three + i], row, hidden[i]);
+    };
+    if constexpr (on_hopper) store_hidden();
     ascend(hidden);
     Square dk, dv;
     start_product(dk, by_token(0), view(shared.du[0]));
     start_product(dv, by_token(1), view(shared.du[1]));
     start_adding(dk, by_token(2), view(shared.du[2]));
+    if constexpr (!on_hopper) {
+      __syncthreads();
+      store_hidden();
+      __syncthreads();
+    }
+#pragma unroll
+    for (int i = 0; i < 3; ++i) start_adding(i == 1 ? dv : dk, by_token(second_three + i), view(shared.w[i]));
     const Tokens& tokens = visit.tokens(walk);
     const int thread = static_cast<int>(ptx::thread_in_block());
 #pragma unroll
@@ -180,16 +198,10 @@ __global__ void __launch_bounds__(group_threads, 1) undo_steps(const __grid_cons
           shares[0][thread] + shares[1][thread] + shares[2][thread] + shares[3][thread];
     }
     __syncwarp();
+    finish<6>(g[0], g[1], g[2]);
+    if constexpr (on_hopper) cotangents.set(g);
     finish<0>(dk, dv);
-    __syncthreads();
-#pragma unroll
-    for (int i = 0; i < 3; ++i) store(shared.left[i], row, hidden[i]);
-    publish_stores();
-    __syncthreads();
-#pragma unroll
-    for (int i = 0; i < 3; ++i) start_adding(i == 1 ? dv : dk, by_token(i), view(shared.w[i]));
-    finish<0>(dk, dv);
-    __syncthreads();
+    if constexpr (!on_hopper) __syncthreads();
     write(tokens.dk, dk);
     write(tokens.dv, dv);
   });
