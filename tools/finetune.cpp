@@ -81,9 +81,6 @@ void describe(const lm::FinetuningRun& run) {
   note(text(counted(*s.steps, "step"), s.epochs ? text(" (", counted(*s.epochs, "epoch"), ')') : "", " of up to ",
             *s.batch, " x ", *s.accumulate * *s.ranks, *s.pack ? " packed" : " padded", " examples; peak rate ", *s.lr,
             ", warm-up ", *s.warmup, ", weight decay ", *s.weight_decay, ", clip ", *s.clip, ", seed ", *s.seed));
-  if (!run.model().decoder.config().takes_packing()) {
-    note("packing is off, since nsa and ttt layers cannot keep the examples of one row apart");
-  }
   if (!trains_eos(inputs)) {
     note(
         "warning: no example trains one of the model's EOS tokens, so it may not learn to stop"

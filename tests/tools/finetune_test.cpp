@@ -211,7 +211,7 @@ DEVICE_TEST_CASE("a hybrid that train wrote is tuned on packed chats, whole or w
                 "v_proj"});
 }
 
-DEVICE_TEST_CASE("finetune does not pack for a model with nsa or ttt layers, and says so") {
+DEVICE_TEST_CASE("a model with nsa or ttt layers is tuned on packed chats, at the loss that they have apart") {
   for (const auto& [layers, adapted] : {std::pair{"nsa,attention", "k_slc"}, {"ttt,attention", "qkv"}}) {
     const ChatDesk desk(device);
     desk.run({"train", "--out", "base", "--steps", "1", "--layers", layers, "--batch", "1", "--seq-len", "32", "--val",
@@ -219,8 +219,7 @@ DEVICE_TEST_CASE("finetune does not pack for a model with nsa or ttt layers, and
     const double before = desk.eval({"--model", "base"});
     const Words tune = finetune("base") + Words{"--batch", "2", "--lr", "2e-3", "--dtype", "fp32", "--steps", "5"};
     const Result whole = desk.run(tune + Words{"--full"});
-    for (const char* words : {"packing is off", "padded examples"})
-      CHECK(whole.errors.find(words) != std::string::npos);
+    CHECK(whole.errors.find("packed examples") != std::string::npos);
     CHECK(std::abs(first_loss(whole) - before) < 1e-4);
 
     desk.run(tune + Words{"--out", "adapter"});

@@ -25,7 +25,7 @@ struct ForwardOptions {
   bool recompute = false;
   /// The ids follow those in the cache, and join them. Such a call is not recorded on a tape.
   Cache* cache = nullptr;
-  /// For ids [1, T], with no cache, and only if the description `takes_packing`.
+  /// For ids [1, T], with no cache.
   Packing packing{};
 };
 

@@ -9,7 +9,6 @@ namespace pb::lm {
 class NsaMixer : public Mixer {
  public:
   NsaMixer(const Site& site, const NsaConfig& config);
-  /// Refuses a packing.
   Tensor operator()(const Tensor& x, const MixerContext& context) const override;
 
  private:

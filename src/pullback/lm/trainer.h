@@ -19,7 +19,7 @@ struct TrainOptions {
   double clip_norm = 1;       ///< 0 for no limit.
   bool recompute = false;
   std::uint64_t seed = 0;  ///< Of the order of the examples, and of any dropout.
-  bool pack = false;       ///< See `make_packed_batch`. A model that takes no packing gets padded rows anyway.
+  bool pack = false;       ///< See `make_packed_batch`.
   double beta2 = 0.95;
   bool graph = true;  ///< On the GPU, replay steps as CUDA graphs. No result depends on it.
   /// The ranks that share each step. All make the same calls, but only one of them should `save`.

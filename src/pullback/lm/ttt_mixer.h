@@ -9,7 +9,6 @@ namespace pb::lm {
 class TttMixer : public Mixer {
  public:
   TttMixer(const Site& site, const TttConfig& config);
-  /// Refuses a packing.
   Tensor operator()(const Tensor& x, const MixerContext& context) const override;
 
  private:

@@ -12,7 +12,7 @@ using namespace pb::lm;
 using lm::detail::Loader;
 using testing::VariedExamples;
 
-DEVICE_TEST_CASE("padding a batch changes neither the loss nor a gradient") {
+DEVICE_TEST_CASE("packing and padding a batch changes neither the loss nor a gradient") {
   const auto data = std::make_shared<VariedExamples>(11, 90);
   for (const char* mixer : {"attention", "mla", "kda", "nsa", "ttt"}) {
     DecoderConfig config = testing::small_config;
@@ -27,13 +27,13 @@ DEVICE_TEST_CASE("padding a batch changes neither the loss nor a gradient") {
       const Tensor loss = decoder.loss(moved(batch.ids), moved(batch.targets), {.packing = packing});
       return std::pair(loss, tape.backward(loss));
     };
-    const bool pack = decoder.config().takes_packing();
-    Loader plain(data, {.batch = 3, .pack = pack}), padded(data, {.batch = 3, .pack = pack, .pad = true});
+    Loader plain(data, {.batch = 3}), padded(data, {.batch = 3, .pack = true, .pad = true});
     Index padding = 0;
     for (Index step = 0; step < 4; ++step) {
       INFO(std::string(mixer), " at step ", step);
       const Batch exact = plain.at(step)[0], longer = padded.at(step)[0];
-      padding += longer.ids.numel() - exact.ids.numel();
+      REQUIRE(longer.packing.cu_seqlens.defined());
+      padding += longer.ids.numel() - longer.packing.cu_seqlens.to_vector<Index>().back();
       CHECK(longer.trained == exact.trained);
       const auto [loss, gradients] = results(longer);
       const auto [expected_loss, expected] = results(exact);

@@ -1,5 +1,3 @@
-#include <pullback/lm/text_files.h>
-#include <pullback/lm/trainer.h>
 #include <pullback/pullback.h>
 
 #include <cmath>
@@ -182,26 +180,17 @@ DEVICE_TEST_CASE("nsa layer: a cache gives the outputs of the whole forward") {
   check_mixer_cache(*layer, normal({2, 100, 32}, {DType::bf16, device}), 70, 3, 2e-2);
 }
 
-DEVICE_TEST_CASE("nsa layer: a decoder takes a cache and recomputes exactly, but refuses a packing") {
+DEVICE_TEST_CASE("nsa layer: a decoder takes a cache and a packing, and recomputes exactly") {
   DecoderConfig config = variants()[0];
   config.layers = {"nsa", "attention", "nsa"};
   const Decoder model = lively_decoder(config, {DType::fp32, device});
   check_decoder_cache(model, some_ids(19, device), {11, 8}, 1e-5);
   check_recomputation(model, some_ids(19, device));
-  CHECK_ERROR(model(some_ids(3, device), {.packing = packing_of({0, 2, 3}, 3, device)}), "nsa layer", "packed");
-}
-
-TEST_CASE("nsa layer: a trainer that is asked to pack pads instead") {
-  DecoderConfig config = variants()[0];
-  config.vocabulary = 300;
-  const auto data = std::make_shared<TextDataset>(tokenize(read_corpus("LICENSE").documents, ByteTokenizer()), 20);
-  const auto first_loss = [&](bool pack) {
-    Trainer trainer({lively_decoder(config, {}), std::make_shared<ByteTokenizer>()}, data,
-                    {.schedule = {.peak = 0.01, .steps = 1}, .batch = 3, .pack = pack});
-    trainer.step();
-    return trainer.log().at(0).loss;
-  };
-  CHECK(first_loss(true) == first_loss(false));
+  check_recomputation(model, some_ids(19, device), packing_of({0, 7, 18}, 19, device));
+  for (DecoderConfig variant : variants()) {
+    variant.layers = config.layers;
+    check_packing(lively_decoder(variant, {DType::fp32, device}), some_ids(50, device), {0, 2, 2, 25, 47}, 1e-5);
+  }
 }
 
 TEST_CASE("nsa layer: the defaults follow the context, and a checkpoint keeps every setting") {

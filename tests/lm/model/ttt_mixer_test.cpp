@@ -63,15 +63,15 @@ DEVICE_TEST_CASE("ttt layer: a cache gives the outputs of the whole forward, and
   check_cache(fast, normal({2, 200, 32}, {DType::bf16, device}), 70, 2e-2);
 }
 
-DEVICE_TEST_CASE("ttt layer: a decoder takes a cache and recomputes exactly, but refuses a packing") {
+DEVICE_TEST_CASE("ttt layer: a decoder takes a cache and a packing, and recomputes exactly") {
   DecoderConfig config = variants()[1];
   config.layers = {"ttt", "attention", "ttt"};
   const Decoder model = lively_decoder(config, {DType::fp32, device});
   check_decoder_cache(model, some_ids(19, device), {11, 8}, 1e-4);
   const Gradients gradients = check_recomputation(model, some_ids(19, device));
   for (const auto& [name, weight] : model.parameters()) CHECK_MESSAGE(max(abs(gradients[weight])).item() > 0, name);
-  CHECK_ERROR(model(some_ids(3, device), {.packing = packing_of({0, 2, 3}, 3, device)}), "ttt layer", "packed");
-  CHECK_FALSE(model.config().takes_packing());
+  check_packing(model, some_ids(50, device), {0, 2, 2, 25, 47}, 1e-4);
+  check_recomputation(model, some_ids(19, device), packing_of({0, 7, 18}, 19, device));
 }
 
 TEST_CASE("ttt layer: the chunks follow the context, and a checkpoint keeps every setting") {

@@ -85,12 +85,6 @@ void Range::check(std::string_view name, double value) const {
   require<InputError>(!is_high, name, " must be ", is_open ? "below " : "at most ", most, ", got ", value);
 }
 
-bool Description::takes_packing() const {
-  return std::ranges::none_of(layers, [](const LayerDescription& layer) {
-    return kind_of(layer.mixer) == "nsa" || kind_of(layer.mixer) == "ttt";
-  });
-}
-
 void check(const Description& description) {
   Description walked = description;
   check_setting("decoder", walked);

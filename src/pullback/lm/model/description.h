@@ -257,9 +257,6 @@ struct Description {
   /// The length of the rows that `train` gave it, or 0 for another's model. How far a layer sees is its own `window`.
   Index context = 0;
 
-  /// Whether every layer can keep packed sequences apart.
-  bool takes_packing() const;
-
   void settings(const auto& f) {
     f("vocabulary", vocabulary);
     f("width", width);

@@ -1,18 +1,21 @@
 #include <pullback/lm/model/nsa_cache.h>
 #include <pullback/lm/nsa_mixer.h>
 #include <pullback/ops/arithmetic.h>
+#include <pullback/ops/gather.h>
 #include <pullback/ops/softmax.h>
 #include <pullback/ops/view.h>
 
 namespace pb::lm {
 namespace {
 
-/// Row t mod L of `table` [L, ...] for `count` positions t from `start`, as [count, 1, channels].
-Tensor by_place_in_block(const Tensor& table, Index start, Index count) {
+/// Row t mod L of `table` [L, ...] for the positions t of a call's `count` tokens, as [count, 1, channels].
+Tensor by_place_in_block(const Tensor& table, const MixerContext& context, Index count) {
   const Index size = table.size(0), channels = table.numel() / size;
-  const Index first = start % size, blocks = ceil_div(first + count, size);
+  const Index first = context.start % size, blocks = ceil_div(first + count, size);
   const Tensor repeated = broadcast_to(reshape(table, {size, channels}), {blocks, size, channels});
-  return slice(reshape(repeated, {blocks * size, 1, channels}), 0, first, first + count);
+  const Tensor rows = slice(reshape(repeated, {blocks * size, channels}), 0, first, first + count);
+  const Tensor& positions = context.packing.positions;
+  return reshape(positions.defined() ? embedding(rows, positions) : rows, {count, 1, channels});
 }
 
 }  // namespace
@@ -26,10 +29,10 @@ class NsaMixer::Compressor : public Block {
         pool_logits_(parameter("pool_logits", site.source.weight(site.prefix + "pool_logits", {block_size}, {}))),
         proj_(inner_projection(site, "proj", size, size)) {}
 
-  /// y is [B, T, heads, size], from position `start`.
-  Tensor operator()(const Tensor& y, Index start) const {
-    const Tensor terms = proj_(y + by_place_in_block(intra_pos_, start, y.size(1)));
-    return terms * by_place_in_block(softmax(pool_logits_) * pool_logits_.numel(), start, y.size(1));
+  /// y is [B, T, heads, size].
+  Tensor operator()(const Tensor& y, const MixerContext& context) const {
+    const Tensor terms = proj_(y + by_place_in_block(intra_pos_, context, y.size(1)));
+    return terms * by_place_in_block(softmax(pool_logits_) * pool_logits_.numel(), context, y.size(1));
   }
 
  private:
@@ -57,13 +60,11 @@ NsaMixer::NsaMixer(const Site& site, const NsaConfig& config) : config_(config) 
 }
 
 Tensor NsaMixer::operator()(const Tensor& x, const MixerContext& context) const {
-  require(!context.packing.cu_seqlens.defined(),
-          "nsa layer: packed sequences would see each other\n  give each sequence a row of its own");
   const NsaConfig& m = config_;
   const auto heads = [&](const Child<Projection>& projection) { return as_heads(projection(x), m.head_size); };
   const Tensor q = heads(q_proj_), gate_logits = as_heads(gate_(x), 3);
-  const NsaKeys keys{.kc = comp_k_(heads(k_cmp_), context.start),
-                     .vc = comp_v_(heads(v_cmp_), context.start),
+  const NsaKeys keys{.kc = comp_k_(heads(k_cmp_), context),
+                     .vc = comp_v_(heads(v_cmp_), context),
                      .ks = heads(k_slc_),
                      .vs = heads(v_slc_),
                      .kw = heads(k_win_),
@@ -72,8 +73,9 @@ Tensor NsaMixer::operator()(const Tensor& x, const MixerContext& context) const 
   if (context.cache && context.start > 0) {
     o = NsaCache(m, *context.cache, context.start).attend(q, keys, gate_logits);
   } else {
-    const Tensor blocks = nsa_select(q, keys.kc, {m.block_size, m.top_k, m.init_blocks, m.local_blocks});
-    o = nsa(q, keys, gate_logits, blocks, {m.block_size, m.window});
+    const Tensor& offsets = context.packing.cu_seqlens;
+    const Tensor blocks = nsa_select(q, keys.kc, {m.block_size, m.top_k, m.init_blocks, m.local_blocks, {}, offsets});
+    o = nsa(q, keys, gate_logits, blocks, {m.block_size, m.window, {}, offsets});
     if (context.cache) NsaCache(m, *context.cache, 0).add(keys);
   }
   return out_proj_(reshape(o, {x.size(0), x.size(1), o.size(2) * m.head_size}));

@@ -44,9 +44,7 @@ TttLayer::Parts TttMixer::declare_parts(const Site& site) {
 }
 
 Tensor TttMixer::operator()(const Tensor& x, const MixerContext& context) const {
-  require(!context.packing.cu_seqlens.defined(),
-          "ttt layer: packed sequences would share their fast weights\n  give each sequence a row of its own");
-  return context.cache ? decode(x, *context.cache) : layer_(x).y;
+  return context.cache ? decode(x, *context.cache) : layer_(x, {}, {}, context.packing.cu_seqlens).y;
 }
 
 Tensor TttMixer::decode(const Tensor& x, NamedTensors& cache) const {

@@ -29,7 +29,7 @@ FinetuningRun::FinetuningRun(RunSettings settings, const RunOptions& options)
   set_default(s.batch, sizes_itself ? batch_for(inputs_.training->size() / examples_per_step(1)) : default_batch);
   set_default(s.lr, default_lr(inputs_));
   set_default(s.weight_decay, 0);
-  s.pack = s.pack.value_or(true) && inputs_.files.base.config().takes_packing();
+  set_default(s.pack, true);
   set_default(s.val_every, ceil_div(inputs_.training->size(), examples_per_step(*s.batch)));
   start({load(), inputs_.training, inputs_.validation, "fine-tuning on " + fs::path(*s.data).filename().string(),
          most_warmup, beta2},

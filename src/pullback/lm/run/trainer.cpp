@@ -44,7 +44,7 @@ Trainer::Trainer(Model model, std::shared_ptr<const Dataset> data, const TrainOp
       loader_(data_, {.batch = options.batch,
                       .accumulate = options.accumulate,
                       .seed = options.seed,
-                      .pack = options.pack && model_.decoder.config().takes_packing(),
+                      .pack = options.pack,
                       .pad = model_.decoder.options().device == Device::cuda,
                       .rank = options.world.rank(),
                       .ranks = options.world.size()}),
