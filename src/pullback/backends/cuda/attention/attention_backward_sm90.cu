@@ -394,7 +394,7 @@ void run_by_key(Stream stream, const Arguments& a, const AttentionTensors& t, in
   Buffer shortened;
   launch_jobs<typename T::Memory>(
       by_key<T>, stream,
-      {a, schedule, {stream, {t, t}, a.by_key, shortened}, parts, dq.images, dk.images, dv.images, dk.tail});
+      {a, schedule, {stream, {t, t}, a.by_query, shortened}, parts, dq.images, dk.images, dv.images, dk.tail});
   round(stream, dq);
   round(stream, dk);
   round(stream, dv);
