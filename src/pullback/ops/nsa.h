@@ -79,8 +79,8 @@ struct NsaOptions {
 /// q and the result are [B, T, Hq, D], where Hq is a multiple of Hkv, and gate_logits is [B, T, Hq, 3].
 /// Each row of the integers block_idx [B, T, Hkv, S] is a set: order and repeats mean nothing, and negative entries and
 /// blocks after the query's own are ignored. A last partial block can be selected, but is never pooled.
-/// Memory is linear in T. On the GPU, bf16 runs on tensor cores where D is 32, 64 or 128, block_size is 16, 32 or 64
-/// and S is at most 32.
+/// Memory is linear in T. On the GPU, bf16 runs on tensor cores where D is a multiple of 8 up to 128, block_size is
+/// 16, 32 or 64, and S is at most 32.
 Tensor nsa(const Tensor& q, const NsaKeys& keys, const Tensor& gate_logits, const Tensor& block_idx,
            const NsaOptions& options = {}, Location where = {});
 

@@ -180,6 +180,7 @@ void add_large(const Adder& add) {
       }
     }
   }
+  for (const Index channels : {8, 48, 96}) add({2, 6, 2, channels, 250, 32, 4, 70}, untidy);
   add_edges(add, {2, 8, 2, 32, 300, 32, 5, 40});
   add_edges(add, {2, 6, 2, 64, 257, 16, 32, 129});
   add_edges(add, {1, 16, 1, 128, 319, 64, 3, 64});

@@ -203,6 +203,7 @@ void NsaSelect::samples(Samples& s) {
       }
     }
   }
+  for (const int channels : {8, 48, 96}) large(text("B=2 T=450 Hq=6 Hkv=2 top_k=6 D=", channels), 16);
   large("B=1 T=4200 Hq=16 Hkv=1 D=128", 16);
   large("B=2 T=1000 Hq=34 Hkv=2 D=300 top_k=40", 7);
   add_packed(s);

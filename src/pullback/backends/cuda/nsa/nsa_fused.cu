@@ -1,5 +1,4 @@
 // The order of `nsa`'s kernels, and the gates' share of its backward. See nsa_fused.cuh.
-#include <pullback/backends/cuda/kit/sum.h>
 #include <pullback/backends/cuda/nsa/block_means.h>
 
 #include <pullback/backends/cuda/attention/attention.cuh>
@@ -37,19 +36,7 @@ struct Masks {
 };
 
 Tensor pooled_tiles(Stream stream, const Tensor& x, const NsaBlocks& blocks) {
-  const Tensor means = tile_wide(block_means(stream, x, blocks, DType::bf16));
-  if (!blocks.offsets) return means;
-  // In packed input Hopper's attention takes the keys to be as many as the tokens, and reads on to the end of a tile.
-  const Tensor longer = zeros({1, means.size(1) + 256, means.size(2), means.size(3)}, means.options());
-  assign(longer.narrowed(1, 0, means.size(1)), means);
-  return longer.narrowed(1, 0, means.size(1));
-}
-
-/// [B, T, H, D] as [B, T, H copies, D].
-Tensor repeated_heads(const Tensor& x, Index copies) {
-  if (copies == 1) return x;
-  const Index b = x.size(0), t = x.size(1), h = x.size(2), d = x.size(3);
-  return x.reshaped({b, t, h, 1, d}).expanded({b, t, h, copies, d}).copy().reshaped({b, t, h * copies, d});
+  return tile_wide(block_means(stream, x, blocks, DType::bf16));
 }
 
 /// One of those two branches.
@@ -64,16 +51,17 @@ struct Dense {
   }
 };
 
+Shape wide_shape(const Tensor& heads) { return heads.shape().slice(0, 3) + Shape{round_up(heads.size(3), 64)}; }
+
 /// Stands for a result while it is computed with `tile_wide` heads.
 class Wide {
  public:
   explicit Wide(const Buffer& result) : result_(result), wide_(result) {
-    if (!result.defined() || result.size(3) >= 64) return;
-    wide_ = empty({result.size(0), result.size(1), result.size(2), 64}, result.options());
+    if (result.defined() && !fills_tiles(result)) wide_ = empty(wide_shape(result), result.options());
   }
   const Buffer& buffer() const { return wide_; }
   void finish() const {
-    if (result_.defined() && result_.size(3) < 64)
+    if (result_.defined() && !fills_tiles(result_))
       backend(Device::cuda).copy(result_, wide_.narrowed(3, 0, result_.size(3)));
   }
 
@@ -132,6 +120,10 @@ __global__ void __launch_bounds__(256) open_gates(const Gates g) {
   }
 }
 
+bool takes_heads(const Tensor& q) {
+  return q.dtype() == DType::bf16 && q.numel() > 0 && q.size(3) % 8 == 0 && q.size(3) <= 128;
+}
+
 SelectionTensors selection_of(const ops::Nsa& op, const Tensor& q) {
   return {q, tile_wide(op.ks), tile_wide(op.vs), op.gate_logits, static_cast<float>(op.score_scale())};
 }
@@ -143,28 +135,26 @@ OwnedLists lists_of(Stream stream, const ops::Nsa& op) {
 }  // namespace
 
 Tensor tile_wide(const Tensor& heads) {
-  if (heads.size(3) >= 64) return heads.is_dense() && heads.is_aligned() ? heads : heads.copy();
-  const Tensor wide = zeros({heads.size(0), heads.size(1), heads.size(2), 64}, heads.options());
+  if (fills_tiles(heads)) return heads.is_dense() && heads.is_aligned() ? heads : heads.copy();
+  const Tensor wide = zeros(wide_shape(heads), heads.options());
   assign(wide.narrowed(3, 0, heads.size(3)), heads.detached());
   return wide;
 }
 
 bool nsa_fuses(const ops::Nsa& op) {
-  const Index tokens = op.q.size(1), size = op.q.size(3), block = op.block_size;
+  const Index tokens = op.q.size(1), block = op.block_size;
   const Index padded_rows = op.q.size(0) * (tokens + 2 * RowStatistics::padding) * op.q.size(2);
   const Index packed_lists = op.cu_seqlens.defined() ? op.cu_seqlens.numel() * op.q.size(2) : 0;
   const bool fits_ints = packed_lists < 1 << 30 && tokens < 1 << 25 && op.q.size(2) < 1 << 15 &&
                          padded_rows < 1 << 30 && op.block_idx.numel() < 1 << 30;
-  return op.q.dtype() == DType::bf16 && (size == 32 || size == 64 || size == 128) &&
-         (block == 16 || block == 32 || block == 64) && tokens >= block && op.block_idx.size(3) <= 32 &&
-         op.q.numel() > 0 && op.block_idx.numel() > 0 && fits_ints;
+  return takes_heads(op.q) && (block == 16 || block == 32 || block == 64) && tokens >= block &&
+         op.block_idx.size(3) <= 32 && op.block_idx.numel() > 0 && fits_ints;
 }
 
 bool nsa_select_fuses(const ops::NsaSelect& op) {
-  const Index tokens = op.q.size(1), size = op.q.size(3);
-  return op.q.dtype() == DType::bf16 && (size == 32 || size == 64 || size == 128) && op.q.numel() > 0 &&
-         op.q.size(2) <= most_selecting_heads * op.kc.size(2) && tokens >= op.block_size && tokens < 1 << 27 &&
-         op.top_k <= 32;
+  const Index tokens = op.q.size(1);
+  return takes_heads(op.q) && op.q.size(2) <= most_selecting_heads * op.kc.size(2) && tokens >= op.block_size &&
+         tokens < 1 << 27 && op.top_k <= 32;
 }
 
 void nsa_fused(Stream stream, KernelPath path, ops::Nsa& op) {
@@ -222,23 +212,15 @@ void nsa_fused_vjp(Stream stream, KernelPath path, ops::Nsa& op) {
   const Wide dq(op.q.grad), dk(op.ks.grad), dv(op.vs.grad);
   const Buffer window_dq = dq.buffer().defined() ? empty(q.shape(), q.options()) : Tensor();
 
-  // The pooled keys are too few to fill the card, unless each head of a group has its own.
-  const Index kv_heads = op.kc.size(2), copies = on_hopper ? 1 : heads / kv_heads, keys = blocks.pooled_keys();
-  const auto pooled = [&](const Tensor& x) { return repeated_heads(pooled_tiles(stream, x, blocks), copies); };
-  const auto shares_of = [&](const Buffer& gradient) -> Buffer {
-    return gradient.defined() ? empty({batches, keys, kv_heads * copies, gradient.size(3)}, q.options()) : Tensor();
+  const Index keys = blocks.pooled_keys();
+  const auto pooled = [&](const Buffer& gradient) -> Buffer {
+    return gradient.defined() ? empty({batches, keys, gradient.size(2), gradient.size(3)}, q.options()) : Tensor();
   };
-  const auto spread = [&](const Buffer& gradient, const Buffer& shares) {
-    if (!gradient.defined()) return;
-    if (copies == 1) return spread_means(stream, gradient, shares, blocks);
-    const Buffer sum = empty({batches, keys, kv_heads, gradient.size(3)}, q.options());
-    sum_into(stream, sum, shares, ops::Reduction({batches * keys * kv_heads, copies, gradient.size(3)}, {1}));
-    spread_means(stream, gradient, sum, blocks);
-  };
-  const Buffer pooled_dk = shares_of(op.kc.grad), pooled_dv = shares_of(op.vc.grad);
-  dense_vjp({compression, pooled(op.kc), pooled(op.vc), masks.compression}, dq.buffer(), pooled_dk, pooled_dv);
-  spread(op.kc.grad, pooled_dk);
-  spread(op.vc.grad, pooled_dv);
+  const Buffer pooled_dk = pooled(op.kc.grad), pooled_dv = pooled(op.vc.grad);
+  dense_vjp({compression, pooled_tiles(stream, op.kc, blocks), pooled_tiles(stream, op.vc, blocks), masks.compression},
+            dq.buffer(), pooled_dk, pooled_dv);
+  if (pooled_dk.defined()) spread_means(stream, op.kc.grad, pooled_dk, blocks);
+  if (pooled_dv.defined()) spread_means(stream, op.vc.grad, pooled_dv, blocks);
   dense_vjp({window, tile_wide(op.kw), tile_wide(op.vw), masks.window}, window_dq, op.kw.grad, op.vw.grad);
   (on_hopper ? selection_vjp<KernelPath::sm90>
              : selection_vjp<KernelPath::sm80>)(stream, lists_of(stream, op), selection_of(op, q),

@@ -70,7 +70,8 @@ struct SelectionGradients {
 template <KernelPath Path>
 void selection_vjp(Stream stream, const Lists& lists, const SelectionTensors& t, const SelectionGradients& gradients);
 
-/// Dense, and padded with zeros to at least the 64 channels of a tile.
+inline bool fills_tiles(const Tensor& heads) { return heads.size(3) % 64 == 0; }
+/// Dense, and padded with zeros to 64 or 128 channels.
 Tensor tile_wide(const Tensor& heads);
 
 }  // namespace pb::cuda

@@ -6,7 +6,7 @@
 
 namespace pb::cuda {
 
-/// bf16 heads of 32, 64 or 128 channels; blocks of 16, 32 or 64 tokens, at least one; up to 32 slots.
+/// bf16 heads of a multiple of 8 channels, up to 128; blocks of 16, 32 or 64 tokens, at least one; up to 32 slots.
 bool nsa_fuses(const ops::Nsa& op);
 void nsa_fused(Stream stream, KernelPath path, ops::Nsa& op);
 /// After a forward on either path.

@@ -233,7 +233,7 @@ namespace pb::cuda {
 
 template <>
 void nsa_select_fused<PB_PATH::path>(Stream stream, ops::NsaSelect& op) {
-  const Tensor q = op.q.size(3) >= 64 && is_mappable(op.q) ? op.q : tile_wide(op.q);
+  const Tensor q = fills_tiles(op.q) && is_mappable(op.q) ? op.q : tile_wide(op.q);
   (q.size(3) == 64 ? PB_PATH::run<64> : PB_PATH::run<128>)(stream, op, q);
 }
 
