@@ -43,6 +43,7 @@ double pooled_pairs(const Tensor& q, Index block_size) { return causal_pairs(q.s
 
 /// A query sees half of its own block.
 Flop sparse(const ops::Nsa& op) {
+  if (op.cu_seqlens.defined()) return {};
   const Index tokens = op.q.size(1), block = std::min(op.block_size, tokens);
   const double pairs = pooled_pairs(op.q, op.block_size) + causal_pairs(tokens, op.window) +
                        causal_pairs(tokens, std::max<Index>(op.block_idx.cols() * block - block / 2, 0));
@@ -74,6 +75,7 @@ Flop flop_of(OpRef call) {
   when<GatedKda>(call, flop, [](const auto& op) { return delta_rule(op.k, op.v); });
   when<Nsa>(call, flop, sparse);
   when<NsaSelect>(call, flop, [](const auto& op) {
+    if (op.cu_seqlens.defined()) return Flop{};
     return Flop{2 * pooled_pairs(op.q, op.block_size) * real(op.q.size(0) * op.q.size(2) * op.q.cols())};
   });
   when<Ttt>(call, flop, [](const auto& op) {  // six products to update, and three to apply
