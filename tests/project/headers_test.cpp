@@ -74,7 +74,7 @@ TEST_CASE("a public header includes only public headers") {
 }
 
 TEST_CASE("every header that the manual or an example names is public") {
-  const Names listed = public_headers(), about_internals{"docs/kernels.md"};
+  const Names listed = public_headers(), about_internals{"docs/adding-a-family.md", "docs/kernels.md"};
   std::vector<fs::path> files{"README.md"};
   for (const char* root : {"docs", "examples"}) {
     for (const fs::path& file : fs::recursive_directory_iterator(root)) {

@@ -138,6 +138,10 @@ TEST_CASE("docs/ops.md describes the registry as it is") {
   CHECK_MESSAGE(current, "to rewrite it: PULLBACK_WRITE_DOCS=1 ./run test -tc='docs/ops.md*'");
 }
 
+TEST_CASE("the recipe for a family shows Qwen3's file as it is") {
+  CHECK(has(read_file("docs/adding-a-family.md"), read_file("src/pullback/lm/families/qwen3.cpp")));
+}
+
 TEST_CASE("the README lists every page of the manual, and every link leads to a file and a heading") {
   const std::string readme = read_file("README.md");
   std::vector<fs::path> pages{"README.md"};
