@@ -18,6 +18,15 @@ file(GLOB small_sources CONFIGURE_DEPENDS pullback/ops/*_samples.cpp pullback/ch
 list(FILTER small_sources EXCLUDE REGEX "/check/(differences|draw|guard|judge|reruns)\\.cpp$")
 set_source_files_properties(${small_sources} PROPERTIES COMPILE_OPTIONS "${pullback_optimised_for_size}")
 
+# So that a change to an op rebuilds in seconds, the ops' units are small, and each CPU kernel and file of samples stays
+# alone.
+list(FILTER sources EXCLUDE REGEX "/backends/cpu/[^/]*$|_samples\\.cpp$")
+set(op_sources ${sources})
+list(FILTER op_sources INCLUDE REGEX "/ops/[^/]*$")
+list(REMOVE_ITEM sources ${op_sources})
+pullback_join_sources(pullback 6 ${op_sources})
+pullback_join_sources(pullback 24 ${sources})
+
 # Only the header is used: MPI and NCCL are loaded when a launcher starts the program.
 target_link_libraries(pullback PRIVATE ${CMAKE_DL_LIBS})
 if(PULLBACK_MPI)

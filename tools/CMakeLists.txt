@@ -6,6 +6,7 @@ target_link_libraries(pullback_cli PUBLIC pullback::pullback
                       PRIVATE "$<BUILD_INTERFACE:pullback_deps::cli11;pullback_deps::json;pullback_deps::fmt>")
 # Parsing and printing take no time worth a longer build.
 target_compile_options(pullback_cli PRIVATE ${pullback_barely_optimised})
+pullback_join_sources(pullback_cli 24 ${cli_sources})
 
 if(NOT PULLBACK_PROGRAM)
   return()
@@ -25,5 +26,10 @@ set_source_files_properties(builtin_text.cpp PROPERTIES OBJECT_DEPENDS ${text}
 file(GLOB program_sources CONFIGURE_DEPENDS *.cpp)
 add_executable(pullback_program ${program_sources})
 set_target_properties(pullback_program PROPERTIES OUTPUT_NAME pullback)
+# As a step of the program alone, gathering would wait for the libraries, and so would the program's own files.
+add_custom_target(pullback_builtin_text DEPENDS ${text})
+add_dependencies(pullback_program pullback_builtin_text)
 target_link_libraries(pullback_program PRIVATE pullback::cli pullback::lm pullback_deps::fmt)
 target_compile_options(pullback_program PRIVATE ${pullback_barely_optimised})
+list(FILTER program_sources EXCLUDE REGEX "/builtin_text\\.cpp$") # which is compiled again after any change
+pullback_join_sources(pullback_program 24 ${program_sources})

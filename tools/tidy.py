@@ -18,16 +18,28 @@ from pathlib import Path
 
 TIDY, CLANG = ("clang-tidy-19", "--quiet"), "clang++-19"
 JOINED = "--checks=-misc-unused-using-decls"  # it reads only a unit's main file
+GCC_ONLY = "-Wno-subobject-linkage"
 TESTS = Path(__file__).resolve().parents[1] / "tests"
 Flags = tuple[str, ...]
 
 
+def sources_of(file: Path, flags: Flags) -> list[Path]:
+    """The file itself, or those that it includes if it is a unit of cmake/Unity.cmake."""
+    if file.parent.name != "unity":
+        return [file]
+    roots = [Path(flag[2:]) for flag in flags if flag.startswith("-I")]
+    names = re.findall(r"#include <(.+)>", file.read_text())
+    return [root / name for name in names for root in roots if (root / name).exists()]
+
+
 def flags_by_file(build: Path) -> dict[Path, Flags]:
-    entries = json.loads((build / "compile_commands.json").read_text())
-    commands = {Path(e["file"]).resolve(): shlex.split(e["command"]) for e in entries}
-    return {
-        file: tuple(words[1 : words.index("-o")]) for file, words in commands.items()
-    }
+    found = {}
+    for entry in json.loads((build / "compile_commands.json").read_text()):
+        words = shlex.split(entry["command"])
+        flags = tuple(w for w in words[1 : words.index("-o")] if w != GCC_ONLY)
+        for file in sources_of(Path(entry["file"]), flags):
+            found[file.resolve()] = flags
+    return found
 
 
 def run(*command: str | Path) -> tuple[bool, str]:
@@ -51,6 +63,7 @@ def lint_some(
     files: list[Path], flags: Flags, build: Path, unit: Path
 ) -> tuple[list[Path], bool, str]:
     """Lints the first file and those that compile with it, and says which and how it went."""
+    source_of_flags: tuple[str | Path, ...] = ("--", *flags) if flags else ("-p", build)
     flags = (*flags, "-ferror-limit=0")
     if len(files) > 4:  # so many often clash, and the compiler finds that out sooner
         compiles, errors = run(CLANG, *flags, "-fsyntax-only", write_unit(files, unit))
@@ -62,7 +75,7 @@ def lint_some(
         if not errors:
             return files, passed, output
         files = without_clashes(files, errors)
-    return files, *run(*TIDY, "-p", build, *files)
+    return files, *run(*TIDY, *files, *source_of_flags)
 
 
 def findings(files: list[Path], flags: Flags, build: Path) -> str:

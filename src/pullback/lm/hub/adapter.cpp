@@ -2,6 +2,7 @@
 #include <pullback/lm/hub/adapter_config.h>
 #include <pullback/lm/hub/cache.h>
 #include <pullback/lm/hub/other_weights.h>
+#include <pullback/lm/hub/small_files.h>
 #include <pullback/lm/text/folders.h>
 #include <pullback/lm/text/json.h>
 #include <pullback/lm/text/naming.h>
@@ -16,7 +17,7 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr const char *config_name = "adapter_config.json", *weights_name = "adapter_model.safetensors",
-                     *record_name = "pullback-adapter.json", *template_name = "chat_template.jinja";
+                     *record_name = "pullback-adapter.json";
 constexpr Index record_format = 1;
 /// Where PEFT keeps the table of a module with trainable tokens.
 constexpr std::string_view wrapped_table = ".token_adapter.base_layer";

@@ -7,7 +7,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr const char *template_name = "chat_template.jinja", *generation_name = "generation_config.json";
+constexpr const char* generation_name = "generation_config.json";
 constexpr std::array tokenizer_names{
     "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "vocab.json",
     "merges.txt",     "tokenizer.model"};

@@ -7,6 +7,8 @@
 
 namespace pb::lm {
 
+inline constexpr const char* template_name = "chat_template.jinja";
+
 /// With the base's variants, such as that for tools, if it is the base's own template and has none.
 StoredTemplate with_variants(StoredTemplate chat, const ModelFolder& base);
 

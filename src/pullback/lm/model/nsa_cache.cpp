@@ -13,7 +13,7 @@
 namespace pb::lm {
 namespace {
 
-Tensor wide(const Tensor& x) { return to(x, widened(x.dtype())); }
+Tensor upcast(const Tensor& x) { return to(x, widened(x.dtype())); }
 
 /// Returns `kept` followed by `fresh`, and keeps only the last `count` tokens of that.
 Tensor slide(Tensor& kept, const Tensor& fresh, Index count) {
@@ -25,7 +25,7 @@ Tensor slide(Tensor& kept, const Tensor& fresh, Index count) {
 /// [B, Hkv, blocks]: the weight that each group of heads of q [B, 1, Hq, D] puts on `summaries` [B, blocks, Hkv, D].
 std::vector<double> importances(const Tensor& q, const Tensor& summaries) {
   const Index batch = q.size(0), heads = summaries.size(2), size = q.cols();
-  const Tensor queries = wide(q).reshaped({batch, heads, q.size(2) / heads, 1, size});
+  const Tensor queries = upcast(q).reshaped({batch, heads, q.size(2) / heads, 1, size});
   const Tensor keys = summaries.transposed(1, 2).reshaped({batch, heads, 1, summaries.size(1), size});
   // Unlike a matrix product, this treats every block alike, so equal summaries tie exactly.
   return sum(softmax(sum(queries * keys, -1) / std::sqrt(size)), 2).to_vector();
@@ -81,7 +81,7 @@ Tensor NsaCache::attend(const Tensor& q, const NsaKeys& keys, const Tensor& gate
 }
 
 Tensor NsaCache::attend_newest(const Tensor& q, const Tensor& gate_logits) const {
-  const Tensor gates = sigmoid(wide(gate_logits));
+  const Tensor gates = sigmoid(upcast(gate_logits));
   const auto branch = [&](Index b, const Tensor& k, const Tensor& v) {
     return gates.narrowed(-1, b, 1) * attention(q, k, v);
   };
