@@ -153,6 +153,12 @@ void ModelFolder::check_unused() const {
   }
 }
 
+void ModelFolder::drop_attention_dropout() {
+  for (LayerDescription& layer : config_.layers) {
+    if (auto* attention = std::get_if<AttentionConfig>(&layer.mixer)) attention->dropout = 0;
+  }
+}
+
 DType ModelFolder::dtype() const {
   const std::string stored = names_.stored(embedding_weight);
   return shards_.file_of(stored).dtype(stored) == DType::bf16 ? DType::bf16 : DType::fp32;

@@ -61,9 +61,7 @@ class ModelFolder {
   Tensor load(std::string_view name, TensorOptions options) const;
 
   /// Clears the config's `attention_dropout`, for a run that began without it.
-  void drop_attention_dropout() {
-    for (LayerDescription& layer : config_.layers) layer.attention().dropout = 0;
-  }
+  void drop_attention_dropout();
   Decoder load_decoder(Quant quant, TensorOptions options) const;
 
  private:
