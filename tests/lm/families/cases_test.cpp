@@ -108,7 +108,7 @@ DEVICE_TEST_CASE("each family is fine-tuned in full, with LoRA and with QLoRA, a
     INFO(folder.filename().string());
     const CaseDesk desk(folder, device);
     const json &loss = desk.expected.at("step_loss"), &norm = desk.expected.at("grad_norm");
-    const Words base{"--model", folder}, nf4{"--quant", "nf4"};
+    const Words base{"--model", folder};
 
     for (const auto& [dtype, tolerance] : {std::pair{"fp32", 1e-4}, {"bf16", 0.05}}) {
       const json step = desk.finetune(base + Words{"--full", "--out", dtype}, dtype);
@@ -117,9 +117,10 @@ DEVICE_TEST_CASE("each family is fine-tuned in full, with LoRA and with QLoRA, a
     }
     CHECK_LT(desk.eval({"--model", "fp32"}).get<double>(), loss.get<double>() - 0.05);
 
-    for (const auto& [name, quant] : {std::pair{"lora", Words{}}, {"qlora", nf4}}) {
-      INFO(std::string(name));
-      const json before = quant.empty() ? loss : desk.eval(base + quant);
+    for (const std::string name : {"none", "nf4"}) {
+      INFO("--quant ", name);
+      const Words quant{"--quant", name};
+      const json before = name == "none" ? loss : desk.eval(base + quant);
       CHECK_LT(distance(desk.finetune(base + quant + Words{"--out", name}).at("loss"), before), 1e-4);
       const Words adapted = base + quant + Words{"--adapter", name};
       const json after = desk.eval(adapted);
