@@ -58,7 +58,7 @@ Description Checkpoint::config() const {
   try {
     return description_from({stored, "config"});
   } catch (const std::exception& error) {
-    fail<InputError>(path().string(), ": cannot read its metadata: ", error.what());
+    fail<InputError>(path().string(), ": cannot read the config in its metadata: ", error.what());
   }
 }
 
