@@ -24,11 +24,12 @@ struct Kernel {
   double tolerance() const { return options.dtype == DType::bf16 ? 4e-2 : 1e-4; }
 };
 
-constexpr Kernel on_chip{64, 64, {DType::bf16, Device::cuda}}, large_heads{128, 64, {DType::bf16, Device::cuda}};
+constexpr Kernel on_chip{64, 64, {DType::bf16, Device::cuda}}, small_heads{48, 24, on_chip.options},
+    large_heads{128, 64, on_chip.options};
 
 void for_each_kernel(Device device, const std::function<void(const Kernel&)>& test) {
   std::vector<Kernel> kernels{{12, 9, {DType::fp32, device}}, {40, 72, {DType::bf16, device}}};
-  if (device == Device::cuda) kernels.insert(kernels.end(), {on_chip, large_heads});
+  if (device == Device::cuda) kernels.insert(kernels.end(), {on_chip, small_heads, large_heads});
   for (const Kernel& kernel : kernels) {
     INFO(text("d = ", kernel.d, " in ", kernel.options.dtype));
     test(kernel);
@@ -514,6 +515,8 @@ GPU_TEST_CASE("races: ttt on chip") {
   checked(on_chip, x, {.chunk_size = 60, .causal = false}, projection(x));
   const TttOptions packed{.chunk_size = 70, .cu_seqlens = offsets_on(Device::cuda, {0, 150, 150, 280})};
   CHECK(std::isfinite(largest(solve(fused(packed), x, projection(x, {0})).at("w0"))));
+  const NamedTensors small = draw(small_heads, {100, 9});
+  checked(small_heads, small, {.chunk_size = 70}, projection(small));
 }
 
 GPU_TEST_CASE("races: ttt with large heads") {  // one chunk, since cuBLASLt is very slow under racecheck

@@ -58,12 +58,16 @@ void add_extremes(const std::function<Sample&(Filler)>& add) {
   add(zero_rates).no_gradcheck("an update of zero is normalised over a range of 1e-7");
 }
 
-/// The size whose state stays on chip, where tokens come in tiles of 64.
+/// The sizes whose state stays on chip, where tokens come in tiles of 64.
 void add_tuned(Samples& s) {
   const std::string size = " d=64 dh=64";
   s.test("B=1 L=70" + size + context(5));
   s.test("B=1 L=20 chunk_size=12 causal=false" + size);
   s.test("B=1 L=0" + size + context(3));
+  s.test("B=2 L=20 d=24 dh=16 chunk_size=12" + context(5));
+  s.large("B=3 L=330 d=32 dh=32 chunk_size=100" + context(65));
+  s.large("B=3 L=200 d=56 dh=24 chunk_size=64 causal=false");
+  s.large("B=2 L=150 d=16 dh=64 chunk_size=70" + context(20));
   for (const std::string form : {" causal=true", " causal=false"}) {
     const auto large = [&](const std::string& spec, Filler filler = {}) -> Sample& {
       return s.large(text(spec, size, form), std::move(filler));
@@ -104,7 +108,7 @@ void add_packed(Samples& s) {
   packed(false, "B=2 L=16 d=8 dh=4 chunk_size=4 causal=false muon_steps=1", {0, 4, 11, 16, 16});
   packed(false, "B=1 L=3 d=4 dh=3" + context(2), {0}).exact();
   packed(false, "B=1 L=90 d=64 dh=64 chunk_size=32", {0, 70, 70, 85});
-  for (const std::string size : {" d=64 dh=64", " d=128 dh=64"}) {
+  for (const std::string size : {" d=64 dh=64", " d=24 dh=48", " d=128 dh=64"}) {
     packed(true, "B=3 L=700 chunk_size=100" + size + context(70), {0, 0, 130, 330, 335, 399, 399, 650});
     packed(true, "B=2 L=512 chunk_size=64 causal=false" + size, {0, 128, 190, 512, 512});
     packed(true, "B=2 L=300 chunk_size=4096 causal=false" + size + context(9), {0, 150, 170, 290});

@@ -125,11 +125,12 @@ __global__ void __launch_bounds__(group_threads, 1) undo_steps(const __grid_cons
   const Cotangents cotangents{walk.masters(shared.g), warp};
   Dots dots(shared.dots);
   Square ends[3];
-  read_matrices(ends, p.d_last, blockIdx.x, shared.w);
+  read_matrices(ends, p.d_last, p.a.widths, blockIdx.x, shared.w);
 #pragma unroll
   for (int i = 0; i < 3; ++i) {
     cotangents.set(i, ends[i]);
-    if (threadIdx.x < size) shared.norms[i][threadIdx.x] = p.a.norms[i][Index{walk.row} * size + threadIdx.x];
+    const float* norm = walk.norm(i);
+    if (threadIdx.x < size) shared.norms[i][threadIdx.x] = norm ? *norm : 0;
     __syncwarp();
     // Every other apply used the weights that the update before it in this walk leaves here.
     if (!p.a.causal) store(shared.w[i], row, walk.step(walk.sequence.chunks).w[i].load());
@@ -207,7 +208,7 @@ __global__ void __launch_bounds__(group_threads, 1) undo_steps(const __grid_cons
   });
 #pragma unroll
   for (int i = 0; i < 3; ++i) ends[i] = cotangents.get(i);
-  write_matrices(p.d_first, ends, shared.w);
+  write_matrices(p.d_first, ends, p.a.widths, shared.w);
 }
 
 }  // namespace

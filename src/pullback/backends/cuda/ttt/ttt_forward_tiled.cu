@@ -46,7 +46,7 @@ __global__ void __launch_bounds__(group_threads, 2) train_and_apply(const __grid
   };
 
   Square u[3];
-  read_matrices(u, p.first, walk.row, shared.w);
+  read_matrices(u, p.first, a.widths, walk.row, shared.w);
 #pragma unroll
   for (int i = 0; i < 3; ++i) {
     set_weight(i, u[i], walk.first_chunk());
@@ -57,12 +57,11 @@ __global__ void __launch_bounds__(group_threads, 2) train_and_apply(const __grid
       });
     }
     __syncthreads();
-    if (threadIdx.x < size) {
-      float& norm = a.norms[i][Index{walk.row} * size + threadIdx.x];
+    if (float* norm = walk.norm(i)) {
       if (p.norms_given[i]) {
-        shared.norms[i][threadIdx.x] = norm;
+        shared.norms[i][threadIdx.x] = *norm;
       } else if (blockIdx.x < a.batch) {  // the first sequence
-        norm = shared.norms[i][threadIdx.x];
+        *norm = shared.norms[i][threadIdx.x];
       }
     }
     __syncwarp();
@@ -94,7 +93,7 @@ __global__ void __launch_bounds__(group_threads, 2) train_and_apply(const __grid
 
 #pragma unroll
   for (int i = 0; i < 3; ++i) masters[i][warp].add_to(u[i]);
-  write_matrices(p.last, u, shared.w);
+  write_matrices(p.last, u, a.widths, shared.w);
 }
 
 }  // namespace

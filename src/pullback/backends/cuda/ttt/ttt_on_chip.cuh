@@ -3,6 +3,7 @@
 // One warpgroup takes a sequence through all its chunks, 64 tokens at a time. It holds W0^T, W1 and W2^T, and
 // all that has their shape, with a row for each hidden unit. The hidden activations then come out transposed, and after
 // their epilogue they are the left operands of the update, straight from the registers.
+// Smaller heads are filled up with zeros as they are loaded. Channels and units of zeros stay so, and add to no norm.
 #pragma once
 
 #include <pullback/backends/cuda/ttt/ttt_on_chip.h>
@@ -67,7 +68,20 @@ struct Tokens {
   float* dlr[3];
 };
 
+/// The op's sizes, which are `size` at most.
+struct Widths {
+  int d, dh;
+
+  __device__ int cols(int i) const { return i == 1 ? d : dh; }
+  /// Entry `index` of a batch of matrices like weight i.
+  template <class T>
+  __device__ GlobalRows<T> matrix(int i, T* batch, Index index) const {
+    return {batch + index * d * dh, cols(i), i == 1 ? dh : d, cols(i)};
+  }
+};
+
 struct Arguments {
+  Widths widths;
   Tokens own, context;
   Sequences sequences;
   int batch;
@@ -94,7 +108,8 @@ struct Arguments {
                     v.grad.data<BFloat16>(),
                     {lr[0]->grad.data<float>(), lr[1]->grad.data<float>(), lr[2]->grad.data<float>()}};
     };
-    return {tokens(op.k, op.v, {&op.lr0, &op.lr1, &op.lr2}),
+    return {{static_cast<int>(op.w0.size(1)), static_cast<int>(op.w0.size(2))},
+            tokens(op.k, op.v, {&op.lr0, &op.lr1, &op.lr2}),
             tokens(op.ctx_k, op.ctx_v, {&op.ctx_lr0, &op.ctx_lr1, &op.ctx_lr2}),
             Sequences::of(op),
             static_cast<int>(op.q.size(0)),
@@ -127,6 +142,11 @@ struct Walk {
 
   __device__ Step& step(int chunk) const { return a.steps[first_step + chunk]; }
   __device__ int first_chunk() const { return -a.context_updates(); }
+  /// The norm of this thread's column of weight i; null if there is none.
+  __device__ float* norm(int i) const {
+    const int cols = a.widths.cols(i);
+    return threadIdx.x < cols ? a.norms[i] + Index{row} * cols + threadIdx.x : nullptr;
+  }
   __device__ Masters& masters(SharedMasters& shared) const {
     if constexpr (on_hopper)
       return shared[0];
@@ -165,7 +185,8 @@ struct Visit {
   }
   template <class T>
   __device__ GlobalRows<T> rows(const Walk& walk, T* tensor) const {
-    return {tensor + offset<T>(walk) * size, size, count()};
+    const int d = walk.a.widths.d;
+    return {tensor + offset<T>(walk) * d, d, count(), d};
   }
 
  private:
@@ -329,11 +350,11 @@ __device__ __forceinline__ int column_of(int i, int r, int c) {
 
 /// Reads entry `index` of three batches of matrices through `tiles`, which are free again on return. An absent one is
 /// zero.
-__device__ __forceinline__ void read_matrices(Square (&to)[3], const BFloat16* const (&from)[3], Index index,
-                                              SquareTile (&tiles)[3]) {
+__device__ __forceinline__ void read_matrices(Square (&to)[3], const BFloat16* const (&from)[3], Widths widths,
+                                              Index index, SquareTile (&tiles)[3]) {
 #pragma unroll
   for (int i = 0; i < 3; ++i) {
-    if (from[i]) tiles[i].load_async<group_threads>({from[i] + index * size * size, size, size});
+    if (from[i]) tiles[i].load_async<group_threads>(widths.matrix(i, from[i], index));
   }
   ptx::wait_for_copies();
   __syncthreads();
@@ -346,7 +367,7 @@ __device__ __forceinline__ void read_matrices(Square (&to)[3], const BFloat16* c
 }
 
 /// The reverse of that, for the block's own entry. The tiles may still be in use on entry.
-__device__ __forceinline__ void write_matrices(BFloat16* const (&to)[3], const Square (&from)[3],
+__device__ __forceinline__ void write_matrices(BFloat16* const (&to)[3], const Square (&from)[3], Widths widths,
                                                SquareTile (&tiles)[3]) {
   __syncthreads();
   const int row = 16 * warp_index();
@@ -357,7 +378,7 @@ __device__ __forceinline__ void write_matrices(BFloat16* const (&to)[3], const S
   __syncthreads();
 #pragma unroll
   for (int i = 0; i < 3; ++i) {
-    if (to[i]) store<group_threads>({to[i] + Index{blockIdx.x} * size * size, size, size}, tiles[i]);
+    if (to[i]) store<group_threads>(widths.matrix(i, to[i], blockIdx.x), tiles[i]);
   }
 }
 

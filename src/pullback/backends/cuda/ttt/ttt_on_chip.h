@@ -6,7 +6,7 @@
 
 namespace pb::cuda {
 
-inline constexpr int ttt_on_chip_size = 64;  ///< Of both d and dh.
+inline constexpr int ttt_on_chip_size = 64;  ///< The most that d and dh can be. Both are multiples of 8.
 
 template <KernelPath>
 void ttt_on_chip(Stream stream, ops::Ttt& op);
