@@ -9,6 +9,8 @@
 namespace pb::cuda::chunkwise {
 namespace {
 
+static_assert(max_head_size == ops::Kda::max_head_size);
+
 /// The fields of either op. For `gated_kda`, g is x.
 struct Call {
   const Field &q, &k, &v, &g, &beta, &initial_state, &cu_seqlens, &o, &final_state;

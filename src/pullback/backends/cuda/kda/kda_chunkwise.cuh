@@ -25,7 +25,7 @@
 
 namespace pb::cuda::chunkwise {
 
-inline constexpr int chunk_size = Chunks::size, panel_size = 64;
+inline constexpr int chunk_size = Chunks::size, panel_size = 64, max_head_size = 256;
 
 using Panel = SharedTile<chunk_size, panel_size>;
 

@@ -3,18 +3,20 @@
 // A warp takes 16 tokens, in the layout of mma.sync's operands: so the levels within them never leave the registers,
 // and a shuffle brings the total of the other half. The order of the channels in a dot product is free, so a lane takes
 // 8 neighbours, which is 16 bytes of q. The warps meet once for every 32 channels, to pass on their keys and totals.
-#include <pullback/backends/cuda/kda/kda_chunkwise.cuh>
-#include <pullback/backends/cuda/kit/copy.cuh>
+#include <pullback/backends/cuda/kda/kda_inverse.cuh>
 #include <pullback/backends/cuda/reduce.cuh>
 
 namespace pb::cuda::PB_PATH {
 namespace {
 
-using namespace chunkwise;
-
 constexpr int warps = chunk_size / 16, threads = 32 * warps, slab = 32;
 /// How many slabs are on their way at once. With two, a card with 99 KB of shared memory holds two blocks.
-constexpr int stages = on_hopper ? 4 : 2;
+constexpr int stages = 2;
+#if __CUDA_ARCH__ >= 1200
+constexpr int blocks_at_once = 2;  // no more fit, so there is no reason to spare registers
+#else
+constexpr int blocks_at_once = 3;
+#endif
 
 struct Parameters {
   Problem a;
@@ -30,11 +32,61 @@ struct Inputs {
   Pack<float> g[2][2][threads];
 };
 
+/// A thread's share of the loads, from one slab to the next. Tokens and channels past the end read as zeros, which
+/// decay nothing and write nothing.
+class Loads {
+ public:
+  Loads() = default;
+  __device__ __forceinline__ Loads(const Parameters& p, const Span& chunk, int head, int row) {
+    const int token = chunk.first + row, key_head = head / p.a.group, part = lane_index() % 4;
+    q_ = p.q.at(chunk.batch, token, key_head) + 8 * part;
+    k_ = p.k.at(chunk.batch, token, key_head) + 8 * part;
+    decays_ = p.gate ? static_cast<const void*>(p.gate.x.at(chunk.batch, token, head) + 8 * part)
+                     : p.g.at(chunk.batch, token, head) + 4 * part;
+  }
+
+  /// Of the channels from `first`.
+  __device__ __forceinline__ void start(const Parameters& p, int head, int first, const bool (&real)[2],
+                                        Inputs& to) const {
+    const int thread = static_cast<int>(ptx::thread_in_block()), part = thread % 4, left = p.a.key_size - first;
+    const bool inside = 8 * part < left;
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+      ptx::copy_async(&to.q[h][thread], q_ + first + 8 * h * p.q.token_stride, real[h] && inside);
+      ptx::copy_async(&to.k[h][thread], k_ + first + 8 * h * p.k.token_stride, real[h] && inside);
+    }
+    if (p.gate) {
+      const BFloat16* const x = static_cast<const BFloat16*>(decays_) + first;
+      const float* const bias = p.gate.dt_bias + Index{head} * p.a.key_size + first + 8 * part;
+#pragma unroll
+      for (int h = 0; h < 2; ++h) {
+        ptx::copy_async(&to.g[h][0][thread], x + 8 * h * p.gate.x.token_stride, real[h] && inside);
+        ptx::copy_async(&to.g[h][1][thread], bias + 4 * h, inside);
+      }
+      return;
+    }
+    const float* const g = static_cast<const float*>(decays_) + first;
+#pragma unroll
+    for (int n = 0; n < 4; ++n) {  // for a neighbour, so that each instruction takes whole sectors
+      const int h = n / 2, i = n % 2, owner = thread - part + 2 * i + part / 2;
+      ptx::copy_async(&to.g[h][part % 2][owner], g + 8 * h * p.g.token_stride + 16 * i,
+                      real[h] && 16 * i + 4 * part < left);
+    }
+  }
+
+ private:
+  const BFloat16 *q_, *k_;
+  const void* decays_;  ///< g, or with a gate x.
+};
+
 struct Memory {
+  struct Slabs {
+    Inputs inputs[stages];
+    Loads loads[threads];  ///< The levels leave no registers for them.
+  };
   struct Matrices {
-    Panel aqk;
-    float l[chunk_size][chunk_size + 4];  ///< beta Akk, by column.
-    float m[chunk_size - 16][chunk_size];
+    Tile<chunk_size, chunk_size> results[3];  ///< The two terms of M^T, and Aqk.
+    Inverse::Memory inverse;
   };
   struct Passed {
     Pack<BFloat16> keys[warps - 1][2][32];
@@ -42,7 +94,7 @@ struct Memory {
   };
 
   union {
-    Inputs inputs[stages];
+    Slabs slabs;
     Matrices matrices;
   };
   Passed passed[2];
@@ -151,65 +203,7 @@ __device__ __forceinline__ void apply_gate(const Gate& gate, float rate, Pack<fl
   });
 }
 
-/// Thread j finds column j of M by forward substitution in fp32, 16 rows at a time. Products of powers of L would be
-/// quicker, but lose everything where keys repeat.
-__device__ __forceinline__ void invert(Memory::Matrices& shared, Panel* m_transposed) {
-  const int column = static_cast<int>(threadIdx.x), zeros = warp_index() * 32;
-#pragma unroll 1
-  for (int first = 0; first < chunk_size; first += 16) {
-    float m[16];
-#pragma unroll
-    for (int i = 0; i < 16; ++i) m[i] = first + i == column ? 1 : 0;
-    const auto eliminate = [&](int j, float solved, int from) {
-      const auto l = Pack<float, 16>::load(shared.l[j] + first);
-#pragma unroll
-      for (int i = from; i < 16; ++i) m[i] = fmaf(-l[i], solved, m[i]);
-    };
-    if (first >= zeros) {
-#pragma unroll 4
-      for (int j = zeros; j < first; ++j) eliminate(j, shared.m[j][column], 0);
-#pragma unroll
-      for (int j = 0; j < 15; ++j) eliminate(first + j, m[j], j + 1);
-    }
-#pragma unroll
-    for (int i = 0; i < 16; ++i) {
-      if (first + 16 < chunk_size) shared.m[first + i][column] = m[i];
-    }
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const auto high = make_pack<BFloat16, 8>([&](int i) { return m[8 * half + i]; });
-      const auto low = make_pack<BFloat16, 8>([&](int i) { return m[8 * half + i] - high[i]; });
-      store_whole(m_transposed[0].chunk_at(column, half, 0, first / 8), high);
-      store_whole(m_transposed[1].chunk_at(column, half, 0, first / 8), low);
-    }
-  }
-}
-
-/// Starts to load a slab. Tokens and channels past the end read as zeros, which decay nothing and write nothing.
-__device__ __forceinline__ void fetch(const Parameters& p, const Span& chunk, int head, int first, Inputs& to) {
-  const int thread = static_cast<int>(ptx::thread_in_block()), part = thread % 4, channel = first + 8 * part;
-  const int size = p.a.key_size, key_head = head / p.a.group;
-#pragma unroll
-  for (int h = 0; h < 2; ++h) {
-    const int row = thread / 32 * 16 + 8 * h + thread % 32 / 4, token = chunk.first + row;
-    const bool real = row < chunk.count && channel < size;
-    ptx::copy_async(&to.q[h][thread], p.q.at(chunk.batch, token, key_head) + channel, real);
-    ptx::copy_async(&to.k[h][thread], p.k.at(chunk.batch, token, key_head) + channel, real);
-    if (p.gate) {
-      ptx::copy_async(&to.g[h][0][thread], p.gate.x.at(chunk.batch, token, head) + channel, real);
-      ptx::copy_async(&to.g[h][1][thread], p.gate.dt_bias + Index{head} * size + channel + 4 * h, channel < size);
-      continue;
-    }
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {  // for a neighbour, so that each instruction takes whole sectors
-      const int owner = thread - part + 2 * i + part / 2, theirs = first + 16 * i + 4 * part;
-      ptx::copy_async(&to.g[h][part % 2][owner], p.g.at(chunk.batch, token, head) + theirs,
-                      row < chunk.count && theirs < size);
-    }
-  }
-}
-
-__global__ void __launch_bounds__(threads, 3) factorize(const __grid_constant__ Parameters p) {
+__global__ void __launch_bounds__(threads, blocks_at_once) factorize(const __grid_constant__ Parameters p) {
   auto& shared = ptx::shared_memory<Memory>();
   const Problem& a = p.a;
   const int slot = static_cast<int>(blockIdx.x / a.heads), head = static_cast<int>(blockIdx.x % a.heads);
@@ -219,20 +213,21 @@ __global__ void __launch_bounds__(threads, 3) factorize(const __grid_constant__ 
   Panel* const out = a.factors + a.factors_before(blockIdx.x);
   float* const scales = a.scales + a.scales_before(blockIdx.x);
   const int thread = static_cast<int>(threadIdx.x), warp = warp_index(), lane = thread % 32, part = lane % 4;
-  const int row = 16 * warp + lane / 4, slabs = a.key_panels * (panel_size / slab);
+  const int row = 16 * warp + lane / 4, slabs = (a.key_size + slab - 1) / slab;
+  const bool real[2]{row < chunk.count, row + 8 < chunk.count};
 
+  shared.slabs.loads[thread] = {p, chunk, head, row};
   const auto fetch_slab = [&](int s) {
-    if (s < slabs) fetch(p, chunk, head, slab * s, shared.inputs[s % stages]);
+    if (s < slabs)
+      Loads{shared.slabs.loads[ptx::thread_in_block()]}.start(p, head, slab * s, real, shared.slabs.inputs[s % stages]);
     ptx::commit_copies();  // if need be an empty group, so that the same count serves each slab
   };
 #pragma unroll
   for (int s = 0; s < stages; ++s) fetch_slab(s);
-  bool real[2];
   float beta[2];
 #pragma unroll
   for (int h = 0; h < 2; ++h) {
     const Index token = Index{chunk.batch} * a.chunks.tokens + chunk.first + row + 8 * h;
-    real[h] = row + 8 * h < chunk.count;
     beta[h] = real[h] ? convert<float>(p.beta[token * a.heads + head]) : 0;
   }
 
@@ -240,7 +235,7 @@ __global__ void __launch_bounds__(threads, 3) factorize(const __grid_constant__ 
   Rows rows;
 #pragma unroll 1
   for (int s = 0; s < slabs; ++s) {
-    Inputs& inputs = shared.inputs[s % stages];
+    Inputs& inputs = shared.slabs.inputs[s % stages];
     ptx::wait_for_groups<stages - 1>();
     __syncwarp();
     if (p.gate) apply_gate(p.gate, rate, inputs.g, real);
@@ -285,6 +280,7 @@ __global__ void __launch_bounds__(threads, 3) factorize(const __grid_constant__ 
         }
       }
     }
+    fetch_slab(s + stages);
     if (warp == 0) scales[chunk_size + slab * s + lane] = gamma;
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
@@ -292,31 +288,41 @@ __global__ void __launch_bounds__(threads, 3) factorize(const __grid_constant__ 
       store_whole(out[f.kg(s / 2)].chunk_at(row, part, 8 * h, s % 2 * 4), packed(t[h].k));
       store_whole(out[f.kd(s / 2)].chunk_at(row, part, 8 * h, s % 2 * 4), packed(t[h].key));
     }
-    fetch_slab(s + stages);
+  }
+  if (slabs % 2 == 1) {  // the rest of the last panel
+    if (warp == 0) scales[chunk_size + slab * slabs + lane] = 0;
+    for (const int panel : {f.qg(slabs / 2), f.kg(slabs / 2), f.kd(slabs / 2)}) {
+      for (const int half : {0, 8}) store_whole(out[panel].chunk_at(row, part, half, 4), Pack<BFloat16>{});
+    }
   }
 
-  auto& matrices = shared.matrices;
+  auto& [results, inverse] = shared.matrices;
+  Inverse::Rows l;
+  WarpTile<16, chunk_size> aqk;
 #pragma unroll
   for (int h = 0; h < 2; ++h) {
     rows.own[h] = warp_reduce<Sum, 4>(rows.own[h]);
     if (part == 0) scales[row + 8 * h] = beta[h];
 #pragma unroll
-    for (int column = 0; column < chunk_size; column += 8) {
-      const Dots dots = rows.at(warp, h, column);
-      reinterpret_cast<std::uint32_t*>(matrices.aqk.chunk_at(row, 0, 8 * h, column / 8))[part] =
-          pack_bf16(dots.qk[0], dots.qk[1]);
-      matrices.l[column + 2 * part][row + 8 * h] = beta[h] * dots.kk[0];
-      matrices.l[column + 2 * part + 1][row + 8 * h] = beta[h] * dots.kk[1];
+    for (int c = 0; c < chunk_size / 4; ++c) {
+      const Dots dots = rows.at(warp, h, c / 2 * 8);
+      aqk.at[h][c] = dots.qk[c % 2];
+      l[c / 4].at[h][c % 4] = beta[h] * dots.kk[c % 2];
     }
   }
+  store(results[2], 16 * warp, rounded(aqk));
+  Inverse::transposed(l, inverse, [&](int block, const Split<16>& terms) {
+    store(results[0], 16 * warp, terms.high, 16 * block);
+    store(results[1], 16 * warp, terms.low, 16 * block);
+  });
   publish_stores();
-  __syncthreads();
-  if (warp < chunk_size / 32) {
-    invert(matrices, out + f.m_transposed(0));
-  } else {
-    send<threads - chunk_size>(out + f.aqk(), matrices.aqk);
-    wait_until_sent();
+  __syncwarp();
+#pragma unroll
+  for (int i = 0; i < 3; ++i) {  // a warp's rows lie together
+    send<32>(out[f.m_transposed(0) + i].chunk_at(0, 0, 16 * warp, 0),
+             *reinterpret_cast<const SharedTile<16, chunk_size>*>(results[i].chunk_at(0, 0, 16 * warp, 0)));
   }
+  wait_until_sent();
 }
 
 }  // namespace

@@ -14,11 +14,12 @@ using namespace chunkwise;
 /// Channels of an item, from `channel`; `chunk.count` is 0 once there are no more.
 struct Slice {
   unsigned item;
-  int head, channel;
+  int head, key_head, channel;
   Span chunk;
   bool starts_sequence;
 
-  __device__ Place place(int column, int group = 1) const { return {chunk.batch, chunk.first, head / group, column}; }
+  __device__ Place place(int column) const { return {chunk.batch, chunk.first, head, column}; }
+  __device__ Place key_place() const { return {chunk.batch, chunk.first, key_head, channel}; }
 };
 
 /// Each may be null.

@@ -29,6 +29,12 @@ using Block = WarpTile<16, 16>;
 using Strip = WarpTile<16, chunk_size>;
 using Square = Tile<chunk_size, chunk_size>;
 
+/// How many threads start a copy. On Hopper a warp does, and each kind of copy has its own, so none holds up the rest.
+template <int D>
+constexpr int copiers = on_hopper ? 32 : 2 * D;
+
+__device__ __forceinline__ bool is_copier(int kind) { return !on_hopper || warp_index() == kind; }
+
 template <int D>
 struct Parameters {
   Problem a;
@@ -67,7 +73,7 @@ struct Memory {
   float yn[chunk_size];      ///< Where beta is all but 0, it gives way to the sum for dbeta.
   float earlier[blocks][D];  ///< What dg gets from before each block.
   Slice slices[2];           ///< The current one and the next, for which the levels leave no registers.
-  LoadBarrier<2 * D> dense_loaded[stages], rest_loaded;
+  LoadBarrier<copiers<D>> dense_loaded[stages], rest_loaded;
 };
 
 /// Of an 8 x 8 matrix of which a lane holds two entries, that of the diagonal in the lane's row.
@@ -241,22 +247,24 @@ class Channels {
     const bool makes_p = beta && warp_ < group_warps, makes_z = beta && warp_ / group_warps == groups - 1;
     Strip products[2 / groups];  // two warpgroups make one each
     Strip &p = products[0], &z = products[2 / groups - 1];
+    const int row = 16 * (warp_ % group_warps), token = row + Strip::row(0);
+    float rates[2] = {};
+    if (on_hopper && makes_z) rates[0] = beta[token], rates[1] = beta[token + 8];  // early, where registers allow
     Block states;
 #pragma unroll 1
     for (int panel = 0; panel < panels; ++panel) {
       Dense<D>& dense = arrive(panel);
       Fragments<panel_size> s = load_transposed<panel_size>(dense.s, 0, 16 * warp_),
                             ds = load_transposed<panel_size>(dense.ds, 0, 16 * warp_);
+      start_adding(q_row_, s, view(dense.d_o).transposed());
+      start_adding(k_row_, s, view(dense.y));
+      start_adding(k_end_, ds, view(dense.n));
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
         const int k = i / 2, h = i % 2;
         ptx::mma(states.at[0][2 * h], states.at[0][2 * h + 1], states.at[1][2 * h], states.at[1][2 * h + 1], s.at[k],
                  ds.at[k][h], ds.at[k][h + 2]);
       }
-      start_adding(q_row_, s, view(dense.d_o).transposed());
-      start_adding(k_row_, s, view(dense.y));
-      start_adding(k_end_, ds, view(dense.n));
-      finish<0>(q_row_, k_row_, k_end_);
       if (makes_p) {
         start_adding(p, view(dense.d_o), view(dense.n));
         finish<0>(p);
@@ -265,12 +273,12 @@ class Channels {
         start_adding(z, view(dense.y).transposed(), view(dense.n));
         finish<0>(z);
       }
+      finish<0>(q_row_, k_row_, k_end_);
       leave(panel);
     }
 #pragma unroll
     for (int r = 0; r < 2; ++r) state_term_[r] = on_diagonal(states.at[r][2 * r], states.at[r][2 * r + 1]);
 
-    const int row = 16 * (warp_ % group_warps), token = row + Strip::row(0);
     if (makes_p) {
       store(shared_.p, row, rounded(p));
 #pragma unroll
@@ -281,13 +289,14 @@ class Channels {
       __syncwarp();
     }
     if (makes_z) {
-      const float own[2]{beta[token], beta[token + 8]}, yn[2]{diagonal(z, 0), diagonal(z, 1)};
+      if (!on_hopper) rates[0] = beta[token], rates[1] = beta[token + 8];
+      const float yn[2]{diagonal(z, 0), diagonal(z, 1)};
       store(shared_.minus_z, row, rounded(z));
-      z.for_each([&](float& x, int r, int /*c*/) { x *= -own[r]; });
+      z.for_each([&](float& x, int r, int /*c*/) { x *= -rates[r]; });
       store(shared_.beta_z, row, rounded(z));
 #pragma unroll
       for (int r = 0; r < 2; ++r) {
-        if (Strip::col(0) == 0) shared_.beta[token + 8 * r] = own[r], shared_.yn[token + 8 * r] = yn[r];
+        if (Strip::col(0) == 0) shared_.beta[token + 8 * r] = rates[r], shared_.yn[token + 8 * r] = yn[r];
       }
       __syncwarp();
     }
@@ -452,7 +461,10 @@ __device__ Slice find_slice(const Problem& a, unsigned item) {
   for (; item < a.items(); item += gridDim.x) {
     const int slot = static_cast<int>(item / a.heads);
     const Span sequence = a.chunks.owner(slot), chunk = Chunks::chunk_of(sequence, slot - sequence.slot);
-    if (chunk.count > 0) return {item, static_cast<int>(item % a.heads), 0, chunk, slot == sequence.slot};
+    if (chunk.count > 0) {
+      const int head = static_cast<int>(item % a.heads);
+      return {item, head, head / a.group, 0, chunk, slot == sequence.slot};
+    }
   }
   return {};
 }
@@ -490,6 +502,7 @@ __global__ void __launch_bounds__(2 * D, 128 / D) differentiate(const __grid_con
     f(dense.y, a.backward[tokens]);
   };
   const auto fetch_dense = [&](const Slice& slice, int panel) {
+    if (!is_copier(panel % stages)) return;
     shared.dense_loaded[panel % stages].fetch([&](auto& copies) {
       for_passages(slice, panel, [&](auto& to, const auto& from) { load_image(to, from, copies); });
       load(shared.dense[panel % stages].d_o, p.d_o, slice.place(panel_size * panel), copies);
@@ -498,19 +511,21 @@ __global__ void __launch_bounds__(2 * D, 128 / D) differentiate(const __grid_con
   // What has no room yet goes as far as the L2 cache.
   const auto look_ahead = [&](const Slice& slice) {
     if (slice.chunk.count == 0) return;
-#pragma unroll 1
-    for (int panel = 0; panel < a.value_panels; ++panel) {
-      if (panel < stages) {
-        fetch_dense(slice, panel);
-      } else {
-        for_passages(slice, panel, [](auto& /*to*/, const auto& from) { prefetch<threads>(from); });
-        prefetch<threads>(p.d_o, slice.place(panel_size * panel));
-      }
+#pragma unroll
+    for (int panel = 0; panel < stages; ++panel) {
+      if (panel < a.value_panels) fetch_dense(slice, panel);
     }
-    prefetch<threads>(p.q, slice.place(slice.channel, a.group));
-    prefetch<threads>(p.k, slice.place(slice.channel, a.group));
-    p.gate ? prefetch<threads>(p.decays.x, slice.place(slice.channel))
-           : prefetch<threads>(p.decays.g, slice.place(2 * slice.channel));
+#pragma unroll 1
+    for (int panel = stages; is_copier(2) && panel < a.value_panels; ++panel) {
+      for_passages(slice, panel, [](auto& /*to*/, const auto& from) { prefetch<copiers<D>>(from); });
+      prefetch<copiers<D>>(p.d_o, slice.place(panel_size * panel));
+    }
+    if (!is_copier(3)) return;
+    prefetch<copiers<D>>(*reinterpret_cast<const float(*)[chunk_size]>(a.scales + a.scales_before(slice.item)));
+    prefetch<copiers<D>>(p.q, slice.key_place());
+    prefetch<copiers<D>>(p.k, slice.key_place());
+    p.gate ? prefetch<copiers<D>>(p.decays.x, slice.place(slice.channel))
+           : prefetch<copiers<D>>(p.decays.g, slice.place(2 * slice.channel));
   };
 
   if (threadIdx.x < stages) shared.dense_loaded[threadIdx.x].init();
@@ -522,12 +537,14 @@ __global__ void __launch_bounds__(2 * D, 128 / D) differentiate(const __grid_con
     const Slice& slice = shared.slices[n % 2];
     const int& count = slice.chunk.count;
     __syncthreads();
-    shared.rest_loaded.fetch([&](auto& copies) {
-      load(shared.q, p.q, slice.place(slice.channel, a.group), copies);
-      load(shared.k, p.k, slice.place(slice.channel, a.group), copies);
-      if (!p.gate) load(shared.g, p.decays.g, slice.place(2 * slice.channel), copies);
-    });
-    if (ptx::thread_in_block() == threads - 1) {
+    if (is_copier(0)) {
+      shared.rest_loaded.fetch([&](auto& copies) {
+        load(shared.q, p.q, slice.key_place(), copies);
+        load(shared.k, p.k, slice.key_place(), copies);
+        if (!p.gate) load(shared.g, p.decays.g, slice.place(2 * slice.channel), copies);
+      });
+    }
+    if (ptx::thread_in_block() == 32) {
       Slice next = slice;
       next.channel += D;
       shared.slices[(n + 1) % 2] = next.channel < a.key_size ? next : find_slice(a, slice.item + gridDim.x);
@@ -625,8 +642,7 @@ namespace pb::cuda::chunkwise {
 template <>
 void Kernels<PB_PATH::path>::make_gradients(Stream stream, const Problem& a, const Tensors& tensors) {
   constexpr int widest = PB_PATH::on_hopper ? 128 : 64;
-  (a.key_panels % 2 == 0 && !getenv("KDA_NARROW") ? PB_PATH::launch_slices<widest>
-                                                  : PB_PATH::launch_slices<64>)(stream, a, tensors);  // TEMP
+  (a.key_panels % 2 == 0 ? PB_PATH::launch_slices<widest> : PB_PATH::launch_slices<64>)(stream, a, tensors);
 }
 
 }  // namespace pb::cuda::chunkwise

@@ -1,4 +1,3 @@
-#include <pullback/ops/kda.h>
 #include <cmath>
 #include <pullback/backends/cuda/kda/kda_chunkwise.cuh>
 #include <pullback/backends/cuda/reduce.cuh>
@@ -7,39 +6,50 @@ namespace pb::cuda::chunkwise {
 namespace {
 
 /// A block takes so many columns of a state, and so many lanes share the sum for each of its rows.
-constexpr int columns = 8, lanes = 4, most_rows = ops::Kda::max_head_size;
+constexpr int columns = 8, lanes = 4;
 
 using Row = Pack<float, columns>;
 
+/// A lane takes so many neighbouring terms of a sum, and loads so many such runs of the transition at once.
+constexpr int run = 4, runs = 8;
+
 /// The blocks of a sequence's first cut, or backwards of its last, go through all the others, in fp32.
-__global__ void __launch_bounds__(lanes* most_rows) chain_segments(Problem a, bool is_backward, float* states) {
-  __shared__ Row state[most_rows];
+template <bool Backward>
+__global__ void __launch_bounds__(lanes* max_head_size) chain_segments(Problem a, float* states) {
+  __shared__ Row state[max_head_size / run][run + 1];  // padded, so that the lanes read different banks
   const int strips = a.value_size / columns, size = a.key_size;
   const int strip = blockIdx.x % strips, head = blockIdx.x / strips % a.heads;
   int cut = static_cast<int>(blockIdx.x / strips / a.heads);
-  const Segment first = a.segments.beside(a.chunks, cut, is_backward);
-  if (first.sequence < 0 || first.entry(is_backward) >= 0) return;
+  const Segment first = a.segments.beside(a.chunks, cut, Backward);
+  if (first.sequence < 0 || first.entry(Backward) >= 0) return;
 
   const int row = static_cast<int>(threadIdx.x / lanes), lane = static_cast<int>(threadIdx.x % lanes);
-  const auto own = [&] {
-    return states + ((Index{cut} * a.heads + head) * size + row) * a.value_size + strip * columns;
-  };
-  const int row_stride = is_backward ? 1 : size, inner_stride = is_backward ? size : 1;
-  const int steps = (a.chunks.sequence(first.sequence).count - 1) / a.segments.size - 1;
+  const auto own = [&] { return states + (a.item(cut, head) * size + row) * a.value_size + strip * columns; };
   Row sum = Row::load(own());
-  for (int step = 0; step < steps; ++step) {
+  for (int steps = (a.chunks.sequence(first.sequence).count - 1) / a.segments.size - 1; steps > 0; --steps) {
     __syncthreads();
-    if (lane == 0) state[row] = sum;
+    if (lane == 0) state[row / run][row % run] = sum;
     __syncthreads();
-    const int start = is_backward ? --cut : cut++;
-    const float* const weights = a.transitions + (Index{start} * a.heads + head) * size * size + row * row_stride;
+    const float* const transition = a.transitions + a.item(Backward ? --cut : cut++, head) * size * size;
     sum = lane == 0 ? Row::load(own()) : Row{};
-#pragma unroll 16
-    for (int inner = lane; inner < size; inner += lanes) {
-      const float weight = __ldg(weights + inner * inner_stride);
-      const Row entered = state[inner];
+#pragma unroll 1
+    for (int start = lane * run; start < size; start += runs * lanes * run) {
+      Pack<float, run> weights[runs];
 #pragma unroll
-      for (int c = 0; c < columns; ++c) sum[c] = fmaf(weight, entered[c], sum[c]);
+      for (int i = 0; i < runs; ++i) {
+        const int inner = std::min(start + i * lanes * run, size - run);
+        weights[i] = Backward ? make_pack<float, run>([&](int j) { return transition[(inner + j) * size + row]; })
+                              : Pack<float, run>::load(transition + row * size + inner);
+      }
+#pragma unroll
+      for (int i = 0; i < runs && start + i * lanes * run < size; ++i) {
+#pragma unroll
+        for (int j = 0; j < run; ++j) {
+          const Row entered = state[start / run + i * lanes][j];
+#pragma unroll
+          for (int c = 0; c < columns; ++c) sum[c] = fmaf(weights[i][j], entered[c], sum[c]);
+        }
+      }
     }
 #pragma unroll
     for (int c = 0; c < columns; ++c) sum[c] = warp_reduce<Sum, lanes>(sum[c]);
@@ -51,8 +61,7 @@ __global__ void __launch_bounds__(lanes* most_rows) chain_segments(Problem a, bo
 
 Segments Segments::plan(const Chunks& chunks, int walks) {
   const int rows = chunks.offsets ? 1 : chunks.sequences, length = chunks.per_row();
-  static const int fill = getenv("KDA_FILL") ? atoi(getenv("KDA_FILL")) : 1;  // TEMP
-  const Index room = fill * sm_count() / (Index{rows} * walks);
+  const Index room = sm_count() / (Index{rows} * walks);
   if (room < fewest) return {};
   // A link of the chain takes about as long as a chunk, and there are two walks. Launches make short segments useless.
   const Index shortest = std::max<Index>(8, std::lround(std::sqrt(length / 2)));
@@ -63,8 +72,8 @@ Segments Segments::plan(const Chunks& chunks, int walks) {
 }
 
 void carry(Stream stream, const Problem& a, bool is_backward, float* states) {
-  launch(chain_segments, {Index{a.segments.cuts} * a.heads * (a.value_size / columns), lanes * a.key_size}, stream, a,
-         is_backward, states);
+  launch(is_backward ? chain_segments<true> : chain_segments<false>,
+         {Index{a.segments.cuts} * a.heads * (a.value_size / columns), lanes * a.key_size}, stream, a, states);
 }
 
 }  // namespace pb::cuda::chunkwise
