@@ -218,17 +218,19 @@ GPU_TEST_CASE("a trainer's graphs equal its eager steps, resumed too") {
       for (const auto& [name, weight] : captured.weights()) CHECK(testing::identical(weight, expected.at(name)));
     }
 
-    const testing::TempDir folder;
-    const auto model = [&] { return small_byte_model({dtype, Device::cuda}); };
-    TrainOptions options{.schedule = {.peak = 1e-2, .steps = 24}, .batch = 3, .pack = true};
-    Trainer captured(model(), data, options);
-    options.graph = false;
-    Trainer eager(model(), data, options);
-    for (int step = 0; step < 9; ++step) captured.step();
-    captured.save(folder.path / checkpoint_name);
-    for (int step = 0; step < 9; ++step) captured.step();
-    captured.resume(Checkpoint(folder.path));
-    CHECK(losses_to_the_end(captured) == losses_to_the_end(eager));
+    for (const bool drops : {false, true}) {
+      const testing::TempDir folder;
+      const auto model = [&] { return drops ? adapted(dtype) : small_byte_model({dtype, Device::cuda}); };
+      TrainOptions options{.schedule = {.peak = 1e-2, .steps = 24}, .batch = 3, .pack = true};
+      Trainer captured(model(), data, options);
+      options.graph = false;
+      Trainer eager(model(), data, options);
+      for (int step = 0; step < 9; ++step) captured.step();
+      captured.save(folder.path / checkpoint_name);
+      for (int step = 0; step < 9; ++step) captured.step();
+      captured.resume(Checkpoint(folder.path));
+      CHECK(losses_to_the_end(captured) == losses_to_the_end(eager));
+    }
   }
 }
 

@@ -1,4 +1,3 @@
-#include <pullback/lm/adapter.h>
 #include <pullback/lm/model/presets.h>
 #include <pullback/lm/run/benchmarks.h>
 #include <pullback/lm/trainer.h>
@@ -43,15 +42,14 @@ Index mixing_flop(const MixerConfig& mixer, Index length) {
 /// The mixers', and 6 FLOP for a weight that trains and 4 for a frozen one.
 double flop_per_token(const Decoder& decoder, Index length) {
   const Description& c = decoder.config();
-  const bool adapted = decoder.projections().begin()->second->lora().a.defined();
   Index weights = c.vocabulary * c.width, adapters = 0;
   for (const auto& [name, projection] : decoder.projections()) {
     weights += projection->inputs() * projection->outputs();
-    if (adapted) adapters += projection->lora().a.numel() + projection->lora().b.numel();
+    if (projection->lora().a.defined()) adapters += projection->lora().a.numel() + projection->lora().b.numel();
   }
   Index mixing = 0;
   for (const LayerDescription& layer : c.layers) mixing += mixing_flop(layer.mixer, length);
-  return static_cast<double>((adapted ? 4 : 6) * weights + 6 * adapters + mixing);
+  return static_cast<double>((adapters > 0 ? 4 : 6) * weights + 6 * adapters + mixing);
 }
 
 Workload steps(const Decoder& decoder, Index length, const TrainOptions& options) {
@@ -81,9 +79,9 @@ Benchmark pretraining(std::string name, std::string_view preset_name) {
 }
 
 Benchmark finetuning(std::string name, const DecoderConfig& config, Quant quant, Index batch, Index length,
-                     Device device, bool recompute = false) {
+                     Device device, const LoraConfig& lora = {}, bool recompute = false) {
   const auto make = [=](TensorOptions options) {
-    return steps(random_adapted_decoder(config, quant, options), length,
+    return steps(random_adapted_decoder(config, quant, options, lora), length,
                  {.schedule = {2e-4, 0, 1000},
                   .batch = batch,
                   .weight_decay = 0,
@@ -131,12 +129,13 @@ DecoderConfig smollm2_135m() {
           .rope_theta = 1e5};
 }
 
-Decoder random_adapted_decoder(const DecoderConfig& config, Quant quant, TensorOptions options) {
+Decoder random_adapted_decoder(const DecoderConfig& config, Quant quant, TensorOptions options,
+                               const LoraConfig& lora) {
   Decoder decoder = quant == Quant::nf4 ? Decoder(config, DrawnNf4Weights(options)) : Decoder(config, options);
-  add_lora(decoder, {});
+  add_lora(decoder, lora);
   for (const auto& [name, projection] : decoder.projections()) {
     const Tensor& b = projection->lora().b;
-    assign(b.detached(), normal(b.shape(), {DType::fp32, options.device}, 0, 1e-3));
+    if (b.defined()) assign(b.detached(), normal(b.shape(), {DType::fp32, options.device}, 0, 1e-3));
   }
   return decoder;
 }
@@ -145,8 +144,11 @@ std::vector<Benchmark> step_benchmarks() {
   return {pretraining("llama_124m", "llama-124m"),
           pretraining("hybrid_500m", "hybrid-500m"),
           finetuning("qlora_long", qwen2_1_5b(), Quant::nf4, 4, 2048, Device::cuda),
+          finetuning("qlora_dropout", qwen2_1_5b(), Quant::nf4, 4, 2048, Device::cuda, {.dropout = 0.05}),
+          finetuning("qlora_rank4", qwen2_1_5b(), Quant::nf4, 4, 2048, Device::cuda, {.rank = 4, .alpha = 8}),
+          finetuning("qlora_rank64", qwen2_1_5b(), Quant::nf4, 4, 2048, Device::cuda, {.rank = 64, .alpha = 128}),
           finetuning("qlora_short", qwen2_1_5b(), Quant::nf4, 1, 512, Device::cuda),
-          finetuning("qlora_7b", qwen2_5_7b(), Quant::nf4, 1, 2048, Device::cuda, true),
+          finetuning("qlora_7b", qwen2_5_7b(), Quant::nf4, 1, 2048, Device::cuda, {}, true),
           finetuning("lora_cpu", smollm2_135m(), Quant::none, 1, 256, Device::cpu)};
 }
 
