@@ -24,7 +24,8 @@ struct LinearCall {
   explicit LinearCall(Op& op) : x(op.x), y(op.y), low_rank(&op.low_rank) {
     layers.push_back({weight_of(op), nullptr, wanted(op.bias), wanted(op.lora_a), wanted(op.lora_b)});
   }
-  explicit LinearCall(ops::StackedLinear& op) : x(op.x), y(op.y), low_rank(&op.low_rank), gated(op.gated) {
+  explicit LinearCall(ops::StackedLinear& op)
+      : x(op.x), y(op.y), low_rank(&op.low_rank), masks(&op.masks), gated(op.gated) {
     const auto next = [this](std::vector<Field>& list) { return list.empty() ? nullptr : wanted(list[layers.size()]); };
     for (const LinearWeight& layer : op.layers())
       layers.push_back({layer, next(op.weights), next(op.biases), next(op.lora_a), next(op.lora_b)});
@@ -59,7 +60,7 @@ struct LinearCall {
     x.grad = dx.reshaped(x.shape());
   }
 
-  Field &x, &y, *low_rank = nullptr;
+  Field &x, &y, *low_rank = nullptr, *masks = nullptr;
   std::vector<Layer> layers;
   bool gated = false;
 

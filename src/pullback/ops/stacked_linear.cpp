@@ -147,10 +147,12 @@ void StackedLinear::samples(Samples& s) {
     s.test(Spec{"17", 24, {16}, {}, block_size}.words());
     s.test(Spec{"7", 13, {5, 0, 2}, {1, 2, 3}, block_size, true, true}.words());
     s.test(Spec{"21", 40, {8, 8, 8}, {1, 0, 12}, block_size}.words());
-    s.test(Spec{"35", 40, {16, 8, 8}, {4, 0, 19}, block_size, true, false, 0.25}.words());
+    s.test(Spec{"35", 40, {16, 8, 8}, {4, 0, 11}, block_size, true, false, 0.25}.words());
   }
-  // Ranks above 32 take other kernels on the GPU.
   s.test(Spec{"18", 24, {8}, {5}, 0, false, true, 0.4}.words());
+  s.test(Spec{"18", 24, {8, 8}, {16, 3}, 0, false, true, 0.4}.words());
+  // Ranks above 16 take other kernels on the GPU.
+  s.test(Spec{"18", 24, {8}, {17}, 0, false, false, 0.4}.words());
   s.test(Spec{"18", 24, {8, 8}, {35, 8}, 0, false, true, 0.4}.words());
   s.test(Spec{"18", 24, {8, 8}, {40, 3}}.words());
   s.test(Spec{"7", 13, {5, 2}, {1, 2}, 0, false, false, 0.4}.words());
@@ -160,11 +162,12 @@ void StackedLinear::samples(Samples& s) {
   s.large(Spec{"515", 2048, {768}, {}, 0, false, true}.words());
   s.large(Spec{"130", 1024, {2048, 2048}}.words());
   s.large(Spec{"130", 200, {16, 8, 24, 8, 8, 32, 8}, {64, 40, 8, 72, 16, 128, 8}, 0, true, true}.words());
-  s.large(Spec{"1031", 1536, {1536, 256, 256}, {4, 0, 24}, 64, true, false, 0.05}.words());
+  s.large(Spec{"1031", 1536, {1536, 256, 256}, {4, 0, 16}, 64, true, false, 0.05}.words());
   s.large(Spec{"700", 1096, {264}, {12}, 64, false, true, 0.1}.words());
   s.large(Spec{"700", 1096, {264}, {100}, 64, false, true}.words());
   s.large(Spec{"300", 520, {1032, 1032}, {256, 64}, 64, false, false, 0.1}.words());
-  s.large(Spec{"130", 200, {16, 8, 24, 8, 8, 32, 8}, {32, 1, 0, 17, 16, 31, 8}, 0, true, true, 0.5}.words());
+  s.large(Spec{"130", 200, {16, 8, 24, 8, 8, 32, 8, 8, 8, 8}, {16, 1, 0, 9, 16, 15, 8, 2, 7, 4}, 0, true, true, 0.5}
+              .words());
 
   s.refuses("M=2 X=8 weights=8x8", "out_features");
   s.refuses("M=2 X=8 out_features=8", "either weights");

@@ -26,8 +26,9 @@ struct StackedLinear {
   double lora_dropout = 0;
   Out<"*M N"> y{};
   Aux<"...", optional> low_rank{};  ///< Each lora_scale dropout_i(a) lora_a_i^T, side by side.
+  Aux<"...", optional> masks{};     ///< Of dropout: for each adapter, a bit for each element of a.
   PB_OP("stacked_linear", x, weights, packed, absmax, biases, lora_a, lora_b, keys, out_features, block_size,
-        lora_scale, gated, lora_dropout, y, low_rank);
+        lora_scale, gated, lora_dropout, y, low_rank, masks);
 
   /// K.
   Index in_features() const { return gated ? x.cols() / 2 : x.cols(); }

@@ -1,5 +1,5 @@
-// Dropout of the adapters' inputs, inside LoRA's kernels. The masks are those of the op `dropout` with the same keys.
-// None is stored: each kernel draws the part that it needs.
+// Dropout of the adapters' inputs. Drawing a mask costs more than a pass over its matrix, so it is drawn once, as bits,
+// and LoRA's kernels apply those.
 #pragma once
 
 #include <pullback/backends/cuda/runtime.h>
@@ -7,24 +7,15 @@
 
 namespace pb::cuda {
 
-/// Zeroes elements of a dense matrix, and leaves it to its user to scale the rest.
-struct DropoutMask {
-  DropoutMask() = default;
-  /// Empty if nothing would be dropped.
-  DropoutMask(const Tensor& key_tensor, double p);
-  bool empty() const { return key == nullptr; }
-
-  const Index* key = nullptr;
-  std::uint32_t last_dropped = 0;  ///< The largest random word that drops its element.
-};
+/// Sets bit i of the int32 vector `mask` if the op `dropout` would keep element i, with this key. In fp32, p > 0.
+void draw_mask(Stream stream, const Buffer& mask, const Tensor& key, double p);
 
 struct MaskedGemm {
-  Tensor left, right;  ///< [M, R] and [R, C]
-  DropoutMask mask;
+  Tensor left, right, mask;  ///< [M, R], [R, C] and M C bits
 };
 
-/// `sum` [M, C] = the sum of mask(left right) over `terms`: the adapters' share of the gradient of their input. All is
-/// bf16, R and C are multiples of 8, and rows start on 16-byte boundaries.
+/// `sum` [M, C] = the sum of mask(left right) over `terms`: the adapters' share of the gradient of their input. The
+/// matrices are bf16, R and C are multiples of 8, and rows start on 16-byte boundaries.
 void sum_masked_gemms(Stream stream, const Buffer& sum, std::span<const MaskedGemm> terms);
 
 }  // namespace pb::cuda

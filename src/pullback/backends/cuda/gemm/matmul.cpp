@@ -9,6 +9,7 @@
 // Ranks are padded with zeros to multiples of 8, and a layer with no adapter has rank 0. Under dropout, each adapter
 // masks a as the skinny GEMMs read it, and da starts as the sum of the adapters' masked shares.
 #include <pullback/backends/cuda/gemm.h>
+#include <pullback/backends/cuda/gemm/lora_dropout.h>
 #include <pullback/backends/cuda/gemm/skinny_gemm.h>
 #include <pullback/backends/linear.h>
 
@@ -23,13 +24,14 @@ using detail::LinearCall;
 /// A layer has the rows of W from `first`, and the rows of A from `first_rank`.
 struct Layer : LinearCall::Layer {
   Index first, first_rank;
+  Tensor mask{};
 
   Tensor outputs(const Tensor& all, int axis) const { return all.narrowed(axis, first, shape()[0]); }
   Tensor ranks(const Tensor& all, int axis) const { return all.narrowed(axis, first_rank, padded_rank()); }
   Index padded_rank() const { return round_up(rank(), 8); }
   /// With the factor by which dropout scales what it keeps.
   float scale() const { return lora.dropout < 1 ? static_cast<float>(lora.scale / (1 - lora.dropout)) : 0; }
-  cuda::DropoutMask mask() const { return {key, lora.dropout}; }
+  bool drops() const { return rank() > 0 && static_cast<float>(lora.dropout) > 0; }
 };
 
 class Fused {
@@ -42,7 +44,8 @@ class Fused {
     }
   }
 
-  void forward() const {
+  void forward() {
+    find_masks(Pass::forward);
     BatchedCopy copies;
     const Tensor w = weights(copies, 0, r_), bias = layers_[0].bias.defined() ? matrix(1, n_) : Tensor();
     const Tensor x = call_.x.as_matrix(), a = r_ > 0 || call_.gated ? matrix(x.rows(), k_ + r_) : x;
@@ -62,18 +65,21 @@ class Fused {
                           .by_rows = layer.ranks(a.narrowed(1, k_, r_), 1),
                           .by_rows_copy = layer.ranks(*call_.low_rank, 1),
                           .scale = layer.scale(),
-                          .mask = layer.mask()});
+                          .mask = layer.mask});
     }
     cuda::skinny_gemm(stream_, {x, call_.gated, a.narrowed(1, 0, k_)}, products, copies);
     gemm(stream_, call_.y.as_matrix(), a, w.transposed(), {.bias = bias.defined() ? bias.reshaped({n_}) : bias});
   }
 
-  void backward() const {
+  void backward() {
+    find_masks(Pass::vjp);
     const Tensor g = call_.y.grad.as_matrix(), x = call_.x.as_matrix();
-    const bool wants_da = call_.x.wants_grad() || call_.gated;
-    const bool drops = std::ranges::any_of(layers_, [](const Layer& layer) { return !layer.mask().empty(); });
+    const bool wants_da = call_.x.wants_grad() || call_.gated, trains_a = trains(&Layer::d_lora_a);
+    const bool drops = std::ranges::any_of(layers_, &Layer::drops);
     // Copying g beside s g B pays only if it is smaller than da, and the skinny GEMMs read all of it anyway.
     const bool widens = wants_da && n_ < k_ && !drops && std::ranges::all_of(layers_, &Layer::rank);
+    // swiglu's VJP reads da and the mask anyway, so it can add a lone adapter's share.
+    const bool defers = drops && call_.gated && layers_.size() == 1 && r_ <= cuda::most_fused_rank && trains_a;
     const Tensor wide = matrix(g.rows(), widens ? n_ + r_ : r_), h = wide.narrowed(1, wide.cols() - r_, r_);
     BatchedCopy copies;
     const Tensor w = wants_da ? weights(copies, r_, 0) : Tensor();
@@ -81,7 +87,6 @@ class Fused {
     std::vector<cuda::MaskedGemm> shares;
     for (const Layer& layer : layers_) {
       if (layer.d_bias != nullptr) *layer.d_bias = sum_to(layer.outputs(g, 1), layer.bias.shape(), DType::fp32);
-      if (r_ == 0) continue;
       const Index rank = layer.rank(), count = layer.shape()[0];
       const Tensor d_a = gradient({rank, k_}, layer.d_lora_a), d_b = gradient({count, rank}, layer.d_lora_b);
       if (rank == 0) continue;
@@ -93,13 +98,13 @@ class Fused {
                         .scale = layer.scale(),
                         .left = layer.ranks(*call_.low_rank, 1),
                         .by_cols = d_b.transposed()});
-      if (trains(&Layer::d_lora_a))
-        with_a.push_back({.count = k_, .left = own_h, .by_cols = d_a, .mask = layer.mask()});
-      if (!wants_da) continue;
+      if (trains_a) with_a.push_back({.count = k_, .left = own_h, .by_cols = d_a, .mask = layer.mask});
+      if (defers) with_a.back().back = layer.lora.a;
+      if (!wants_da || defers) continue;
       const Tensor a = layer.ranks(w.narrowed(0, n_, r_), 0);
       copies.copy(a.narrowed(0, 0, rank), layer.lora.a);
       copies.zero(a.narrowed(0, rank, a.size(0) - rank));
-      if (drops) shares.push_back({own_h, a, layer.mask()});
+      if (drops) shares.push_back({own_h, a, layer.mask});
     }
     cuda::skinny_gemm(stream_, {.x = g, .copy = widens ? wide.narrowed(1, 0, n_) : Tensor()}, with_g, copies);
 
@@ -107,9 +112,9 @@ class Fused {
     if (widens) {
       gemm(stream_, dx, wide, w);
     } else if (wants_da) {
-      if (drops) cuda::sum_masked_gemms(stream_, dx, shares);
+      cuda::sum_masked_gemms(stream_, dx, shares);
       if (r_ > 0 && !drops) gemm(stream_, dx, h, w.narrowed(0, n_, r_));
-      gemm(stream_, dx, g, w.narrowed(0, 0, n_), {.accumulate = r_ > 0});
+      gemm(stream_, dx, g, w.narrowed(0, 0, n_), {.accumulate = r_ > 0 && !defers});
     }
 
     cuda::SkinnyInput input{x, call_.gated};
@@ -124,6 +129,21 @@ class Fused {
 
  private:
   bool trains(Buffer* LinearCall::Layer::* gradient) const { return std::ranges::any_of(layers_, gradient); }
+
+  /// The VJP draws them again only if the op has no field to keep them in.
+  void find_masks(Pass pass) {
+    const Index count = std::ranges::count_if(layers_, &Layer::drops), words = ceil_div(call_.x.rows() * k_, 32);
+    if (count == 0) return;
+    const bool draws = pass == Pass::forward || call_.masks == nullptr;
+    const Tensor all = draws ? empty({count * words}, call_.x.options(DType::int32)) : Tensor(*call_.masks);
+    if (draws && call_.masks != nullptr) call_.masks->set(all);
+    Index next = 0;
+    for (Layer& layer : layers_) {
+      if (!layer.drops()) continue;
+      layer.mask = all.narrowed(0, words * next++, words);
+      if (draws) cuda::draw_mask(stream_, layer.mask, layer.key, layer.lora.dropout);
+    }
+  }
 
   /// Rows start on a line of the cache.
   Tensor matrix(Index rows, Index cols) const {

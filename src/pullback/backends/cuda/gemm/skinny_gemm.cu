@@ -1,7 +1,7 @@
-// A block takes a slab of rows, 512 columns and 16 of the R. Each warp streams 64 of those columns through a queue of
+// A block takes a slab of rows and 512 columns of one item. Each warp streams 64 of those columns through a queue of
 // its own in shared memory, 16 rows at a time. Blocks leave partial sums, and a second kernel adds them.
 //
-// Each 16 of the R read G again, so higher ranks go to cuBLASLt, after an elementwise kernel has written G.
+// The registers hold the sums of 16 ranks. Higher ones go to cuBLASLt, after an elementwise kernel has written G.
 #include <pullback/backends/cuda/gemm.h>
 #include <pullback/backends/cuda/gemm/skinny_gemm.h>
 
@@ -13,7 +13,7 @@
 namespace pb::cuda {
 namespace {
 
-constexpr int warps = 8, threads = 32 * warps, tile_cols = 64 * warps, ranks = 16, most_jobs = 8;
+constexpr int warps = 8, threads = 32 * warps, tile_cols = 64 * warps, ranks = most_fused_rank, most_jobs = 8;
 using Eight = Pack<BFloat16>;
 
 template <class T>
@@ -24,13 +24,13 @@ struct Matrix {
   __device__ T* at(Index row, Index col) const { return data + row * row_stride + col * col_stride; }
 };
 
-/// Up to 16 of the R of one `SkinnyGemm`.
+/// A `SkinnyGemm`.
 struct Job {
   Matrix<BFloat16> right;
-  RowMajor by_rows, by_rows_copy, left;
+  RowMajor by_rows, by_rows_copy, left, back;
   Matrix<float> by_cols;
   float *row_sums, *col_sums;  // [tiles, M, 16] and [slabs, 16, count]
-  DropoutMask mask;
+  const std::uint8_t* mask;
   float scale;
   int first, count, rank, tiles;
   bool writes;  // it is the first job with these columns
@@ -46,16 +46,20 @@ struct Params {
 /// A source of G is named by the arrays that it reads: x; gate and up; or those and the cotangent.
 constexpr int plain = 1, gated = 2, gated_vjp = 3;
 
-template <int Arrays>
-__device__ Eight activate(const Params& p, const Eight (&in)[Arrays], int row, int col, bool writes) {
+/// Returns G. If `Drops`, that is under the mask `kept`, and so is `share`, which is added to the cotangent.
+template <bool Drops, int Arrays>
+__device__ Eight activate(const Params& p, const Eight (&in)[Arrays], int row, int col, bool writes, unsigned kept,
+                          Eight share = {}) {
   Eight g = in[0];
   if constexpr (Arrays >= gated) g = make_pack<BFloat16, 8>([&](int i) { return Silu(in[0][i]).value * in[1][i]; });
-  if (!writes) return g;
-  if (p.copy.data != nullptr) store_whole(p.copy.at(row, col), g);
+  if (writes && p.copy.data != nullptr) store_whole(p.copy.at(row, col), g);
+  if constexpr (Drops) g = masked(g, kept), share = masked(share, kept);
   if constexpr (Arrays == gated_vjp) {
+    if (!writes) return g;
+    const auto dg = [&](int i) { return Drops ? in[2][i] + share[i] : in[2][i]; };
     BFloat16* to = p.gradient.at(row, col);
-    store_whole(to, make_pack<BFloat16, 8>([&](int i) { return Silu(in[0][i]).slope * in[1][i] * in[2][i]; }));
-    store_whole(to + p.cols, make_pack<BFloat16, 8>([&](int i) { return Silu(in[0][i]).value * in[2][i]; }));
+    store_whole(to, make_pack<BFloat16, 8>([&](int i) { return Silu(in[0][i]).slope * in[1][i] * dg(i); }));
+    store_whole(to + p.cols, make_pack<BFloat16, 8>([&](int i) { return Silu(in[0][i]).value * dg(i); }));
   }
   return g;
 }
@@ -75,8 +79,8 @@ __global__ void elementwise(const __grid_constant__ Params p) {
   Eight in[Arrays];
 #pragma unroll
   for (int array = 0; array < Arrays; ++array) in[array] = Eight::load(input_at(p, array, row, col));
-  const Eight g = activate(p, in, row, col, !Drops || p.jobs[0].writes);
-  if constexpr (Drops) Dropper(p.jobs[0].mask)(g, 8 * pack).store(p.dropped.at(row, col));
+  const Eight g = activate<Drops>(p, in, row, col, !Drops || p.jobs[0].writes, Drops ? p.jobs[0].mask[pack] : 0);
+  if constexpr (Drops) g.store(p.dropped.at(row, col));
 }
 
 template <int Arrays>
@@ -88,6 +92,7 @@ struct Queue {
 template <int Arrays, bool ByRows, bool ByCols, bool Drops>
 __global__ void __launch_bounds__(threads, 2) multiply(const __grid_constant__ Params p) {
   constexpr int steps = Queue<Arrays>::steps;
+  constexpr bool adds_share = Arrays == gated_vjp && Drops;
   auto& queue = ptx::shared_memory<Queue<Arrays>>().at[threadIdx.x / 32];
   __shared__ float4 shares[2][ByRows ? warps : 1][2][32];
   static_assert(sizeof(Queue<Arrays>) + sizeof(shares) <= ptx::portable_shared_bytes);
@@ -104,6 +109,9 @@ __global__ void __launch_bounds__(threads, 2) multiply(const __grid_constant__ P
   const auto pack_of = [&](SharedTile<16, 64>& rows, int i) -> Eight& {
     return *reinterpret_cast<Eight*>(rows.chunk_at(lane / 8 + i % 2 * 4, lane % 8, i / 2 * 8, 0));
   };
+  // It activates the same packs, unless it must take those whose shares the tensor cores leave it.
+  const auto own_row = [&](int i) { return adds_share ? down + i / 2 * 8 : lane / 8 + 4 * i; };
+  const auto own_col = [&](int i) { return adds_share ? corner + i % 2 * 32 + 4 * across : col; };
   const auto enqueue = [&](int top, int slot) {
 #pragma unroll
     for (int i = 0; i < 4 * Arrays; ++i) {
@@ -120,49 +128,78 @@ __global__ void __launch_bounds__(threads, 2) multiply(const __grid_constant__ P
 
   // Past the edges, G and the ranks of `right` are zero, and the rest repeats. What comes of repeated ranks is unused.
   const int rank_of[2] = {0, job.rank > 8 ? 8 : 0};
-  const Dropper drop = Drops ? Dropper(job.mask) : Dropper();
   std::uint32_t left[4] = {}, right[2][8] = {};
-  const auto load_left = [&](int top) {
+  unsigned kept[4] = {};
+  const auto load_ahead = [&](int top) {
+#pragma unroll
+    for (int i = 0; Drops && i < 4; ++i)
+      kept[i] = job.mask[Index{min(top + own_row(i), end - 1)} * (p.cols / 8) + min(own_col(i), job.count - 8) / 8];
 #pragma unroll
     for (int i = 0; ByCols && i < 4; ++i)
       left[i] = pair_at(job.left.at(min(top + down + i / 2 * 8, end - 1), rank_of[i % 2] + across));
   };
-  load_left(first);
+  load_ahead(first);
 #pragma unroll
   for (int i = 0; ByRows && i < 16; ++i) {
     const int row = min(corner + i % 8 * 8, job.count - 8), rank = i / 8 * 8 + (ByCols ? across : down);
-    if (rank >= job.rank) continue;
     if constexpr (ByCols) {  // rows of an odd rank hold no aligned pairs
-      const auto* pair = reinterpret_cast<const std::uint16_t*>(job.right.at(row + down, rank));
-      right[i / 8][i % 8] = __byte_perm(pair[0], rank + 1 < job.rank ? pair[1] : 0, 0x5410);
+      const auto* from = reinterpret_cast<const std::uint16_t*>(job.right.at(row + down, 0));
+      const std::uint32_t low = from[min(rank, job.rank - 1)], high = from[min(rank + 1, job.rank - 1)];
+      right[i / 8][i % 8] = __byte_perm(low, high, 0x5410) & (rank + 1 < job.rank ? ~0U
+                                                              : rank < job.rank   ? 0xFFFFU
+                                                                                  : 0);
     } else {
-      right[i / 8][i % 8] = pair_at(job.right.at(row + across, rank));
+      right[i / 8][i % 8] = pair_at(job.right.at(row + across, min(rank, job.rank - 1))) & (rank < job.rank ? ~0U : 0);
     }
   }
 #pragma unroll
-  for (int i = 0; ByRows && ByCols && i < 16; ++i) right[i / 8][i % 8] = transposed(right[i / 8][i % 8]);
+  for (int i = 0; ByRows && ByCols && i < 16; ++i) right[i / 8][i % 8] = ptx::transposed(right[i / 8][i % 8]);
+  // The columns of `back` are ordered as in `masked_gemms`, so that a lane's results are whole packs.
+#pragma unroll
+  for (int i = 0; adds_share && i < 4; ++i) {
+    const int rank = i / 2 * 8 + down, at = min(own_col(i), job.count - 8);
+    const Eight own = job.back.data != nullptr && rank < job.rank ? Eight::load(job.back.at(rank, at)) : Eight{};
+#pragma unroll
+    for (int j = 0; j < 4; ++j) right[i / 2][i % 2 * 4 + j] = ptx::transposed(own.pairs[j]);
+  }
 
   WarpTile<ranks, 64> by_cols;
   for (int top = first, step = 0; top < end; top += 16, ++step) {
-    std::uint32_t left_t[4];
-#pragma unroll
-    for (int i = 0; ByCols && i < 4; ++i) left_t[i] = transposed(left[i]);
-    load_left(top + 16);
+    const std::uint32_t own_left[4] = {left[0], left[1], left[2], left[3]};
+    const unsigned own_kept = kept[0] | kept[1] << 8 | kept[2] << 16 | kept[3] << 24;
+    load_ahead(top + 16);
     ptx::wait_for_groups<steps - 1>();
+    if constexpr (adds_share) __syncwarp();  // lanes take other packs than they fetched
     auto& arrays = queue[step % steps];
     if (Arrays != plain || Drops || (job.writes && p.copy.data != nullptr)) {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
+        const auto own = [&](SharedTile<16, 64>& rows) -> Eight& {
+          return adds_share ? *reinterpret_cast<Eight*>(rows.chunk_at(down, lane % 4, i / 2 * 8, i % 2 * 4))
+                            : pack_of(rows, i);
+        };
+        const int row = top + own_row(i), at = own_col(i);
         Eight in[Arrays];
 #pragma unroll
-        for (int array = 0; array < Arrays; ++array) in[array] = pack_of(arrays[array], i);
-        const int row = top + lane / 8 + 4 * i;
-        const Eight g = activate(p, in, row, job.first + col, job.writes && is_inside(row));
-        if (Arrays != plain || Drops) pack_of(arrays[0], i) = Drops ? drop(g, Index{row} * p.cols + col) : g;
+        for (int array = 0; array < Arrays; ++array) in[array] = own(arrays[array]);
+        Eight share{};
+#pragma unroll
+        for (int j = 0; adds_share && j < 4; ++j) {
+          float c[4] = {};
+          ptx::mma(c[0], c[1], c[2], c[3], {own_left[i / 2 * 2], 0, own_left[i / 2 * 2 + 1], 0},
+                   right[0][i % 2 * 4 + j], right[1][i % 2 * 4 + j]);
+          share.pairs[j] = pack_bf16(c[0], c[1]);
+        }
+        const bool writes = job.writes && row < end && at < job.count;
+        const Eight g = activate<Drops>(p, in, row, job.first + at, writes, own_kept >> 8 * i, share);
+        if (Arrays != plain || Drops) own(arrays[0]) = g;
       }
     }
     __syncwarp();
 
+    std::uint32_t left_t[4];
+#pragma unroll
+    for (int i = 0; ByCols && i < 4; ++i) left_t[i] = ptx::transposed(own_left[i]);
     WarpTile<16, ranks> by_rows;
 #pragma unroll
     for (int k = 0; k < 4; ++k) {
@@ -244,24 +281,20 @@ __global__ void __launch_bounds__(threads) reduce_split_k(const __grid_constant_
 std::vector<Job> jobs_of(std::span<const SkinnyGemm> all) {
   std::vector<Job> jobs;
   for (const SkinnyGemm& t : all) {
-    const Index rank = t.rank();
-    for (Index first = 0; first < rank; first += ranks) {
-      Job job{.by_rows = row_major(t.by_rows, first),
-              .by_rows_copy = row_major(t.by_rows_copy, first),
-              .left = row_major(t.left, first),
-              .mask = t.mask,
-              .scale = t.scale,
-              .first = static_cast<int>(t.first),
-              .count = static_cast<int>(t.count),
-              .rank = static_cast<int>(std::min<Index>(ranks, rank - first)),
-              .tiles = static_cast<int>(ceil_div(t.count, tile_cols)),
-              .writes = jobs.empty() || jobs.back().first != t.first};
-      if (const Buffer r = t.right; r.defined())
-        job.right = {r.data<BFloat16>() + first * r.stride(1), r.stride(0), r.stride(1)};
-      if (const Buffer c = t.by_cols; c.defined())
-        job.by_cols = {c.data<float>() + first * c.stride(0), c.stride(0), c.stride(1)};
-      jobs.push_back(job);
-    }
+    Job job{.by_rows = row_major(t.by_rows),
+            .by_rows_copy = row_major(t.by_rows_copy),
+            .left = row_major(t.left),
+            .back = row_major(t.back),
+            .mask = bytes_of(t.mask),
+            .scale = t.scale,
+            .first = static_cast<int>(t.first),
+            .count = static_cast<int>(t.count),
+            .rank = static_cast<int>(t.rank()),
+            .tiles = static_cast<int>(ceil_div(t.count, tile_cols)),
+            .writes = jobs.empty() || jobs.back().first != t.first};
+    if (const Buffer r = t.right; r.defined()) job.right = {r.data<BFloat16>(), r.stride(0), r.stride(1)};
+    if (const Buffer c = t.by_cols; c.defined()) job.by_cols = {c.data<float>(), c.stride(0), c.stride(1)};
+    jobs.push_back(job);
   }
   return jobs;
 }
@@ -306,7 +339,7 @@ void run(Stream stream, const SkinnyInput& source, Params params, std::span<cons
     most_results = std::max(most_results, ranks * ((by_rows ? rows : 0) + (by_cols ? job.count : 0)));
   }
   const auto [kernel, queue_bytes] =
-      (jobs[0].mask.empty() ? kernel_for<false> : kernel_for<true>)(source, by_rows, by_cols);
+      (jobs[0].mask == nullptr ? kernel_for<false> : kernel_for<true>)(source, by_rows, by_cols);
   launch_early(kernel, {Index{params.slabs} * params.tiles, threads, queue_bytes}, stream, params);
   overlapped.launch(stream, true);
   launch_early(reduce_split_k, {ceil_div(most_results, threads) * params.job_count, threads}, stream, params);
@@ -330,7 +363,7 @@ void call_cublas(Stream stream, const Tensor& g, const SkinnyGemm& t) {
 
 void run_unfused(Stream stream, const SkinnyInput& source, Params params, std::span<const SkinnyGemm> all,
                  const BatchedCopy& overlapped) {
-  const bool drops = !all.empty() && !all[0].mask.empty();
+  const bool drops = !all.empty() && all[0].mask.defined();
   Tensor g = source.gated ? source.copy : source.x;
   if (drops || (!g.defined() && !all.empty())) {
     g = empty({params.rows, params.cols}, source.x.options());
@@ -340,7 +373,7 @@ void run_unfused(Stream stream, const SkinnyInput& source, Params params, std::s
   if (writes) launch_elementwise<false>(stream, source, params);
   overlapped.launch(stream, writes);
   for (const SkinnyGemm& t : all) {
-    params.jobs[0] = {.mask = t.mask, .writes = &t == all.data()};
+    params.jobs[0] = {.mask = bytes_of(t.mask), .writes = &t == all.data()};
     if (drops) launch_elementwise<true>(stream, source, params);
     call_cublas(stream, g.narrowed(1, t.first, t.count), t);
   }
@@ -354,8 +387,6 @@ void skinny_gemm(Stream stream, const SkinnyInput& source, std::span<const Skinn
   const Index rows = source.x.rows(), cols = source.x.cols() / (source.gated ? 2 : 1);
   const Params params{row_major(source.x),        row_major(source.copy), row_major(source.cotangent),
                       row_major(source.gradient), static_cast<int>(rows), static_cast<int>(cols)};
-  const char* e = getenv("PB_W_RANK");
-  const Index most_fused_rank = e ? atoi(e) : 32;
   if (all.empty() || std::ranges::max(all, {}, &SkinnyGemm::rank).rank() > most_fused_rank)
     return run_unfused(stream, source, params, all, overlapped);
   const std::vector<Job> jobs = jobs_of(all);

@@ -2,9 +2,11 @@
 #pragma once
 
 #include <pullback/backends/cuda/gemm/batched_copy.h>
-#include <pullback/backends/cuda/gemm/lora_dropout.h>
 
 namespace pb::cuda {
+
+/// Higher ranks take passes of their own over G.
+inline constexpr int most_fused_rank = 16;
 
 /// Where G [M, C] comes from, with M > 0. All rows start on 16-byte boundaries, and C is a multiple of 8.
 struct SkinnyInput {
@@ -25,7 +27,10 @@ struct SkinnyGemm {
   float scale = 1;
   /// `by_cols`, fp32 [R, count] and dense or transposed, = `left`^T G, where `left` is [M, P].
   Tensor left{}, by_cols{};
-  DropoutMask mask{};  ///< Of G as this item sees it. Only with one GEMM, and all of G's columns.
+  Tensor mask{};  ///< From `draw_mask`, of G as this item sees it. Only with one GEMM, and all of G's columns.
+  /// If defined, dense [R, count], and mask(`left` `back`) counts as part of the cotangent. Only in a lone item with a
+  /// mask, and with R up to `most_fused_rank`.
+  Tensor back{};
 
   Index rank() const { return right.defined() ? right.cols() : by_cols.size(0); }
 };
