@@ -28,7 +28,11 @@ struct Kernel {
 
 std::vector<Kernel> kernels_of(Device device) {
   if (device == Device::cpu) return {{8, 5, DType::fp64}, {8, 5, DType::fp32}};
-  return {{8, 5, DType::fp32}, {64, 64, DType::bf16}, {128, 128, DType::bf16}, {192, 128, DType::bf16}};
+  return {{8, 5, DType::fp32},
+          {64, 64, DType::bf16},
+          {128, 128, DType::bf16},
+          {192, 128, DType::bf16},
+          {256, 256, DType::bf16}};
 }
 
 struct Results {
@@ -59,6 +63,9 @@ struct Problem {
     const TensorOptions fp64{DType::fp64, Device::cpu};
     Problem exact{q.copy(fp64), k.copy(fp64), v.copy(fp64), cotangent.copy(fp64), options};
     if (options.cu_seqlens.defined()) exact.options.cu_seqlens = options.cu_seqlens.copy({DType::int32, Device::cpu});
+    if (options.mask.defined()) exact.options.mask = options.mask.copy({DType::boolean, Device::cpu});
+    if (options.bias.defined()) exact.options.bias = options.bias.copy(fp64);
+    if (options.sinks.defined()) exact.options.sinks = options.sinks.copy(fp64);
     return exact.solve();
   }
 
@@ -229,6 +236,18 @@ GPU_TEST_CASE("races: attention with more jobs than processors, and several step
     CAPTURE(kernel.qk_size);
     const auto [first, second] = draw(Device::cuda, kernel, 260, 260, {.causal = true}, 1, 23).solve_in_both_modes();
     CHECK_LE(worst_error(first, second), 1e-3);
+  }
+}
+
+GPU_TEST_CASE("races: attention with a mask, a bias and sinks") {
+  for (const Index size : {32, 64, 96, 192, 256, 512}) {
+    CAPTURE(size);
+    const TensorOptions fp32{DType::fp32, Device::cuda};
+    Problem problem = draw(Device::cuda, {size, size, DType::bf16}, 140, 150, {.causal = true});
+    problem.options.mask = uniform({150}, fp32) < 0.8;
+    problem.options.bias = normal({2, 1, 150}, fp32);
+    problem.options.sinks = normal({2}, fp32);
+    CHECK_LE(worst_error(problem.solve(), problem.reference()), 1e-2);
   }
 }
 

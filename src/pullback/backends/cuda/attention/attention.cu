@@ -39,10 +39,10 @@ __global__ void write_bias(float* to, const ScoreBias<float> bias, bool by_key, 
   }
 }
 
-/// The plane lies in `memory`.
+/// The plane lies in `memory`. With dropout alone it is one zero, which spares the kernels a test.
 BiasPlane bias_plane(Stream stream, const ops::Attention& op, bool by_key, Buffer& memory) {
   const ScoreBias<float> bias(op);
-  if (!bias || op.score_shape().numel() == 0) return {};
+  if ((!bias && op.dropout == 0) || op.score_shape().numel() == 0) return {};
   const auto size = [&](int axis) { return bias.varies(axis) ? op.score_shape()[axis] : 1; };
   const Index rows = size(by_key ? 3 : 2), columns = size(by_key ? 2 : 3);
   const std::array shape{size(0), size(1), rows, columns > 1 ? round_up(columns, 16) + BiasPlane::padding : 1};
@@ -50,7 +50,8 @@ BiasPlane bias_plane(Stream stream, const ops::Attention& op, bool by_key, Buffe
   launch(write_bias, per_item(32 * shape[0] * shape[1] * ceil_div(rows, 8) * ceil_div(shape[3], 16)), stream,
          memory.data<float>(), bias, by_key, static_cast<float>(op.score_scale()), shape, columns);
   const auto stride = [&](int axis) { return shape[axis] > 1 ? memory.stride(axis) : 0; };
-  return {memory.data<float>(), stride(0), stride(1), stride(2), static_cast<int>(rows - 1), columns > 1};
+  return {memory.data<float>(),       stride(0),  stride(1), static_cast<int>(stride(2)),
+          static_cast<int>(rows - 1), columns > 1};
 }
 
 constexpr int lanes_per_query = 8;

@@ -32,13 +32,13 @@ struct RowStatistics {
 struct BiasPlane {
   static constexpr int padding = 128;  ///< Columns that can be read after the last.
   const float* data = nullptr;
-  Index batch_stride = 0, head_stride = 0, row_stride = 0;
-  int last_row = 0;
+  Index batch_stride = 0, head_stride = 0;
+  int row_stride = 0, last_row = 0;
   bool has_columns = false;
 
   __device__ explicit operator bool() const { return data != nullptr; }
   __device__ const float* row(int batch, int head, int row) const {
-    return data + batch * batch_stride + head * head_stride + std::min(row, last_row) * row_stride;
+    return data + batch * batch_stride + head * head_stride + Index{std::min(row, last_row)} * row_stride;
   }
   __device__ float at(int batch, int head, int r, int c) const {
     return data ? row(batch, head, r)[has_columns ? c : 0] : 0;

@@ -31,21 +31,24 @@ struct QueryMemory {
   SharedStatistics<T::rows> statistics;
 };
 
-template <class T, bool Edited>
-__global__ void __launch_bounds__(threads) query_gradient(const __grid_constant__ Arguments a, const TileOrder order) {
+template <class T, Edits E>
+__global__ void __launch_bounds__(threads, 2)
+    query_gradient(const __grid_constant__ Arguments a, const TileOrder order) {
   auto& shared = ptx::shared_memory<QueryMemory<T>>();
   const TileOrder::Job job = order.job(static_cast<int>(blockIdx.x));
   const int queries = a.by_query.real_rows();
   shared.q.load(a.q, {job.batch, job.first, job.head}, queries, a.qk_size);
   shared.d_o.load(a.d_o, {job.batch, job.first, job.head}, queries, a.v_size);
   shared.statistics.load_async(a.statistics_of(job.batch, job.head), job.first);
-  const Strip<T> strip(a.by_query, job.first);
+  const Reach reach = Reach::of<T>(a.by_query, job.first);
+  Strip<T> strip{a.by_query, reach};
+  strip.hold(shared.q);
   const int keys = a.by_query.real_cols(), kv_head = job.head / a.group;
 
   WarpTile<T::strip, T::qk_size> dq;
   const auto use = [&](int stage, int key, auto halfway) {
-    const ScoreTile<false, Edited> tile{a, job.batch, job.head, strip.first, key};
-    const float *lse2 = shared.statistics.lse2 + strip.offset, *delta = shared.statistics.delta + strip.offset;
+    const ScoreTile<false, E> tile{a, job.batch, job.head, reach.first, key};
+    const float *lse2 = shared.statistics.lse2 + strip.offset(), *delta = shared.statistics.delta + strip.offset();
     typename Strip<T>::Scores ds;
     const auto find_dp = [&] { start_product(ds, shared.d_o.matrix(), shared.keys[stage].v.matrix().transposed()); };
     if (T::stages == 1) find_dp();
@@ -62,8 +65,8 @@ __global__ void __launch_bounds__(threads) query_gradient(const __grid_constant_
       [&](int stage, int key) { shared.keys[stage].qk.load(a.k, {job.batch, key, kv_head}, keys, a.qk_size); }, use);
 
   dq.scale(a.scale);
-  cuda::store(rows_of(a.dq, job.batch, job.head, a.by_query.rows, a.qk_size).from(strip.first), dq, shared.q,
-              strip.offset);
+  cuda::store(rows_of(a.dq, job.batch, job.head, a.by_query.rows, a.qk_size).from(reach.first), dq, shared.q,
+              strip.offset());
 }
 
 template <class T, bool Dk>
@@ -71,6 +74,7 @@ struct KeyMemory {
   HeadTile<T::rows, T::qk_size> k;
   typename T::Columns queries[T::stages];
   SharedStatistics<T::step> statistics[T::stages];
+  Reach reaches[group_warps];  ///< Here, since the registers are full.
   std::conditional_t<Dk, HeadTile<T::rows, T::v_size>, char> v;
 };
 
@@ -82,8 +86,8 @@ struct Parts {
 
 /// Rows are keys here, so p and ds are the transposes of P and dS, and lse and delta vary by column. dK alone ends on
 /// Q, so it loads dO early, and dV alone the other way round.
-template <class T, bool Dk, bool Dv, bool Edited>
-__global__ void __launch_bounds__(threads)
+template <class T, bool Dk, bool Dv, Edits E>
+__global__ void __launch_bounds__(threads, 2)
     key_gradients(const __grid_constant__ Arguments a, const TileOrder order, const Parts parts) {
   static_assert(T::stages == 2 || Dk != Dv);
   auto& shared = ptx::shared_memory<KeyMemory<T, Dk>>();
@@ -91,7 +95,12 @@ __global__ void __launch_bounds__(threads)
   const int keys = a.by_key.rows, real_keys = a.by_key.real_rows(), queries = a.by_key.real_cols();
   shared.k.load(a.k, {job.batch, job.first, job.head / parts.count}, real_keys, a.qk_size);
   if constexpr (Dk) shared.v.load(a.v, {job.batch, job.first, job.head / parts.count}, real_keys, a.v_size);
-  const Strip<T> strip(a.by_key, job.first);
+  Reach& reach = shared.reaches[warp_index()];
+  const Reach found = Reach::of<T>(a.by_key, job.first);
+  if (lane_index() == 0) reach = found;
+  __syncwarp();
+  Strip<T> strip{a.by_key, reach};
+  strip.hold(shared.k);
 
   WarpTile<T::strip, T::qk_size> dk;
   WarpTile<T::strip, T::v_size> dv;
@@ -105,7 +114,7 @@ __global__ void __launch_bounds__(threads)
       shared.queries[stage].v.load(a.d_o, {job.batch, query, head}, queries, a.v_size);
     };
     const auto use = [&](int stage, int query, auto halfway) {
-      const ScoreTile<true, Edited> tile{a, job.batch, head, strip.first, query};
+      const ScoreTile<true, E> tile{a, job.batch, head, reach.first, query};
       auto& columns = shared.queries[stage];
       const auto& statistics = shared.statistics[stage];
       typename Strip<T>::Scores ds;
@@ -134,21 +143,21 @@ __global__ void __launch_bounds__(threads)
     sum.scale(scale);
     if (shares) {
       const Index stride = Index{a.kv_heads} * parts.count * channels;
-      shares += (Index{job.batch} * keys + strip.first + sum.row(0)) * stride + job.head * channels + sum.col(0);
-      const int rows = keys - strip.first - sum.row(0);
+      shares += (Index{job.batch} * keys + reach.first + sum.row(0)) * stride + job.head * channels + sum.col(0);
+      const int rows = keys - reach.first - sum.row(0);
       sum.for_each([&](float x, int r, int c) {
         if (c % 2 == 0 && 8 * r < rows && 4 * c < channels)
           *reinterpret_cast<float2*>(shares + 8 * r * stride + 4 * c) = {x, sum.at[r][c | 1]};
       });
     } else if (to.data) {
-      cuda::store(rows_of(to, job.batch, job.head, keys, channels).from(strip.first), sum, shared.k, strip.offset);
+      cuda::store(rows_of(to, job.batch, job.head, keys, channels).from(reach.first), sum, shared.k, strip.offset());
     }
   };
   if (Dk) write(a.dk, parts.dk, a.qk_size, dk, a.scale);
   if (Dv) write(a.dv, parts.dv, a.v_size, dv, a.dropout.scale());
 }
 
-template <bool Dk, bool Dv, bool Edited, class... Tilings>
+template <bool Dk, bool Dv, Edits E, class... Tilings>
 void run_by_key(Stream stream, const Arguments& a) {
   if (!(Dk && a.dk.data) && !(Dv && a.dv.data)) return;
   with_tiling<Tilings...>(a, [&]<class T>() {
@@ -159,8 +168,8 @@ void run_by_key(Stream stream, const Arguments& a) {
     };
     const Buffer dk = room(Dk && a.dk.data, a.qk_size), dv = room(Dv && a.dv.data, a.v_size);
     const TileOrder order = TileOrder::of_keys(a, T::rows, parts);
-    launch(key_gradients<T, Dk, Dv, Edited>, {order.jobs(), threads, sizeof(KeyMemory<T, Dk>)}, stream, a, order,
-           {parts, dk.data<float>(), dv.data<float>()});
+    launch(key_gradients<T, Dk, Dv, instance_for(E, T::qk_size)>, {order.jobs(), threads, sizeof(KeyMemory<T, Dk>)},
+           stream, a, order, {parts, dk.data<float>(), dv.data<float>()});
     for (const auto& [to, from] : {std::pair{a.dk.data, dk}, {a.dv.data, dv}}) {
       if (!from.defined()) continue;
       sum_into(stream, borrow(to, {from.size(0), from.size(2)}, {DType::bf16, Device::cuda}), from,
@@ -169,33 +178,34 @@ void run_by_key(Stream stream, const Arguments& a) {
   });
 }
 
-template <bool Edited>
+template <Edits E>
 void run(Stream stream, const Arguments& a) {
-  constexpr int step = Edited ? 48 : 64;  // as the registers allow
-  using Wide = Tiling<192, 192, 16, 64, 1>;
-  using Widest = Tiling<256, 256, 16, 32, 1>;
+  constexpr int step = E != Edits::none ? 48 : 64;  // as the registers allow
+  using Wide = Tiling<192, 192, 16, 64, 1, 64>;
+  using Widest = Tiling<256, 256, 16, 32, 1, 128>;
   if (a.dq.data) {
     with_tiling<Tiling<32, 32, 32, 64>, Tiling<64, 64, 32, step>, Tiling<96, 96, 16, 64>, Tiling<128, 128, 16, 64>,
                 Tiling<192, 128, 16, 64, 1>, Wide, Widest>(a, [&]<class T>() {
       const TileOrder order = TileOrder::of_queries(a, T::rows);
-      launch(query_gradient<T, Edited>, {order.jobs(), threads, sizeof(QueryMemory<T>)}, stream, a, order);
+      launch(query_gradient<T, instance_for(E, T::qk_size)>, {order.jobs(), threads, sizeof(QueryMemory<T>)}, stream, a,
+             order);
     });
   }
   if (a.qk_size <= 192 && a.v_size <= 128) {
-    return run_by_key<true, true, Edited, Tiling<32, 32, 32, step>,
-                      std::conditional_t<Edited, Tiling<64, 64, 16, 64>, Tiling<64, 64, 32, 32>>,
-                      Tiling<96, 96, 16, 64>, Tiling<128, 128, 16, 48>, Tiling<192, 128, 16, Edited ? 16 : 32>>(
-        stream, a);
+    return run_by_key<true, true, E, Tiling<32, 32, 32, step>,
+                      std::conditional_t<E != Edits::none, Tiling<64, 64, 16, 64>, Tiling<64, 64, 32, 32>>,
+                      Tiling<96, 96, 16, 64>, Tiling<128, 128, 16, 48>,
+                      Tiling<192, 128, 16, E != Edits::none ? 16 : 32>>(stream, a);
   }
-  run_by_key<true, false, Edited, Wide, Widest>(stream, a);
-  run_by_key<false, true, Edited, Tiling<192, 192, 16, 96, 1>, Tiling<256, 256, 16, 64, 1>>(stream, a);
+  run_by_key<true, false, E, Wide, Widest>(stream, a);
+  run_by_key<false, true, E, Tiling<192, 192, 16, 96, 1>, Tiling<256, 256, 16, 64, 1>>(stream, a);
 }
 
 }  // namespace
 }  // namespace sm80
 
 void attention_sm80_vjp(Stream stream, const sm80::Arguments& a) {
-  (edits_scores(a) ? sm80::run<true> : sm80::run<false>)(stream, a);
+  with_edits(a, [&]<Edits E>() { sm80::run<E>(stream, a); });
 }
 
 }  // namespace pb::cuda

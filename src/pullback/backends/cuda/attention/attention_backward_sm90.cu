@@ -14,11 +14,11 @@ namespace {
 enum class Gives : std::uint8_t { dq, dk, dv, dk_dv, all };
 
 /// Both kernels keep two tiles of rows, Q and dO or K and V, and stream the other two past them as columns.
-template <int Dqk, int Dv, int Step, int Stages, Gives Results, bool Edited>
+template <int Dqk, int Dv, int Step, int Stages, Gives Results, Edits E>
 struct Tiling {
   enum : int { qk_size = Dqk, v_size = Dv, step = Step };
+  static constexpr Edits edits = E;
   enum : bool {
-    edited = Edited,
     adds_dq = Results == Gives::all,
     gives_dk = Results != Gives::dv,
     gives_dv = Results != Gives::dk,
@@ -213,7 +213,7 @@ __global__ void __launch_bounds__(block_threads, 1) by_query(const __grid_consta
       for (int key = job.walk.begin; key < job.walk.end; key += T::step, ++n) {
         const int stage = shared.column_ring.wait(n);
         WarpTile<16, T::step> s, dp;
-        const ScoreTile<false, T::edited> tile{a, job.batch, job.head, job.first + row, key};
+        const ScoreTile<false, T::edits> tile{a, job.batch, job.head, job.first + row, key};
         start_products<T>(s, dp, tile, shared, stage, row);
         finish<1>(s);
         mask.hide(s, key);
@@ -283,7 +283,7 @@ __global__ void __launch_bounds__(block_threads, 1) by_key(const __grid_constant
         for (int query = job.walk.begin; query < job.walk.end; query += T::step, ++n) {
           const int stage = shared.column_ring.wait(n);
           WarpTile<16, T::step> s, dp;
-          const ScoreTile<true, T::edited> tile{a, job.batch, job.head * heads + head, job.first + row, query};
+          const ScoreTile<true, T::edits> tile{a, job.batch, job.head * heads + head, job.first + row, query};
           start_products<T>(s, dp, tile, shared, stage, row);
           const float *lse2 = shared.lse2[stage] + s.col(0), *delta = shared.delta[stage] + s.col(0);
           finish<T::needs_dp>(s);
@@ -400,7 +400,7 @@ void run_by_key(Stream stream, const Arguments& a, const AttentionTensors& t, in
   round(stream, dv);
 }
 
-template <bool Edited>
+template <Edits E>
 void run(Stream stream, const Arguments& a, const AttentionTensors& tensors, bool repeatable, const Buffer& workspace) {
   float* sums = workspace.data<float>();
   int* drawn = reinterpret_cast<int*>(sums + workspace.numel() - counters);
@@ -413,17 +413,18 @@ void run(Stream stream, const Arguments& a, const AttentionTensors& tensors, boo
   };
   // Each step is the widest that the registers allow: below 128 columns, shared memory limits the tensor cores.
   using enum Gives;
+  constexpr Edits wide = instance_for(E, 128);
   if (const int size = qk_tile_for(a.qk_size, a.v_size); size == 64) {
-    if (fuses) return run_by_key<Tiling<64, 64, 128, 2, all, Edited>>(stream, a, tensors, drawn, sums);
-    in_passes.template operator()<Tiling<64, 64, 128, 4, dq, Edited>, Tiling<64, 64, 128, 4, dk_dv, Edited>>();
+    if (fuses) return run_by_key<Tiling<64, 64, 128, 2, all, E>>(stream, a, tensors, drawn, sums);
+    in_passes.template operator()<Tiling<64, 64, 128, 4, dq, E>, Tiling<64, 64, 128, 4, dk_dv, E>>();
   } else if (size == 128) {
-    if (fuses) return run_by_key<Tiling<128, 128, 64, 3, all, Edited>>(stream, a, tensors, drawn, sums);
-    in_passes.template operator()<Tiling<128, 128, 128, 2, dq, Edited>, Tiling<128, 128, 80, 3, dk_dv, Edited>>();
+    if (fuses) return run_by_key<Tiling<128, 128, 64, 3, all, wide>>(stream, a, tensors, drawn, sums);
+    in_passes.template operator()<Tiling<128, 128, 128, 2, dq, wide>, Tiling<128, 128, 80, 3, dk_dv, wide>>();
   } else if (size == 192) {
-    in_passes.template operator()<Tiling<192, 128, 96, 2, dq, Edited>, Tiling<192, 128, 48, 3, dk_dv, Edited>>();
+    in_passes.template operator()<Tiling<192, 128, 96, 2, dq, wide>, Tiling<192, 128, 48, 3, dk_dv, wide>>();
   } else {
-    in_passes.template operator()<Tiling<256, 256, 48, 2, dq, Edited>, Tiling<256, 256, 48, 2, dk, Edited>,
-                                  Tiling<256, 256, 64, 2, dv, Edited>>();
+    in_passes.template operator()<Tiling<256, 256, 48, 2, dq, wide>, Tiling<256, 256, 48, 2, dk, wide>,
+                                  Tiling<256, 256, 64, 2, dv, wide>>();
   }
 }
 
@@ -436,7 +437,7 @@ Index attention_workspace(const Arguments& a, bool repeatable) {
 
 void attention_vjp(Stream stream, const Arguments& a, const AttentionTensors& tensors, bool repeatable,
                    const Buffer& workspace) {
-  (edits_scores(a) ? run<true> : run<false>)(stream, a, tensors, repeatable, workspace);
+  with_edits(a, [&]<Edits E>() { run<E>(stream, a, tensors, repeatable, workspace); });
 }
 
 }  // namespace pb::cuda::sm90

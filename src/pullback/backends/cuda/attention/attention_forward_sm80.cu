@@ -11,13 +11,14 @@ struct Memory {
   typename T::Columns keys[T::stages];
 };
 
-template <class T, bool Edited>
+template <class T, Edits E>
 __global__ void __launch_bounds__(threads) attend(const __grid_constant__ Arguments a, const TileOrder order) {
   auto& shared = ptx::shared_memory<Memory<T>>();
   const TileOrder::Job job = order.job(static_cast<int>(blockIdx.x));
   const int queries = a.by_query.rows;
   shared.q.load(a.q, {job.batch, job.first, job.head}, queries, a.qk_size);
-  const Strip<T> strip(a.by_query, job.first);
+  const Reach reach = Reach::of<T>(a.by_query, job.first);
+  const Strip<T> strip{a.by_query, reach};
   const int keys = a.by_query.real_cols(), kv_head = job.head / a.group;
 
   constexpr int lane_rows = T::strip / 8;
@@ -25,7 +26,7 @@ __global__ void __launch_bounds__(threads) attend(const __grid_constant__ Argume
   OnlineSoftmax<4> softmax[lane_rows];
   float factor[lane_rows];
   const auto use = [&](int stage, int key, auto halfway) {
-    const ScoreTile<false, Edited> tile{a, job.batch, job.head, strip.first, key};
+    const ScoreTile<false, E> tile{a, job.batch, job.head, reach.first, key};
     auto p = strip.scores(tile, shared.q, shared.keys[stage].qk);
     halfway();
     bool rescales = false;
@@ -47,21 +48,21 @@ __global__ void __launch_bounds__(threads) attend(const __grid_constant__ Argume
 #pragma unroll
   for (int r = 0; r < lane_rows; ++r) {
     const auto [normalizer, lse] = a.finish(softmax[r], job.head);
-    const int query = strip.first + o.row(r);
+    const int query = reach.first + o.row(r);
     if (o.col(0) == 0 && query < queries) a.lse_of(job.batch, job.head)[query] = lse;
     factor[r] = normalizer;
   }
   o.scale_rows(factor);
-  cuda::store(rows_of(a.o, job.batch, job.head, queries, a.v_size).from(strip.first), o, shared.q, strip.offset);
+  cuda::store(rows_of(a.o, job.batch, job.head, queries, a.v_size).from(reach.first), o, shared.q, strip.offset());
 }
 
-template <bool Edited>
+template <Edits E>
 void run(Stream stream, const Arguments& a) {
   with_tiling<Tiling<32, 32, 32, 64>, Tiling<64, 64, 32, 64>, Tiling<96, 96, 32, 64>,
-              Tiling<128, 128, 32, Edited ? 32 : 48>, Tiling<192, 128, 32, 32>, Tiling<192, 192, 16, 96, 1>,
+              Tiling<128, 128, 32, E != Edits::none ? 32 : 48>, Tiling<192, 128, 32, 32>, Tiling<192, 192, 16, 96, 1>,
               Tiling<256, 256, 16, 64, 1>>(a, [&]<class T>() {
     const TileOrder order = TileOrder::of_queries(a, T::rows);
-    launch(attend<T, Edited>, {order.jobs(), threads, sizeof(Memory<T>)}, stream, a, order);
+    launch(attend<T, instance_for(E, T::qk_size)>, {order.jobs(), threads, sizeof(Memory<T>)}, stream, a, order);
   });
 }
 
@@ -69,7 +70,7 @@ void run(Stream stream, const Arguments& a) {
 }  // namespace sm80
 
 void attention_sm80(Stream stream, const sm80::Arguments& a) {
-  (edits_scores(a) ? sm80::run<true> : sm80::run<false>)(stream, a);
+  with_edits(a, [&]<Edits E>() { sm80::run<E>(stream, a); });
 }
 
 }  // namespace pb::cuda

@@ -78,7 +78,7 @@ __device__ __forceinline__ void feed(const Forward<Dqk, Dv>& p, Memory<Dqk, Dv>&
   send_job({});
 }
 
-template <bool Edited, int Dqk, int Dv>
+template <Edits E, int Dqk, int Dv>
 __device__ __forceinline__ void work(const Forward<Dqk, Dv>& p, Memory<Dqk, Dv>& shared, int row) {
   const Arguments& a = p.a;
   unsigned jobs = 0, n = 0;
@@ -90,7 +90,7 @@ __device__ __forceinline__ void work(const Forward<Dqk, Dv>& p, Memory<Dqk, Dv>&
   WarpTile<16, step<Dqk>> scores;
   WarpTile<16, Dv> o;
 
-  const auto tile = [&] { return ScoreTile<false, Edited>{a, job.batch, job.head, job.first + row, key}; };
+  const auto tile = [&] { return ScoreTile<false, E>{a, job.batch, job.head, job.first + row, key}; };
   const auto start_scores = [&] {
     const auto q = view(shared.q[shared.q_ring.stage(jobs)]).template rows<64>(row / 64 * 64);
     sm90::start_scores(scores, tile(), q, view(shared.k[shared.k_ring.stage(n)]));
@@ -165,10 +165,10 @@ __device__ __forceinline__ void work(const Forward<Dqk, Dv>& p, Memory<Dqk, Dv>&
   }
 }
 
-template <int Dqk, int Dv, bool Edited>
+template <int Dqk, int Dv, Edits E>
 __global__ void __launch_bounds__(block_threads, 1) attend(const __grid_constant__ Forward<Dqk, Dv> p) {
   auto& shared = ptx::shared_memory<Memory<Dqk, Dv>>();
-  divide_roles(shared, [&] { feed(p, shared); }, [&](int row) { work<Edited>(p, shared, row); });
+  divide_roles(shared, [&] { feed(p, shared); }, [&](int row) { work<E>(p, shared, row); });
 }
 
 }  // namespace
@@ -179,8 +179,10 @@ void attention(Stream stream, const Arguments& a, const AttentionTensors& tensor
     const Schedule schedule{TileOrder::of_queries(a, job_rows), a.by_query, step<Dqk>, drawn.data<int>()};
     const Maps<Dqk, Dv> maps{tensors.q, KeyMap<step<Dqk>, Dqk>(tensors), tensors.v};
     Buffer shortened;
-    launch_jobs<Memory<Dqk, Dv>>(edits_scores(a) ? attend<Dqk, Dv, true> : attend<Dqk, Dv, false>, stream,
-                                 {a, schedule, {stream, maps, a.by_query, shortened}});
+    with_edits(a, [&]<Edits E>() {
+      launch_jobs<Memory<Dqk, Dv>>(attend<Dqk, Dv, instance_for(E, Dqk)>, stream,
+                                   {a, schedule, {stream, maps, a.by_query, shortened}});
+    });
   };
   if (const int size = qk_tile_for(a.qk_size, a.v_size); size == 64) {
     run.operator()<64, 64>();

@@ -24,9 +24,11 @@ struct HeadTile : Tile<Rows, round_up(Channels, 64)> {
 
 /// A kernel's tiles: each warp has `Strip` rows, and meets `Step` columns at a time. A strip of 32 uses every fragment
 /// of the columns twice, without which shared memory limits the tensor cores; it is taken wherever the registers allow.
-/// For the same reason, wide heads take one stage of many columns, and not two of few.
-template <int Dqk, int Dv, int Strip, int Step, int Stages = 2>
+/// For the same reason, wide heads take one stage of many columns, and not two of few, and keep the first `Held`
+/// channels of their rows in registers.
+template <int Dqk, int Dv, int Strip, int Step, int Stages = 2, int Held = 0>
 struct Tiling {
+  enum : int { held = Held };
   enum : int { qk_size = Dqk, v_size = Dv, strip = Strip, step = Step, stages = Stages, rows = group_warps * Strip };
 
   struct Columns {
@@ -36,33 +38,54 @@ struct Tiling {
 };
 
 /// One block's view of the mask, and one warp's.
+struct Reach {
+  int first;        ///< The warp's first row in the tensor.
+  TokenRange walk;  ///< The columns that the block visits.
+  TokenRange seen_by_any, seen_by_all;
+
+  template <class T>
+  __device__ static Reach of(const AttentionMask& mask, int block_first) {
+    const int first = block_first + warp_index() * T::strip;
+    return {first, mask.seen_by_any(block_first, T::rows).aligned(T::step), mask.seen_by_any(first, T::strip),
+            mask.seen_by_all(first, T::strip)};
+  }
+};
+
+/// A warp's rows.
 template <class T>
 struct Strip {
   using Scores = WarpTile<T::strip, T::step>;
 
   const AttentionMask& mask;
-  int offset, first;  ///< The warp's first row: in the block's tile, and in the tensor.
-  TokenRange walk;    ///< The columns that the block visits.
-  TokenRange seen_by_any, seen_by_all;
+  const Reach& reach;
+  Fragments<std::max<int>(T::held, 16)> held{};
 
-  __device__ Strip(const AttentionMask& mask, int block_first)
-      : mask(mask),
-        offset(warp_index() * T::strip),
-        first(block_first + offset),
-        walk(mask.seen_by_any(block_first, T::rows).aligned(T::step)),
-        seen_by_any(mask.seen_by_any(first, T::strip)),
-        seen_by_all(mask.seen_by_all(first, T::strip)) {}
+  /// The warp's first row in the block's tile.
+  __device__ static int offset() { return static_cast<int>(ptx::thread_in_block() / 32) * T::strip; }
+
+  /// Once the copy of `rows` has been started. The whole block must call.
+  template <class RowTile>
+  __device__ __forceinline__ void hold(RowTile& rows) {
+    if constexpr (T::held > 0) {
+      ptx::wait_for_copies();
+      __syncthreads();
+      held = load_rows(rows, offset()).template cols<T::held>(0);
+    }
+  }
 
   /// The strip's rows of `rows` times `columns`, with the bias; -inf where hidden.
   template <class Where, class RowTile, class ColumnTile>
   __device__ __forceinline__ Scores scores(const Where& tile, RowTile& rows, ColumnTile& columns) const {
     Scores s;
     if constexpr (Where::edited) tile.load_bias(s);
-    start_adding(s, rows.matrix(), columns.matrix().transposed());
-    if (seen_by_all.contains(TokenRange{tile.column, tile.column + T::step})) return s;
+    if constexpr (T::held > 0) start_adding(s, held, columns.matrix().template cols<T::held>(0).transposed());
+    constexpr int rest = T::qk_size - T::held;
+    start_adding(s, rows.matrix().template cols<rest>(T::held),
+                 columns.matrix().template cols<rest>(T::held).transposed());
+    if (reach.seen_by_all.contains(TokenRange{tile.column, tile.column + T::step})) return s;
 #pragma unroll
     for (int r = 0; r < s.lane_rows; ++r) {
-      const TokenRange seen = mask.seen_by(first + s.row(r));
+      const TokenRange seen = mask.seen_by(reach.first + s.row(r));
       const int origin = tile.column + s.col(0);  // measured from it, the lane's columns are constants
       const TokenRange nearby{seen.begin - origin, seen.end - origin};
 #pragma unroll
@@ -82,16 +105,16 @@ struct Strip {
       __syncthreads();
     };
     const auto load = [&](int stage, int column) {
-      if (column >= walk.end) return;
+      if (column >= reach.walk.end) return;
       load_early(stage, column);
       if (T::stages == 2) load_late(stage, column);
     };
-    load(0, walk.begin);
+    load(0, reach.walk.begin);
     meet();
-    for (int column = walk.begin, stage = 0; column < walk.end; column += T::step, stage ^= T::stages - 1) {
+    for (int column = reach.walk.begin, stage = 0; column < reach.walk.end; column += T::step, stage ^= T::stages - 1) {
       if constexpr (T::stages == 2) {
         load(stage ^ 1, column + T::step);
-        if ((seen_by_any & TokenRange{column, column + T::step}).size() > 0) use(stage, column, [] {});
+        if ((reach.seen_by_any & TokenRange{column, column + T::step}).size() > 0) use(stage, column, [] {});
       } else {
         load_late(0, column);
         use(0, column, [&] { meet(), load(0, column + T::step); });

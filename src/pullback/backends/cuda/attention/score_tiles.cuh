@@ -6,35 +6,41 @@
 
 namespace pb::cuda {
 
-/// Whether a call needs the kernels that are `Edited`. The others have no registers to spare for a bias or dropout.
-inline bool edits_scores(const AttentionArguments<BFloat16>& a) { return a.bias_by_query.data != nullptr || a.dropout; }
+/// What an instance of a kernel can do to the scores. The plain ones have no registers to spare for a bias or dropout.
+enum class Edits : std::uint8_t { none, bias, all };
+
+/// Calls `f.operator()<Edits>()` with what the call needs.
+void with_edits(const AttentionArguments<BFloat16>& a, const auto& f) {
+  if (a.dropout) return f.template operator()<Edits::all>();
+  a.bias_by_query.data ? f.template operator()<Edits::bias>() : f.template operator()<Edits::none>();
+}
+
+/// Dropout's branch keeps the exponentials from overlapping other work. Only narrow heads feel that, so only they have
+/// an instance for a bias alone.
+constexpr Edits instance_for(Edits edits, int qk_size) {
+  return edits == Edits::bias && qk_size > 64 ? Edits::all : edits;
+}
 
 /// Where a warp's tile starts, at multiples of 16. Its rows are keys if `ByKey`, and otherwise queries.
-template <bool ByKey, bool Edited>
+template <bool ByKey, Edits E>
 struct ScoreTile {
-  enum : bool { edited = Edited };
+  enum : bool { edited = E != Edits::none };
 
   const AttentionArguments<BFloat16>& a;
   int batch, head, row, column;
 
-  __device__ bool drops() const { return Edited && a.dropout; }
+  __device__ bool drops() const { return E == Edits::all && a.dropout; }
 
   /// What the product Q K^T is added to.
   template <int Rows, int Cols>
   __device__ __forceinline__ void load_bias(WarpTile<Rows, Cols>& s) const {
     const BiasPlane& bias = ByKey ? a.bias_by_key : a.bias_by_query;
-    const auto own = [&](int r) { return bias.row(batch, head, row + s.row(r)); };
-    if (!bias.has_columns) {
+    const float* own[Rows / 8];
 #pragma unroll
-      for (int r = 0; r < s.lane_rows; ++r) {
-        const float value = bias ? __ldg(own(r)) : 0;
-#pragma unroll
-        for (float& x : s.at[r]) x = value;
-      }
-      return;
-    }
+    for (int r = 0; r < s.lane_rows; ++r) own[r] = bias.row(batch, head, row + s.row(r));
+    if (!bias.has_columns) return s.for_each([&](float& x, int r, int /*c*/) { x = __ldg(own[r]); });
     const auto load_row = [&](int r) {
-      const auto* pairs = reinterpret_cast<const float2*>(own(r) + column + s.col(0));
+      const auto* pairs = reinterpret_cast<const float2*>(own[r] + column + s.col(0));
 #pragma unroll
       for (int c = 0; c < s.lane_cols; c += 2) {
         const float2 pair = __ldg(pairs + 2 * c);
