@@ -180,7 +180,7 @@ void run_by_key(Stream stream, const Arguments& a) {
 
 template <Edits E>
 void run(Stream stream, const Arguments& a) {
-  constexpr int step = E != Edits::none ? 48 : 64;  // as the registers allow
+  constexpr int step = E == Edits::all ? 48 : 64;  // as the registers allow
   using Wide = Tiling<192, 192, 16, 64, 1, 64>;
   using Widest = Tiling<256, 256, 16, 32, 1, 128>;
   if (a.dq.data) {
@@ -193,7 +193,7 @@ void run(Stream stream, const Arguments& a) {
   }
   if (a.qk_size <= 192 && a.v_size <= 128) {
     return run_by_key<true, true, E, Tiling<32, 32, 32, step>,
-                      std::conditional_t<E != Edits::none, Tiling<64, 64, 16, 64>, Tiling<64, 64, 32, 32>>,
+                      std::conditional_t<E == Edits::all, Tiling<64, 64, 16, 64>, Tiling<64, 64, 32, 32>>,
                       Tiling<96, 96, 16, 64>, Tiling<128, 128, 16, 48>,
                       Tiling<192, 128, 16, E != Edits::none ? 16 : 32>>(stream, a);
   }

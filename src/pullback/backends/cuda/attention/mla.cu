@@ -4,13 +4,14 @@
 #include <pullback/ops/mla.h>
 
 #include <bit>
+#include <pullback/backends/cuda/kit/occupancy.cuh>
 #include <pullback/backends/cuda/launch.cuh>
 #include <pullback/backends/cuda/ops/rotary.cuh>
 
 namespace pb::cuda {
 namespace {
 
-constexpr int block_threads = 128, resident_blocks = 6;
+constexpr int block_threads = 128, resident_blocks = blocks_to_fit(6, 3);
 constexpr unsigned whole_warp = 0xFFFFFFFF;
 constexpr const char* bad_position = "mla_kv_assemble: positions holds {0}, outside [0, {1})";
 

@@ -1,6 +1,7 @@
 // One pass each way, in strips of the matrix [B T, HV K]. A pack lies within one head.
 #include <pullback/ops/kda_gate.h>
 #include <pullback/backends/cuda/kda/kda_gate.cuh>
+#include <pullback/backends/cuda/kit/occupancy.cuh>
 #include <pullback/backends/cuda/kit/strips.cuh>
 
 namespace pb::ops {
@@ -38,7 +39,7 @@ __global__ void __launch_bounds__(Strips::threads, resident) gate_forward(Proble
 }
 
 template <class T, int N, bool Bounded>
-__global__ void __launch_bounds__(Strips::threads, resident)
+__global__ void __launch_bounds__(Strips::threads, blocks_to_fit(resident, 2))
     gate_backward(Problem<T> p, const float* cotangents, T* dx, float* dlogs, float* dbiases) {
   const Index column = p.strips.pack() * N, end = p.strips.end_row();
   const GateCurve<Bounded> curve{expf(p.a_log[column / p.head_size]), p.lower_bound};

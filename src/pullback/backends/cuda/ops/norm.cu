@@ -4,6 +4,7 @@
 #include <pullback/ops/add_rms_norm.h>
 #include <pullback/ops/norm.h>
 #include <pullback/backends/cuda/kit/logistic.cuh>
+#include <pullback/backends/cuda/kit/occupancy.cuh>
 #include <pullback/backends/cuda/kit/ptx.cuh>
 #include <pullback/backends/cuda/kit/team.cuh>
 #include <pullback/backends/cuda/pack.cuh>
@@ -194,7 +195,7 @@ constexpr int backward_blocks(Kind kind, int pack) {
 /// added to the rounded dx. The blocks are persistent, so that the parameters' partial sums are few; `teams` counts
 /// those of the whole grid.
 template <class T, int N, Kind K, bool Centered = K == Kind::layer>
-__global__ void __launch_bounds__(most_threads, backward_blocks(K, N))
+__global__ void __launch_bounds__(most_threads, blocks_to_fit(backward_blocks(K, N), 1))
     norm_backward(Problem problem, int teams, const T* __restrict__ xs, const T* __restrict__ others,
                   const T* __restrict__ weight, const T* __restrict__ dy, T* __restrict__ dx, T* __restrict__ dgate,
                   float* dweights, float* dbiases) {

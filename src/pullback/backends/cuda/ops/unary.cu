@@ -15,6 +15,13 @@ struct Pullback {
   __device__ float operator()(float g, float argument) const { return g * F::slope(argument); }
 };
 
+/// The reduction of a large angle is long, and a copy of it for each element of a pack spills registers.
+template <class F>
+  requires std::same_as<F, unary::Sin> || std::same_as<F, unary::Cos>
+struct Pullback<F> {
+  __device__ __noinline__ float operator()(float g, float angle) const { return g * F::slope(angle); }
+};
+
 }  // namespace
 
 template <class F>
