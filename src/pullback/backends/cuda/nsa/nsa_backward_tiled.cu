@@ -79,7 +79,8 @@ __global__ void __launch_bounds__(group_threads, 2) differentiate_tiles(const __
       WarpTile<16, tile_keys> s, dp;
       start_product(s, q, view(shared.keys.k).transposed());
       if constexpr (on_hopper) start_product(dp, d_o, view(shared.keys.v).transposed());
-      const GatheredRows after_next(lists, run, first + 128 + row);
+      // The rows that this step will fetch.
+      const GatheredRows ahead(lists, run, first + 64 * stages + row);
       float lse2[2], delta[2];
 #pragma unroll
       for (int r = 0; r < 2; ++r) {
@@ -90,10 +91,10 @@ __global__ void __launch_bounds__(group_threads, 2) differentiate_tiles(const __
       rows.hide(s, run);
       s.for_each([&](float& x, int r, int /*c*/) { x = softmax_weight(x, p.scale2, lse2[r]); });
       store(shared.p, row, rounded(s));
-      if constexpr (!on_hopper) {  // the registers hold dP only beside a P in bf16
-        const Fragments<tile_keys> weights = rounded(s);
+      if constexpr (!on_hopper) {  // for want of registers, P and dS wait in shared memory
         start_product(dp, d_o, view(shared.keys.v).transposed());
-        s = widened(weights);
+        __syncwarp();
+        s = widened(load_rows(shared.p, row));
       }
       finish_after<0>(s, dp);
       dp.for_each([&](float& x, int r, int c) { x = s.at[r][c] * (x - delta[r]); });
@@ -117,21 +118,21 @@ __global__ void __launch_bounds__(group_threads, 2) differentiate_tiles(const __
         Fragments<D> share = rounded(dq);
         finish_after<0>(share, dv, dk);
         meet();
-        statistics = std::exchange(next_statistics, fetch(after_next, first + 128));
+        statistics = std::exchange(next_statistics, fetch(ahead, first + 128));
         write_dq(share, 0);
       } else {
         add_to_keys();
         __syncthreads();
-        statistics = fetch(next, first + 64);
-#pragma unroll
+        statistics = fetch(ahead, first + 64);
+#pragma unroll 1
         for (int col = 0; col < D; col += result_cols<D>) {
-          start_product(dq, ds, view(shared.keys.k).template cols<result_cols<D>>(col));
+          start_product(dq, view(shared.ds), view(shared.keys.k).template cols<result_cols<D>>(col));
           write_dq(rounded(dq), col);
         }
         ptx::wait_for_copies();
         __syncwarp();  // S and dP read only the warp's own rows
       }
-      rows = next, next = after_next;
+      rows = on_hopper ? next : ahead, next = ahead;
     }
     BFloat16* kv = p.kv_of(run.list, static_cast<int>(blockIdx.x)) + row * D;
     store<true>({kv, D, 16}, rounded(dk), shared.p, row);

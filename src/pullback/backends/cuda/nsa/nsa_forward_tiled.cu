@@ -69,7 +69,7 @@ __global__ void __launch_bounds__(threads, 2) attend_to_tiles(const __grid_const
       Fragments<tile_keys> weights = rounded(s);
       const Index partial_row = p.slab.partial_row(run.first) + first + row;
       const int count = run.rows - first - row, half = lane_index() % 4, own_row = s.row(0) + 8 * half;
-#pragma unroll
+#pragma unroll 1
       for (int col = 0; col < D; col += result_cols<D>) {
         WarpTile<16, result_cols<D>> o;
         start_product(o, weights, view(shared.keys.v).template cols<result_cols<D>>(col));
