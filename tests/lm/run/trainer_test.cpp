@@ -234,17 +234,19 @@ GPU_TEST_CASE("a trainer's graphs equal its eager steps, resumed too") {
   }
 }
 
-GPU_TEST_CASE("graphs of every mixer equal eager steps") {
-  const auto losses = [](bool graph) {
+GPU_TEST_CASE("graphs of every mixer equal eager steps, on packed examples too") {
+  const auto packed = std::make_shared<VariedExamples>(std::vector<Index>{101, 102, 103, 104, 105, 106, 107, 108});
+  const auto losses = [&](bool pack, bool graph) {
     DecoderConfig config = preset("tiny").model;
     config.vocabulary = 264;
     config.layers = mixer_names();
     seed(0);
-    Trainer trainer({{config, {DType::bf16, Device::cuda}}, std::make_shared<ByteTokenizer>()}, prose(2048, 128),
-                    {.schedule = {.steps = 5}, .batch = 2, .graph = graph});
+    Trainer trainer({{config, {DType::bf16, Device::cuda}}, std::make_shared<ByteTokenizer>()},
+                    pack ? std::shared_ptr<const Dataset>(packed) : prose(2048, 128),
+                    {.schedule = {.steps = 5}, .batch = 2, .pack = pack, .graph = graph});
     return losses_to_the_end(trainer);
   };
-  CHECK(losses(true) == losses(false));
+  for (const bool pack : {false, true}) CHECK(losses(pack, true) == losses(pack, false));
 }
 
 GPU_TEST_CASE("a trainer steps eagerly for an observer, and captures again after tables have grown") {

@@ -137,22 +137,25 @@ __global__ void __launch_bounds__(group_threads, 2) choose_blocks(const __grid_c
   fetch_pooled(0);
   for (int n = 0; n < q_stages; ++n) fetch_q(n);
 
-  // The queries go to registers, so that their stage is filled again during the product.
   using Scores = WarpTile<16, step>;
   const auto scores_of = [&](int tile, int member) {
     const int n = tile * p.group + member;
-    shared.q_loaded[n % q_stages].wait(n / q_stages);
-    Fragments<D> q = load_rows(shared.q[n % q_stages], row);
-    __syncthreads();
-    fetch_q(n + q_stages);
-    shared.pooled_loaded.wait(tile);
+    const bool is_last = member == p.group - 1;
     Scores s;
-    start_product(s, q, view(shared.pooled).transposed());
-    finish<0>(s);
-    if (member == p.group - 1) {
+    shared.pooled_loaded.wait(tile);
+    shared.q_loaded[n % q_stages].wait(n / q_stages);
+    if constexpr (on_hopper) {
+      start_product(s, view(shared.q[n % q_stages]), view(shared.pooled).transposed());
+      finish<0>(s);
+    } else {  // the queries go to registers, so that their one stage is filled again during the product
+      const Fragments<D> q = load_rows(shared.q[0], row);
       __syncthreads();
-      fetch_pooled(tile + 1);
+      fetch_q(n + 1);
+      start_product(s, q, view(shared.pooled).transposed());
     }
+    if (on_hopper || is_last) __syncthreads();
+    if (is_last) fetch_pooled(tile + 1);
+    if (on_hopper) fetch_q(n + q_stages);
     return s;
   };
 
