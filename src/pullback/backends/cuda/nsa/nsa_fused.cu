@@ -145,7 +145,7 @@ bool nsa_fuses(const ops::Nsa& op) {
   const Index tokens = op.q.size(1), block = op.block_size;
   const Index padded_rows = op.q.size(0) * (tokens + 2 * RowStatistics::padding) * op.q.size(2);
   const Index packed_lists = op.cu_seqlens.defined() ? op.cu_seqlens.numel() * op.q.size(2) : 0;
-  const bool fits_ints = packed_lists < 1 << 30 && tokens < 1 << 25 && op.q.size(2) < 1 << 15 &&
+  const bool fits_ints = packed_lists < 1 << 26 && tokens < 1 << 25 && op.q.size(2) < 1 << 15 &&
                          padded_rows < 1 << 30 && op.block_idx.numel() < 1 << 30;
   return takes_heads(op.q) && (block == 16 || block == 32 || block == 64) && tokens >= block &&
          op.block_idx.size(3) <= 32 && op.block_idx.numel() > 0 && fits_ints;

@@ -1,6 +1,7 @@
 // Inverts `block_idx`, with no help from the host. See nsa_fused.cuh.
 #include <cub/device/device_radix_sort.cuh>
 #include <pullback/backends/cuda/kit/chunks.cuh>
+#include <pullback/backends/cuda/kit/team.cuh>
 #include <pullback/backends/cuda/nsa/nsa_fused.cuh>
 
 namespace pb::cuda {
@@ -23,30 +24,35 @@ __device__ Span sequence_at(const Chunks& tiles, int token) {
   return tiles.sequences > 0 ? tiles.sequence(low) : Span{};
 }
 
-/// A warp takes a query. It drops what cannot be used, joins the blocks of one tile, and sorts what is left, so that
+/// A team takes a query. It drops what cannot be used, joins the blocks of one tile, and sorts what is left, so that
 /// neither order nor repeats can change a bit of the result. For each slot it writes the list and the entry.
-__global__ void tidy(const Lists lists, const Chunks tiles, const int* block_idx, int block_size, unsigned* list_of,
-                     int* slot_numbers, unsigned* entry_of) {
-  const int query = static_cast<int>(thread_index() / 32), lane = static_cast<int>(threadIdx.x % 32);
+__global__ void tidy(const Lists lists, const Chunks tiles, const Team team, const int* block_idx, int block_size,
+                     unsigned* list_of, int* slot_numbers, unsigned* entry_of) {
+  const int query = static_cast<int>(team.index()), lane = team.rank();
   const int head = query / lists.tokens, token = query % lists.tokens;
-  if (head >= lists.batches * lists.heads) return;
+  const bool has_slot = lane < lists.slots && head < lists.batches * lists.heads;
   const Index row = (Index{head / lists.heads} * lists.tokens + token) * lists.heads + head % lists.heads;
-  const int block = lane < lists.slots ? block_idx[row * lists.slots + lane] : -1;
+  const int block = has_slot ? block_idx[row * lists.slots + lane] : -1;
   const Span sequence = sequence_at(tiles, token);
   const int position = token - sequence.first;
   const bool usable = position >= 0 && position < sequence.count && block >= 0 && block <= position / block_size;
   const int first = usable ? block * block_size : 0;
   int tile = usable ? sequence.slot + first / tile_keys : lists.tiles;
 
-  const unsigned alike = __match_any_sync(~0U, tile);
-  const unsigned quarters = __reduce_or_sync(alike, ((1U << block_size / 16) - 1) << first % tile_keys / 16);
-  if (lane != __ffs(static_cast<int>(alike)) - 1) tile = lists.tiles;
+  const int own = 16 * tile + (((1 << block_size / 16) - 1) << first % tile_keys / 16);
+  int quarters = 0;
+  for (int other = 0; other < lists.slots; ++other) {
+    const int others = __shfl_sync(~0U, own, other, team.size);
+    if (others >> 4 != own >> 4) continue;
+    quarters |= others & 15;
+    if (other < lane) tile = lists.tiles;
+  }
   int rank = 0;
   for (int other = 0; other < lists.slots; ++other) {
-    const int others = __shfl_sync(~0U, tile, other);
+    const int others = __shfl_sync(~0U, tile, other, team.size);
     rank += others < tile || (others == tile && other < lane) ? 1 : 0;
   }
-  if (lane >= lists.slots) return;
+  if (!has_slot) return;
   const int slot = query * lists.slots + rank;
   list_of[slot] = lists.first_list(head * lists.head_sections() + token / lists.section_tokens) + tile;
   slot_numbers[slot] = slot;
@@ -100,7 +106,8 @@ OwnedLists::OwnedLists(Stream stream, const Tensor& block_idx, Index group, cons
   int* const list_starts = reinterpret_cast<int*>(tile_ranges + tiles);
   keys = tile_ranges, starts = list_starts;
 
-  launch(tidy, per_item(Index{count} / slots * 32), stream, *this, tiles_of(blocks), block_idx.data<int>(),
+  const Team team{static_cast<int>(std::bit_ceil(static_cast<unsigned>(slots)))};
+  launch(tidy, team.grid(count / slots), stream, *this, tiles_of(blocks), team, block_idx.data<int>(),
          static_cast<int>(blocks.size), words(scratch, 0), ints(scratch, 1), words(scratch, 2));
   // The sort is stable, so a list is in the order of its tokens, and sums over it repeat bit for bit.
   std::size_t bytes = 0;
