@@ -459,8 +459,10 @@ LARGE_TEST_CASE("nsa: several steps with B = 2, T = 16,384 and 32 slots") {
 }
 
 LARGE_TEST_CASE("nsa: the last head at each benchmark's shape, where partial results come in slabs") {
-  for (const auto& [kv_heads, group] : {std::pair<Index, Index>{4, 16}, {8, 4}}) {
-    const Problem whole = draw({{DType::bf16, Device::cuda}, 128}, {1, 32768, kv_heads, group, 16, {}});
+  const NsaOptions packed{.cu_seqlens = tensor(std::vector{0, 1001, 21000, 21030, 32700}, {5}, Device::cuda)};
+  for (const auto& [kv_heads, group, options] :
+       {std::tuple<Index, Index, NsaOptions>{4, 16, {}}, {8, 4, {}}, {2, 16, packed}}) {
+    const Problem whole = draw({{DType::bf16, Device::cuda}, 128}, {1, 32768, kv_heads, group, 16, options});
     const auto last_head = [count = kv_heads](const Tensor& x) {
       const Index heads = x.size(2) / count;
       return x.narrowed(2, x.size(2) - heads, heads);
