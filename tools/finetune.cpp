@@ -121,7 +121,7 @@ struct Finetune : RunCommand {
                "Tokens that the model reads of an example, at most (default: the longest example's, up to the model's "
                "context)"),
         flag_option("--no-packing", s.pack, false, "Pad a micro-batch's examples, instead of joining them in one row"),
-        flag_option("--packing", s.pack, true, "Undo --no-packing when resuming"),
+        flag_option("--packing", s.pack, true, "Join them, which is the default unless ttt layers make it slow"),
         option("--lr", s.lr, "The peak learning rate (default: 2e-4; 2e-5 for --full on a Hugging Face model)"),
         option("--warmup", s.warmup, "Steps to reach it (default: a tenth of the run, at most 100)"),
         option("--weight-decay", s.weight_decay, "Of the matrices (default: 0)"),

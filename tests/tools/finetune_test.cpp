@@ -218,11 +218,13 @@ DEVICE_TEST_CASE("a model with nsa or ttt layers is tuned on packed chats, at th
               "0", "--max-tokens", "0"});
     const double before = desk.eval({"--model", "base"});
     const Words tune = finetune("base") + Words{"--batch", "2", "--lr", "2e-3", "--dtype", "fp32", "--steps", "5"};
-    const Result whole = desk.run(tune + Words{"--full"});
+    const Result whole = desk.run(tune + Words{"--full", "--packing"});
     CHECK(whole.errors.find("packed examples") != std::string::npos);
     CHECK(std::abs(first_loss(whole) - before) < 1e-4);
 
-    desk.run(tune + Words{"--out", "adapter"});
+    const bool pads = device == Device::cuda && std::string_view(layers).starts_with("ttt");  // in fp32
+    const Result tuned = desk.run(tune + Words{"--out", "adapter"});
+    CHECK(tuned.errors.find(pads ? "padded examples" : "packed examples") != std::string::npos);
     CHECK(desk.eval({"--model", "base", "--adapter", "adapter"}) < before - 0.1);
     CHECK(read_file(desk.path / "adapter/adapter_config.json").find(adapted) != std::string::npos);
   }

@@ -1,3 +1,4 @@
+#include <pullback/backends/cuda/ttt/ttt_on_chip.h>
 #include <pullback/lm/finetuning.h>
 
 // NOLINTBEGIN(bugprone-unchecked-optional-access): the settings are filled before anything reads them.
@@ -19,6 +20,15 @@ Index batch_for(Index examples) {
   return std::clamp<Index>(static_cast<Index>(default_epochs) * examples / 64, 1, default_batch);
 }
 
+/// Unless its state fits on chip, `ttt` on the GPU takes packed sequences in turn, but padded rows side by side.
+bool is_faster_padded(const Description& model, TensorOptions options) {
+  return options.device == Device::cuda && std::ranges::any_of(model.layers, [&](const LayerDescription& layer) {
+           const auto* m = std::get_if<TttConfig>(&layer.mixer);
+           return m &&
+                  !cuda::ttt_fits_on_chip(options.dtype, m->head_size, m->head_size * m->inter_multi, m->muon_steps);
+         });
+}
+
 }  // namespace
 
 FinetuningRun::FinetuningRun(RunSettings settings, const RunOptions& options)
@@ -29,7 +39,7 @@ FinetuningRun::FinetuningRun(RunSettings settings, const RunOptions& options)
   set_default(s.batch, sizes_itself ? batch_for(inputs_.training->size() / examples_per_step(1)) : default_batch);
   set_default(s.lr, default_lr(inputs_));
   set_default(s.weight_decay, 0);
-  set_default(s.pack, true);
+  set_default(s.pack, !is_faster_padded(inputs_.files.base.config(), {*s.dtype, *s.device}));
   set_default(s.val_every, ceil_div(inputs_.training->size(), examples_per_step(*s.batch)));
   start({load(), inputs_.training, inputs_.validation, "fine-tuning on " + fs::path(*s.data).filename().string(),
          most_warmup, beta2},

@@ -9,9 +9,7 @@ namespace {
 bool fits_on_chip(const Ttt& op) {
   const Index length = op.q.size(1), context = op.context_length();
   const bool has_work = op.w0_out.size(0) > 0 && length + context > 0;
-  // A smaller head would keep many times more for the backward than it does on the general path.
-  const auto fits = [](Index width) { return width >= 16 && width <= cuda::ttt_on_chip_size && width % 8 == 0; };
-  return op.q.dtype() == DType::bf16 && fits(op.w0.size(1)) && fits(op.w0.size(2)) && op.muon_steps == 0 && has_work &&
+  return cuda::ttt_fits_on_chip(op.q.dtype(), op.w0.size(1), op.w0.size(2), op.muon_steps) && has_work &&
          std::max(length, context) < Ttt::max_packed_length;
 }
 
