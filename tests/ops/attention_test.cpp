@@ -239,7 +239,7 @@ GPU_TEST_CASE("races: attention with more jobs than processors, and several step
   }
 }
 
-GPU_TEST_CASE("races: attention with a mask, a bias and sinks") {
+GPU_TEST_CASE("races: attention with a mask, a bias, sinks and dropout") {
   for (const Index size : {32, 64, 96, 192, 256, 512}) {
     CAPTURE(size);
     const TensorOptions fp32{DType::fp32, Device::cuda};
@@ -247,7 +247,13 @@ GPU_TEST_CASE("races: attention with a mask, a bias and sinks") {
     problem.options.mask = uniform({150}, fp32) < 0.8;
     problem.options.bias = normal({2, 1, 150}, fp32);
     problem.options.sinks = normal({2}, fp32);
-    CHECK_LE(worst_error(problem.solve(), problem.reference()), 1e-2);
+    for (const double dropout : {0.0, 0.2}) {
+      problem.options.dropout = dropout;
+      seed(1);
+      const Results got = problem.solve();
+      seed(1);
+      CHECK_LE(worst_error(got, problem.reference()), 1e-2);
+    }
   }
 }
 

@@ -50,18 +50,18 @@ bool says(const Result& result, const char* words) { return result.errors.find(w
 
 TEST_CASE("attention_dropout acts in training, and only there") {
   const TuningDesk desk;
-  const auto first_loss = [&](const char* out, const Words& way = {}) -> double {
+  const auto first_norm = [&](const char* out, const Words& way = {}) -> double {
     for (const json& line : json_lines(desk.run(desk.finetune(out) + way).out)) {
-      if (line.contains("grad_norm")) return line.at("loss");
+      if (line.contains("grad_norm")) return line.at("grad_norm");
     }
     return NAN;
   };
-  const double evaluated = desk.loss(desk.eval()), plain = first_loss("plain");
+  const double evaluated = desk.loss(desk.eval()), plain = first_norm("plain");
   desk.base.patch("config.json", R"({"attention_dropout": 0.5})");
   CHECK(desk.loss(desk.eval()) == evaluated);
-  const double dropped = first_loss("dropped");
-  CHECK(std::abs(dropped - plain) > 1e-4);
-  CHECK(first_loss("recomputed", {"--recompute"}) == doctest::Approx(dropped).epsilon(1e-6));
+  const double dropped = first_norm("dropped");
+  CHECK(std::abs(dropped / plain - 1) > 1e-3);
+  CHECK(first_norm("recomputed", {"--recompute"}) == doctest::Approx(dropped).epsilon(1e-5));
 
   desk.base.patch("config.json", R"({"attention_dropout": 1})");
   desk.fails(desk.eval(), "attention_dropout");

@@ -64,9 +64,9 @@ struct AttentionOptions {
 };
 
 /// q is [B, Tq, Hq, Dqk], k [B, Tk, Hkv, Dqk] and v [B, Tk, Hkv, Dv]; the result is [B, Tq, Hq, Dv].
-/// Hq is a multiple of Hkv, heads have 1 to 512 channels, and all values but padding are finite. Memory is linear in
-/// the lengths, but for an fp32 copy of `mask` and `bias`, and the gradient of `bias`. On the GPU, bf16 runs on tensor
-/// cores where Dqk and Dv are multiples of 8.
+/// Hq is a multiple of Hkv, heads have 1 to 512 channels, and all values are finite, hidden ones too, except in the
+/// padding of `cu_seqlens`. Memory is linear in the lengths, but for `bias`'s gradient and two fp32 tables of the shape
+/// that `mask` and `bias` broadcast to together. On the GPU, bf16 runs on tensor cores if 8 divides Dqk and Dv.
 Tensor attention(const Tensor& q, const Tensor& k, const Tensor& v, const AttentionOptions& options = {},
                  Location where = {});
 
