@@ -18,11 +18,10 @@ file(GLOB small_sources CONFIGURE_DEPENDS pullback/ops/*_samples.cpp pullback/ch
 list(FILTER small_sources EXCLUDE REGEX "/check/(differences|draw|guard|judge|reruns)\\.cpp$")
 set_source_files_properties(${small_sources} PROPERTIES COMPILE_OPTIONS "${pullback_optimised_for_size}")
 
-# So that a change to an op rebuilds in seconds, the ops' units are small, and each CPU kernel and file of samples stays
-# alone.
-list(FILTER sources EXCLUDE REGEX "/backends/cpu/[^/]*$|_samples\\.cpp$")
+# So that a change to an op rebuilds in seconds, ops and their kernels make small units, and the longest stay alone.
+list(FILTER sources EXCLUDE REGEX "(/cpu/(attention|elementwise|gemm|kda|mpi|nsa|ttt)|_samples)\\.cpp$")
 set(op_sources ${sources})
-list(FILTER op_sources INCLUDE REGEX "/ops/[^/]*$")
+list(FILTER op_sources INCLUDE REGEX "/(ops|cpu)/[^/]*$")
 list(REMOVE_ITEM sources ${op_sources})
 pullback_join_sources(pullback 6 ${op_sources})
 pullback_join_sources(pullback 24 ${sources})
