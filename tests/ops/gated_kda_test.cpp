@@ -59,6 +59,10 @@ GPU_TEST_CASE("gated_kda has the results of its parts, also where x is in the hu
 GPU_TEST_CASE("races: gated_kda, packed") {
   check_against_parts({64, 54, -5, {0, 3, 3, 200}});
   check_against_parts({128, 27, {}, {0, 3, 3, 200}});
+  const KernelPath limit = kernel_limit();
+  set_kernel_limit(std::min(limit, KernelPath::sm80));
+  CHECK_NOTHROW(check_against_parts({128, 6, {}, {0, 3, 3, 200}}));
+  set_kernel_limit(limit);
 }
 
 }  // namespace

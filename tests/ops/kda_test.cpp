@@ -436,5 +436,13 @@ GPU_TEST_CASE("races: kda, packed") {
   });
 }
 
+GPU_TEST_CASE("races: kda, in segments") {
+  for_each_kernel(Device::cuda, [](const Kernel& kernel) {
+    if (kernel.limit == KernelPath::general || kernel.k_size != 64) return;
+    const Tensors given = draw(kernel, {.tokens = 1600, .value_heads = 1});
+    check_close(solve(given), reference(given), kernel);
+  });
+}
+
 }  // namespace
 }  // namespace pb

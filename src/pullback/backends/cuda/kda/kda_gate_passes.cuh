@@ -49,19 +49,18 @@ class GatePass {
   }
 
   /// The caller must clear the rows past the chunk's end.
-  __device__ __forceinline__ void write_g(const Gate& gate, Floats& g) const {
+  __device__ __forceinline__ void write_g(const Gate& gate, Floats& g) {
     const Seat seat;
     gate.with_curve(expf(a_log_), [&](auto curve) {
-#pragma unroll
-      for (int i = 0; i < rounds; ++i) {
-        seat.in(g, i) = make_pack<float, 4>([&](int c) { return curve(x_[i][c] + bias_[c]); });
-      }
+      for_each_round([&](int i, const Pack<BFloat16, 4>& x) {
+        seat.in(g, i) = make_pack<float, 4>([&](int c) { return curve(x[c] + bias_[c]); });
+      });
     });
   }
 
   /// Overwrites the first rows of `dg`.
   __device__ __forceinline__ void pull_back(const Problem& a, const Gate& gate, const GateGradients& to, Floats& dg,
-                                            const Slice& slice) const {
+                                            const Slice& slice) {
     const Seat seat;
     const Span& chunk = slice.chunk;
     const int channel = slice.channel + 4 * seat.pack, count = channel < a.key_size ? chunk.count : 0;
@@ -70,12 +69,11 @@ class GatePass {
     Pack<float> dbias{};
     float dlog = 0;
     gate.with_curve(expf(a_log_), [&](auto curve) {
-#pragma unroll
-      for (int i = 0; i < rounds; ++i) {
+      for_each_round([&](int i, const Pack<BFloat16, 4>& x) {
         const int token = seat.row + rows * i;
         const Pack<float> cotangents = seat.in(dg, i);
         const auto dx = make_pack<BFloat16, 4>([&](int c) {
-          const auto gradients = curve.pull_back(x_[i][c] + bias_[c], token < count ? cotangents[c] : 0);
+          const auto gradients = curve.pull_back(x[c] + bias_[c], token < count ? cotangents[c] : 0);
           dbias[c] += gradients.z, dlog += gradients.a_log;
           return gradients.z;
         });
@@ -83,7 +81,7 @@ class GatePass {
           __stwb(reinterpret_cast<uint2*>(to.dx.data + origin + token * to.dx.token_stride),
                  {dx.pairs[0], dx.pairs[1]});
         }
-      }
+      });
     });
     __syncwarp();
     seat.in(dg, 0) = dbias;
@@ -113,6 +111,19 @@ class GatePass {
       return *reinterpret_cast<Pack<float>*>(tile.chunk_at(row, pack % 8, rows * round, pack / 8 * 8));
     }
   };
+
+  /// Calls `f(round, its x)`, and uses x up. Unrolled, the passes would push the kernel out of the instruction cache.
+  template <class F>
+  __device__ __forceinline__ void for_each_round(F f) {
+    constexpr int at_once = 2;
+#pragma unroll 1
+    for (int first = 0; first < rounds; first += at_once) {
+#pragma unroll
+      for (int i = 0; i < at_once; ++i) f(first + i, x_[i]);
+#pragma unroll
+      for (int i = at_once; i < rounds; ++i) x_[i - at_once] = x_[i];
+    }
+  }
 
   Pack<BFloat16, 4> x_[rounds];
   Pack<float> bias_;

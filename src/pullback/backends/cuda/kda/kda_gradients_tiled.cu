@@ -304,6 +304,7 @@ class Channels {
 
   /// Overwrites q, k and g with their gradients, and leaves the warp's share of dbeta.
   __device__ __forceinline__ void differentiate() {
+    lane_ = lane_index();  // only now, or addresses would be made early and fill the registers
     look_ahead();
 #pragma unroll
     for (int block = blocks - 1; block >= 0; --block) finish_block(block);
@@ -311,7 +312,7 @@ class Channels {
 
  private:
   __device__ __forceinline__ float& g_at(int block, int r, int c) const {
-    const int lane = static_cast<int>(threadIdx.x % 32);
+    const int lane = lane_;
     return reinterpret_cast<float*>(
         shared_.g.chunk_at(lane % 4 * 2 + c % 2, lane / 16, 16 * block + c / 2 * 8, 4 * warp_ + 2 * r))[lane / 4 % 4];
   }
@@ -406,6 +407,7 @@ class Channels {
       until.at[r][c] = q.at[r][c] * q_row + k.at[r][c] * (beta_row - k_col);
       since.at[r][c] = k.at[r][c] * k_end;
     });
+    __syncwarp();
     store_transposed(shared_.q, 16 * block, 16 * warp_, rounded(dq));
     store_transposed(shared_.k, 16 * block, 16 * warp_, rounded(dk));
 #pragma unroll
@@ -448,7 +450,7 @@ class Channels {
 
   Memory<D>& shared_;
   float scale_;
-  int warp_;
+  int warp_, lane_;
   Strip q_row_, k_row_, k_end_;  ///< S dO^T, S Y^T and dS' N^T
   /// Of a block that is not finished, k decayed to its end. Of one that is, k and q decayed from its start.
   Fragments<16> keys_[blocks], queries_[blocks];

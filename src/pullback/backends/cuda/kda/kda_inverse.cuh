@@ -21,9 +21,11 @@ class Inverse {
   using Block = WarpTile<16, 16>;
   using Rows = Block[blocks];  ///< A warp's 16.
 
+  struct alignas(16) Term : Fragments<16> {};
+
   struct Memory {
     /// L_ik below the diagonal and -D_i on it, each as the lanes hold its two terms.
-    uint4 right[blocks * (blocks + 1) / 2][2][32];
+    Term right[blocks * (blocks + 1) / 2][2][32];
     alignas(16) float diagonal[blocks][16][20];  ///< L_ii^T, and then D_i^T.
   };
 
@@ -51,8 +53,8 @@ class Inverse {
       if (i > warp) {
         Block sum;
 #pragma unroll
-        for (int k = 0; k < i; ++k) add_product(sum, solved[k], shared, i, k);
-        add_product(result, split(sum), shared, i, i);
+        for (int k = 0; k < i; ++k) add_product(sum, solved[k], block_at(shared, i, k));
+        add_product(result, split(sum), block_at(shared, i, i));
       }
       solved[i] = split(result);
       f(i, solved[i]);
@@ -62,20 +64,15 @@ class Inverse {
  private:
   __device__ __forceinline__ static void share(Memory& shared, int i, int k, const Block& block) {
     const Split<16> terms = split(block);
-    const auto image = [](const std::uint32_t(&at)[4]) { return uint4{at[0], at[2], at[1], at[3]}; };
     auto& to = shared.right[i * (i + 1) / 2 + k];
-    to[0][lane_index()] = image(terms.high.at[0]);
-    to[1][lane_index()] = image(terms.low.at[0]);
+    to[0][lane_index()] = {terms.high};
+    to[1][lane_index()] = {terms.low};
   }
 
-  /// sum += left times the transpose of block (i, k).
-  __device__ __forceinline__ static void add_product(Block& sum, const Split<16>& left, const Memory& shared, int i,
-                                                     int k) {
-    const auto& right = shared.right[i * (i + 1) / 2 + k];
-    const uint4 high = right[0][lane_index()], low = right[1][lane_index()];
-    cuda::detail::multiply_add(sum, 0, left.high.at, {low.x, low.y, low.z, low.w});
-    cuda::detail::multiply_add(sum, 0, left.low.at, {high.x, high.y, high.z, high.w});
-    cuda::detail::multiply_add(sum, 0, left.high.at, {high.x, high.y, high.z, high.w});
+  __device__ __forceinline__ static Split<16> block_at(const Memory& shared, int i, int k) {
+    const auto& from = shared.right[i * (i + 1) / 2 + k];
+    const Term high = from[0][lane_index()], low = from[1][lane_index()];
+    return {high, low};
   }
 
   /// From L^T to the transpose of (I + L)^-1. A lane finds one column.

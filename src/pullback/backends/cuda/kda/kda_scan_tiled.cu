@@ -124,7 +124,8 @@ struct Memory {
   /// A small summary leaves a processor half idle, and takes few registers.
   static constexpr int blocks_at_once = on_hopper && P == Pass::summary && KeyPanels <= 2 ? 2 : 1;
   static constexpr bool has_room = on_hopper && blocks_at_once == 1;
-  static constexpr int factor_stages = has_room ? 18 : 8;
+  /// With room, the ring runs more than a step ahead. Two whole steps are slower again.
+  static constexpr int factor_stages = !has_room ? 8 : KeyPanels <= 2 ? 13 : 18;
   static constexpr int token_stages = has_room ? 3 : 2, passage_stages = has_room ? 6 : 2;
 
   Square factors[factor_stages];
@@ -190,19 +191,18 @@ __device__ __forceinline__ void load_chunks(const Parameters& p, Memory<P, KeyPa
   if constexpr (!on_hopper) ptx::wait_for_copies();
 }
 
-/// Calls `f(row, its chunk, the chunk's 16 bytes)` for a storer's share of a panel.
-template <class F>
-__device__ __forceinline__ void for_own_chunks(Square& panel, F f) {
-  constexpr int rows = storers / 8, batch = 4;
+/// All storers must call.
+__device__ __forceinline__ void store_rows(GlobalRows<BFloat16> to, Square& from) {
+  constexpr int rows_at_once = storers / 8, rounds = chunk_size / rows_at_once;
   const int own = static_cast<int>(threadIdx.x % storers), row = own / 8, chunk = own % 8;
-#pragma unroll 1
-  for (int first = 0; first < chunk_size; first += batch * rows) {
-    uint4 bytes[batch];
+  Pack<BFloat16> chunks[rounds];
 #pragma unroll
-    for (int i = 0; i < batch; ++i)
-      bytes[i] = *reinterpret_cast<uint4*>(panel.chunk_at(row, chunk, first + rows * i, 0));
+  for (int i = 0; i < rounds; ++i)
+    chunks[i] = *reinterpret_cast<Pack<BFloat16>*>(from.chunk_at(row, chunk, rows_at_once * i, 0));
 #pragma unroll
-    for (int i = 0; i < batch; ++i) f(row, first + rows * i, chunk, bytes[i]);
+  for (int i = 0; i < rounds; ++i) {
+    const int r = row + rows_at_once * i;
+    if (r < to.count && 8 * chunk < to.cols) store_whole(to.data + r * to.stride + 8 * chunk, chunks[i]);
   }
 }
 
@@ -218,9 +218,8 @@ __device__ __forceinline__ void store_chunks(const Parameters& p, Memory<P, KeyP
       Panel& to = p.passages[a.passages_before(item, route.panel) + (i < KeyPanels ? 1 + i : 0)];
       const Turn turn = Turn::of<Shared::passage_stages, KeyPanels + 1>(step, i);
       shared.passage_written[turn.stage].wait(turn.lap);
-      for_own_chunks(shared.passage[turn.stage], [&](int row, int rows, int chunk, uint4 bytes) {
-        __stwb(reinterpret_cast<uint4*>(to.chunk_at(row, chunk, rows, 0)), bytes);
-      });
+      send<storers>(&to, shared.passage[turn.stage]);
+      wait_until_sent();
       shared.passage_stored[turn.stage].arrive();
     }
     const Span span = route.chunk(step);
@@ -228,11 +227,9 @@ __device__ __forceinline__ void store_chunks(const Parameters& p, Memory<P, KeyP
     shared.tokens_used[turn.stage].wait(turn.lap);
     if (p.to.data) {
       const int column = route.panel * panel_size;
-      BFloat16* const to = p.to.at(span.batch, span.first, route.head) + column;
-      for_own_chunks(shared.tokens[turn.stage], [&](int row, int rows, int chunk, uint4 bytes) {
-        if (row + rows >= span.count || column + 8 * chunk >= a.value_size) return;
-        __stwb(reinterpret_cast<uint4*>(to + (row + rows) * p.to.token_stride + 8 * chunk), bytes);
-      });
+      store_rows(
+          {p.to.at(span.batch, span.first, route.head) + column, p.to.token_stride, span.count, a.value_size - column},
+          shared.tokens[turn.stage]);
     }
     publish_stores();
     shared.tokens_stored[turn.stage].arrive();
@@ -408,6 +405,7 @@ class Step {
     const Turn turn = Turn::of<Shared::passage_stages, KeyPanels + 1>(step_, index);
     shared_.passage_stored[turn.stage].wait(turn.lap - 1);
     store(shared_.passage[turn.stage], own_row(), rows);
+    publish_stores();
     shared_.passage_written[turn.stage].arrive();
   }
 

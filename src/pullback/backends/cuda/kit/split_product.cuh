@@ -41,4 +41,14 @@ __device__ __forceinline__ void start_split(WarpTile<16, N>& c, Split<K>& a, Vie
 #endif
 }
 
+/// c += a b^T for one warp's registers, on either path. Only the product of the two remainders is left out.
+__device__ __forceinline__ void add_product(WarpTile<16, 16>& c, const Split<16>& a, const Split<16>& b) {
+  const auto add = [&](const Fragments<16>& left, const std::uint32_t(&right)[4]) {
+    cuda::detail::multiply_add(c, 0, left.at, {right[0], right[2], right[1], right[3]});
+  };
+  add(a.high, b.low.at[0]);
+  add(a.low, b.high.at[0]);
+  add(a.high, b.high.at[0]);
+}
+
 }  // namespace pb::cuda::PB_PATH
