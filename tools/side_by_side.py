@@ -57,7 +57,7 @@ def measure(cases: list[Case], program: Path, path: Path, timeout: float) -> boo
         raise ValueError(f"{program} is not a program: build it, or give --program")
     results.add(path, [])  # a bad file is found before any time is spent
     began, succeeded = time.monotonic(), True
-    for case in cases:
+    for case in (part for whole in cases for part in whole.by_peer()):
         rows = compare(program, case, timeout)
         results.add(path, rows)
         for row in rows:

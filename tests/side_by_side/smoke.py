@@ -24,7 +24,7 @@ TINY |= {"width": 64, "ffn": 96, "layers": 3, "vocabulary": 200, "rows": 4, "lin
 
 
 def tiny(name, phase, **sizes):
-    case = CASES[name]
+    (case,) = (part for part in CASES[name].by_peer() if phase in part.phases)
     sizes = {key: (TINY | sizes).get(key, value) for key, value in case.sizes.items()}
     return build(case.peer, phase, sizes, "cpu")
 
@@ -107,16 +107,25 @@ class Peers(unittest.TestCase):
         self.assertRegex(first.versions["cudnn"], r"^9\.\d+\.\d+$")
 
     def test_kda(self):
-        from peers import kda
+        from fla.ops.kda import chunk_kda
+        from fla.ops.kda.naive import naive_recurrent_kda
 
-        def recurrent(*inputs, **options):
+        def batched(*inputs, **options):
             self.assertLessEqual(
                 set(options), set(inspect.signature(chunk_kda).parameters)
             )
-            return kda.naive_recurrent_kda(*inputs)
+            return naive_recurrent_kda(*inputs)
 
-        chunk_kda = kda.chunk_kda  # whose kernels the interpreter cannot run
-        with mock.patch.object(kda, "chunk_kda", recurrent):
+        def packed(*inputs):
+            rows = (x.unflatten(0, (len(inputs[-1]) - 1, -1)) for x in inputs[:-1])
+            return [naive_recurrent_kda(*rows)[0].flatten(0, 1)]
+
+        # The interpreter can run the kernels of neither peer.
+        cudnn = {"cudnn.linear_attention.ops": mock.Mock(kimi_delta_attention=packed)}
+        with (
+            mock.patch("fla.ops.kda.chunk_kda", batched),
+            mock.patch.dict("sys.modules", cudnn),
+        ):
             self.run_all_phases("kda_long", 5, length=192)
 
     def test_nsa(self):

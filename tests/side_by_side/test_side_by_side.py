@@ -184,6 +184,21 @@ class Command(unittest.TestCase):
         kept, failed, following = results.load(self.data)
         self.assertEqual((kept, failed.ratio, following.ratio), (before, None, 2))
 
+    def test_each_phase_meets_its_own_peer(self):
+        line = {"ms": 1, "peak_mib": 1000, "gpu": "Card A"}
+        phases = "fwd", "fwd+bwd"
+        self.write_program(
+            "\n".join(f"echo '{json.dumps(line | {'phase': p})}'" for p in phases)
+        )
+        self.peer.side_effect = [processes.Failed("no luck"), self.peer.return_value]
+        self.assertEqual(self.run_tool("kda_long"), 1)
+        asked = [call.args[1] for call in self.peer.call_args_list]
+        self.assertEqual(
+            [(case.phases, case.peer.builder) for case in asked],
+            [(("fwd",), "kda.fla"), (("fwd+bwd",), "kda.cudnn")],
+        )
+        self.assertEqual([row.ratio for row in results.load(self.data)], [None, 2])
+
     def test_times_of_two_cards_make_no_pair(self):
         self.peer.return_value = "Card B", {"fwd+bwd": pair(1).peer}
         self.assertEqual(self.run_tool("kda_short"), 1)
@@ -202,9 +217,9 @@ class Command(unittest.TestCase):
 
     def test_warming_runs_each_share_and_writes_nothing(self):
         files = self.files()
-        self.assertEqual(self.run_tool("--warm", "kda_short", "small_ops"), 0)
+        self.assertEqual(self.run_tool("--warm", "kda_long", "small_ops"), 0)
         shares = sorted(call.args[2] for call in self.peer.call_args_list)
-        self.assertEqual(shares, list(range(CASES["kda_short"].warm_shares)))
+        self.assertEqual(shares, list(range(CASES["kda_long"].warm_shares)))
         self.assertEqual(self.files(), files)
 
     def test_bad_input_changes_nothing(self):

@@ -1,6 +1,6 @@
 """The cases that are compared, in the order of the table. Their sizes repeat those of `pullback bench`."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 FORWARD, BOTH, STEP = "fwd", "fwd+bwd", "step"
 
@@ -25,6 +25,17 @@ class Case:
     sizes: dict[str, int] = field(default_factory=dict)
     warm_shares: int = 0  # how many processes divide its compilation between them
     warm_sizes: dict[str, int] = field(default_factory=dict)  # same code, less memory
+    forward_peer: Peer | None = None  # if another is the fastest in the forward alone
+
+    def by_peer(self) -> list["Case"]:
+        """The case in parts, each with one peer for all its phases."""
+        if not self.forward_peer:
+            return [self]
+        rest = tuple(phase for phase in self.phases if phase != FORWARD)
+        return [
+            replace(self, phases=phases, peer=peer, forward_peer=None)
+            for phases, peer in (((FORWARD,), self.forward_peer), (rest, self.peer))
+        ]
 
 
 EAGER = Peer("PyTorch, eager", "runtime.small_ops", ("torch",))
@@ -42,11 +53,10 @@ MLA = Peer(
     faster="Megatron-LM's Triton kernels",
 )
 FLA = ("torch", "triton", "fla-core")
-KDA = Peer(
-    "FLA, fastest mode",
-    "kda.chunked",
-    FLA,
-    note="FLA's fastest mode needs g >= -5; pullback takes any g.",
+BOUNDED_DECAY = "The KDA peers need g >= -5; pullback takes any g."
+FLA_KDA = Peer("FLA, fastest mode", "kda.fla", FLA, BOUNDED_DECAY)
+CUDNN_KDA = Peer(
+    "cuDNN", "kda.cudnn", ("torch", "nvidia-cudnn-frontend"), BOUNDED_DECAY
 )
 SHORT_TUNING = "FLA's kernels are tuned over a shortened list of variants."
 NSA = Peer(
@@ -86,7 +96,9 @@ def _attention(name: str, phases: tuple[str, ...], *values: int) -> Case:
 
 
 def _kda(name: str, phases: tuple[str, ...], shares: int, *values: int) -> Case:
-    return Case(name, phases, KDA, _sizes("batch length heads size", *values), shares)
+    sizes = _sizes("batch length heads size", *values)
+    forward_peer = FLA_KDA if FORWARD in phases else None
+    return Case(name, phases, CUDNN_KDA, sizes, shares, forward_peer=forward_peer)
 
 
 def _nsa(name: str, phases: tuple[str, ...], peer: Peer, *values: int) -> Case:
@@ -120,7 +132,8 @@ CASES = {
         _attention("attention_mla", (BOTH,), 2, 4096, 16, 16, 192, 128),
         Case("mla_glue", (FORWARD, BOTH), MLA, _GLUE, 1),
         _kda("kda_long", (FORWARD, BOTH), 5, 2, 8192, 32, 128),
-        _kda("kda_short", (BOTH,), 4, 8, 2048, 16, 128),
+        _kda("kda_short", (BOTH,), 1, 8, 2048, 16, 128),
+        _kda("kda_row", (BOTH,), 1, 1, 32768, 8, 128),
         _nsa("nsa_g16", (FORWARD, BOTH), NSA, 32768, 64, 4, 128),
         _nsa("nsa_g4", (FORWARD, BOTH), NSA, 32768, 32, 8, 128),
         _nsa("nsa_select_g16", (FORWARD,), NSA_SELECT, 32768, 64, 4, 128),

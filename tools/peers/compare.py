@@ -38,6 +38,7 @@ def time_ours(
 
 
 def compare(program: Path, case: Case, timeout: float) -> list[Row]:
+    """The case must have one peer for all its phases."""
     date = datetime.now(UTC).isoformat(timespec="seconds")
     rows = [Row(case.name, phase, date) for phase in case.phases]
     side = "pullback"

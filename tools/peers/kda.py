@@ -1,17 +1,15 @@
-"""Kimi Delta Attention by flash-linear-attention, in its fastest mode for each phase."""
+"""Kimi Delta Attention by flash-linear-attention and by cuDNN. Each builder imports its own package alone."""
 
 import math
+from collections.abc import Callable
 
 import torch
-from fla.ops.kda import chunk_kda
-from fla.ops.kda.naive import naive_recurrent_kda
 from torch import Tensor
 from torch.nn.functional import normalize, softplus
 
-from .cases import BOTH
 from .workload import Evidence, Workload, agreement, differentiated, normal
 
-LOWEST_GATE = -5  # below this, safe_gate overflows
+LOWEST_GATE = -5  # below this, the kernels of both overflow
 
 
 def new_layer_gates(batch: int, length: int, heads: int, size: int) -> Tensor:
@@ -21,19 +19,48 @@ def new_layer_gates(batch: int, length: int, heads: int, size: int) -> Tensor:
     return (-rate * softplus(logits)).clamp_min(LOWEST_GATE)
 
 
-def chunked(phase: str, batch: int, length: int, heads: int, size: int) -> Workload:
-    shape = batch, length, heads, size
-    q, k = (normalize(normal(*shape), dim=3) for _ in range(2))
-    beta = normal(batch, length, heads).sigmoid()
-    inputs = q, k, normal(*shape), new_layer_gates(*shape), beta
+def recurrence(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> Tensor:
+    """The definition, for the tokens of one head."""
+    state, outputs = q.new_zeros(q.size(1), v.size(1)), []
+    for t in range(len(q)):
+        state = state * g[t].exp()[:, None]
+        state = state + torch.outer(k[t], beta[t] * (v[t] - k[t] @ state))
+        outputs.append(q[t] @ state)
+    return torch.stack(outputs) / math.sqrt(q.size(1))
 
-    def mix(*leaves: Tensor) -> list[Tensor]:
-        # Keeping the intermediates speeds the backward and slows the forward.
-        return [chunk_kda(*leaves, safe_gate=True, disable_recompute=phase == BOTH)[0]]
+
+def workload(
+    phase: str, mix: Callable[..., list[Tensor]], beta: torch.dtype, *shape: int
+) -> Workload:
+    q, k = (normalize(normal(*shape), dim=3) for _ in range(2))
+    rates = normal(*shape[:3]).sigmoid().to(beta)
+    inputs = q, k, normal(*shape), new_layer_gates(*shape), rates
 
     def verify() -> Evidence:
-        corner = slice(-1, None), slice(160), slice(-1, None)
-        wanted, _ = naive_recurrent_kda(*(x[corner].float() for x in inputs))
+        corner = -1, slice(160), -1
+        wanted = recurrence(*(x[corner].float() for x in inputs))
         return agreement(mix(*inputs)[0][corner], wanted)
 
     return Workload(differentiated(phase, mix, inputs), verify)
+
+
+def fla(phase: str, batch: int, length: int, heads: int, size: int) -> Workload:
+    from fla.ops.kda import chunk_kda
+
+    def mix(*leaves: Tensor) -> list[Tensor]:
+        return [chunk_kda(*leaves, safe_gate=True)[0]]
+
+    return workload(phase, mix, torch.bfloat16, batch, length, heads, size)
+
+
+def cudnn(phase: str, batch: int, length: int, heads: int, size: int) -> Workload:
+    from cudnn.linear_attention.ops import kimi_delta_attention
+
+    offsets = length * torch.arange(batch + 1, dtype=torch.int32)
+
+    def mix(*leaves: Tensor) -> list[Tensor]:
+        o = kimi_delta_attention(*(x.flatten(0, 1) for x in leaves), offsets)[0]
+        return [o.unflatten(0, (batch, length))]
+
+    # Its Hopper backward takes beta in fp32 alone.
+    return workload(phase, mix, torch.float32, batch, length, heads, size)

@@ -76,15 +76,15 @@ def cells(case: Case, phase: str, rows: list[Row], runs: list[str]) -> list[str]
 def markdown(rows: list[Row], chart: str | None) -> str:
     """The table of merged rows, under the chart with that file name."""
     runs: list[str] = []
-    notes: dict[str, list[str]] = {}
+    notes: dict[str, dict[str, None]] = {}
     header = HEADER.split("|")
     table = [header, ["---"] * len(header)]
-    for case in CASES.values():
+    for case in (part for whole in CASES.values() for part in whole.by_peer()):
         for phase in case.phases:
             own = [row for row in rows if (row.case, row.phase) == (case.name, phase)]
             table.append(cells(case, phase, own, runs))
         if case.peer and case.peer.note:
-            notes.setdefault(case.peer.note, []).append(f"`{case.name}`")
+            notes.setdefault(case.peer.note, {})[f"`{case.name}`"] = None
     blocks = [
         [f"![The ratios of the table below]({chart})"] if chart else [],
         [f"| {' | '.join(line)} |" for line in table],

@@ -93,10 +93,11 @@ def time_case(case: Case) -> tuple[str, dict[str, PeerTiming]]:
 
 def warm_case(case: Case, share: int) -> None:
     """Leaves one share of the case's kernels in the compilers' caches on disk."""
-    assert case.peer
     torch._inductor.config.compile_threads = 1  # the other cases have the other cores
     tuning.compile_share(share, case.warm_shares)
-    for phase in case.phases:
-        build(case.peer, phase, case.sizes | case.warm_sizes, "cuda").run()
-        torch.cuda.synchronize()
-        torch.cuda.empty_cache()
+    for part in case.by_peer():
+        assert part.peer
+        for phase in part.phases:
+            build(part.peer, phase, case.sizes | case.warm_sizes, "cuda").run()
+            torch.cuda.synchronize()
+            torch.cuda.empty_cache()
