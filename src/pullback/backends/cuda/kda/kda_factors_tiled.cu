@@ -4,6 +4,7 @@
 // and a shuffle brings the total of the other half. The order of the channels in a dot product is free, so a lane takes
 // 8 neighbours, which is 16 bytes of q. The warps meet once for every 32 channels, to pass on their keys and totals.
 #include <pullback/backends/cuda/kda/kda_inverse.cuh>
+#include <pullback/backends/cuda/kit/occupancy.cuh>
 #include <pullback/backends/cuda/reduce.cuh>
 
 namespace pb::cuda::PB_PATH {
@@ -12,11 +13,6 @@ namespace {
 constexpr int warps = chunk_size / 16, threads = 32 * warps, slab = 32;
 /// How many slabs are on their way at once. With two, a card with 99 KB of shared memory holds two blocks.
 constexpr int stages = 2;
-#if __CUDA_ARCH__ >= 1200
-constexpr int blocks_at_once = 2;  // no more fit, so there is no reason to spare registers
-#else
-constexpr int blocks_at_once = 3;
-#endif
 
 struct Parameters {
   Problem a;
@@ -203,7 +199,7 @@ __device__ __forceinline__ void apply_gate(const Gate& gate, float rate, Pack<fl
   });
 }
 
-__global__ void __launch_bounds__(threads, blocks_at_once) factorize(const __grid_constant__ Parameters p) {
+__global__ void __launch_bounds__(threads, blocks_to_fit(3, 2)) factorize(const __grid_constant__ Parameters p) {
   auto& shared = ptx::shared_memory<Memory>();
   const Problem& a = p.a;
   const int slot = static_cast<int>(blockIdx.x / a.heads), head = static_cast<int>(blockIdx.x % a.heads);
