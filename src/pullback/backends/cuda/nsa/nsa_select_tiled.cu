@@ -142,7 +142,7 @@ __global__ void __launch_bounds__(group_threads, 2) choose_blocks(const __grid_c
     const int n = tile * p.group + member;
     const bool is_last = member == p.group - 1;
     Scores s;
-    shared.pooled_loaded.wait(tile);
+    if (on_hopper) shared.pooled_loaded.wait(tile);
     shared.q_loaded[n % q_stages].wait(n / q_stages);
     if constexpr (on_hopper) {
       start_product(s, view(shared.q[n % q_stages]), view(shared.pooled).transposed());
@@ -151,6 +151,7 @@ __global__ void __launch_bounds__(group_threads, 2) choose_blocks(const __grid_c
       const Fragments<D> q = load_rows(shared.q[0], row);
       __syncthreads();
       fetch_q(n + 1);
+      shared.pooled_loaded.wait(tile);
       start_product(s, q, view(shared.pooled).transposed());
     }
     if (on_hopper || is_last) __syncthreads();
