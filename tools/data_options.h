@@ -18,7 +18,7 @@ inline Option data_option(lm::RunSettings& settings, const std::string& help) {
 
 inline Option columns_option(std::optional<std::string>& columns) {
   return option("--columns", columns,
-                "The keys of records, where they cannot be told, as in user=body,assistant=reply or text=body");
+                "The records' keys, if not the usual ones, as in user=body,assistant=reply or text=body");
 }
 
 }  // namespace pb::cli

@@ -79,7 +79,7 @@ void describe(const lm::FinetuningRun& run) {
   if (inputs.lora) describe_other_parts(*inputs.lora, *inputs.files.base.tokenizer());
   describe_data(inputs);
   note(text(counted(*s.steps, "step"), s.epochs ? text(" (", counted(*s.epochs, "epoch"), ')') : "", " of up to ",
-            *s.batch, " x ", *s.accumulate * *s.ranks, *s.pack ? " packed" : " padded", " examples; peak rate ", *s.lr,
+            *s.batch * *s.accumulate * *s.ranks, *s.pack ? " packed" : " padded", " examples; peak lr ", *s.lr,
             ", warm-up ", *s.warmup, ", weight decay ", *s.weight_decay, ", clip ", *s.clip, ", seed ", *s.seed));
   if (!trains_eos(inputs)) {
     note(
@@ -102,7 +102,7 @@ struct Finetune : RunCommand {
         path_option("--chat-template", s.chat_template, chat_template_help),
         option("--show-masks", show_masks, "Print the examples, with [[ ]] round what is trained, and exit"),
         option("--quant", s.quant,
-               "nf4 or none (default: nf4; with --adapter, what that was trained on, if it tells, else none)"),
+               "nf4 or none (default: nf4; with --adapter, what that was trained on, if recorded, else none)"),
         option("--full", full, "Train all the weights, and write a model instead of an adapter"),
         path_option("--adapter", s.adapter, "An adapter to continue, with its rank, scale and targets"),
         option("--lora-rank", s.lora_rank, "Of the adapter's matrices (default: 16)"),

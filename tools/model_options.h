@@ -9,7 +9,7 @@ namespace pb::cli {
 inline constexpr const char* model_help = "A Hugging Face folder or hub name, or a folder that train wrote";
 inline constexpr const char* adapter_help = "A LoRA adapter's folder";
 inline constexpr const char* quant_help =
-    "nf4 or none (default: what the adapter was trained on, if it tells; else none)";
+    "nf4 or none (default: what the adapter was trained on, if recorded; else none)";
 inline constexpr const char* chat_template_help =
     "In place of the model's template: a Jinja file, chatml, a model's folder or hub name, or a tokenizer_config.json";
 

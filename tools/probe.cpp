@@ -8,6 +8,7 @@
 #include <charconv>
 #include <sstream>
 
+#include "data_options.h"
 #include "lm_commands.h"
 #include "model_options.h"
 #include "probe_against.h"
@@ -91,7 +92,7 @@ void print_as_text(const ProbeRow& row, bool first) {
 struct Probe {
   std::optional<std::filesystem::path> model, adapter, data, against;
   std::optional<lm::Quant> quant;
-  std::optional<std::string> preset, prompt, ids, layers;
+  std::optional<std::string> preset, prompt, ids, layers, columns;
   std::optional<Index> tokens;
   std::filesystem::path failures = "runs/failures";
   bool no_fusions = false, unquantized = false;
@@ -104,7 +105,7 @@ struct Probe {
          option("--preset", preset, "In place of --model: one of train's presets, with new weights"),
          option("--prompt", prompt, "The text to run, with no chat template"),
          option("--ids", ids, "The tokens to run, such as 5,17,2"),
-         option("--data", data, "Run the start of this JSONL file's first example, or of this text"),
+         option("--data", data, "Run the start of this file's first record, or of its text"), columns_option(columns),
          option("--tokens", tokens, "How many tokens to draw, or the most to take from --data (default: 33)"),
          option("--layers", layers,
                 "Replay only these layers, such as 0,27; or, with --preset, the mixers, such as mla,mla"),
@@ -127,9 +128,9 @@ struct Probe {
     require<InputError>(tokens.value_or(1) > 0, "--tokens must be at least 1, got ", tokens.value_or(1));
   }
 
-  static std::vector<Token> first_example(const std::filesystem::path& path, const lm::Tokenizer& tokenizer,
+  static std::vector<Token> first_example(const lm::DataSource& source, const lm::Tokenizer& tokenizer,
                                           const std::optional<lm::ModelFiles>& files) {
-    const lm::Records records = lm::read_records(path);
+    const lm::Records records = lm::read_records(source);
     const lm::Record& first = records.items[0];
     if (!first.chat && first.prompt.empty()) return tokenizer.encode(first.completion);
     std::optional<lm::ChatTemplate> chat_template;
@@ -143,7 +144,7 @@ struct Probe {
     if (prompt) return tokenizer.encode(*prompt);
     const Index count = tokens.value_or(33);
     if (!data) return randint({count}, 0, std::min(vocabulary, tokenizer.size())).to_vector<Token>();
-    std::vector<Token> all = first_example(*data, tokenizer, files);
+    std::vector<Token> all = first_example({{data->string()}, columns.value_or("")}, tokenizer, files);
     all.resize(std::min(all.size(), static_cast<std::size_t>(count)));
     return all;
   }
@@ -215,6 +216,6 @@ struct Probe {
 
 }  // namespace
 
-Command probe_command() { return command<Probe>("probe", "Find the first op at which a model leaves its fp64 replay"); }
+Command probe_command() { return command<Probe>("probe", "Find the first op at which a model departs from fp64"); }
 
 }  // namespace pb::cli

@@ -111,7 +111,7 @@ std::vector<Option> RunCommand::with_run_options(std::vector<Option> own) {
                         "Steps between validations; 0 for the end only (default: 0 in train, an epoch in finetune)"),
                  option("--clip", s.clip, "The largest gradient norm; 0 for no limit (default: 1)"),
                  save_every_option(s.save_every),
-                 flag_option("--recompute", s.recompute, true, "Save memory by running each layer again in backward"),
+                 flag_option("--recompute", s.recompute, true, "Gradient checkpointing: less memory, more time"),
                  flag_option("--no-recompute", s.recompute, false, "Undo --recompute when resuming"),
                  flag_option("--no-graph", s.graph, false,
                              "On the GPU, queue each step's kernels anew instead of replaying a CUDA graph"),

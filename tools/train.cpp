@@ -19,7 +19,7 @@ void describe(const lm::PretrainingRun& run) {
             backend(*s.device).info().name));
   note(text(run.training_tokens(), " tokens of ", s.data.value_or("pullback's own sources and docs"),
             s.more_data.empty() ? "" : text(" and ", s.more_data.size(), " more"), "; ", *s.steps, " steps of ",
-            *s.batch * *s.accumulate * *s.ranks, " x ", *s.seq_len, ", peak rate ", *s.lr));
+            *s.batch * *s.accumulate * *s.ranks, " x ", *s.seq_len, ", peak lr ", *s.lr));
 }
 
 struct Train : RunCommand {
@@ -45,7 +45,7 @@ struct Train : RunCommand {
                     "A folder with a tokenizer.json, or a hub name (default: a token for each byte)"),
         option("--steps", s.steps, "Updates to make (default: the preset's)"),
         option("--epochs", s.epochs, "Passes over the data, in place of --steps"),
-        option("--batch", s.batch, "Rows in a micro-batch (default: the preset's)"),
+        option("--batch", s.batch, "Sequences in a micro-batch (default: the preset's)"),
         option("--seq-len", s.seq_len, "Tokens in a row (default: the preset's)"),
         option("--lr", s.lr, "The peak learning rate (default: the preset's)"),
         option("--warmup", s.warmup, "Steps to reach it (default: the preset's, at most a tenth of the run)"),

@@ -9,11 +9,13 @@ DEVICE_TEST_CASE("the probe command checks both passes, of a frozen base too") {
   const Desk desk;
   write_file(desk.path / "chats.jsonl",
              R"({"messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]})");
+  write_file(desk.path / "odd.jsonl", R"({"a": "x", "b": "One, two, three, four, five."})");
   const Words model{"--model", tiny_qwen2()};
   const std::vector<std::pair<Words, int>> runs{
       {{"--preset", "tiny", "--layers", "1"}, 33},
       {model + Words{"--quant", "nf4", "--ids", "5,17,2"}, 3},
-      {model + Words{"--adapter", tiny_qwen2() / "adapter", "--data", "chats.jsonl", "--tokens", "9"}, 9}};
+      {model + Words{"--adapter", tiny_qwen2() / "adapter", "--data", "chats.jsonl", "--tokens", "9"}, 9},
+      {model + Words{"--data", "odd.jsonl", "--columns", "text=b", "--tokens", "4"}, 4}};
   for (const auto& [arguments, tokens] : runs) {
     const auto lines = json_lines(desk.run(Words{"probe", "--json", "--device", text(device)} + arguments).out);
     CHECK(lines.back().at("tokens") == tokens);
