@@ -11,6 +11,7 @@ namespace {
 
 constexpr int threads = 256, most_terms = 4;
 using Eight = Pack<BFloat16>;
+using Four = Pack<BFloat16, 4>;
 
 struct Draw {
   std::uint32_t* words;
@@ -50,7 +51,7 @@ struct Params {
 };
 
 /// A warp takes 32 x 32 of the sum, with no shared memory. The tensor cores see its columns in an order that leaves
-/// each lane 8 neighbours in a row, which are one byte of a mask and one store.
+/// each lane 8 neighbours in a row, which are one byte of a mask and one store; and its ranks in one that leaves it 4.
 __global__ void __launch_bounds__(threads, 2) masked_gemms(const __grid_constant__ Params p) {
   const Index warp = thread_index() / 32, tiles = (p.cols + 31) / 32;
   const int down = threadIdx.x % 32 / 4, quad = threadIdx.x % 4;
@@ -78,11 +79,13 @@ __global__ void __launch_bounds__(threads, 2) masked_gemms(const __grid_constant
       std::uint32_t left[2][4] = {};
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        if (k + 8 * half >= term.rank) continue;
-        right[half] = Eight::load(term.right.at(k + 8 * half + down, source_col));
+        const int rank = k + down / 2 * 4 + 2 * half + down % 2;
+        if (rank < term.rank) right[half] = Eight::load(term.right.at(rank, source_col));
+      }
 #pragma unroll
-        for (int r = 0; r < 4; ++r)
-          left[r / 2][2 * half + r % 2] = pair_at(term.left.at(row_of(r), k + 8 * half + 2 * quad));
+      for (int r = 0; r < 4; ++r) {
+        const Four own = k + 4 * quad < term.rank ? Four::load(term.left.at(row_of(r), k + 4 * quad)) : Four{};
+        left[r / 2][r % 2] = own.pairs[0], left[r / 2][2 + r % 2] = own.pairs[1];
       }
 #pragma unroll
       for (int j = 0; j < 8; j += 2) {

@@ -76,8 +76,8 @@ class Fused {
     const Tensor g = call_.y.grad.as_matrix(), x = call_.x.as_matrix();
     const bool wants_da = call_.x.wants_grad() || call_.gated, trains_a = trains(&Layer::d_lora_a);
     const bool drops = std::ranges::any_of(layers_, &Layer::drops);
-    // Copying g beside s g B pays only if it is smaller than da, and the skinny GEMMs read all of it anyway.
-    const bool widens = wants_da && n_ < k_ && !drops && std::ranges::all_of(layers_, &Layer::rank);
+    // Copying g beside s g B must move less than writing da and reading it back, and the skinny GEMMs must read all g.
+    const bool widens = wants_da && n_ < 2 * k_ && !drops && std::ranges::all_of(layers_, &Layer::rank);
     // swiglu's VJP reads da and the mask anyway, so it can add a lone adapter's share.
     const bool defers = drops && call_.gated && layers_.size() == 1 && r_ <= cuda::most_fused_rank && trains_a;
     const Tensor wide = matrix(g.rows(), widens ? n_ + r_ : r_), h = wide.narrowed(1, wide.cols() - r_, r_);

@@ -16,19 +16,18 @@ namespace {
 constexpr int warps = 8, threads = 32 * warps, tile_cols = 64 * warps, ranks = most_fused_rank, most_jobs = 8;
 using Eight = Pack<BFloat16>;
 
-template <class T>
-struct Matrix {
-  T* data;
+struct Strided {
+  float* data;
   Index row_stride, col_stride;
 
-  __device__ T* at(Index row, Index col) const { return data + row * row_stride + col * col_stride; }
+  __device__ float* at(Index row, Index col) const { return data + row * row_stride + col * col_stride; }
 };
 
 /// A `SkinnyGemm`.
 struct Job {
-  Matrix<BFloat16> right;
+  const BFloat16* right;
   RowMajor by_rows, by_rows_copy, left, back;
-  Matrix<float> by_cols;
+  Strided by_cols;
   float *row_sums, *col_sums;  // [tiles, M, 16] and [slabs, 16, count]
   const std::uint8_t* mask;
   float scale;
@@ -109,9 +108,10 @@ __global__ void __launch_bounds__(threads, 2) multiply(const __grid_constant__ P
   const auto pack_of = [&](SharedTile<16, 64>& rows, int i) -> Eight& {
     return *reinterpret_cast<Eight*>(rows.chunk_at(lane / 8 + i % 2 * 4, lane % 8, i / 2 * 8, 0));
   };
-  // It activates the same packs, unless it must take those whose shares the tensor cores leave it.
-  const auto own_row = [&](int i) { return adds_share ? down + i / 2 * 8 : lane / 8 + 4 * i; };
-  const auto own_col = [&](int i) { return adds_share ? corner + i % 2 * 32 + 4 * across : col; };
+  // It activates the same packs, unless it must take those whose shares the tensor cores leave it. Reading the
+  // lane afresh keeps their places out of the registers.
+  const auto own_row = [&](int i) { return adds_share ? lane_index() / 4 + i / 2 * 8 : lane / 8 + 4 * i; };
+  const auto own_col = [&](int i) { return adds_share ? corner + i % 2 * 32 + lane_index() % 4 * 8 : col; };
   const auto enqueue = [&](int top, int slot) {
 #pragma unroll
     for (int i = 0; i < 4 * Arrays; ++i) {
@@ -141,19 +141,17 @@ __global__ void __launch_bounds__(threads, 2) multiply(const __grid_constant__ P
   load_ahead(first);
 #pragma unroll
   for (int i = 0; ByRows && i < 16; ++i) {
-    const int row = min(corner + i % 8 * 8, job.count - 8), rank = i / 8 * 8 + (ByCols ? across : down);
-    if constexpr (ByCols) {  // rows of an odd rank hold no aligned pairs
-      const auto* from = reinterpret_cast<const std::uint16_t*>(job.right.at(row + down, 0));
-      const std::uint32_t low = from[min(rank, job.rank - 1)], high = from[min(rank + 1, job.rank - 1)];
-      right[i / 8][i % 8] = __byte_perm(low, high, 0x5410) & (rank + 1 < job.rank ? ~0U
-                                                              : rank < job.rank   ? 0xFFFFU
-                                                                                  : 0);
+    const int row = min(corner + i % 8 * 8, job.count - 8) + across, rank = i / 8 * 8 + down;
+    const int own = min(rank, job.rank - 1);
+    std::uint32_t pair;
+    if constexpr (ByCols) {
+      const auto* from = reinterpret_cast<const std::uint16_t*>(job.right + Index{row} * job.rank) + own;
+      pair = __byte_perm(from[0], from[job.rank], 0x5410);
     } else {
-      right[i / 8][i % 8] = pair_at(job.right.at(row + across, min(rank, job.rank - 1))) & (rank < job.rank ? ~0U : 0);
+      pair = pair_at(job.right + Index{own} * job.count + row);
     }
+    right[i / 8][i % 8] = rank < job.rank ? pair : 0;
   }
-#pragma unroll
-  for (int i = 0; ByRows && ByCols && i < 16; ++i) right[i / 8][i % 8] = ptx::transposed(right[i / 8][i % 8]);
   // The columns of `back` are ordered as in `masked_gemms`, so that a lane's results are whole packs.
 #pragma unroll
   for (int i = 0; adds_share && i < 4; ++i) {
@@ -292,7 +290,7 @@ std::vector<Job> jobs_of(std::span<const SkinnyGemm> all) {
             .rank = static_cast<int>(t.rank()),
             .tiles = static_cast<int>(ceil_div(t.count, tile_cols)),
             .writes = jobs.empty() || jobs.back().first != t.first};
-    if (const Buffer r = t.right; r.defined()) job.right = {r.data<BFloat16>(), r.stride(0), r.stride(1)};
+    if (const Buffer r = t.right; r.defined()) job.right = r.data<BFloat16>();
     if (const Buffer c = t.by_cols; c.defined()) job.by_cols = {c.data<float>(), c.stride(0), c.stride(1)};
     jobs.push_back(job);
   }
@@ -321,11 +319,11 @@ void launch_elementwise(Stream stream, const SkinnyInput& source, const Params& 
 void run(Stream stream, const SkinnyInput& source, Params params, std::span<const Job> jobs,
          const BatchedCopy& overlapped) {
   const Index rows = params.rows;
-  const bool by_rows = jobs[0].right.data != nullptr, by_cols = jobs[0].left.data != nullptr;
+  const bool by_rows = jobs[0].right != nullptr, by_cols = jobs[0].left.data != nullptr;
   for (const Job& job : jobs) params.tiles += (params.jobs[params.job_count++] = job).tiles;
   // One wave of blocks; but a slab's sums over its rows must stay small beside those rows.
   const Index even_share = round_up(ceil_div(rows, std::max(2 * sm_count() / params.tiles, 1)), 16);
-  params.slab_rows = static_cast<int>(std::max<Index>(even_share, by_cols ? 64 : 16));
+  params.slab_rows = static_cast<int>(std::max<Index>(even_share, by_cols ? 32 : 16));
   params.slabs = static_cast<int>(ceil_div(rows, params.slab_rows));
 
   std::vector<Buffer> sums;
