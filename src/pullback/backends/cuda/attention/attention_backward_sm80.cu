@@ -43,7 +43,7 @@ __global__ void __launch_bounds__(threads, 2)
   const Reach reach = Reach::of<T>(a.by_query, job.first);
   Strip<T> strip{a.by_query, reach};
   strip.hold(shared.q);
-  const int keys = a.by_query.real_cols(), kv_head = job.head / a.group;
+  const int kv_head = job.head / a.group;
 
   WarpTile<T::strip, T::qk_size> dq;
   const auto use = [&](int stage, int key, auto halfway) {
@@ -61,8 +61,9 @@ __global__ void __launch_bounds__(threads, 2)
     start_adding(dq, ds, shared.keys[stage].qk.matrix());
   };
   strip.for_each_tile(
-      [&](int stage, int key) { shared.keys[stage].v.load(a.v, {job.batch, key, kv_head}, keys, a.v_size); },
-      [&](int stage, int key) { shared.keys[stage].qk.load(a.k, {job.batch, key, kv_head}, keys, a.qk_size); }, use);
+      [&](int stage, int key) { shared.keys[stage].v.load(a.v, {job.batch, key, kv_head}, reach.columns, a.v_size); },
+      [&](int stage, int key) { shared.keys[stage].qk.load(a.k, {job.batch, key, kv_head}, reach.columns, a.qk_size); },
+      use);
 
   dq.scale(a.scale);
   cuda::store(rows_of(a.dq, job.batch, job.head, a.by_query.rows, a.qk_size).from(reach.first), dq, shared.q,
@@ -74,7 +75,7 @@ struct KeyMemory {
   HeadTile<T::rows, T::qk_size> k;
   typename T::Columns queries[T::stages];
   SharedStatistics<T::step> statistics[T::stages];
-  Reach reaches[group_warps];  ///< Here, since the registers are full.
+  Reaches reaches;
   std::conditional_t<Dk, HeadTile<T::rows, T::v_size>, char> v;
 };
 
@@ -92,13 +93,10 @@ __global__ void __launch_bounds__(threads, 2)
   static_assert(T::stages == 2 || Dk != Dv);
   auto& shared = ptx::shared_memory<KeyMemory<T, Dk>>();
   const TileOrder::Job job = order.job(static_cast<int>(blockIdx.x));
-  const int keys = a.by_key.rows, real_keys = a.by_key.real_rows(), queries = a.by_key.real_cols();
+  const int keys = a.by_key.rows, real_keys = a.by_key.real_rows();
   shared.k.load(a.k, {job.batch, job.first, job.head / parts.count}, real_keys, a.qk_size);
   if constexpr (Dk) shared.v.load(a.v, {job.batch, job.first, job.head / parts.count}, real_keys, a.v_size);
-  Reach& reach = shared.reaches[warp_index()];
-  const Reach found = Reach::of<T>(a.by_key, job.first);
-  if (lane_index() == 0) reach = found;
-  __syncwarp();
+  const Reach& reach = shared.reaches.keep(Reach::of<T>(a.by_key, job.first));
   Strip<T> strip{a.by_key, reach};
   strip.hold(shared.k);
 
@@ -107,11 +105,11 @@ __global__ void __launch_bounds__(threads, 2)
   const int heads = a.group / parts.count;
   for (int head = job.head * heads; head < (job.head + 1) * heads; ++head) {
     const auto load_q = [&](int stage, int query) {
-      shared.queries[stage].qk.load(a.q, {job.batch, query, head}, queries, a.qk_size);
+      shared.queries[stage].qk.load(a.q, {job.batch, query, head}, reach.columns, a.qk_size);
       shared.statistics[stage].load_async(a.statistics_of(job.batch, head), query);
     };
     const auto load_d_o = [&](int stage, int query) {
-      shared.queries[stage].v.load(a.d_o, {job.batch, query, head}, queries, a.v_size);
+      shared.queries[stage].v.load(a.d_o, {job.batch, query, head}, reach.columns, a.v_size);
     };
     const auto use = [&](int stage, int query, auto halfway) {
       const ScoreTile<true, E> tile{a, job.batch, head, reach.first, query};

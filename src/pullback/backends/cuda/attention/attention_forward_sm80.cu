@@ -9,6 +9,7 @@ template <class T>
 struct Memory {
   HeadTile<T::rows, T::qk_size> q;
   typename T::Columns keys[T::stages];
+  Reaches reaches;
 };
 
 template <class T, Edits E>
@@ -17,9 +18,9 @@ __global__ void __launch_bounds__(threads) attend(const __grid_constant__ Argume
   const TileOrder::Job job = order.job(static_cast<int>(blockIdx.x));
   const int queries = a.by_query.rows;
   shared.q.load(a.q, {job.batch, job.first, job.head}, queries, a.qk_size);
-  const Reach reach = Reach::of<T>(a.by_query, job.first);
+  const Reach& reach = shared.reaches.keep(Reach::of<T>(a.by_query, job.first));
   const Strip<T> strip{a.by_query, reach};
-  const int keys = a.by_query.real_cols(), kv_head = job.head / a.group;
+  const int kv_head = job.head / a.group;
 
   constexpr int lane_rows = T::strip / 8;
   WarpTile<T::strip, T::v_size> o;
@@ -42,8 +43,9 @@ __global__ void __launch_bounds__(threads) attend(const __grid_constant__ Argume
     start_adding(o, p, shared.keys[stage].v.matrix());
   };
   strip.for_each_tile(
-      [&](int stage, int key) { shared.keys[stage].qk.load(a.k, {job.batch, key, kv_head}, keys, a.qk_size); },
-      [&](int stage, int key) { shared.keys[stage].v.load(a.v, {job.batch, key, kv_head}, keys, a.v_size); }, use);
+      [&](int stage, int key) { shared.keys[stage].qk.load(a.k, {job.batch, key, kv_head}, reach.columns, a.qk_size); },
+      [&](int stage, int key) { shared.keys[stage].v.load(a.v, {job.batch, key, kv_head}, reach.columns, a.v_size); },
+      use);
 
 #pragma unroll
   for (int r = 0; r < lane_rows; ++r) {

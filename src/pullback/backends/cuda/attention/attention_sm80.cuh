@@ -42,12 +42,25 @@ struct Reach {
   int first;        ///< The warp's first row in the tensor.
   TokenRange walk;  ///< The columns that the block visits.
   TokenRange seen_by_any, seen_by_all;
+  int columns;  ///< Those before any padding.
 
   template <class T>
   __device__ static Reach of(const AttentionMask& mask, int block_first) {
     const int first = block_first + warp_index() * T::strip;
     return {first, mask.seen_by_any(block_first, T::rows).aligned(T::step), mask.seen_by_any(first, T::strip),
-            mask.seen_by_all(first, T::strip)};
+            mask.seen_by_all(first, T::strip), mask.real_cols()};
+  }
+};
+
+/// Where the registers are full, each warp's `Reach` waits in shared memory.
+struct Reaches {
+  Reach of_warp[group_warps];
+
+  __device__ const Reach& keep(const Reach& found) {
+    Reach& own = of_warp[warp_index()];
+    if (lane_index() == 0) own = found;
+    __syncwarp();
+    return own;
   }
 };
 
