@@ -15,6 +15,7 @@
 #include <pullback/ops/norm.h>
 #include <pullback/ops/random.h>
 #include <pullback/ops/split_rope.h>
+#include <pullback/ops/stacked_linear.h>
 #include <pullback/ops/swiglu.h>
 
 #include <cmath>
@@ -57,13 +58,19 @@ const ProbeRow& row_of(const ProbeReport& report, const std::string& module, con
   return *found;
 }
 
+/// Whether the model's projections run as `stacked_linear`, in place of `nf4_linear` and `swiglu`.
+bool is_stacked(TensorOptions options) { return options == TensorOptions{DType::bf16, Device::cuda}; }
+
+enum class Runs : std::uint8_t { all, stacked, unstacked };
+
 /// Plants `fault`, which gets the op and a function that runs its true kernel.
 template <class Op, class Fault>
-void check_named(Device device, Pass pass, const std::string& module, Fault fault) {
+void check_named(Device device, Pass pass, const std::string& module, Fault fault, Runs runs = Runs::all) {
   const OpDef& def = op_def<Op>();
   const OpDef::Kernels& kernels = pass == Pass::forward ? def.forward : def.vjp;
   const OpDef::Kernel sound = device == Device::cpu ? kernels.cpu : kernels.cuda;
   for (const DType dtype : {DType::fp32, DType::bf16}) {
+    if (runs != Runs::all && is_stacked({dtype, device}) != (runs == Runs::stacked)) continue;
     CAPTURE(dtype);
     const TempDir folder;
     const lm::Decoder decoder = tiny_qlora({dtype, device});
@@ -150,7 +157,9 @@ DEVICE_TEST_CASE("the probe finds nothing in a sound run") {
       CAPTURE(length);
       const ProbeReport report = probe_loss(decoder, length, {}, length == 15);
       CHECK_MESSAGE(report.passed(), report.failure());
-      const ProbeRow& last = row_of(report, "model.layers.0.self_attn.v_proj", "nf4_linear", Pass::vjp);
+      const ProbeRow& last = is_stacked({dtype, device})
+                                 ? row_of(report, "model.layers.0.self_attn", "stacked_linear", Pass::vjp)
+                                 : row_of(report, "model.layers.0.self_attn.v_proj", "nf4_linear", Pass::vjp);
       CHECK(last.accumulated > last.error);
       CHECK(last.accumulated < (dtype == DType::fp32 ? 1e-4 : 0.2));
     }
@@ -172,7 +181,14 @@ DEVICE_TEST_CASE("the probe names dropped biases") {
     const Scoped<Tensor> bias(op.bias, {});
     sound();
   };
-  check_named<ops::Nf4Linear>(device, Pass::forward, "model.layers.0.self_attn.q_proj", fault);
+  check_named<ops::Nf4Linear>(device, Pass::forward, "model.layers.0.self_attn.q_proj", fault, Runs::unstacked);
+  const auto stacked_fault = [](ops::StackedLinear& op, auto sound) {
+    const std::vector<Tensor> biases = op.biases.tensors();
+    for (Field& bias : op.biases) bias.set(zeros(bias.shape(), bias.options()));
+    sound();
+    for (std::size_t i = 0; i < biases.size(); ++i) op.biases[i].set(biases[i]);
+  };
+  check_named<ops::StackedLinear>(device, Pass::forward, "model.layers.0.self_attn", stacked_fault, Runs::stacked);
 }
 
 DEVICE_TEST_CASE("the probe names a reduction that loses lanes") {
@@ -198,10 +214,16 @@ DEVICE_TEST_CASE("the probe names attention with no causal mask") {
 }
 
 DEVICE_TEST_CASE("the probe names a wrong VJP") {
-  check_named<ops::Swiglu>(device, Pass::vjp, "model.layers.1.mlp", [](ops::Swiglu& op, auto sound) {
+  const auto swap_halves = [](ops::Swiglu& op, auto sound) {
     sound();
     std::swap(op.gate.grad, op.up.grad);
-  });
+  };
+  check_named<ops::Swiglu>(device, Pass::vjp, "model.layers.1.mlp", swap_halves, Runs::unstacked);
+  const auto shrink_gated = [](ops::StackedLinear& op, auto sound) {
+    sound();
+    if (op.gated) op.x.grad = Tensor(op.x.grad) * 0.7;
+  };
+  check_named<ops::StackedLinear>(device, Pass::vjp, "model.layers.1.mlp", shrink_gated, Runs::stacked);
   check_named<ops::Attention>(device, Pass::vjp, "model.layers.1.self_attn", [](ops::Attention& op, auto sound) {
     sound();
     op.q.grad = Tensor(op.q.grad) * 0.9;
