@@ -157,9 +157,8 @@ DEVICE_TEST_CASE("the probe finds nothing in a sound run") {
       CAPTURE(length);
       const ProbeReport report = probe_loss(decoder, length, {}, length == 15);
       CHECK_MESSAGE(report.passed(), report.failure());
-      const ProbeRow& last = is_stacked({dtype, device})
-                                 ? row_of(report, "model.layers.0.self_attn", "stacked_linear", Pass::vjp)
-                                 : row_of(report, "model.layers.0.self_attn.v_proj", "nf4_linear", Pass::vjp);
+      const std::string projection = is_stacked({dtype, device}) ? "o_proj" : "v_proj";
+      const ProbeRow& last = row_of(report, "model.layers.0.self_attn." + projection, "nf4_linear", Pass::vjp);
       CHECK(last.accumulated > last.error);
       CHECK(last.accumulated < (dtype == DType::fp32 ? 1e-4 : 0.2));
     }
