@@ -6,6 +6,7 @@
 //   void cuda(Stream), cuda_vjp(Stream)    and optionally `bool cuda_applies() const`
 //   void forward(), vjp()         for any device that has no kernel of its own
 //   void compose()                the outputs from other ops, where no kernel applies; it also serves as the VJP
+//   static constexpr bool is_linear    in its differentiable inputs, so the op itself differentiates its VJP
 //   static void samples(Samples&)
 //
 // Outputs are allocated for every forward kernel but `compose`. Gradients are allocated for `cpu_vjp` (zeroed) and
@@ -160,6 +161,7 @@ OpDef describe() {
     def.shapes = [](const void* op, Dims& dims) { static_cast<const Op*>(op)->shapes(dims); };
   }
   if constexpr (requires { Op::native_fp32; }) def.native_fp32 = Op::native_fp32;
+  if constexpr (requires { Op::is_linear; }) def.is_linear = Op::is_linear;
   if constexpr (requires { &Op::cpu; }) def.forward.cpu = call_member<Op, &Op::cpu>;
   if constexpr (requires { &Op::cpu_vjp; }) def.vjp.cpu = call_member<Op, &Op::cpu_vjp>;
   if constexpr (requires { &Op::forward; }) def.forward.portable = call_member<Op, &Op::forward>;

@@ -45,7 +45,7 @@ struct OpDef {
   bool (*cuda_applies)(const void* op) = nullptr;
   void (*shapes)(const void* op, Dims& dims) = nullptr;
   void (*samples)(Samples& samples) = nullptr;
-  bool native_fp32 = false;
+  bool native_fp32 = false, is_linear = false;
 
   void* (*clone)(const void* op) = nullptr;  ///< Of null: a default op.
   void (*destroy)(void* op) = nullptr;

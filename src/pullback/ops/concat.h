@@ -11,6 +11,7 @@ struct Concat {
   Index axis = 0;
   Out<"*S", strided> y{};
   PB_OP("concat", parts, axis, y);
+  static constexpr bool is_linear = true;
 
   void shapes(Dims& d) const;
   void forward();
@@ -26,6 +27,7 @@ struct Split {
   Index axis = 0;
   OutList<"...", view_of<"x">, optional_grad, wide_grad> parts{};
   PB_OP("split", x, sizes, axis, parts);
+  static constexpr bool is_linear = true;
 
   void shapes(Dims& d) const;
   void forward();

@@ -13,6 +13,7 @@ struct Cast {
   DType dtype = DType::fp32;
   Out<"*S", strided> y{};
   PB_OP("cast", x, dtype, y);
+  static constexpr bool is_linear = true;
 
   void shapes(Dims& d) const { d.options.dtype = dtype; }
   void forward() { assign(y, x); }
@@ -25,6 +26,7 @@ struct ToDevice {
   Device device = Device::cpu;
   Out<"*S", strided> y{};
   PB_OP("to_device", x, device, y);
+  static constexpr bool is_linear = true;
 
   void shapes(Dims& d) const { d.options.device = device; }
   void forward() { assign(y, x); }

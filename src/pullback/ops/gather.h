@@ -23,7 +23,7 @@ struct Gather {
   In<"*S", DType::int32, saved> index;
   Out<"*S"> y{};
   PB_OP("gather", x, axis, index, y);
-  static constexpr bool native_fp32 = true;
+  static constexpr bool native_fp32 = true, is_linear = true;
 
   Lookup lookup() const;
   void shapes(Dims& d) const;
@@ -40,7 +40,7 @@ struct Embedding {
   In<"*N", DType::int32, saved> ids;
   Out<"*N D"> y{};
   PB_OP("embedding", weight, ids, y);
-  static constexpr bool native_fp32 = true;
+  static constexpr bool native_fp32 = true, is_linear = true;
 
   Lookup lookup() const { return {.length = weight.size(0), .picks = ids.numel(), .width = weight.size(1)}; }
   void cpu();

@@ -19,7 +19,7 @@ struct MlaQRotary {
   std::conditional_t<InPlace, Out<"B T H D", reused<"q">>, Out<"B T H D", strided>> q_out{};
   PB_OP(InPlace ? "mla_q_rope_" : "mla_q_rope", q, cos, sin, positions, d_nope, q_out);
 
-  static constexpr bool native_fp32 = true;
+  static constexpr bool native_fp32 = true, is_linear = true;
 
   void shapes(Dims& d) const;
   void cpu();
@@ -47,6 +47,7 @@ struct MlaKvAssemble {
   Out<"B T H Dk", strided> k{};
   Out<"B T H Dv", view_of<"kv_latent">> v{};
   PB_OP("mla_kv_assemble", kv_latent, k_pe, cos, sin, positions, d_nope, k, v);
+  static constexpr bool is_linear = true;
 
   static constexpr int accumulators = 4;
 

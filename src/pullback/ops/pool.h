@@ -16,7 +16,7 @@ struct MaxPool2d {
   Out<"N C OH OW"> y{};
   Out<"N C OH OW", DType::int64, held, saved> index{};
   PB_OP("max_pool2d", x, kernel, stride, padding, y, index);
-  static constexpr bool native_fp32 = true;
+  static constexpr bool native_fp32 = true, is_linear = true;
 
   /// The tap that wins window (row, column) of a plane.
   template <class T>

@@ -40,7 +40,7 @@ struct Sum {
   bool keep = false;
   Out<"*R", strided> y{};
   PB_OP("sum", x, axes, keep, y);
-  static constexpr bool native_fp32 = true;
+  static constexpr bool native_fp32 = true, is_linear = true;
 
   void shapes(Dims& d) const;
   void cpu();
@@ -56,7 +56,7 @@ struct SumTo {
   bool widen = false;
   Out<"*R", strided> y{};
   PB_OP("sum_to", x, shape, widen, y);
-  static constexpr bool native_fp32 = true;
+  static constexpr bool native_fp32 = true, is_linear = true;
 
   void shapes(Dims& d) const;
   void cpu();
@@ -72,7 +72,7 @@ struct Mean {
   bool keep = false;
   Out<"*R", strided> y{};
   PB_OP("mean", x, axes, keep, y);
-  static constexpr bool native_fp32 = true;
+  static constexpr bool native_fp32 = true, is_linear = true;
 
   void shapes(Dims& d) const;
   void cpu();
@@ -91,7 +91,7 @@ struct Extremum {
   Out<"*R"> y{};
   Out<"*R", DType::int64, held, saved> index{};
   PB_OP(Greatest ? "max" : "min", x, axes, keep, y, index);
-  static constexpr bool native_fp32 = true;
+  static constexpr bool native_fp32 = true, is_linear = true;
 
   void shapes(Dims& d) const;
   void cpu();

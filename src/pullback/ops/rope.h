@@ -24,7 +24,7 @@ struct Rotary {
   std::conditional_t<InPlace, Out<"B T H D", reused<"x">>, Out<"B T H D", strided>> y{};
   PB_OP(InPlace ? "rope_" : "rope", x, cos, sin, positions, style, y);
 
-  static constexpr bool native_fp32 = true;
+  static constexpr bool native_fp32 = true, is_linear = true;
 
   void shapes(Dims& d) const;
   void cpu();

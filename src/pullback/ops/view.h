@@ -14,6 +14,7 @@ struct Reshape {
   Shape shape;
   Out<"...", view_of<"x">, wide_grad> y{};
   PB_OP("reshape", x, shape, y);
+  static constexpr bool is_linear = true;
 
   void forward();
   void vjp() { x.grad = y.grad.reshaped(x.shape()); }
@@ -26,6 +27,7 @@ struct Permute {
   Shape axes;
   Out<"...", view_of<"x">, wide_grad> y{};
   PB_OP("permute", x, axes, y);
+  static constexpr bool is_linear = true;
 
   void forward();
   void vjp();
@@ -38,6 +40,7 @@ struct Slice {
   Index axis = 0, start = 0, stop = std::numeric_limits<Index>::max(), step = 1;
   Out<"...", view_of<"x">, wide_grad> y{};
   PB_OP("slice", x, axis, start, stop, step, y);
+  static constexpr bool is_linear = true;
 
   Tensor part_of(const Tensor& whole) const;
   void forward() { y = part_of(x); }
@@ -50,6 +53,7 @@ struct BroadcastTo {
   Shape shape;
   Out<"...", view_of<"x">, wide_grad> y{};
   PB_OP("broadcast_to", x, shape, y);
+  static constexpr bool is_linear = true;
 
   void forward() { y = x.expanded(shape); }
   void vjp();
