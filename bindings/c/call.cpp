@@ -2,6 +2,8 @@
 
 #include <pullback/autograd/invocation.h>
 
+#include "higher.h"
+
 namespace pb::c_api {
 namespace {
 
@@ -198,16 +200,16 @@ void Call::forward() {
 }
 
 NamedTensors Call::checked_cotangents(OpRef op) const {
+  for (const auto& [name, tensor] : cotangents_) require_reachable(tensor, name);
   NamedTensors checked;
   for (const FieldRef& output : op.fields()) {
     if (!detail::carries_gradient(output, Role::output)) continue;
     const auto given = cotangents_.find(output.name());
     if (given == cotangents_.end()) continue;
-    require_reachable(given->second, given->first);
     checked.emplace(given->first, detail::as_cotangent(given->second, *output, given->first));
   }
   for (const auto& [name, tensor] : cotangents_) {
-    require(checked.contains(name), "there is no differentiable output \"", name, '"');
+    require(checked.contains(name) || order_of(name) > 1, "there is no differentiable output \"", name, '"');
   }
   return checked;
 }
@@ -225,6 +227,8 @@ void Call::vjp() {
       }
       return checked_cotangents(saved.op);
     });
+    NamedTensors higher = cotangents_;
+    std::erase_if(higher, [](const auto& cotangent) { return order_of(cotangent.first) < 2; });
     std::vector<std::string> wanted;
     for (const FieldRef& input : saved.op.fields()) {
       if (input->wants_grad()) wanted.push_back(input.name());
@@ -239,8 +243,12 @@ void Call::vjp() {
     saved_tensors_.clear();
     restored_.clear();
     cotangents_.clear();
-    const NamedTensors gradients = pb::vjp(std::move(last), std::move(cotangents));
-    for (const std::string& name : wanted) gradients_.emplace_back(name, gradients.at(name));
+    if (higher.empty()) {
+      const NamedTensors gradients = pb::vjp(std::move(last), std::move(cotangents));
+      for (const std::string& name : wanted) gradients_.emplace_back(name, gradients.at(name));
+    } else {
+      gradients_ = higher_vjp(last, cotangents, higher);
+    }
     stage_ = Stage::finished;
   });
 }

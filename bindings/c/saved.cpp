@@ -73,7 +73,10 @@ void restore(const Saved& outline, NamedTensors tensors) {
     require<InputError>(tensor.device() == outline.options.device, "the saved ", field, " must be on ",
                         outline.options.device, ", but is on ", tensor.device());
     if (!is_kernels_choice(def)) {
-      const bool narrowable = def.has(Flag::fixed_dtype) && def.dtype == DType::int32 && tensor.dtype() == DType::int64;
+      // As the forward converts its inputs.
+      const bool narrowable = def.has(Flag::fixed_dtype) && tensor.dtype() != def.dtype &&
+                              (is_float(def.dtype) ? is_float(tensor.dtype())
+                                                   : def.dtype == DType::int32 && tensor.dtype() == DType::int64);
       require<InputError>(tensor.shape() == field->shape() && (tensor.dtype() == field->dtype() || narrowable),
                           "the saved ", field, " must be ", *field, ", got ", tensor);
       if (narrowable) tensor = tensor.copy(field->options());

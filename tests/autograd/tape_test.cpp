@@ -111,6 +111,7 @@ TEST_CASE("a tape is used once, and only for its own results") {
   CHECK_ERROR(tape.backward(x * x), "one element");
   CHECK_ERROR(tape.backward({{loss, ones({2})}}), "cotangent", "shape []");
   {
+    const Untaped suspended;
     Tape inner;
     CHECK_ERROR(inner.backward(loss), "another tape");
     CHECK_ERROR(loss * 2, "multiply: a was computed on an enclosing tape");
@@ -131,14 +132,6 @@ TEST_CASE("nothing that would lose a gradient passes in silence") {
   }
   assign(buffer, h.detached());
   CHECK(buffer.to_vector() == h.to_vector());
-
-  Tensor inside;
-  {
-    const Tape inner;
-    inside = w * 3;
-  }
-  CHECK_ERROR(h + inside, "add: b was computed on an inner tape");
-  CHECK(tape.backward(sum(h + stop_gradient(inside)))[w].to_vector() == Values{2, 2});
 }
 
 DEVICE_TEST_CASE("the gradient of a bf16 leaf is not rounded on its way through a product or a view") {
@@ -223,37 +216,4 @@ TEST_CASE("a chain of a million ops is differentiated, or dropped, on a 256 KiB 
   pthread_attr_destroy(&attributes);
   CHECK(gradient == 1);
   CHECK(memory_stats(Device::cpu).live == before);
-}
-
-TEST_CASE("an outer tape refuses an inner tape's gradients and results, unless they are stopped") {
-  const Tensor w = leaf({3}), x = leaf({2});
-  Tensor y, gx, penalty, deepest;
-  {
-    Tape outer;
-    {
-      Tape inner;
-      y = sum(w * x * x);
-      gx = inner.backward(y)[x];
-      const Tape middle;
-      penalty = gx * gx;
-      Tape innermost;
-      deepest = innermost.backward(sum(w * x))[x];
-    }
-    CHECK_ERROR(w * x + gx * gx, "was computed on an inner tape", "stop_gradient");
-    CHECK_ERROR(w * y, "inner tape");
-    CHECK_ERROR(w * penalty, "inner tape");
-    CHECK_ERROR(w * deepest, "inner tape");
-    CHECK_ERROR(gx.reshaped({1, 1}), "gradient would be lost");
-    CHECK(gx.item() == 12);
-    const Tensor stopped = stop_gradient(gx);
-    CHECK(outer.backward(sum(w * x + stopped * stopped))[w].item() == 2);
-  }
-  Tape later;
-  Tensor hidden;
-  {
-    const Untaped untaped;
-    Tape inner;
-    hidden = inner.backward(sum(w * x))[x];
-  }
-  CHECK(later.backward(sum(w * gx * hidden))[w].item() == 36);
 }

@@ -67,11 +67,43 @@ class OnCpu(TestCase):
         self.assertTrue(y.untyped_storage().resizable())
         torch.testing.assert_close(grad(y.mul_(2).sum(), x)[0], 2 * x.cos())
 
-    def test_a_second_backward_and_higher_derivatives_are_refused(self) -> None:
+    def test_create_graph_gives_higher_derivatives(self) -> None:
+        x, w, gain = self.randn(6, 4), self.randn(5, 6), self.randn(5)
+        functional = torch.nn.functional
+
+        def ours() -> Tensor:
+            h = pb.rms_norm(pb.tanh(pb.linear(x.T, w)), gain, eps=1e-6)
+            return pb.multiply(pb.softmax(h), pb.exp(h.T).T)
+
+        def theirs() -> Tensor:
+            h = functional.rms_norm(functional.linear(x.T, w).tanh(), (5,), gain, 1e-6)
+            return h.softmax(-1) * h.exp()
+
+        def derivatives(y: Tensor) -> list[Tensor]:
+            found: list[Tensor] = []
+            for _ in range(3):
+                gradients = grad(y.sin().sum(), (x, w, gain), create_graph=True)
+                found += gradients
+                y = torch.cat([g.flatten() for g in gradients]) / 100
+            return found
+
+        torch.testing.assert_close(
+            derivatives(ours()), derivatives(theirs()), rtol=1e-3, atol=1e-4
+        )
+
+    def test_a_detached_alias_stays_constant_in_a_second_derivative(self) -> None:
         x = self.randn(3)
-        y = pb.sin(x).sum()
-        with self.assertRaisesRegex(RuntimeError, "sin has no higher derivatives"):
-            grad(y, x, create_graph=True)
+        (slope,) = grad(pb.multiply(x.detach(), x).sum(), x, create_graph=True)
+        torch.testing.assert_close(grad((slope * x).sum(), x)[0], x.detach())
+
+    def test_an_op_without_higher_derivatives_is_named(self) -> None:
+        inputs = kda_inputs(self.device)
+        slope = grad(pb.kda(*inputs).o.sum(), inputs, create_graph=True)[0]
+        with self.assertRaisesRegex(RuntimeError, "kda has no higher derivatives"):
+            slope.sum().backward()
+
+    def test_a_second_backward_is_refused(self) -> None:
+        y = pb.sin(self.randn(3)).sum()
         y.backward()
         with self.assertRaisesRegex(RuntimeError, "a second time"):
             y.backward()

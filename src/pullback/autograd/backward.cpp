@@ -8,14 +8,17 @@ const Tensor& Recording::deposit(Gradients& total, const Tensor& tensor, Gradien
   if (!is_new) sum.add(total.take(tensor), tensor.dtype());
   Tensor gradient = sum.take(widened(tensor.dtype()));
   if (!gradient.is_sole_owner() || !gradient.is_dense() || !gradient.is_aligned()) gradient = gradient.copy();
-  if (is_inner_) gradient.self().tape = id_;  // so that no enclosing tape takes it for a constant
   return total.slot(tensor) = std::move(gradient);
 }
 
-void Recording::backward(std::vector<Seed> seeds, Gradients& total) {
-  require(!used_, "backward: this tape has been used; record a new one for each backward pass");
-  require(!in_block_, "backward: cannot start inside a recomputed block");
-  plant(std::move(seeds));
+void Recording::backward(std::vector<Seed> seeds, const std::vector<Tensor>& watched, Gradients& total) {
+  for (const Tensor& tensor : watched) watch(tensor);
+  for (Seed& seed : seeds) {
+    if (!tracks(seed.output)) continue;
+    Tensor cotangent = as_cotangent(std::move(seed.cotangent), seed.output, "a seed");
+    value(value_of(seed.output)).sum.add(std::move(cotangent), seed.output.dtype());
+  }
+  seeds.clear();
   used_ = true;
   const Untaped hide_outer_tapes;
   try {
@@ -23,7 +26,11 @@ void Recording::backward(std::vector<Seed> seeds, Gradients& total) {
     while (!nodes_.empty()) {
       Node node = std::move(nodes_.back());
       nodes_.pop_back();
-      node.block ? rerun(*node.block) : pull_back_node(std::move(node), total);
+      if (node.saved) {
+        pull_back_node(std::move(node), total);
+      } else {
+        node.block ? rerun(*node.block) : pull_back_step(node, total);
+      }
       finish_leaves(total);
     }
   } catch (...) {
@@ -33,20 +40,40 @@ void Recording::backward(std::vector<Seed> seeds, Gradients& total) {
   clear();
 }
 
-void Recording::plant(std::vector<Seed> seeds) {
+void Recording::check_seeds(const std::vector<Seed>& seeds, const Tape& tape) const {
+  require(!in_block_ || !is_outermost(tape), "backward: cannot start inside a recomputed block");
   bool any = false;
-  for (Seed& seed : seeds) {
-    const Tensor& output = seed.output;
+  for (const auto& [output, cotangent] : seeds) {
     require(tracks(output) || output.self().tape == 0, "backward: this ", output,
             " tensor was computed on another tape; a result can be differentiated only on its own");
     if (!tracks(output)) continue;
-    check_current(output, [&] { return text("backward: this ", output, " tensor"); });
-    seed.cotangent = as_cotangent(std::move(seed.cotangent), output, "a seed");
+    check_current(output, [&, &output = output] { return text("backward: this ", output, " tensor"); });
+    check_cotangent(cotangent, output, "a seed");
     any = true;
   }
   require(any, "backward: the result was computed outside this tape, or from nothing that wants a gradient");
-  for (Seed& seed : seeds) {
-    if (tracks(seed.output)) value(value_of(seed.output)).sum.add(std::move(seed.cotangent), seed.output.dtype());
+}
+
+/// Undefined if nothing has reached this result.
+Tensor Recording::take_cotangent(std::int32_t number, DType dtype, Gradients& total) {
+  Value& result = value(number);
+  if (result.sum.empty()) return {};
+  if (result.tensor.defined()) {
+    GradientSum copy = result.sum;
+    deposit(total, result.tensor, copy);
+  }
+  return result.sum.take(dtype);
+}
+
+void Recording::pull_back_step(const Node& node, Gradients& total) {
+  std::vector<Tensor> cotangents;
+  std::int32_t number = node.results_before;
+  for (const DType dtype : node.step->outputs) cotangents.push_back(take_cotangent(++number, dtype, total));
+  if (std::ranges::none_of(cotangents, &Tensor::defined)) return;
+  const std::vector<Tensor> gradients = node.step->pullback(std::move(cotangents));
+  for (std::size_t i = 0; i < gradients.size(); ++i) {
+    const auto [input, dtype] = node.step->inputs[i];
+    if (input != 0) value(input).sum.add(gradients[i], dtype);
   }
 }
 
@@ -63,19 +90,13 @@ void Recording::pull_back_node(Node node, Gradients& total) {
     bool reached = false;
     for (const FieldRef& output : fields) {
       if (output.def->role != Role::output || output->state.value == 0) continue;
-      Value& result = value(output->state.value);
-      if (result.sum.empty()) continue;
-      if (result.tensor.defined()) {
-        GradientSum copy = result.sum;
-        deposit(total, result.tensor, copy);
-      }
-      const bool keep_wide = result.is_leaf_memory && output.def->has(Flag::wide_grad);
-      output->grad = result.sum.take(keep_wide ? widened(output->dtype()) : output->dtype());
-      reached = true;
+      const bool keep_wide = value(output->state.value).is_leaf_memory && output.def->has(Flag::wide_grad);
+      output->grad = take_cotangent(output->state.value, keep_wide ? widened(output->dtype()) : output->dtype(), total);
+      reached |= output->grad.defined();
     }
     if (!reached) return;
 
-    restore_dropped(node, fields);
+    restore_dropped(node.dropped, fields);
     pull_back(saved, fields);
     contributions.reserve(fields.size());
     for (const FieldRef& input : fields) {
@@ -86,8 +107,8 @@ void Recording::pull_back_node(Node node, Gradients& total) {
   for (Contribution& c : contributions) value(c.value).sum.add(std::move(c.gradient), c.dtype);
 }
 
-void Recording::restore_dropped(const Node& node, std::span<const FieldRef> fields) {
-  for (const DroppedView& view : node.dropped) {
+void Recording::restore_dropped(std::span<const DroppedView> dropped, std::span<const FieldRef> fields) {
+  for (const DroppedView& view : dropped) {
     Node& source = nodes_[view.source_node];
     if (!source.rerun && source.saved) {
       check_versions(*source.saved);
@@ -111,14 +132,16 @@ void Recording::rerun(const Block& block) {
     const Scoped unpaused(pauses_, pause_count());
     const Scoped rewound(generator(), block.random);
     const NameScope scope(block.scope);
-    require(current() == this, "backward: cannot rerun a block while an inner tape is recording");
+    require(current() == this, "backward: cannot rerun a block while another tape is recording");
     result_count_ = block.results_before;
     reads_.clear();
     block.function();
   }
   const auto same_step = [&](const Read& now, const Read& then) {
+    // A leaf that the block makes has a new number.
     const bool both_made_inside = now.storage > first_storage && then.storage > block.first_storage;
-    return now.field == then.field && now.attrs == then.attrs && now.value == then.value && now.numel == then.numel &&
+    return now.field == then.field && now.attrs == then.attrs &&
+           (now.value == then.value || std::max(now.value, then.value) < 0) && now.numel == then.numel &&
            now.offset == then.offset && (now.storage == then.storage || both_made_inside);
   };
   require(result_count_ == block.results_after &&

@@ -149,13 +149,16 @@ void Invocation::check_results() {
   }
 }
 
-Saved Invocation::save() const {
+Saved Invocation::save(bool for_compose) const {
+  const auto is_in_place = [](const FieldDef& def) { return def.has(Flag::reused); };
+  const bool composes = vjp_.kind == Kind::composed || (for_compose && op_.def().compose != nullptr &&
+                                                        std::ranges::none_of(op_.def().fields, is_in_place));
   Saved saved{AnyOp(op_), signature_.options(), NameScope::current(), where_, random_, declined_};
   Tensor blank;  // fields of one shape share a placeholder
   for (const FieldRef& field : saved.op.fields()) {
     if (!field->defined()) continue;
     const FieldDef& def = *field.def;
-    const bool reruns = vjp_.kind == Kind::composed && (def.role == Role::input || def.has(Flag::held));
+    const bool reruns = composes && (def.role == Role::input || def.has(Flag::held));
     if (reruns || def.role == Role::aux || def.has(Flag::saved) ||
         (def.has(Flag::saved_for) && op_.field(def.linked).wants_grad())) {
       // An input keeps the version it came with, so an op that overwrites what it saves is caught like any other.

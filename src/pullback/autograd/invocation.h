@@ -22,7 +22,8 @@ class Invocation : Pinned {
 
   /// `tape` is the one that will record this call, if any.
   void run(std::uint64_t tape = 0);
-  Saved save() const;
+  /// `for_compose`: also keep what the op's `compose` needs, in case the VJP is to be differentiated.
+  Saved save(bool for_compose = false) const;
 
  private:
   void prepare_inputs();
@@ -47,7 +48,9 @@ inline bool carries_gradient(const FieldRef& field, Role role) {
   return field.def->role == role && field.def->differentiable() && field->defined() && is_float(field->dtype());
 }
 
-/// `cotangent` in the dtype of `output`. Throws if it does not fit.
+/// Throws if `cotangent` does not fit `output`.
+void check_cotangent(const Tensor& cotangent, const Tensor& output, std::string_view name);
+/// The same, and returns it in the dtype of `output`.
 Tensor as_cotangent(Tensor cotangent, const Tensor& output, std::string_view name);
 
 /// Throws if a saved tensor has been overwritten.
@@ -55,6 +58,8 @@ void check_versions(const Saved& saved);
 
 /// Turns the cotangents in the outputs' `grad` into gradients in the inputs'. `fields` are those of `saved.op`.
 void pull_back(const Saved& saved, std::span<const FieldRef> fields);
+/// The same through the op's portable `vjp` or its `compose`, with recording left as it is.
+void pull_back_by_ops(const Saved& saved, bool by_compose);
 
 /// Runs `f`, and opens any error with the op's name.
 template <class F>

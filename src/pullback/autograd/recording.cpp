@@ -7,18 +7,6 @@ namespace {
 
 constinit std::atomic<std::uint64_t> tapes_made = 0;
 
-/// What an inner tape computes from another's gradients is a constant to it, but not to a tape that encloses both.
-void pass_on_origin(const Invocation& call) {
-  if (!call.op().def().differentiable()) return;
-  std::uint64_t origin = 0;
-  for (const FieldRef& input : call.fields()) {
-    if (carries_gradient(input, Role::input)) origin = std::max(origin, input->self().tape);
-  }
-  for (const FieldRef& output : call.fields()) {
-    if (carries_gradient(output, Role::output)) output->self().tape = origin;
-  }
-}
-
 }  // namespace
 
 int& pause_count() {
@@ -28,8 +16,7 @@ int& pause_count() {
 
 void refuse_if_tracked(const Tensor& tensor) {
   const Recording* tape = Recording::current();
-  require(tape == nullptr || !(tape->tracks(tensor) || tape->is_from_inner_tape(tensor)), "the tape tracks this ",
-          tensor,
+  require(tape == nullptr || !tape->tracks(tensor), "the tape tracks this ", tensor,
           " tensor, but does not record assign or Tensor's own views and copies, so its gradient would be lost\n"
           "  use an op (reshape, slice, transpose, clone, to), or call detached() first");
 }
@@ -56,12 +43,6 @@ Recording* Recording::first_live(Link** from) {
 
 Recording::Recording(TapeOptions options)
     : options_(options), id_(++tapes_made), link_(new Link{this, innermost()}), pauses_(pause_count()) {
-  for (const Link* link = innermost(); link != nullptr; link = link->outer) {
-    Recording* outer = link->tape;
-    if (outer == nullptr || outer->pauses_ != pauses_ || (outer->used_ && !outer->rerunning_)) continue;
-    outer->inner_tapes_.push_back(id_);
-    is_inner_ = true;
-  }
   innermost() = link_;
 }
 
@@ -75,8 +56,35 @@ Recording* Recording::current() {
   return tape != nullptr && tape->pauses_ == pause_count() ? tape : nullptr;
 }
 
-bool Recording::is_from_inner_tape(const Tensor& tensor) const {
-  return std::ranges::binary_search(inner_tapes_, tensor.self().tape);
+std::shared_ptr<Recording> Recording::current_or_new(TapeOptions options) {
+  Recording* outer = current();
+  return outer != nullptr ? outer->shared_from_this() : std::make_shared<Recording>(options);
+}
+
+void Recording::join(const Tape& tape, TapeOptions options) {
+  const std::scoped_lock lock(tapes_mutex_);
+  tapes_.push_back(&tape);
+  ++tape_count_;
+  newest_options_ = options;
+  nodes_before_newest_ = nodes_.size();
+}
+
+void Recording::leave(const Tape& tape) {
+  const std::scoped_lock lock(tapes_mutex_);
+  const bool was_outermost = tapes_[0] == &tape;
+  std::erase(tapes_, &tape);
+  // As in `tape = std::make_unique<Tape>()`, the newest takes this one's place and needs nothing of what it recorded.
+  if (--tape_count_ == 1 && was_outermost && current() == this && nodes_.size() == nodes_before_newest_) {
+    clear();
+    id_ = ++tapes_made;
+    result_count_ = 0;
+    options_ = newest_options_;
+  }
+}
+
+bool Recording::is_outermost(const Tape& tape) const {
+  const std::scoped_lock lock(tapes_mutex_);
+  return tapes_[0] == &tape;
 }
 
 void Recording::check_frozen(const Invocation& call) const {
@@ -94,7 +102,9 @@ std::int32_t Recording::value_of(const Tensor& tensor) {
   if (!tensor.wants_grad()) return 0;
   const auto [entry, is_new] =
       leaf_numbers_.try_emplace(&tensor.self(), -static_cast<std::int32_t>(leaves_.size() + 1));
-  if (is_new) leaves_.push_back({.tensor = tensor, .first_node = nodes_.size(), .is_leaf_memory = true});
+  if (is_new)
+    leaves_.push_back(
+        {.tensor = tensor, .first_node = nodes_.size(), .results_before = result_count_, .is_leaf_memory = true});
   return entry->second;
 }
 
@@ -107,15 +117,11 @@ void Recording::check_current(const Tensor& tensor, const std::function<std::str
          "), so the tape no longer knows how it was computed\n  use the result of an in-place op, or write to a copy");
   }
   if (data.tape == 0 || tracks(tensor)) return;
-  if (is_from_inner_tape(tensor)) {
-    fail(name(), " was computed on an inner tape. No gradient passes between tapes, and there are no higher",
-         " derivatives\n  use one tape, or pass stop_gradient of it to make it a constant");
-  }
   for (const Link* link = innermost(); link != nullptr; link = link->outer) {
     const Recording* other = link->tape;
     if (other == nullptr || other->id_ != data.tape || other->used_) continue;
-    fail(name(), " was computed on an enclosing tape, and no gradient passes between tapes",
-         "\n  use one tape, or pass stop_gradient of it");
+    fail(name(), " was computed on an enclosing tape, which is suspended, so no gradient would reach it",
+         "\n  pass stop_gradient of it");
   }
 }
 
@@ -146,30 +152,43 @@ bool Recording::admit(const Invocation& call) {
   return any;
 }
 
+std::int32_t Recording::give_history(const Tensor& result, bool is_leaf_memory) {
+  if (++result_count_ > std::ssize(results_)) results_.push_back({.is_leaf_memory = is_leaf_memory});
+  TensorData& data = result.self();
+  data.tape = id_;
+  data.version = result.storage().version();
+  return data.value = result_count_;
+}
+
 void Recording::give_history(const Invocation& call) {
   for (const FieldRef& output : call.fields()) {
     if (!carries_gradient(output, Role::output)) continue;
     const Field* base = output.def->has(Flag::view_of) ? &call.op().field(output.def->linked) : nullptr;
     const bool is_leaf_memory = base != nullptr && base->state.of_leaf && &base->storage() == &output->storage();
-    if (++result_count_ > std::ssize(results_)) results_.push_back({.is_leaf_memory = is_leaf_memory});
-    TensorData& data = output->self();
-    data.tape = id_;
-    data.value = output->state.value = result_count_;
-    data.version = output->storage().version();
+    output->state.value = give_history(*output, is_leaf_memory);
   }
 }
 
 void Recording::run(Invocation& call) {
-  if (!admit(call)) {
-    call.run();
-    if (is_inner_) pass_on_origin(call);
-    return;
-  }
+  if (!admit(call)) return call.run();
+  const std::int32_t results_before = result_count_;
+  const bool nested = is_nested();
   call.run(id_);
   give_history(call);
-  if (in_block_) return;
-  nodes_.push_back({call.save()});
-  if (options_.recompute_cheap && !rerunning_) drop_cheap_tensors(call);
+  if (in_block_ && !nested) return;
+  nodes_.push_back({results_before, call.save(nested)});
+  if (options_.recompute_cheap && !rerunning_ && !nested) drop_cheap_tensors(call);
+}
+
+void Recording::record(const std::vector<Tensor>& inputs, std::span<Tensor> outputs, Pullback pullback) {
+  Step step{.pullback = std::move(pullback)};
+  for (const Tensor& input : inputs) step.inputs.emplace_back(value_of(input), input.dtype());
+  const std::int32_t results_before = result_count_;
+  for (Tensor& output : outputs) {
+    give_history(output = output.detached(), false);
+    step.outputs.push_back(output.dtype());
+  }
+  nodes_.push_back({.results_before = results_before, .step = std::make_shared<const Step>(std::move(step))});
 }
 
 /// In the newest node, swaps saved views of cheap outputs for the means to make them again.
@@ -197,27 +216,24 @@ void Recording::drop_cheap_tensors(const Invocation& call) {
 }
 
 std::vector<Tensor> Recording::run_block(BlockFunction function, Location where) {
-  if (in_block_) return function();  // the enclosing block's rerun will come here again
+  // An enclosing block's rerun will come here again, and an inner tape's backward would keep the activations anyway.
+  if (in_block_ || is_nested()) return function();
   auto block = std::make_unique<Block>(
       Block{std::move(function), generator(), NameScope::current(), where, Storage::next_serial(), result_count_});
   if (!rerunning_) reads_.clear();
   const auto earlier_reads = std::ssize(reads_);
+  const auto earlier_nodes = std::ssize(nodes_), earlier_leaves = std::ssize(leaves_);
   std::vector<Tensor> outputs;
   {
     const Scoped inside(in_block_, true);
     outputs = block->function();
   }
+  nodes_.erase(nodes_.begin() + earlier_nodes, nodes_.end());  // those of the tapes inside it
+  for (Value& leaf : std::span(leaves_).subspan(earlier_leaves)) leaf.first_node = nodes_.size();
   block->results_after = result_count_;
   block->reads.assign(reads_.begin() + earlier_reads, reads_.end());
-  nodes_.push_back({std::nullopt, std::move(block)});
+  nodes_.push_back({block->results_before, std::nullopt, std::move(block)});
   return outputs;
-}
-
-void Recording::watch(const Tensor& tensor) {
-  require(!used_ || rerunning_, "watch: this tape has been used");
-  require(tracks(tensor), "watch: this ", tensor,
-          " tensor was not computed on this tape from anything that wants a gradient");
-  value(value_of(tensor)).tensor = tensor;
 }
 
 }  // namespace pb::detail

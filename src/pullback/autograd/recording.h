@@ -1,4 +1,5 @@
-// What a tape holds. Internal: recording.cpp fills it, and backward.cpp empties it.
+// What a tape holds, and shares with the tapes inside it. Internal: recording.cpp fills it, backward.cpp empties it,
+// and nested_backward.cpp reads it while it grows.
 #pragma once
 
 #include <pullback/autograd/gradient_sum.h>
@@ -6,31 +7,58 @@
 #include <pullback/autograd/tape.h>
 #include <pullback/core/generator.h>
 
+#include <mutex>
+
 namespace pb::detail {
 
 using BlockFunction = std::function<std::vector<Tensor>()>;
 
-class Recording : Pinned {
+/// Turns one cotangent for each output, undefined if there is none, into one gradient for each input.
+using Pullback = std::function<std::vector<Tensor>(std::vector<Tensor>)>;
+
+class Recording : Pinned, public std::enable_shared_from_this<Recording> {
  public:
   explicit Recording(TapeOptions options);
   ~Recording();
 
-  /// The tape that this thread's ops go on, if any.
+  /// The one that this thread's ops go on, if any.
   static Recording* current();
+  static std::shared_ptr<Recording> current_or_new(TapeOptions options);
+
+  /// A tape belongs to the recording until it is used or ends, which may be on any thread.
+  void join(const Tape& tape, TapeOptions options);
+  void leave(const Tape& tape);
+  bool is_nested() const { return tape_count_ > 1; }
+  bool is_outermost(const Tape& tape) const;
+  bool is_rerunning() const { return rerunning_; }
+  std::uint64_t id() const { return id_; }
+  std::size_t node_count() const { return nodes_.size(); }
 
   /// Runs a call, and records it if a gradient can flow through it.
   void run(Invocation& call);
   std::vector<Tensor> run_block(BlockFunction function, Location where);
+  /// Records a step that is no op. It replaces each of `outputs` by the same elements with a history.
+  void record(const std::vector<Tensor>& inputs, std::span<Tensor> outputs, Pullback pullback);
 
   bool tracks(const Tensor& tensor) const { return tensor.self().tape == id_ || tensor.wants_grad(); }
-  /// Whether the tensor is a result or a gradient of a tape inside this one, and so depends on what this one tracks.
-  bool is_from_inner_tape(const Tensor& tensor) const;
   /// Throws if an input that the op cannot differentiate is tracked.
   void check_frozen(const Invocation& call) const;
-  void watch(const Tensor& tensor);
-  void backward(std::vector<Seed> seeds, Gradients& total);
+  void watch(const Tensor& tensor) { value(value_of(tensor)).tensor = tensor; }
+
+  void check_seeds(const std::vector<Seed>& seeds, const Tape& tape) const;
+  /// For the only tape. It frees each node as it passes.
+  void backward(std::vector<Seed> seeds, const std::vector<Tensor>& watched, Gradients& total);
+  struct NestedTape {
+    std::size_t first_node;
+    bool is_outermost, watched_only;
+  };
+  /// For one of several tapes. It keeps the nodes, and is itself recorded if a tape encloses this one.
+  void backward_nested(const std::vector<Seed>& seeds, const std::vector<Tensor>& watched, NestedTape tape,
+                       Gradients& total);
 
  private:
+  class NestedBackward;
+
   /// A tape's place in its thread's list. The tape may end on any thread, so only the list's own frees the link.
   struct Link {
     std::atomic<Recording*> tape;
@@ -42,8 +70,9 @@ class Recording : Pinned {
   /// A gradient being collected. Fields refer to one by number: n > 0 for results_[n - 1], -n for leaves_[n - 1].
   struct Value {
     GradientSum sum;
-    Tensor tensor;               // a leaf, or a watched result
-    std::size_t first_node = 0;  // a leaf's gradient is complete once backward has passed this node
+    Tensor tensor;                    // a leaf, or a watched result
+    std::size_t first_node = 0;       // a leaf's gradient is complete once backward has passed this node
+    std::int32_t results_before = 0;  // which cannot depend on a leaf
     bool is_leaf_memory = false;
   };
 
@@ -83,10 +112,19 @@ class Recording : Pinned {
     std::vector<Read> reads{};
   };
 
-  /// A call, or a block.
+  /// What `record` records. Its outputs are the results from the node's `results_before` + 1 on.
+  struct Step {
+    std::vector<std::pair<std::int32_t, DType>> inputs;
+    std::vector<DType> outputs;
+    Pullback pullback;
+  };
+
+  /// A call, a block or a step.
   struct Node {
-    std::optional<Saved> saved;
+    std::int32_t results_before;
+    std::optional<Saved> saved{};
     std::unique_ptr<Block> block{};
+    std::shared_ptr<const Step> step{};
     std::vector<DroppedView> dropped{};
     std::optional<AnyOp> rerun{};  // of a cheap op
   };
@@ -98,13 +136,15 @@ class Recording : Pinned {
   std::int32_t value_of(const Tensor& tensor);
   void check_current(const Tensor& tensor, const std::function<std::string()>& name) const;
   bool admit(const Invocation& call);
+  std::int32_t give_history(const Tensor& result, bool is_leaf_memory);
   void give_history(const Invocation& call);
   void drop_cheap_tensors(const Invocation& call);
 
   const Tensor& deposit(Gradients& total, const Tensor& tensor, GradientSum& sum) const;
-  void plant(std::vector<Seed> seeds);
   void pull_back_node(Node node, Gradients& total);
-  void restore_dropped(const Node& node, std::span<const FieldRef> fields);
+  void pull_back_step(const Node& node, Gradients& total);
+  Tensor take_cotangent(std::int32_t number, DType dtype, Gradients& total);
+  void restore_dropped(std::span<const DroppedView> dropped, std::span<const FieldRef> fields);
   void rerun(const Block& block);
   void finish_leaves(Gradients& total);
   void clear();
@@ -112,6 +152,11 @@ class Recording : Pinned {
   TapeOptions options_;
   std::uint64_t id_;
   Link* link_;
+  mutable std::mutex tapes_mutex_;
+  std::vector<const Tape*> tapes_;  // the outermost first
+  std::atomic<std::size_t> tape_count_ = 0;
+  TapeOptions newest_options_;
+  std::size_t nodes_before_newest_ = 0;
   int pauses_;  // `Untaped` scopes that were open when it began; any further one suspends it
   bool used_ = false, rerunning_ = false, in_block_ = false;
 
@@ -121,9 +166,19 @@ class Recording : Pinned {
   std::unordered_map<const TensorData*, std::int32_t> leaf_numbers_;
   std::unordered_map<const Storage*, CheapOutput> cheap_outputs_;
   std::vector<Read> reads_;
-  std::vector<std::uint64_t> inner_tapes_;  // that began while this one was recording, in order
-  bool is_inner_ = false;
 };
+
+class NoHigherDerivatives : public Error {
+ public:
+  using Error::Error;
+};
+
+/// The sum of `terms` in `dtype`, in dense memory of its own. The current tape, if any, records it.
+Tensor recorded_sum(const std::vector<Tensor>& terms, DType dtype);
+
+/// `pull_back` on the current tape, for an op whose fields and cotangents carry their histories there. If the op has no
+/// higher derivatives, that is an error only once a backward pass reaches these gradients.
+void pull_back_recorded(const Saved& saved, std::span<const FieldRef> fields);
 
 /// The `Untaped` scopes open on this thread.
 int& pause_count();

@@ -20,8 +20,8 @@ struct Seed {
 };
 
 /// Records this thread's ops until `backward` or the end of the scope. With no tape, nothing is recorded.
-/// A tape is used once. To later tapes, its results and gradients are constants. An enclosing tape refuses them, unless
-/// they pass through `stop_gradient`.
+/// A tape is used once. To later tapes, its results and gradients are constants. An enclosing tape records its ops and
+/// its backward pass too, and so gives higher derivatives.
 class Tape : Pinned {
  public:
   explicit Tape(TapeOptions options = {});
@@ -33,6 +33,9 @@ class Tape : Pinned {
   /// Adds to `total`, in at least fp32. If this throws, `total` may hold a part of the new gradients.
   void backward(const Tensor& loss, Gradients& total);
   void backward(std::vector<Seed> seeds, Gradients& total);
+  /// `backward` for `inputs` alone, which may be intermediate results. One that is not reached gets zeros.
+  std::vector<Tensor> gradients(const Tensor& loss, const std::vector<Tensor>& inputs);
+  std::vector<Tensor> gradients(std::vector<Seed> seeds, const std::vector<Tensor>& inputs);
 
   /// Makes backward return the gradient of an intermediate result too.
   void watch(const Tensor& intermediate);
@@ -40,7 +43,12 @@ class Tape : Pinned {
   bool tracks(const Tensor& tensor) const;
 
  private:
-  std::unique_ptr<detail::Recording> recording_;
+  void finish(std::vector<Seed> seeds, Gradients& total, bool watched_only);
+
+  std::shared_ptr<detail::Recording> recording_;  // shared by nested tapes; null once this one is used
+  std::uint64_t used_id_ = 0;                     // then, the recording's
+  std::size_t first_node_;
+  std::vector<Tensor> watched_;
 };
 
 /// Suspends recording on this thread until the scope ends.

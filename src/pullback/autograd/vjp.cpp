@@ -1,29 +1,35 @@
-#include <pullback/autograd/invocation.h>
-#include <pullback/autograd/tape.h>
+#include <pullback/autograd/recording.h>
 
 namespace pb {
 namespace detail {
 namespace {
 
-void prepare_cotangents(std::span<const FieldRef> fields) {
+void prepare_cotangents(std::span<const FieldRef> fields, bool make_dense) {
   for (const FieldRef& output : fields) {
     if (!carries_gradient(output, Role::output)) continue;
     if (output->grad.defined()) {
-      if (!output.def->has(Flag::strided)) output->grad = output->grad.dense();
+      if (make_dense && !output.def->has(Flag::strided)) output->grad = output->grad.dense();
     } else if (!output.def->has(Flag::optional_grad)) {
       output->grad = zeros(output->shape(), output->options());
     }
   }
 }
 
-/// The VJP of an op that has none for this device: run its `compose` again, on a tape of its own.
+/// The VJP of an op that has no other: run its `compose` again, on a tape of its own.
 void differentiate_composition(const Saved& saved, std::span<const FieldRef> fields) {
   const OpRef op = saved.op;
   const Scoped rewound(generator(), saved.random);
+  Recording* const outer = Recording::current();
   Tape tape;
-  std::vector<Tensor> cotangents;
+  std::vector<Tensor> cotangents, variables;
   for (const FieldRef& field : fields) {
-    if (field->defined()) field->set(field->detached().set_wants_grad(field->wants_grad()));
+    if (field.def->role == Role::input && field->wants_grad()) {
+      Tensor variable = field->detached().set_wants_grad(outer == nullptr);
+      if (outer != nullptr) outer->record({*field}, {&variable, 1}, std::identity());
+      field->set(variables.emplace_back(variable));
+    } else if (field->defined() && (outer == nullptr || !carries_gradient(field, Role::input))) {
+      field->set(field->detached());
+    }
     if (field.def->role == Role::output) cotangents.push_back(std::exchange(field->grad, {}));
   }
   op.def().compose(op.object());
@@ -35,10 +41,12 @@ void differentiate_composition(const Saved& saved, std::span<const FieldRef> fie
     if (cotangent->defined() && tape.tracks(*output)) seeds.push_back({*output, std::move(*cotangent)});
     ++cotangent;
   }
-  const Gradients gradients = seeds.empty() ? Gradients() : tape.backward(std::move(seeds));
+  const std::vector<Tensor> gradients =
+      seeds.empty() ? std::vector<Tensor>() : tape.gradients(std::move(seeds), variables);
+  auto gradient = gradients.begin();
   for (const FieldRef& input : fields) {
     if (input.def->role != Role::input || !input->wants_grad()) continue;
-    input->grad = gradients.contains(*input) ? gradients[*input] : zeros(input->shape(), input->options());
+    input->grad = gradients.empty() ? zeros(input->shape(), input->options()) : *gradient++;
   }
 }
 
@@ -69,7 +77,7 @@ void pull_back(const Saved& saved, std::span<const FieldRef> fields) {
   try {
     const Untaped untaped;
     const NameScope scope(saved.scope);
-    prepare_cotangents(fields);
+    prepare_cotangents(fields, true);
     const Frame frame(saved.op, Pass::vjp, saved.where);
     const KernelChoice choice = choose_kernel(saved.op.def(), Pass::vjp, saved.options.device, saved.declined);
     require(choice.kind != KernelChoice::Kind::none, "there is no VJP on ", saved.options.device);
@@ -88,12 +96,28 @@ void pull_back(const Saved& saved, std::span<const FieldRef> fields) {
   }
 }
 
-Tensor as_cotangent(Tensor cotangent, const Tensor& output, std::string_view name) {
+void pull_back_by_ops(const Saved& saved, bool by_compose) {
+  const std::vector<FieldRef> fields = saved.op.fields();
+  const NameScope scope(saved.scope);
+  prepare_cotangents(fields, false);
+  const Frame frame(saved.op, Pass::vjp, saved.where);
+  by_compose ? differentiate_composition(saved, fields) : saved.op.def().vjp.portable(saved.op.object());
+  for (const FieldRef& input : saved.op.fields()) {
+    if (input->wants_grad()) check_gradient(input);
+  }
+  frame.finish();
+}
+
+void check_cotangent(const Tensor& cotangent, const Tensor& output, std::string_view name) {
   require(cotangent.defined() && cotangent.shape() == output.shape() && is_float(cotangent.dtype()),
           "backward: the cotangent of ", name, " must be a float tensor of shape ", output.shape(), ", got ",
           cotangent);
   require(cotangent.device() == output.device(), "backward: the cotangent of ", name, " must be on ", output.device(),
           ", but is on ", cotangent.device());
+}
+
+Tensor as_cotangent(Tensor cotangent, const Tensor& output, std::string_view name) {
+  check_cotangent(cotangent, output, name);
   if (cotangent.dtype() != output.dtype()) return cotangent.detached().copy(output.options());
   return cotangent;
 }

@@ -153,7 +153,7 @@ class Checker {
     if (!declared_) wide.require_accepted();
     if (targets_.front().dtype == DType::fp64) {
       if (!run(wide, Check::reference, reference())) return;
-      run(wide, Check::gradcheck, reference());
+      if (run(wide, Check::gradcheck, reference())) run(wide, Check::second_order, reference());
     }
     for (const TensorOptions& options : targets_) {
       Trial& trial = options.dtype == DType::bf16 ? narrow : wide;

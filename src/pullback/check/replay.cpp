@@ -114,7 +114,8 @@ Replay replay(const Case& subject, const ReplayOptions& options) {
   if (!failed) require_fitting(subject, target.options.dtype);
 
   // These judge the reference itself, so results that the file states cannot stand in for it.
-  const bool of_reference = failed == Check::reference || failed == Check::gradcheck || failed == Check::shapes;
+  const bool of_reference = failed == Check::reference || failed == Check::gradcheck || failed == Check::second_order ||
+                            failed == Check::shapes;
   const bool in_fp64 = target.options.dtype == DType::fp64;
   Case tried = subject;
   if (of_reference && in_fp64) tried.expected.clear();

@@ -13,31 +13,32 @@ enum class Status : std::uint8_t { pass, skip, fail };
 constexpr auto names_of(Status /*tag*/) { return std::array{"PASS", "SKIP", "FAIL"}; }
 
 enum class Check : std::uint8_t {
-  reference,   ///< The fp64 run gives no NaN.
-  gradcheck,   ///< Its gradients agree with finite differences.
-  parity,      ///< Another device or dtype agrees with it.
-  transposed,  ///< The same, with column-major inputs and cotangents,
-  sliced,      ///< with gaps between their rows,
-  misaligned,  ///< or starting one element into their buffers.
-  broadcast,   ///< Strides of 0 give the results of dense copies.
-  frozen,      ///< Freezing inputs changes no other result.
-  unused,      ///< A missing cotangent counts as zero.
-  padding,     ///< NaN in the padding changes no result.
-  repeat,      ///< Deterministic mode repeats bit for bit.
-  taped,       ///< `call` on a tape agrees with the reference too.
-  empty,       ///< A size of 0 gives the right result, or an error.
-  shapes,      ///< A wrong shape is refused.
-  refusal,     ///< A `refuses` sample throws as it says.
-  coverage,    ///< Some sample exercises each input and attribute.
-  zeros,       ///< Zeros in place of a result would fail in some sample.
+  reference,     ///< The fp64 run gives no NaN.
+  gradcheck,     ///< Its gradients agree with finite differences.
+  second_order,  ///< So do the gradients of its VJP, if it has higher derivatives.
+  parity,        ///< Another device or dtype agrees with it.
+  transposed,    ///< The same, with column-major inputs and cotangents,
+  sliced,        ///< with gaps between their rows,
+  misaligned,    ///< or starting one element into their buffers.
+  broadcast,     ///< Strides of 0 give the results of dense copies.
+  frozen,        ///< Freezing inputs changes no other result.
+  unused,        ///< A missing cotangent counts as zero.
+  padding,       ///< NaN in the padding changes no result.
+  repeat,        ///< Deterministic mode repeats bit for bit.
+  taped,         ///< `call` on a tape agrees with the reference too.
+  empty,         ///< A size of 0 gives the right result, or an error.
+  shapes,        ///< A wrong shape is refused.
+  refusal,       ///< A `refuses` sample throws as it says.
+  coverage,      ///< Some sample exercises each input and attribute.
+  zeros,         ///< Zeros in place of a result would fail in some sample.
 };
 constexpr auto names_of(Check /*tag*/) {
-  return std::array{"reference", "gradcheck", "parity",  "transposed", "sliced", "misaligned",
-                    "broadcast", "frozen",    "unused",  "padding",    "repeat", "taped",
-                    "empty",     "shapes",    "refusal", "coverage",   "zeros"};
+  return std::array{"reference",  "gradcheck", "second_order", "parity",  "transposed", "sliced",
+                    "misaligned", "broadcast", "frozen",       "unused",  "padding",    "repeat",
+                    "taped",      "empty",     "shapes",       "refusal", "coverage",   "zeros"};
 }
 
-/// One check of one tensor. The first three checks report every tensor, and the others only their worst.
+/// One check of one tensor. The first four checks report every tensor, and the others only their worst.
 struct Finding {
   std::string op, sample;  ///< Empty for a function.
   std::uint64_t seed = 0;

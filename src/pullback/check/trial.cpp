@@ -1,6 +1,7 @@
 #include <pullback/autograd/dispatch.h>
 #include <pullback/check/differences.h>
 #include <pullback/check/draw.h>
+#include <pullback/check/second_order.h>
 #include <pullback/check/trial.h>
 #include <pullback/ops/arithmetic.h>
 
@@ -170,6 +171,7 @@ Trial::Findings Trial::dispatch(Check check, TensorOptions options) {
   switch (check) {
     case Check::reference: return free_of_nan(expected());
     case Check::gradcheck: return gradcheck(expected());
+    case Check::second_order: return is_gradchecked() ? check_second_order(case_, seed_) : Findings();
     case Check::transposed: return laid_out(Layout::transposed, options);
     case Check::sliced: return laid_out(Layout::sliced, options);
     case Check::misaligned: return laid_out(Layout::misaligned, options);

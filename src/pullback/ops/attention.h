@@ -44,6 +44,7 @@ struct Attention {
   void cpu_vjp();
   void cuda(Stream stream);
   void cuda_vjp(Stream stream);
+  void vjp();
   static void samples(Samples& s);
 };
 

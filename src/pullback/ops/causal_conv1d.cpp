@@ -1,5 +1,11 @@
+#include <pullback/ops/arithmetic.h>
 #include <pullback/ops/causal_conv1d.h>
+#include <pullback/ops/concat.h>
+#include <pullback/ops/copy.h>
 #include <pullback/ops/detail/samples.h>
+#include <pullback/ops/reduce.h>
+#include <pullback/ops/unary.h>
+#include <pullback/ops/view.h>
 
 namespace pb {
 namespace ops {
@@ -12,6 +18,33 @@ void CausalConv1d::shapes(Dims& /*d*/) const {
   if (!cu_seqlens.defined()) return;
   require(x.size(0) == 1 && x.size(1) <= INT32_MAX, "cu_seqlens needs B = 1 and T below 2^31, got x: ", x);
   require(cu_seqlens.numel() > 0, "cu_seqlens must start at 0, but it is empty");
+}
+
+void CausalConv1d::vjp() {
+  const Index taps = weight.size(1), channels = x.size(2), length = x.size(1);
+  const Tensor wide_x = widened(x), wide_weight = widened(weight);
+  // The op itself delays a signal without crossing the start of a sequence.
+  const auto delayed = [&](const Tensor& signal, Index by) {
+    const Tensor one_tap = pad(ones({signal.size(2), 1}, signal.options()), 1, taps - 1 - by, by);
+    return call(CausalConv1d{signal, one_tap, {}, cu_seqlens, ConvActivation::none}).y;
+  };
+  const Tensor all = ones({x.size(0), length, 1}, wide_x.options());
+  Tensor g = where(delayed(all, 0) > 0, widened(y.grad), 0);
+  if (activation == ConvActivation::silu) {
+    const Tensor wide_bias = bias.defined() ? widened(bias) : Tensor();
+    const Tensor z = call(CausalConv1d{wide_x, wide_weight, wide_bias, cu_seqlens, ConvActivation::none}).y;
+    g = g * sigmoid(z) * (1 + z * sigmoid(-z));
+  }
+  if (bias.wants_grad()) bias.grad = sum_to(g, bias.shape());
+  std::vector<Tensor> columns;
+  for (Index tap = 0, by = taps - 1; tap < taps; ++tap, --by) {
+    if (weight.wants_grad()) columns.push_back(unsqueeze(sum_to(g * delayed(wide_x, by), {channels}), 1));
+    if (!x.wants_grad()) continue;
+    const Tensor sent = g * delayed(all, by) * squeeze(slice(wide_weight, 1, tap, tap + 1), 1);
+    const Tensor part = slice(pad(sent, 1, 0, by), 1, by, by + length);
+    x.grad = tap == 0 ? part : x.grad + part;
+  }
+  if (weight.wants_grad()) weight.grad = concat(columns, 1);
 }
 
 void CausalConv1d::samples(Samples& s) {

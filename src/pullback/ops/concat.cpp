@@ -1,4 +1,5 @@
 #include <pullback/ops/concat.h>
+#include <pullback/ops/view.h>
 
 namespace pb {
 namespace ops {
@@ -95,6 +96,8 @@ void Pad::forward() {
   assign(y.narrowed(axis, before, x.size(axis)), x);
   fill(y.narrowed(axis, before + x.size(axis), after), value);
 }
+
+void Pad::vjp() { x.grad = slice(y.grad, axis, before, before + x.size(axis)); }
 
 void Pad::samples(Samples& s) {
   s.test("S=2x5x3 axis=1 before=2 after=1 value=-1.5").exact();

@@ -44,7 +44,7 @@ struct Pad {
 
   void shapes(Dims& d) const;
   void forward();
-  void vjp() { x.grad = y.grad.narrowed(axis, before, x.size(axis)); }
+  void vjp();
   static void samples(Samples& s);
 };
 

@@ -2,6 +2,7 @@
 #include <pullback/ops/conv.h>
 #include <pullback/ops/matmul.h>
 #include <pullback/ops/reduce.h>
+#include <pullback/ops/view.h>
 
 namespace pb {
 namespace ops {
@@ -15,7 +16,7 @@ Windows windows_of(const Conv2d& op) {
 
 /// One matrix for each group: the first axis is shared out, and the others become the columns.
 Tensor grouped(const Tensor& x, Index groups) {
-  return x.reshaped({groups, x.size(0) / groups, x.shape().slice(1, x.rank()).numel()});
+  return reshape(x, {groups, x.size(0) / groups, x.shape().slice(1, x.rank()).numel()});
 }
 
 /// [groups, I KH KW, N OH OW]
@@ -44,17 +45,17 @@ void Conv2d::compose() {
 }
 
 void Conv2d::vjp() {
-  const Tensor g = grouped(y.grad.transposed(0, 1), groups).dense();
+  const Tensor g = grouped(transpose(y.grad, 0, 1), groups);
   if (x.wants_grad()) {
     const Windows w = windows_of(*this);
-    const Tensor columns = call(Matmul{.a = grouped(weight, groups).transposed(), .b = g})
-                               .y.reshaped({x.size(1) * w.taps(), x.size(0), w.count()});
+    const Tensor columns = reshape(call(Matmul{.a = transpose(grouped(weight, groups)), .b = g}).y,
+                                   {x.size(1) * w.taps(), x.size(0), w.count()});
     x.grad = call(Fold{columns, x.shape().slice(2, 4), kernel_of(*this), stride, padding, dilation}).y;
   }
   if (weight.wants_grad()) {
-    weight.grad = call(Matmul{.a = g, .b = columns_of(*this).transposed(), .widen = true}).y.reshaped(weight.shape());
+    weight.grad = reshape(call(Matmul{.a = g, .b = transpose(columns_of(*this)), .widen = true}).y, weight.shape());
   }
-  if (bias.wants_grad()) bias.grad = sum_to(g, {groups, g.size(1), 1}, widened(g.dtype())).reshaped(bias.shape());
+  if (bias.wants_grad()) bias.grad = reshape(sum_to(g, {groups, g.size(1), 1}, widened(g.dtype())), bias.shape());
 }
 
 void Conv2d::samples(Samples& s) {

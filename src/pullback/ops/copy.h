@@ -50,6 +50,8 @@ struct Clone {
 Tensor to(const Tensor& x, DType dtype, Location where = {});
 Tensor to(const Tensor& x, Device device, Location where = {});
 Tensor to(const Tensor& x, TensorOptions options, Location where = {});
+/// x in at least fp32.
+inline Tensor widened(const Tensor& x, Location where = {}) { return to(x, widened(x.dtype()), where); }
 
 /// A dense copy.
 Tensor clone(const Tensor& x, Location where = {});

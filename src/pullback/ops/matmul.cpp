@@ -28,8 +28,8 @@ void Matmul::shapes(Dims& d) const {
 
 void Matmul::vjp() {
   const Tensor g = to(y.grad, a.dtype());
-  if (a.wants_grad()) a.grad = product_for(a, y, g, b.transposed());
-  if (b.wants_grad()) b.grad = product_for(b, y, a.transposed(), g);
+  if (a.wants_grad()) a.grad = product_for(a, y, g, transpose(b));
+  if (b.wants_grad()) b.grad = product_for(b, y, transpose(a), g);
 }
 
 void Matmul::samples(Samples& s) {
@@ -42,6 +42,13 @@ void Matmul::samples(Samples& s) {
   s.large("A=70000 B=70000 M=2 K=8 N=8");
   s.bench("matmul", "A= B= M=8192 K=8192 N=8192")
       .work({.flop = 2.0 * 8192 * 8192 * 8192}, {.flop = 4.0 * 8192 * 8192 * 8192});
+}
+
+void Linear::vjp() {
+  const Tensor g = reshape(y.grad, {y.rows(), y.cols()});
+  if (x.wants_grad()) x.grad = reshape(matmul(g, weight), x.shape());
+  if (weight.wants_grad()) weight.grad = call(Matmul{transpose(g), reshape(x, {x.rows(), x.cols()}), true}).y;
+  if (bias.wants_grad()) bias.grad = sum_to(g, bias.shape(), widened(g.dtype()));
 }
 
 void Linear::samples(Samples& s) {

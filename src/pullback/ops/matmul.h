@@ -37,6 +37,7 @@ struct Linear {
   void cpu_vjp();
   void cuda(Stream stream);
   void cuda_vjp(Stream stream);
+  void vjp();
   static void samples(Samples& s);
 };
 

@@ -1,5 +1,9 @@
+#include <pullback/ops/arithmetic.h>
+#include <pullback/ops/copy.h>
 #include <pullback/ops/detail/checks.h>
 #include <pullback/ops/norm.h>
+#include <pullback/ops/reduce.h>
+#include <pullback/ops/unary.h>
 
 namespace pb {
 namespace ops {
@@ -26,7 +30,34 @@ void zero_first_row(Draw& d) {
   d.map("x", [cols = d.size("D")](Index i, double x) { return i < cols ? 0 : x; });
 }
 
+/// The VJP of n weight, with n = c / sqrt(sum(c^2) / count + eps) and c = x, or x less its mean. Returns n.
+Tensor pull_back_norm(Field& x, Field* weight, const Tensor& cotangent, double eps, Index count, bool centred) {
+  const auto share = [&](const Tensor& terms) { return sum(terms, -1, true) / std::max<Index>(count, 1); };
+  const auto centre = [&](const Tensor& rows) { return centred ? rows - share(rows) : rows; };
+  const Tensor c = centre(widened(x)), scale = rsqrt(share(c * c) + eps);
+  Tensor n = c * scale, g = widened(cotangent);
+  if (weight != nullptr && weight->wants_grad()) weight->grad = sum_to(g * n, weight->shape());
+  if (weight != nullptr && weight->defined()) g = g * *weight;
+  if (x.wants_grad()) x.grad = scale * (centre(g) - n * share(g * n));
+  return n;
+}
+
 }  // namespace
+
+void RmsNorm::vjp() { pull_back_norm(x, &weight, y.grad, eps, x.cols(), false); }
+
+void LayerNorm::vjp() {
+  pull_back_norm(x, &weight, y.grad, eps, x.cols(), true);
+  if (bias.wants_grad()) bias.grad = sum_to(y.grad, bias.shape(), widened(bias.dtype()));
+}
+
+void L2Norm::vjp() { pull_back_norm(x, nullptr, y.grad, eps, 1, false); }
+
+void GatedRmsNorm::vjp() {
+  const Tensor z = widened(gate), opened = y.grad * sigmoid(z);
+  const Tensor n = pull_back_norm(x, &weight, opened, eps, x.cols(), false);
+  if (gate.wants_grad()) gate.grad = opened * sigmoid(-z) * n * weight;
+}
 
 void RmsNorm::shapes(Dims& /*d*/) const { detail::check_eps(eps); }
 

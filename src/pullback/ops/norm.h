@@ -20,6 +20,7 @@ struct RmsNorm {
   void cpu_vjp();
   void cuda(Stream stream);
   void cuda_vjp(Stream stream);
+  void vjp();
   static void samples(Samples& s);
 };
 
@@ -38,6 +39,7 @@ struct LayerNorm {
   void cpu_vjp();
   void cuda(Stream stream);
   void cuda_vjp(Stream stream);
+  void vjp();
   static void samples(Samples& s);
 };
 
@@ -54,6 +56,7 @@ struct L2Norm {
   void cpu_vjp();
   void cuda(Stream stream);
   void cuda_vjp(Stream stream);
+  void vjp();
   static void samples(Samples& s);
 };
 
@@ -71,6 +74,7 @@ struct GatedRmsNorm {
   void cpu_vjp();
   void cuda(Stream stream);
   void cuda_vjp(Stream stream);
+  void vjp();
   static void samples(Samples& s);
 };
 

@@ -1,4 +1,8 @@
+#include <pullback/ops/arithmetic.h>
+#include <pullback/ops/copy.h>
+#include <pullback/ops/reduce.h>
 #include <pullback/ops/softmax.h>
+#include <pullback/ops/unary.h>
 #include <pullback/ops/view.h>
 
 #include <cmath>
@@ -21,6 +25,13 @@ void softmax_samples(Samples& s) {
 }
 
 }  // namespace
+
+void Softmax::vjp() {
+  const Tensor weighted = widened(y.grad) * y;
+  x.grad = weighted - y * sum(weighted, -1, true);
+}
+
+void LogSoftmax::vjp() { x.grad = y.grad - exp(widened(y)) * sum(widened(y.grad), -1, true); }
 
 void Softmax::samples(Samples& s) {
   softmax_samples(s);

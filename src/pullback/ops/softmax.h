@@ -17,6 +17,7 @@ struct Softmax {
   void cpu_vjp();
   void cuda(Stream stream);
   void cuda_vjp(Stream stream);
+  void vjp();
   static void samples(Samples& s);
 };
 
@@ -31,6 +32,7 @@ struct LogSoftmax {
   void cpu_vjp();
   void cuda(Stream stream);
   void cuda_vjp(Stream stream);
+  void vjp();
   static void samples(Samples& s);
 };
 

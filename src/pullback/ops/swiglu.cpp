@@ -1,4 +1,7 @@
+#include <pullback/ops/arithmetic.h>
+#include <pullback/ops/copy.h>
 #include <pullback/ops/swiglu.h>
+#include <pullback/ops/unary.h>
 
 namespace pb {
 namespace ops {
@@ -7,6 +10,12 @@ Tensor Swiglu::as_rows(const Tensor& input) const {
   if (gate.is_dense() && up.is_dense()) return input.reshaped({1, input.numel()});
   const Tensor matrix = input.as_matrix();
   return matrix.stride(1) == 1 ? matrix : matrix.copy();
+}
+
+void Swiglu::vjp() {
+  const Tensor z = widened(gate), opened = y.grad * sigmoid(z);
+  if (gate.wants_grad()) gate.grad = opened * up * (1 + z * sigmoid(-z));
+  if (up.wants_grad()) up.grad = opened * z;
 }
 
 void Swiglu::samples(Samples& s) {

@@ -19,6 +19,7 @@ struct Swiglu {
   void cpu_vjp();
   void cuda(Stream stream);
   void cuda_vjp(Stream stream);
+  void vjp();
   static void samples(Samples& s);
 };
 

@@ -19,16 +19,17 @@ std::string summary(const Report& report, const Belongs& belongs) {
 }
 
 const Table& overview() {
-  static const Table table{{"op", 22},       {"gradcheck", 14}, {"coverage", 9},   {"cpu fp64", 14},   {"cpu fp32", 14},
-                           {"cpu bf16", 14}, {"cuda fp32", 14}, {"cuda bf16", 14}, {"kernel paths", 0}};
+  static const Table table{{"op", 22},        {"gradcheck", 14},  {"2nd order", 14}, {"coverage", 9},
+                           {"cpu fp64", 14},  {"cpu fp32", 14},   {"cpu bf16", 14},  {"cuda fp32", 14},
+                           {"cuda bf16", 14}, {"kernel paths", 0}};
   return table;
 }
 
 void print_overview(const OpDef& op, const Report& report) {
   const auto on = [&](Device device, DType dtype) {
     return summary(report, [&](const Finding& f) {
-      return f.check != Check::gradcheck && f.check != Check::coverage && f.options.device == device &&
-             f.options.dtype == dtype;
+      return f.check != Check::gradcheck && f.check != Check::second_order && f.check != Check::coverage &&
+             f.options.device == device && f.options.dtype == dtype;
     });
   };
   std::set<KernelPath> paths;
@@ -36,6 +37,7 @@ void print_overview(const OpDef& op, const Report& report) {
     if (f.options.device == Device::cuda && f.status != Status::skip) paths.insert(f.path);
   }
   overview().print({op.name, summary(report, [](const Finding& f) { return f.check == Check::gradcheck; }),
+                    summary(report, [](const Finding& f) { return f.check == Check::second_order; }),
                     summary(report, [](const Finding& f) { return f.check == Check::coverage; }).substr(0, 4),
                     on(Device::cpu, DType::fp64), on(Device::cpu, DType::fp32), on(Device::cpu, DType::bf16),
                     on(Device::cuda, DType::fp32), on(Device::cuda, DType::bf16),

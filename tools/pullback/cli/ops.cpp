@@ -1,4 +1,5 @@
 #include <pullback/check/draw.h>
+#include <pullback/check/second_order.h>
 #include <pullback/cli/builtin.h>
 
 namespace pb::cli {
@@ -42,16 +43,19 @@ struct Ops {
   void describe(const OpDef& op) const {
     const auto inputs = tensors_of(op, Role::input), outputs = tensors_of(op, Role::output), attrs = attrs_of(op);
     const auto samples = specs_of(op, Sample::Kind::test);
+    const bool twice = pb::detail::has_higher_derivatives(op);
     if (json) {
       return print_json({{"op", op.name},
                          {"inputs", inputs},
                          {"attrs", attrs},
                          {"outputs", outputs},
                          {"differentiable", op.differentiable()},
+                         {"higher_derivatives", twice},
                          {"samples", samples}});
     }
     print_line(text(op.name, '(', comma_separated(inputs), attrs.empty() ? "" : "; ", comma_separated(attrs), ") -> ",
-                    outputs.empty() ? "nothing" : comma_separated(outputs)));
+                    outputs.empty() ? "nothing" : comma_separated(outputs),
+                    op.differentiable() && !twice ? " (first derivatives only)" : ""));
     if (names.empty()) return;
     if (!attrs.empty()) print_line("  defaults: " + AnyOp(op).attrs());
     for (const std::string& spec : samples) print_line("  sample: " + spec);

@@ -25,7 +25,7 @@ struct DLManagedTensorVersioned; /* from <dlpack/dlpack.h>, version 1 */
 /* Versions and errors */
 
 /* Grows when something is added. Nothing is ever changed or removed. */
-#define PB_API_VERSION 1
+#define PB_API_VERSION 2
 /* That of the library that was loaded, and its release, such as "0.1.0". */
 int32_t pb_api_version(void);
 const char* pb_version(void);
@@ -140,7 +140,9 @@ pb_status pb_call_forward(pb_call* call);
  * gradient may be a view of a cotangent or of another gradient, with any strides.
  *
  * It follows `pb_call_forward`, or takes its place in a new call that restores one: the same op, attributes and seed;
- * the same inputs and PB_WANTS_GRAD, for which PB_SHAPE_ONLY will do; and all of the forward's PB_SAVED. */
+ * the same inputs and PB_WANTS_GRAD, for which PB_SHAPE_ONLY will do; and all of the forward's PB_SAVED.
+ *
+ * With cotangents called "2:NAME" as well, it runs the VJP of that VJP; see docs/c-api.md. */
 pb_status pb_call_vjp(pb_call* call);
 
 #ifdef __GNUC__

@@ -42,6 +42,13 @@ class PullbackOp(torch.autograd.Function):  # type: ignore[misc, unused-ignore]
         call, results, names = arguments[-1]
         outputs, saved, shapes = results or _traced.forward(call, list(arguments[:-1]))
         names += outputs
+        if results:
+            # Not the library's copies or aliases, which have no history for a higher derivative to follow.
+            for name in saved:
+                if name in call.wanted:
+                    saved[name] = arguments[call.inputs.index(name)]
+                elif name in outputs:
+                    saved[name] = outputs[name]
         ctx.record = _eager if results else _traced, call, shapes, tuple(saved), names
         ctx.save_for_backward(*saved.values())
         ctx.set_materialize_grads(False)
@@ -56,17 +63,58 @@ class PullbackOp(torch.autograd.Function):  # type: ignore[misc, unused-ignore]
     @staticmethod
     def backward(ctx: Any, *cotangents: Any) -> tuple[Tensor | None, ...]:
         runner, call, shapes, saved, outputs = ctx.record
-        if torch.is_grad_enabled():
+        tensors = dict(zip(saved, ctx.saved_tensors))
+        given = {n: _readable(x) for n, x in zip(outputs, cotangents) if x is not None}
+        if not torch.is_grad_enabled():
+            gradients = runner.vjp(call, shapes, tensors, given)
+        elif runner is _eager:
+            tensors |= {f"1:{name}": x for name, x in given.items()}
+            gradients = _recorded_vjp(call, shapes, 1, tensors)
+        else:
             raise RuntimeError(
-                f"backward: {call.op.name} has no higher derivatives, so create_graph must be False"
+                f"backward: {call.op.name} was traced, so create_graph must be False"
             )
-        gradients = runner.vjp(
+        return *map(gradients.get, call.inputs), None
+
+
+class PullbackVjp(torch.autograd.Function):  # type: ignore[misc, unused-ignore]
+    """A VJP of any order, as a function of the saved tensors and the cotangents, which are named as in the C API."""
+
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:
+        *tensors, (call, shapes, order, names, results) = arguments
+        named = list(zip(names, tensors))
+        gradients = _eager.vjp(
             call,
             shapes,
-            dict(zip(saved, ctx.saved_tensors)),
-            {n: _readable(x) for n, x in zip(outputs, cotangents) if x is not None},
+            {name: x for name, x in named if ":" not in name},
+            {name.removeprefix("1:"): x for name, x in named if ":" in name},
         )
-        return *map(gradients.get, call.inputs), None
+        results += gradients
+        ctx.record = call, shapes, order, names, results
+        ctx.save_for_backward(*tensors)
+        ctx.set_materialize_grads(False)
+        # Several may be one tensor, and each needs a history of its own.
+        return tuple(x.detach() for x in gradients.values())
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Any) -> tuple[Tensor | None, ...]:
+        call, shapes, order, names, results = ctx.record
+        given = {
+            f"{order + 1}:{name}": _readable(x)
+            for name, x in zip(results, cotangents)
+            if x is not None
+        }
+        tensors = dict(zip(names, ctx.saved_tensors)) | given
+        gradients = _recorded_vjp(call, shapes, order + 1, tensors) if given else {}
+        return *map(gradients.get, names), None
+
+
+def _recorded_vjp(call: Call, shapes: Any, order: int, tensors: Tensors) -> Tensors:
+    results: list[str] = []
+    record = call, shapes, order, tuple(tensors), results
+    values = PullbackVjp.apply(*tensors.values(), record)  # type: ignore[no-untyped-call, unused-ignore]
+    return dict(zip(results, values))
 
 
 # Function.apply adds only what torch.func needs.
