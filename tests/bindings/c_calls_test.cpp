@@ -370,3 +370,21 @@ DEVICE_TEST_CASE("C API: threads keep their own messages, and can finish each ot
     CHECK(identical(calls[i]->get(PB_GRADIENT, "x"), full({100}, 3 * i * i)));
   }
 }
+
+DEVICE_TEST_CASE("C API: cotangents of higher orders give higher derivatives") {
+  const auto number = [&](float value) { return tensor({value}, device); };
+  const auto gradients = [&](const NamedTensors& cotangents) {
+    const CCall call("pow", R"({"number": 3})");
+    call.set(PB_INPUT, "a", number(2), PB_WANTS_GRAD);
+    ok(pb_call_forward(call));
+    call.set_all(PB_COTANGENT, cotangents);
+    ok(pb_call_vjp(call));
+    return call.get_all(PB_GRADIENT);
+  };
+  const NamedTensors second = gradients({{"y", number(5)}, {"2:a", number(1)}});
+  CHECK(second.at("a").item() == doctest::Approx(5 * 12));
+  CHECK(second.at("1:y").item() == doctest::Approx(12));
+  CHECK(gradients({{"y", number(5)}, {"2:a", number(1)}, {"3:a", number(1)}}).at("a").item() == doctest::Approx(5 * 6));
+  CHECK_ERROR(gradients({{"y", number(5)}, {"2:b", number(1)}}), "\"2:b\" names no gradient");
+  CHECK_ERROR(gradients({{"17:a", number(1)}}), "at most 16");
+}

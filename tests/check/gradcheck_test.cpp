@@ -84,6 +84,17 @@ struct Unchecked {
   }
 };
 
+/// y = x^2, with a VJP that is right but hides how it varies with x.
+struct HiddenCurvature {
+  In<"N", saved> x;
+  Out<"N"> y{};
+  PB_OP("hidden_curvature", x, y);
+
+  void forward() { assign(y, x * x); }
+  void vjp() { x.grad = 2 * x.detached() * y.grad; }
+  static void samples(Samples& s) { s.test("N=4"); }
+};
+
 bool mentions(const Report& report, const std::string& words) {
   return report.failures().find(words) != std::string::npos;
 }
@@ -100,6 +111,13 @@ TEST_CASE("gradcheck holds stop-gradient values and random numbers, inside ops t
   }
   const auto f = [](const Tensor& x) { return dropout(x * stop_gradient(x), 0.5) + stop_gradient(tanh(x)) * x; };
   CHECK(gradcheck(f, {noise({7})}).passed());
+}
+
+TEST_CASE("a wrong second derivative is found") {
+  const Report report = check_op(op_def<HiddenCurvature>(), {.device = Device::cpu});
+  CHECK(report.count(Status::fail) == 1);
+  CHECK(mentions(report, "hidden_curvature: second_order"));
+  CHECK(mentions(report, "in.x: relative error"));
 }
 
 TEST_CASE("an op that cannot be gradchecked is skipped with its reason") {

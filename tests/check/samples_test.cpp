@@ -1,5 +1,6 @@
 // Every built-in op, through its samples and the reference cases. `-sc=NAME` picks one op.
 #include <pullback/check/check.h>
+#include <pullback/check/draw.h>
 #include <pullback/check/replay.h>
 
 #include <set>
@@ -25,6 +26,11 @@ void check_proofs(const OpDef& op, const Report& report) {
     for (const std::string& route : routes) {
       CHECK_MESSAGE(proven.contains(route + "grad." + field.name), "no sample has ", route, "grad.", field.name);
     }
+  }
+  if (std::ranges::count(report.findings, Check::gradcheck, &Finding::check) > 0 &&
+      samples_of(op).no_gradcheck_reason.empty()) {
+    const bool first_only = std::set<std::string>{"gated_kda", "kda", "nsa", "ttt"}.contains(op.name);
+    CHECK((std::ranges::count(report.findings, Check::second_order, &Finding::check) == 0) == first_only);
   }
   const bool has_padding = std::ranges::count(op.fields, "cu_seqlens", &FieldDef::name) > 0 ||
                            std::ranges::count(op.attrs, "ignore_index", &AttrDef::name) > 0;

@@ -1,4 +1,8 @@
+#include <pullback/ops/arithmetic.h>
 #include <pullback/ops/kda_gate.h>
+#include <pullback/ops/reduce.h>
+#include <pullback/ops/unary.h>
+#include <pullback/ops/view.h>
 
 #include <limits>
 
@@ -9,6 +13,14 @@ void KdaGate::shapes(Dims& /*d*/) const {
   const double bound = lower_bound.value_or(-1);
   require(bound < 0 && bound >= std::numeric_limits<float>::lowest(),
           "lower_bound must be negative, and within the range of fp32, got ", bound);
+}
+
+void KdaGate::vjp() {
+  const Tensor r = exp(unsqueeze(A_log, 1)), z = x + dt_bias;
+  const Tensor of_z = g.grad * r * (lower_bound ? *lower_bound * sigmoid(r * z) * sigmoid(-r * z) : -sigmoid(z));
+  if (x.wants_grad()) x.grad = of_z;
+  if (A_log.wants_grad()) A_log.grad = sum(lower_bound ? of_z * z : -g.grad * r * softplus(z), {0, 1, 3});
+  if (dt_bias.wants_grad()) dt_bias.grad = sum_to(of_z, dt_bias.shape());
 }
 
 void KdaGate::samples(Samples& s) {
