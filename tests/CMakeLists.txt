@@ -17,8 +17,9 @@ add_dependencies(pullback_tests pullback_program) # the tests of the commands ru
 add_test(NAME pullback_tests COMMAND pullback_tests WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
 if(PULLBACK_CUDA)
   file(GLOB_RECURSE hopper_sources CONFIGURE_DEPENDS *.cu)
+  list(FILTER hopper_sources EXCLUDE REGEX "/pointwise_ops\\.cu$") # a user's kernels, for any card
   pullback_add_hopper_sources(pullback_tests ${hopper_sources})
-  target_sources(pullback_tests PRIVATE backends/kit_test_tiled.cu)
+  target_sources(pullback_tests PRIVATE backends/kit_test_tiled.cu ops/pointwise_ops.cu)
 endif()
 if(PULLBACK_C_API)
   # The API's own objects, in place of the shared library, so that the suite stays one file and can add toy ops.

@@ -1,4 +1,4 @@
-// Launching kernels. Like every .cu file of the suite, this is compiled for Hopper alone.
+// Launching kernels. This file is compiled for Hopper alone.
 #include <pullback/core/graph.h>
 
 #include <pullback/backends/cuda/kit/overlap.cuh>

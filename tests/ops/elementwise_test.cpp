@@ -99,3 +99,42 @@ DEVICE_TEST_CASE("clamp keeps NaN, and passes the gradient on its bounds") {
   Tape tape;
   CHECK(tape.backward(sum(clamp(x, -1, 1)))[x].to_vector<int>() == std::vector{0, 1, 1, 1, 0});
 }
+
+DEVICE_TEST_CASE("floor, ceil, round and sign give constants, and keep an integer's dtype") {
+  const Tensor x = tensor({-2.5F, -0.5F, 0.0F, 0.5F, 1.5F, 2.75F}, device).set_wants_grad();
+  CHECK(floor(x).to_vector() == Values{-3, -1, 0, 0, 1, 2});
+  CHECK(ceil(x).to_vector() == Values{-2, 0, 0, 1, 2, 3});
+  CHECK(round(x).to_vector() == Values{-2, 0, 0, 0, 2, 3});
+  CHECK(sign(x).to_vector() == Values{-1, -1, 0, 1, 1, 1});
+  CHECK(sign(tensor({NAN}, device)).item() == 0);
+  const Tensor ids = tensor({(Index{1} << 60) + 1, Index{0}, Index{-3}}, device);
+  for (const Tensor& same : {floor(ids), ceil(ids), round(ids)}) CHECK(testing::identical(same, ids));
+  CHECK(testing::identical(sign(ids), tensor<Index>({1, 0, -1})));
+  Tape tape;
+  CHECK(tape.backward(sum(x - floor(x) + ceil(x) * round(x) * sign(x)))[x].to_vector() == Values(6, 1));
+}
+
+DEVICE_TEST_CASE("a remainder has the sign of the divisor") {
+  const Tensor a = tensor({7, -7, 7, -7, 7, INT32_MIN}, device), b = tensor({3, 3, -3, -3, 0, -1}, device);
+  CHECK(testing::identical(remainder(a, b), tensor({1, 2, -2, -1, 0, 0})));
+  CHECK(remainder(tensor({5.5F, -5.5F}, device), 2).to_vector() == Values{1.5, 0.5});
+  CHECK(std::isnan(remainder(tensor({1.0F}, device), 0).item()));
+  CHECK_ERROR(remainder(a, 0), "remainder", "must not be 0");
+}
+
+DEVICE_TEST_CASE("logical functions take any dtype, and broadcast") {
+  const Tensor a = reshape(tensor({0.0F, 0.25F}, device), {2, 1}), b = tensor({false, true}, device);
+  CHECK(text(logical_and(a, b)) == "bool[2, 2]");
+  CHECK(logical_and(a, b).to_vector() == Values{0, 0, 0, 1});
+  CHECK(logical_or(a, b).to_vector() == Values{0, 1, 1, 1});
+  CHECK(logical_xor(a, b).to_vector() == Values{0, 1, 1, 0});
+  CHECK(logical_not(a).to_vector() == Values{1, 0});
+  CHECK(logical_not(b).to_vector() == Values{1, 0});
+  for (const DType dtype : {DType::fp32, DType::bf16}) {
+    const Tensor x = to(tensor({3e38F, NAN, INFINITY, -INFINITY}, device), dtype);
+    CHECK(isnan(x).to_vector() == Values{0, 1, 0, 0});
+    CHECK(isfinite(x).to_vector() == Values{1, 0, 0, 0});
+  }
+  CHECK(isnan(b).to_vector() == Values{0, 0});
+  CHECK(isfinite(b).to_vector() == Values{1, 1});
+}

@@ -40,6 +40,7 @@ int level_of(std::string_view path) {
 int level_of_header(std::string_view header) {
   if (header == "config.h") return level_of("core/");
   if (header == "ops.h" || header == "pullback.h") return level_of("ops/");
+  if (header == "pointwise.h") return level_of("backends/cpu/");
   if (header == "c_api.h") return level_of("bindings/");
   if (header.starts_with("cli/")) return level_of("tools/");
   return level_of(header) < 0 ? static_cast<int>(folders.size()) : level_of(header);
@@ -69,7 +70,7 @@ TEST_CASE("each folder uses only those above it") {
       const fs::path kind = file.extension();
       if (kind != ".h" && kind != ".cpp" && kind != ".cuh" && kind != ".cu") continue;
       const std::string name = root == "src/pullback" ? file.lexically_relative(root) : file;
-      const int level = name == "pullback.h" ? level_of_header(name) : level_of(name);
+      const int level = name == "pullback.h" || name == "pointwise.h" ? level_of_header(name) : level_of(name);
       CAPTURE(name);
       REQUIRE_MESSAGE(level >= 0, "a new folder needs a place in the order, and a header of lm/ a source in one");
       CHECK_EQ(forbidden_includes(level, read_file(file)), "");

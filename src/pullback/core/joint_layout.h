@@ -7,9 +7,8 @@ namespace pb {
 
 /// The operands' strides over the first one's shape, on as few axes as possible. Each operand must broadcast to that
 /// shape. An undefined one stands for a constant, with strides of 0.
+template <std::size_t MostOperands>
 struct JointLayout {
-  static constexpr std::size_t max_operands = 4;
-
   explicit JointLayout(std::span<const Tensor* const> operands) {
     const Index numel = operands[0]->numel();
     if (std::ranges::all_of(operands,
@@ -31,7 +30,7 @@ struct JointLayout {
   }
 
   Shape shape;
-  std::array<Shape, max_operands> strides;
+  std::array<Shape, MostOperands> strides;
 };
 
 }  // namespace pb

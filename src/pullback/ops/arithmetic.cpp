@@ -1,21 +1,17 @@
 #include <pullback/ops/arithmetic.h>
 #include <pullback/ops/copy.h>
-#include <pullback/ops/reduce.h>
-#include <pullback/ops/unary.h>
+#include <pullback/ops/detail/pointwise_fields.h>
+
+#include <cmath>
 
 namespace pb {
 namespace ops {
 namespace {
 
-template <class F>
-constexpr bool is_predicate = std::is_base_of_v<binary::Predicate, F>;
-
-/// Gives `input` the gradient `make()`, summed over the axes that it was broadcast along.
+/// Calls `make` only if `input` wants its result.
 template <class Make>
 void set_gradient(Field& input, const Make& make) {
-  if (!input.wants_grad()) return;
-  const Tensor full = make();
-  input.grad = full.shape() == input.shape() ? full : sum_to(full, input.shape(), widened(full.dtype()));
+  if (input.wants_grad()) pointwise::set_gradient(input, make());
 }
 
 /// Keeps a away from b and from 0, so that no finite difference crosses a kink or a pole.
@@ -26,21 +22,23 @@ void keep_apart(Draw& d, bool positive) {
 
 }  // namespace
 
-template <class F>
-void Binary<F>::shapes(Dims& d) const {
+Shape binary::shape_of(const Field& a, const Field& b, std::optional<double> number) {
   require(a.defined() || b.defined(), "a and b are both missing");
   const bool has_both = a.defined() && b.defined();
   require(has_both || number, a.defined() ? "b" : "a", " is missing; give it, or a number in its place");
   require(!has_both || !number, "number stands in for a or b, but both are given");
-  const DType dtype = operand_dtype();
+  const DType dtype = (a.defined() ? a : b).dtype();
   require(!has_both || b.dtype() == dtype, "b must be ", dtype, " (as is a), got ", b);
-  require(is_float(dtype) || (F::integers && traits_of(dtype).kind == DTypeTraits::signed_integer),
-          "the operands must be float", F::integers ? ", int32 or int64" : "", " tensors, got ", dtype);
-  // Beyond 2^53 a double may already have rounded it.
-  const double most = dtype == DType::int32 ? INT32_MAX : 0x1p53 - 1, given = number.value_or(0);
-  require(is_float(dtype) || (given == std::trunc(given) && std::abs(given) <= most), "with an ", dtype,
-          " tensor, number must be whole and at most ", most, " in size; got ", given);
-  d.axes("S") = !b.defined() ? a.shape() : !a.defined() ? b.shape() : broadcast_shapes(a.shape(), b.shape());
+  if (number) pointwise::check_number(dtype, "number", *number);
+  return pointwise::broadcast(std::array{&a, &b});
+}
+
+template <class F>
+void Binary<F>::shapes(Dims& d) const {
+  d.axes("S") = binary::shape_of(a, b, number);
+  if constexpr (std::is_same_v<F, binary::Remainder>) {
+    require(b.defined() || is_float(a.dtype()) || number != 0, "the divisor of an integer tensor must not be 0");
+  }
 }
 
 template <class F>
@@ -57,30 +55,24 @@ void Binary<F>::vjp() {
   } else if constexpr (std::is_same_v<F, binary::Divide>) {
     set_gradient(a, [&] { return g / right; });
     set_gradient(b, [&] { return -(g / b) * (left / b); });
-  } else if constexpr (std::is_same_v<F, binary::Pow>) {
-    // a^0 is constant in a, and 0^b in b, although the formulas give 0 * inf there.
-    const TensorOptions wide = y.options(widened(y.dtype()));
-    const Tensor base = a.defined() ? to(a, wide) : full({}, given, wide),
-                 power = b.defined() ? to(b, wide) : full({}, given, wide);
-    set_gradient(a, [&] { return g * where(power == 0, 0, power * pow(base, power - 1)); });
-    set_gradient(b, [&] { return g * where(base == 0, 0, pow(base, power) * log(base)); });
   } else if constexpr (std::is_base_of_v<binary::Choice, F>) {
     const Tensor tied = where(left == right, g * 0.5, 0);
     constexpr bool largest = std::is_same_v<F, binary::Maximum>;
     set_gradient(a, [&] { return where(largest ? left > right : left < right, g, tied); });
     set_gradient(b, [&] { return where(largest ? left < right : left > right, g, tied); });
+  } else {
+    Pointwise<Binary>::vjp();
   }
 }
 
-template <class F>
-void Binary<F>::samples(Samples& s) {
-  if constexpr (is_predicate<F>) {
+void binary::add_samples(Samples& s, std::string_view name) {
+  if (name.ends_with("equal") || name == "less" || name == "greater") {
     s.fill([](Draw& d) {
       d.integers("a", -2, 3);
       d.integers("b", -2, 3);
     });
-  } else if constexpr (!std::is_base_of_v<binary::Additive, F> && !std::is_base_of_v<binary::Bilinear, F>) {
-    s.fill([](Draw& d) { keep_apart(d, std::is_same_v<F, binary::Pow>); });
+  } else if (name != "add" && name != "subtract" && name != "multiply") {
+    s.fill([positive = name == "pow"](Draw& d) { keep_apart(d, positive); });
   }
   s.test("a=3x43 b=3x43");
   s.test("a=2x5x16 b=16");
@@ -95,8 +87,7 @@ void Binary<F>::samples(Samples& s) {
 
 #define PB_INSTANTIATE(Op)                               \
   template void Binary<binary::Op>::shapes(Dims&) const; \
-  template void Binary<binary::Op>::vjp();               \
-  template void Binary<binary::Op>::samples(Samples&);
+  template void Binary<binary::Op>::vjp();
 PB_EACH_BINARY(PB_INSTANTIATE)
 
 void Where::shapes(Dims& d) const {
@@ -142,7 +133,8 @@ Tensor apply(const Operand& a, const Operand& b) {
   };
   std::optional<double> number;
   if (a.tensor == nullptr || b.tensor == nullptr) number = a.tensor == nullptr ? a.number : b.number;
-  ops::Binary<F> op{.a = converted(a), .b = converted(b), .number = number};
+  std::conditional_t<std::is_base_of_v<ops::binary::Predicate, F>, ops::Compare<F>, ops::Binary<F>> op{
+      .a = converted(a), .b = converted(b), .number = number};
   call(op_ref(op), a.where);
   return std::move(op.y);
 }
@@ -155,6 +147,7 @@ Tensor operator*(const Operand& a, const Operand& b) { return apply<ops::binary:
 Tensor operator/(const Operand& a, const Operand& b) { return apply<ops::binary::Divide>(a, b); }
 Tensor operator-(const Operand& x) { return x * -1; }
 Tensor pow(const Operand& a, const Operand& b) { return apply<ops::binary::Pow>(a, b); }
+Tensor remainder(const Operand& a, const Operand& b) { return apply<ops::binary::Remainder>(a, b); }
 Tensor maximum(const Operand& a, const Operand& b) { return apply<ops::binary::Maximum>(a, b); }
 Tensor minimum(const Operand& a, const Operand& b) { return apply<ops::binary::Minimum>(a, b); }
 Tensor operator<(const Operand& a, const Operand& b) { return apply<ops::binary::Less>(a, b); }

@@ -1,53 +1,42 @@
 // Elementwise arithmetic and comparisons, with NumPy's broadcasting.
 #pragma once
 
-#include <pullback/autograd/call.h>
+#include <pullback/ops/pointwise.h>
 
-#include <cmath>
+#include <tuple>
 
 namespace pb {
 namespace ops {
 
-/// Each function states its value for T = float, double, int32 or int64, and what its VJP keeps.
+/// Each function states its value, and what its VJP keeps. Most VJPs are an op or two, and need no slopes.
 namespace binary {
 
-/// Integers wrap round.
-template <class T>
-using Ring = typename std::conditional_t<std::is_integral_v<T>, std::make_unsigned<T>, std::type_identity<T>>::type;
-
-template <auto FlagOfA, auto FlagOfB = FlagOfA, bool Integers = true>
+template <auto FlagOfA, auto FlagOfB = FlagOfA, bool Integers = true, bool BySlopes = false>
 struct Kind {
-  using A = In<"...", optional, strided, any_dtype, FlagOfA>;
-  using B = In<"...", optional, strided, any_dtype, FlagOfB>;
-  using Y = Out<"*S", strided>;
-  static constexpr bool integers = Integers;
+  static constexpr bool integers = Integers, by_slopes = BySlopes;
+  using A = In<"...", optional, strided, own_grad, Integers ? any_dtype : Flag::none, FlagOfA>;
+  using B = In<"...", optional, strided, own_grad, Integers ? any_dtype : Flag::none, FlagOfB>;
 };
 using Additive = Kind<Flag::none>;
 using Bilinear = Kind<saved_for<"b">, saved_for<"a">>;
 using Choice = Kind<saved>;
 using Quotient = Kind<saved_for<"b">, saved, false>;
-using Power = Kind<saved, saved, false>;
-/// The CPU does not widen its operands, for a number must be rounded to their own dtype.
 struct Predicate {
-  using A = In<"...", optional, strided, free_dtype, constant>;
-  using B = A;
-  using Y = Out<"*S", DType::boolean>;
   static constexpr bool integers = true;
 };
 
 // clang-format off
-#define PB_BINARY(Name, NAME, Base, VALUE)                                           \
-  struct Name : Base {                                                               \
-    static constexpr const char* name = NAME;                                        \
-    template <class T> PB_HOST_DEVICE static auto value(T a, T b) { return VALUE; }  \
+#define PB_BINARY(Name, NAME, Base, VALUE)                     \
+  struct Name : Base {                                         \
+    static constexpr const char* name = NAME;                  \
+    static PB_FORMULA value(auto a, auto b) { return VALUE; }  \
   }
-PB_BINARY(Add,          "add",           Additive,  T(Ring<T>(a) + Ring<T>(b)));
-PB_BINARY(Subtract,     "subtract",      Additive,  T(Ring<T>(a) - Ring<T>(b)));
-PB_BINARY(Multiply,     "multiply",      Bilinear,  T(Ring<T>(a) * Ring<T>(b)));
+PB_BINARY(Add,          "add",           Additive,  a + b);
+PB_BINARY(Subtract,     "subtract",      Additive,  a - b);
+PB_BINARY(Multiply,     "multiply",      Bilinear,  a * b);
 PB_BINARY(Divide,       "divide",        Quotient,  a / b);
-PB_BINARY(Pow,          "pow",           Power,     std::pow(a, b));
-PB_BINARY(Maximum,      "maximum",       Choice,    a > b || a != a ? a : b);  // NOLINT(misc-redundant-expression): NaN wins
-PB_BINARY(Minimum,      "minimum",       Choice,    a < b || a != a ? a : b);  // NOLINT(misc-redundant-expression)
+PB_BINARY(Maximum,      "maximum",       Choice,    maximum(a, b));
+PB_BINARY(Minimum,      "minimum",       Choice,    minimum(a, b));
 PB_BINARY(Less,         "less",          Predicate, a < b);
 PB_BINARY(LessEqual,    "less_equal",    Predicate, a <= b);
 PB_BINARY(Greater,      "greater",       Predicate, a > b);
@@ -57,24 +46,57 @@ PB_BINARY(NotEqual,     "not_equal",     Predicate, a != b);
 #undef PB_BINARY
 // clang-format on
 
+struct Pow : Kind<saved, saved, false, true> {
+  static constexpr const char* name = "pow";
+  static PB_FORMULA value(auto a, auto b) { return pow(a, b); }
+  /// a^0 is constant in a, and 0^b in b. Replacing the operands there keeps 0 * inf out of every derivative.
+  static PB_FORMULA slopes(auto a, auto b) {
+    const auto lowered = where(b == 0 && !(abs(a) > 1e-37), 0, b - 1), base = where(a == 0, 1, a);
+    return std::array{b * pow(a, lowered), pow(base, b) * log(base)};
+  }
+};
+
+struct Remainder : Kind<saved, saved, true, true> {
+  static constexpr const char* name = "remainder";
+  static PB_FORMULA value(auto a, auto b) { return remainder(a, b); }
+  static PB_FORMULA slopes(auto a, auto b) { return std::tuple{1, round((remainder(a, b) - a) / b)}; }
+};
+
+/// The shape that the operands broadcast to. Throws unless two of the three are given, in dtypes that agree.
+Shape shape_of(const Field& a, const Field& b, std::optional<double> number);
+void add_samples(Samples& s, std::string_view name);
+
 }  // namespace binary
 
 /// y = F(a, b). Give two of a, b and `number`, which stands in for the one that is absent.
 template <class F>
-struct Binary {
+struct Binary : Pointwise<Binary<F>, F::by_slopes>, F {
   typename F::A a{};
   typename F::B b{};
   std::optional<double> number{};
-  typename F::Y y{};
+  Out<"*S", strided> y{};
+  PB_OP(F::name, a, b, number, y);
+
+  double absent() const { return number.value_or(0); }
+  void shapes(Dims& d) const;
+  void vjp();
+  static void samples(Samples& s) { binary::add_samples(s, F::name); }
+};
+
+/// The same with a bool y. The CPU does not widen the operands, for a number must be rounded to their own dtype.
+template <class F>
+struct Compare {
+  In<"...", optional, strided, free_dtype, constant> a{}, b{};
+  std::optional<double> number{};
+  Out<"*S", DType::boolean> y{};
   PB_OP(F::name, a, b, number, y);
   static constexpr bool native_fp32 = true;
 
   DType operand_dtype() const { return a.defined() ? a.dtype() : b.dtype(); }
-  void shapes(Dims& d) const;
+  void shapes(Dims& d) const { d.axes("S") = binary::shape_of(a, b, number); }
   void cpu();
   void cuda(Stream stream);
-  void vjp();
-  static void samples(Samples& s);
+  static void samples(Samples& s) { binary::add_samples(s, F::name); }
 };
 
 using Add = Binary<binary::Add>;
@@ -82,21 +104,19 @@ using Subtract = Binary<binary::Subtract>;
 using Multiply = Binary<binary::Multiply>;
 using Divide = Binary<binary::Divide>;
 using Pow = Binary<binary::Pow>;
+using Remainder = Binary<binary::Remainder>;
 using Maximum = Binary<binary::Maximum>;
 using Minimum = Binary<binary::Minimum>;
-using Less = Binary<binary::Less>;
-using LessEqual = Binary<binary::LessEqual>;
-using Greater = Binary<binary::Greater>;
-using GreaterEqual = Binary<binary::GreaterEqual>;
-using Equal = Binary<binary::Equal>;
-using NotEqual = Binary<binary::NotEqual>;
+using Less = Compare<binary::Less>;
+using LessEqual = Compare<binary::LessEqual>;
+using Greater = Compare<binary::Greater>;
+using GreaterEqual = Compare<binary::GreaterEqual>;
+using Equal = Compare<binary::Equal>;
+using NotEqual = Compare<binary::NotEqual>;
 
 /// For the files that instantiate a member for each function.
-#define PB_EACH_BINARY(X) \
-  X(Add)                  \
-  X(Subtract)             \
-  X(Multiply)             \
-  X(Divide) X(Pow) X(Maximum) X(Minimum) X(Less) X(LessEqual) X(Greater) X(GreaterEqual) X(Equal) X(NotEqual)
+#define PB_EACH_BINARY(X) X(Add) X(Subtract) X(Multiply) X(Divide) X(Pow) X(Remainder) X(Maximum) X(Minimum)
+#define PB_EACH_COMPARE(X) X(Less) X(LessEqual) X(Greater) X(GreaterEqual) X(Equal) X(NotEqual)
 
 /// y = a where the condition holds, and b elsewhere.
 struct Where {
@@ -141,6 +161,8 @@ Tensor operator*(const Operand& a, const Operand& b);
 Tensor operator/(const Operand& a, const Operand& b);
 Tensor operator-(const Operand& x);
 Tensor pow(const Operand& a, const Operand& b);
+/// a - b floor(a / b), which has the sign of b. With integers it is 0 where the tensor b is.
+Tensor remainder(const Operand& a, const Operand& b);
 /// NaN wins. At a tie, each side gets half of the gradient.
 Tensor maximum(const Operand& a, const Operand& b);
 Tensor minimum(const Operand& a, const Operand& b);

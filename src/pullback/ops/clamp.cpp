@@ -1,22 +1,17 @@
-#include <pullback/ops/arithmetic.h>
 #include <pullback/ops/clamp.h>
+#include <pullback/ops/detail/pointwise_fields.h>
 
 namespace pb {
 namespace ops {
 
-void Clamp::shapes(Dims& /*d*/) const {
+void Clamp::shapes(Dims& d) const {
   require(low || high, "low and high are both missing");
   const double least = low.value_or(-HUGE_VAL), most = high.value_or(HUGE_VAL);
   require(least <= most, "low and high must be in order, got ", least, " and ", most);
+  if (low) pointwise::check_number(x.dtype(), "low", *low);
+  if (high) pointwise::check_number(x.dtype(), "high", *high);
+  Pointwise::shapes(d);
 }
-
-void Clamp::compose() {
-  y = x;
-  if (low) y = call(Maximum{.a = y, .number = low}).y;
-  if (high) y = call(Minimum{.a = y, .number = high}).y;
-}
-
-void Clamp::vjp() { x.grad = where(y == x, y.grad, 0); }
 
 void Clamp::samples(Samples& s) {
   // Odd eighths, so that no finite difference crosses a bound.

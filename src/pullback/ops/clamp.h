@@ -1,21 +1,23 @@
 // Limiting values to a range.
 #pragma once
 
-#include <pullback/autograd/call.h>
+#include <pullback/ops/pointwise.h>
+
+#include <cmath>
 
 namespace pb {
 namespace ops {
 
 /// y = min(max(x, low), high), and NaN stays NaN. The gradient passes wherever y = x, so on the bounds too.
-struct Clamp {
-  In<"*S", any_dtype, strided, saved> x;
+struct Clamp : Pointwise<Clamp> {
+  In<"*S", any_dtype, strided, saved, own_grad> x;
   std::optional<double> low{}, high{};
   Out<"*S", strided, saved> y{};
   PB_OP("clamp", x, low, high, y);
 
+  PB_FORMULA value(auto in) const { return clamp(in, low.value_or(-HUGE_VAL), high.value_or(HUGE_VAL)); }
+  PB_FORMULA slopes(auto in, auto out) const { return out == in; }
   void shapes(Dims& d) const;
-  void compose();
-  void vjp();
   static void samples(Samples& s);
 };
 

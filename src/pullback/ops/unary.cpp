@@ -1,6 +1,15 @@
+#include <pullback/ops/arithmetic.h>
+#include <pullback/ops/copy.h>
 #include <pullback/ops/unary.h>
 
+#include <cmath>
+
 namespace pb {
+namespace {
+
+bool holds_integers(const Tensor& x) { return x.defined() && !is_float(x.dtype()); }
+
+}  // namespace
 
 void ops::unary::add_samples(Samples& s, std::string_view name) {
   const bool positive = name == "log" || name == "log1p" || name == "sqrt" || name == "rsqrt";
@@ -34,5 +43,22 @@ Tensor softplus(const Tensor& x, Location where) { return call(ops::Softplus{.x 
 Tensor silu(const Tensor& x, Location where) { return call(ops::Silu{.x = x}, where).y; }
 Tensor gelu(const Tensor& x, Location where) { return call(ops::Gelu{.x = x}, where).y; }
 Tensor gelu_tanh(const Tensor& x, Location where) { return call(ops::GeluTanh{.x = x}, where).y; }
+
+Tensor floor(const Tensor& x, Location where) {
+  return holds_integers(x) ? clone(x, where) : call(ops::Floor{.x = x}, where).y;
+}
+
+Tensor ceil(const Tensor& x, Location where) {
+  return holds_integers(x) ? clone(x, where) : -floor(-Operand(x, where), where);
+}
+
+Tensor round(const Tensor& x, Location where) {
+  return holds_integers(x) ? clone(x, where) : call(ops::Round{.x = x}, where).y;
+}
+
+Tensor sign(const Tensor& x, Location where) {
+  if (holds_integers(x)) return to(sign(to(x, DType::fp32, where), where), x.dtype(), where);
+  return call(ops::Sign{.x = x}, where).y;
+}
 
 }  // namespace pb

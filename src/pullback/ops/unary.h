@@ -1,66 +1,60 @@
 // Elementwise functions of one tensor, activations included.
 #pragma once
 
-#include <pullback/autograd/call.h>
-
-#include <cmath>
+#include <pullback/ops/pointwise.h>
 
 namespace pb {
 namespace ops {
 
 /// Each function states its value, and its slope in terms of x, or of y where that is as accurate. The tape then keeps
-/// only that tensor. T is float or double, on either device.
+/// only that tensor.
 namespace unary {
 
-template <class T>
-PB_HOST_DEVICE T logistic(T x) {
-  return 1 / (1 + std::exp(-x));
-}
-
 // clang-format off
-#define PB_UNARY(Name, NAME, ARGUMENT, VALUE, SLOPE)                                             \
-  struct Name {                                                                                  \
-    static constexpr const char* name = NAME;                                                    \
-    static constexpr bool slope_from_y = #ARGUMENT[0] == 'y';                                    \
-    template <class T> PB_HOST_DEVICE static T value(T x) { return VALUE; }                      \
-    template <class T> PB_HOST_DEVICE static T slope([[maybe_unused]] T ARGUMENT) { return SLOPE; } \
+#define PB_UNARY(Name, NAME, ARGUMENT, VALUE, SLOPE)                                                \
+  struct Name {                                                                                     \
+    static constexpr const char* name = NAME;                                                       \
+    static constexpr char slope_from = #ARGUMENT[0];                                                \
+    static PB_FORMULA value(auto x) { return VALUE; }                                               \
+    static PB_FORMULA slopes([[maybe_unused]] auto ARGUMENT) { return SLOPE; } /* NOLINT(bugprone-macro-parentheses) */ \
   }
-PB_UNARY(Exp,      "exp",      y, std::exp(x),      y);
-PB_UNARY(Expm1,    "expm1",    x, std::expm1(x),    std::exp(x));
-PB_UNARY(Log,      "log",      x, std::log(x),      1 / x);
-PB_UNARY(Log1p,    "log1p",    x, std::log1p(x),    1 / (1 + x));
-PB_UNARY(Sqrt,     "sqrt",     y, std::sqrt(x),     1 / (2 * y));
-PB_UNARY(Rsqrt,    "rsqrt",    x, 1 / std::sqrt(x), -1 / (2 * x * std::sqrt(x)));
-PB_UNARY(Square,   "square",   x, x * x,            2 * x);
-PB_UNARY(Abs,      "abs",      x, std::fabs(x),     T(x > 0) - T(x < 0));
-PB_UNARY(Sin,      "sin",      x, std::sin(x),      std::cos(x));
-PB_UNARY(Cos,      "cos",      x, std::cos(x),      -std::sin(x));
-PB_UNARY(Erf,      "erf",      x, std::erf(x),      T(1.1283791670955126) * std::exp(-x * x));
-PB_UNARY(Relu,     "relu",     y, x < 0 ? 0 : x,    T(y > 0));
+PB_UNARY(Exp,      "exp",      y, exp(x),      y);
+PB_UNARY(Expm1,    "expm1",    x, expm1(x),    exp(x));
+PB_UNARY(Log,      "log",      x, log(x),      1 / x);
+PB_UNARY(Log1p,    "log1p",    x, log1p(x),    1 / (1 + x));
+PB_UNARY(Sqrt,     "sqrt",     y, sqrt(x),     1 / (2 * y));
+PB_UNARY(Rsqrt,    "rsqrt",    x, 1 / sqrt(x), -1 / (2 * x * sqrt(x)));
+PB_UNARY(Square,   "square",   x, x * x,       2 * x);
+PB_UNARY(Abs,      "abs",      x, abs(x),      sign(x));
+PB_UNARY(Sin,      "sin",      x, sin(x),      cos(x));
+PB_UNARY(Cos,      "cos",      x, cos(x),      -sin(x));
+PB_UNARY(Erf,      "erf",      x, erf(x),      1.1283791670955126 * exp(-x * x));
+PB_UNARY(Relu,     "relu",     y, where(x < 0, 0, x), y > 0);
 // Near saturation, a bf16 y has no digits left of 1 - y, so these two go back to x.
-PB_UNARY(Tanh,     "tanh",     x, std::tanh(x),     4 * logistic(2 * x) * logistic(-2 * x));
-PB_UNARY(Sigmoid,  "sigmoid",  x, logistic(x),      logistic(x) * logistic(-x));
-PB_UNARY(Softplus, "softplus", x, (x < 0 ? 0 : x) + std::log1p(std::exp(-std::fabs(x))), logistic(x));
-PB_UNARY(Silu,     "silu",     x, x * logistic(x),  logistic(x) * (1 + x * logistic(-x)));
-PB_UNARY(Gelu,     "gelu",     x, x / 2 * std::erfc(x * T(-0.7071067811865476)),
-         std::erfc(x * T(-0.7071067811865476)) / 2 + x * T(0.3989422804014327) * std::exp(-x * x / 2));
+PB_UNARY(Tanh,     "tanh",     x, tanh(x),     4 * sigmoid_slope(2 * x));
+PB_UNARY(Sigmoid,  "sigmoid",  x, sigmoid(x),  sigmoid_slope(x));
+PB_UNARY(Softplus, "softplus", x, where(x < 0, 0, x) + log1p(exp(-abs(x))), sigmoid(x));
+PB_UNARY(Silu,     "silu",     x, x * sigmoid(x), sigmoid(x) * (1 + x * sigmoid(-x)));
+PB_UNARY(Gelu,     "gelu",     x, x * 0.5 * erfc(x * -0.7071067811865476),
+         0.5 * erfc(x * -0.7071067811865476) + x * 0.3989422804014327 * exp(x * x * -0.5));
+// Steps, which have no gradient.
+PB_UNARY(Floor,    "floor",    none, floor(x), 0);
+PB_UNARY(Round,    "round",    none, round(x), 0);
+PB_UNARY(Sign,     "sign",     none, sign(x),  0);
 #undef PB_UNARY
 // clang-format on
 
-/// x/2 (1 + tanh(u)) = x logistic(2u), with u = sqrt(2/pi) (x + 0.044715 x^3) (Hendrycks and Gimpel, 2016).
+/// x/2 (1 + tanh(u)) = x sigmoid(2u), with u = sqrt(2/pi) (x + 0.044715 x^3) (Hendrycks and Gimpel, 2016).
 struct GeluTanh {
   static constexpr const char* name = "gelu_tanh";
-  static constexpr bool slope_from_y = false;
+  static constexpr char slope_from = 'x';
   static constexpr double linear = 1.5957691216057308, cubic = linear * 0.044715;
 
-  template <class T>
-  PB_HOST_DEVICE static T value(T x) {
-    return x * logistic(x * (T(linear) + T(cubic) * x * x));
-  }
-  template <class T>
-  PB_HOST_DEVICE static T slope(T x) {
-    const T z = x * (T(linear) + T(cubic) * x * x), bell = logistic(z) * logistic(-z);
-    return logistic(z) + (bell > 0 ? bell * x * (T(linear) + T(3 * cubic) * x * x) : 0);
+  static PB_FORMULA value(auto x) { return x * sigmoid(x * (linear + cubic * x * x)); }
+  static PB_FORMULA slopes(auto any) {
+    // Beyond 30 the slope is 0 or 1 to the last bit, and the cube could overflow.
+    const auto x = where(abs(any) > 30, 30 * sign(any), any), z = x * (linear + cubic * x * x);
+    return sigmoid(z) + sigmoid_slope(z) * x * (linear + 3 * cubic * x * x);
   }
 };
 
@@ -70,17 +64,11 @@ void add_samples(Samples& s, std::string_view name);
 }  // namespace unary
 
 template <class F>
-struct Unary {
-  In<"*S", F::slope_from_y ? Flag::none : saved> x;
-  Out<"*S", F::slope_from_y ? saved : Flag::none> y{};
+struct Unary : Pointwise<Unary<F>, F::slope_from != 'n'>, F {
+  In<"*S", own_grad, F::slope_from == 'x' ? saved : F::slope_from == 'y' ? Flag::none : constant> x;
+  Out<"*S", strided, F::slope_from == 'y' ? saved : Flag::none> y{};
   PB_OP(F::name, x, y);
-  static constexpr bool native_fp32 = true;
 
-  const Tensor& slope_argument() const { return F::slope_from_y ? static_cast<const Tensor&>(y) : x; }
-  void cpu();
-  void cpu_vjp();
-  void cuda(Stream stream);
-  void cuda_vjp(Stream stream);
   static void samples(Samples& s) { unary::add_samples(s, F::name); }
 };
 
@@ -102,11 +90,14 @@ using Softplus = Unary<unary::Softplus>;
 using Silu = Unary<unary::Silu>;
 using Gelu = Unary<unary::Gelu>;
 using GeluTanh = Unary<unary::GeluTanh>;
+using Floor = Unary<unary::Floor>;
+using Round = Unary<unary::Round>;
+using Sign = Unary<unary::Sign>;
 
 /// For the backends, which instantiate their kernels for each function.
 // clang-format off
 #define PB_EACH_UNARY(X) X(Exp) X(Expm1) X(Log) X(Log1p) X(Sqrt) X(Rsqrt) X(Square) X(Abs) X(Sin) X(Cos) X(Erf) \
-  X(Relu) X(Tanh) X(Sigmoid) X(Softplus) X(Silu) X(Gelu) X(GeluTanh)
+  X(Relu) X(Tanh) X(Sigmoid) X(Softplus) X(Silu) X(Gelu) X(GeluTanh) X(Floor) X(Round) X(Sign)
 // clang-format on
 
 }  // namespace ops
@@ -129,5 +120,12 @@ Tensor softplus(const Tensor& x, Location where = {});
 Tensor silu(const Tensor& x, Location where = {});
 Tensor gelu(const Tensor& x, Location where = {});
 Tensor gelu_tanh(const Tensor& x, Location where = {});
+
+/// These four take integers too, and their results are constants. `round` takes a half to the even neighbour, and the
+/// `sign` of NaN is 0.
+Tensor floor(const Tensor& x, Location where = {});
+Tensor ceil(const Tensor& x, Location where = {});
+Tensor round(const Tensor& x, Location where = {});
+Tensor sign(const Tensor& x, Location where = {});
 
 }  // namespace pb

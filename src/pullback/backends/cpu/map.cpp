@@ -6,14 +6,15 @@ namespace pb::cpu {
 void for_each_run(std::span<const Tensor* const> operands, const RunBody& body) {
   const Index numel = operands[0]->numel();
   if (numel == 0) return;
-  const JointLayout layout(operands);
+  constexpr std::size_t most_operands = 4;
+  const JointLayout<most_operands> layout(operands);
   const Index run = layout.shape[-1];
-  std::array<Index, JointLayout::max_operands> steps{};
+  std::array<Index, most_operands> steps{};
   for (std::size_t k = 0; k < operands.size(); ++k) steps[k] = layout.strides[k][-1];
 
   parallel_for(numel, light_grain, [&](Index begin, Index end) {
     while (begin < end) {
-      std::array<Index, JointLayout::max_operands> offsets{};
+      std::array<Index, most_operands> offsets{};
       Index rest = begin;
       for (int axis = layout.shape.rank() - 1; rest > 0; --axis) {
         const Index position = rest % layout.shape[axis];

@@ -61,10 +61,17 @@ struct Place {
   }
 };
 
+template <int N>
+__device__ Place place_of(Index pack, const Extents& extents) {
+  Place place{extents.rank > 1 ? pack / extents.packs_in_row : 0};
+  place.column = (pack - place.row * extents.packs_in_row) * N;
+  place.count = static_cast<int>(std::min(extents.sizes[0] - place.column, Index{N}));
+  return place;
+}
+
 template <int N, class T>
-__device__ Values<T, N> load(const Operand<T>& operand, const Extents& extents, Place place) {
+__device__ Values<T, N> load(const Operand<T>& operand, const T* from, Place place) {
   Values<T, N> values;
-  const T* from = place.in(operand, extents);
   if (operand.packed && place.count == N) {
     const auto pack = Pack<T, N>::load(from);
 #pragma unroll
@@ -77,6 +84,15 @@ __device__ Values<T, N> load(const Operand<T>& operand, const Extents& extents, 
     }
   }
   return values;
+}
+
+template <int N, class T>
+__device__ void store(const Operand<T>& operand, T* to, Place place, const Pack<T, N>& results) {
+  if (operand.packed && place.count == N) return results.store(to);
+#pragma unroll
+  for (int i = 0; i < N; ++i) {
+    if (i < place.count) to[i * operand.strides[0]] = convert<T>(results[i]);
+  }
 }
 
 /// A list of operands. `apply` loads each, then packs `f` of their values.
@@ -95,7 +111,7 @@ struct Inputs<First, Rest...> {
 
   template <class Out, int N, class F, class... Loaded>
   __device__ Pack<Out, N> apply(const F& f, const Extents& extents, Place place, const Loaded&... loaded) const {
-    return rest.template apply<Out, N>(f, extents, place, loaded..., load<N>(first, extents, place));
+    return rest.template apply<Out, N>(f, extents, place, loaded..., load<N>(first, place.in(first, extents), place));
   }
 
   Operand<First> first;
@@ -108,17 +124,18 @@ __global__ void __launch_bounds__(256)
                const __grid_constant__ In in) {
   const Index pack = thread_index();
   if (pack >= extents.packs) return;
-  Place place{extents.rank > 1 ? pack / extents.packs_in_row : 0};
-  place.column = (pack - place.row * extents.packs_in_row) * N;
-  place.count = static_cast<int>(std::min(extents.sizes[0] - place.column, Index{N}));
-
+  const Place place = place_of<N>(pack, extents);
   const Pack<Out, N> results = in.template apply<Out, N>(f, extents, place);
-  Out* to = place.in(out, extents);
-  if (out.packed && place.count == N) return results.store(to);
-#pragma unroll
-  for (int i = 0; i < N; ++i) {
-    if (i < place.count) to[i * out.strides[0]] = convert<Out>(results[i]);
-  }
+  store(out, place.in(out, extents), place, results);
+}
+
+template <int N>
+Extents extents_of(const Shape& shape) {
+  Extents extents{shape.rank()};
+  std::reverse_copy(shape.begin(), shape.end(), extents.sizes);
+  extents.packs_in_row = ceil_div(extents.sizes[0], N);
+  extents.packs = shape.numel() / extents.sizes[0] * extents.packs_in_row;
+  return extents;
 }
 
 template <int N, class T>
@@ -145,12 +162,8 @@ struct Plan {
 template <int N, class Out, std::size_t... I, class... In>
 [[gnu::noinline]] Plan<Out, Inputs<In...>> plan_of(const Tensor& out, std::index_sequence<I...> /*operands*/,
                                                    const Source<In>&... sources) {
-  const JointLayout layout(std::array<const Tensor*, sizeof...(In) + 1>{&out, &sources.tensor...});
-  Extents extents{layout.shape.rank()};
-  std::reverse_copy(layout.shape.begin(), layout.shape.end(), extents.sizes);
-  extents.packs_in_row = ceil_div(extents.sizes[0], N);
-  extents.packs = out.numel() / extents.sizes[0] * extents.packs_in_row;
-  return {extents,
+  const JointLayout<sizeof...(In) + 1> layout(std::array<const Tensor*, sizeof...(In) + 1>{&out, &sources.tensor...});
+  return {extents_of<N>(layout.shape),
           operand_of<N, Out>(out, {}, layout.strides[0]),
           {operand_of<N, In>(sources.tensor, sources.constant, layout.strides[I + 1])...}};
 }

@@ -1,6 +1,8 @@
 #include <pullback/ops/arithmetic.h>
+#include <pullback/ops/clamp.h>
+#include <pullback/ops/loss.h>
 
-#include <pullback/backends/cuda/map.cuh>
+#include <pullback/backends/cuda/pointwise.cuh>
 
 namespace pb::ops {
 namespace {
@@ -23,15 +25,10 @@ struct Select {
 }  // namespace
 
 template <class F>
-void Binary<F>::cuda(Stream stream) {
+void Compare<F>::cuda(Stream stream) {
   with_type<float, BFloat16, std::int64_t, std::int32_t>(operand_dtype(), [&]<class T>() {
-    if constexpr (F::integers || !std::is_integral_v<T>) {
-      constexpr bool compares = std::is_base_of_v<binary::Predicate, F>;
-      using Result = std::conditional_t<compares, bool, T>;
-      using Number = std::conditional_t<compares, T, cuda::Computed<T>>;
-      const auto constant = convert<cuda::Computed<T>>(convert<Number>(number.value_or(0)));
-      cuda::map<Result>(stream, y, Value<F>{}, cuda::Source<T>{a, constant}, cuda::Source<T>{b, constant});
-    }
+    const auto constant = convert<cuda::Computed<T>>(convert<T>(number.value_or(0)));
+    cuda::map<bool>(stream, y, Value<F>{}, cuda::Source<T>{a, constant}, cuda::Source<T>{b, constant});
   });
 }
 
@@ -41,7 +38,13 @@ void Where::cuda(Stream stream) {
   });
 }
 
-#define PB_INSTANTIATE(Op) template void Binary<binary::Op>::cuda(Stream);
-PB_EACH_BINARY(PB_INSTANTIATE)
+#define PB_INSTANTIATE_COMPARE(Op) template void Compare<binary::Op>::cuda(Stream);
+PB_EACH_COMPARE(PB_INSTANTIATE_COMPARE)
 
 }  // namespace pb::ops
+
+#define PB_INSTANTIATE(Op) template struct pb::Pointwise<pb::ops::Op, pb::ops::Op::has_slopes>;
+PB_EACH_BINARY(PB_INSTANTIATE)
+PB_INSTANTIATE(Clamp)
+PB_INSTANTIATE(Huber)
+PB_INSTANTIATE(KlDiv)

@@ -1,0 +1,5 @@
+#include <pullback/backends/cuda/pointwise.cuh>
+
+#include "pointwise_ops.h"
+
+template struct pb::Pointwise<user::Blend>;
