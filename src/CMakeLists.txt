@@ -19,7 +19,7 @@ list(FILTER small_sources EXCLUDE REGEX "/check/(differences|draw|guard|judge|re
 set_source_files_properties(${small_sources} PROPERTIES COMPILE_OPTIONS "${pullback_optimised_for_size}")
 
 # So that a change to an op rebuilds in seconds, ops and their kernels make small units, and the longest stay alone.
-list(FILTER sources EXCLUDE REGEX "(/cpu/(attention|block_math|elementwise|gemm|kda|mpi|nsa|ttt)|_samples)\\.cpp$")
+list(FILTER sources EXCLUDE REGEX "(/cpu/(attention|block_math|conv|elementwise|gemm|kda|mpi|nsa|ttt)|_samples)\\.cpp$")
 set(op_sources ${sources})
 list(FILTER op_sources INCLUDE REGEX "/(ops|cpu)/[^/]*$")
 list(REMOVE_ITEM sources ${op_sources})

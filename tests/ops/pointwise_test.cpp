@@ -32,7 +32,7 @@ struct Medley : Pointwise<Medley> {
 
 namespace pb::detail {
 template <>
-void add_cuda_kernels<Medley>(OpDef& /*def*/) {}
+[[maybe_unused]] void add_cuda_kernels<Medley>(OpDef& /*def*/) {}
 }  // namespace pb::detail
 
 namespace {

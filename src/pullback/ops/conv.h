@@ -17,8 +17,11 @@ struct Conv2d {
   Index groups = 1;
   Out<"N O OH OW", strided> y{};
   PB_OP("conv2d", x, weight, bias, stride, padding, dilation, groups, y);
+  static constexpr bool native_fp32 = true;
 
   void shapes(Dims& d) const;
+  void cpu();
+  void cpu_vjp();
   void compose();
   void vjp();
   static void samples(Samples& s);
