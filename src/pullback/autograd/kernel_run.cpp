@@ -1,4 +1,5 @@
 #include <pullback/autograd/kernel_run.h>
+#include <pullback/autograd/tape.h>
 #include <pullback/core/graph.h>
 #include <pullback/core/settings.h>
 
@@ -10,6 +11,7 @@ namespace {
 constinit thread_local const KernelOverride* innermost_override = nullptr;
 constinit thread_local int frame_depth = 0;
 constinit thread_local bool training = false;
+constinit thread_local bool backward_running = false;
 
 /// Swaps tensors for copies in the dtype that a CPU kernel computes in.
 class Widening {
@@ -85,6 +87,8 @@ const KernelOverride::Kernel* KernelOverride::find(const OpDef& def, Device devi
   return nullptr;
 }
 
+bool in_backward() { return backward_running; }
+
 namespace detail {
 
 KernelChoice choose_kernel(const OpDef& def, Pass pass, Device device, bool declined) {
@@ -124,6 +128,8 @@ bool has_nan(const Tensor& tensor) {
 }
 
 bool is_training() { return training; }
+
+bool& backward_flag() { return backward_running; }
 
 Frame::Frame(OpRef op, Pass pass, Location where)
     : op_(op), pass_(pass), where_(where), depth_(frame_depth, frame_depth + 1), range_(op.def(), pass) {
