@@ -82,3 +82,48 @@ DEVICE_TEST_CASE("max_pool2d gives each window's gradient to its first maximum o
   CHECK(choosing(1) == 2);
   CHECK_ERROR(choosing(4), "max_pool2d", "index holds 4");
 }
+
+DEVICE_TEST_CASE("conv1d slides along a sequence") {
+  const Tensor x = tensor(std::array<float, 5>{1, 2, 3, 4, 5}, {1, 1, 5}, device);
+  const Tensor weight = tensor(std::array<float, 2>{1, 10}, {1, 1, 2}, device);
+  const Tensor y = conv1d(x, weight, tensor({100.0F}, device), {.stride = 2, .padding = 1, .dilation = 2});
+  CHECK(testing::identical(y, tensor(std::array<float, 3>{120, 142, 104}, {1, 1, 3})));
+  CHECK_ERROR(conv1d(ones({1, 5}), weight), "conv1d", "[N, C, L]");
+}
+
+DEVICE_TEST_CASE("conv_transpose2d is the VJP of conv2d") {
+  const TensorOptions options{DType::fp32, device};
+  const Tensor x = zeros({2, 4, 8, 9}, options).set_wants_grad(), weight = normal({6, 2, 3, 2}, options);
+  Tape tape;
+  const Tensor y = conv2d(x, weight, {}, {.stride = {2, 3}, .padding = 1, .dilation = {1, 2}, .groups = 2});
+  const Tensor g = normal(y.shape(), options);
+  const Tensor spread = conv_transpose2d(
+      g, weight, {}, {.stride = {2, 3}, .padding = 1, .output_padding = {1, 2}, .dilation = {1, 2}, .groups = 2});
+  CHECK(testing::relative_error(spread, tape.backward({{y, g}})[x]) < 1e-6);
+}
+
+DEVICE_TEST_CASE("interpolate gives known values") {
+  const Tensor x = tensor(std::array<float, 2>{0, 12}, {1, 1, 1, 2}, device);
+  const auto row = [&](const InterpolateOptions& options, Index width) {
+    return interpolate(x, {1, width}, options).to_vector();
+  };
+  CHECK(row({}, 5) == std::vector<double>{0, 0, 0, 12, 12});
+  CHECK(row({Interpolation::bilinear}, 4) == std::vector<double>{0, 3, 9, 12});
+  CHECK(row({Interpolation::bilinear, true}, 5) == std::vector<double>{0, 3, 6, 9, 12});
+}
+
+// The GPU's VJP finds the readers of an input by this count.
+TEST_CASE("a resampling knows how many outputs lie below each input") {
+  for (const InterpolateOptions how :
+       {InterpolateOptions{}, {Interpolation::bilinear}, {Interpolation::bilinear, true}}) {
+    for (Index sizes = 0; sizes < 144; ++sizes) {
+      const ops::Resampling axis(1 + sizes / 12, 1 + sizes % 12, how.mode, how.align_corners);
+      for (Index input = -1; input <= axis.inputs; ++input) {
+        Index below = 0;
+        for (Index output = 0; output < axis.outputs; ++output)
+          below += axis.blend<float>(output).first < input ? 1 : 0;
+        REQUIRE(axis.outputs_below(input) == below);
+      }
+    }
+  }
+}

@@ -78,4 +78,12 @@ Tensor conv2d(const Tensor& x, const Tensor& weight, const Tensor& bias, const C
   return call(ops::Conv2d{x, weight, bias, options.stride, options.padding, options.dilation, options.groups}, where).y;
 }
 
+Tensor conv1d(const Tensor& x, const Tensor& weight, const Tensor& bias, const Conv1dOptions& options, Location where) {
+  require(x.rank() == 3 && weight.rank() == 3,
+          "conv1d: x must have shape [N, C, L] and weight [O, C / groups, K], got ", x, " and ", weight,
+          "\n  called at ", where);
+  const ConvOptions one_row{{1, options.stride}, {0, options.padding}, {1, options.dilation}, options.groups};
+  return squeeze(conv2d(unsqueeze(x, 2, where), unsqueeze(weight, 2, where), bias, one_row, where), 2, where);
+}
+
 }  // namespace pb

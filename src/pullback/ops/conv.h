@@ -1,4 +1,4 @@
-// Convolution of images.
+// Convolution of images and sequences.
 #pragma once
 
 #include <pullback/ops/unfold.h>
@@ -27,6 +27,24 @@ struct Conv2d {
   static void samples(Samples& s);
 };
 
+/// The adjoint of `conv2d` in x, plus a bias: each pixel of x[n, c] adds itself times weight[c] to a window of the
+/// M = O / groups channels of its group. `output_padding`, below the stride, adds rows at the bottom and columns at
+/// the right. Dumoulin and Visin, "A guide to convolution arithmetic for deep learning".
+struct ConvTranspose2d {
+  In<"N C H W", strided> x;
+  In<"C M KH KW", strided> weight;
+  In<"O", optional> bias{};
+  Shape stride = {1}, padding = {0}, output_padding = {0}, dilation = {1};
+  Index groups = 1;
+  Out<"N O OH OW"> y{};
+  PB_OP("conv_transpose2d", x, weight, bias, stride, padding, output_padding, dilation, groups, y);
+
+  Shape output_size() const;
+  void shapes(Dims& d) const;
+  void compose();
+  static void samples(Samples& s);
+};
+
 }  // namespace ops
 
 struct ConvOptions {
@@ -40,5 +58,29 @@ struct ConvOptions {
 /// OH = (H + 2 padding - dilation (KH - 1) - 1) / stride + 1, rounded down.
 Tensor conv2d(const Tensor& x, const Tensor& weight, const Tensor& bias = {}, const ConvOptions& options = {},
               Location where = {});
+
+struct Conv1dOptions {
+  Index stride = 1;
+  Index padding = 0;  ///< Zeros on each side.
+  Index dilation = 1;
+  Index groups = 1;
+};
+
+/// `conv2d` over one axis: x is [N, C, L], weight [O, C / groups, K] and bias [O].
+Tensor conv1d(const Tensor& x, const Tensor& weight, const Tensor& bias = {}, const Conv1dOptions& options = {},
+              Location where = {});
+
+struct ConvTransposeOptions {
+  Size2d stride = 1;
+  Size2d padding = 0;  ///< Cut from each side of the result.
+  Size2d output_padding = 0;
+  Size2d dilation = 1;
+  Index groups = 1;
+};
+
+/// x is [N, C, H, W], weight [C, O / groups, KH, KW] and bias [O]. The result is [N, O, OH, OW], with
+/// OH = (H - 1) stride - 2 padding + dilation (KH - 1) + output_padding + 1.
+Tensor conv_transpose2d(const Tensor& x, const Tensor& weight, const Tensor& bias = {},
+                        const ConvTransposeOptions& options = {}, Location where = {});
 
 }  // namespace pb

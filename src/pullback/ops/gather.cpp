@@ -5,16 +5,12 @@
 namespace pb {
 namespace ops {
 
-Lookup Gather::lookup() const {
-  const Shape after = x.shape().slice(axis_index(axis, x.rank()) + 1, x.rank());
-  return {.length = x.size(axis), .picks = index.size(axis), .inner = after.numel()};
-}
-
-void Gather::shapes(Dims& /*d*/) const {
-  const int along = axis_index(axis, x.rank());
+Lookup Lookup::along(Index axis, const Tensor& x, const Tensor& index) {
+  const int at = axis_index(axis, x.rank());
   Shape expected = x.shape();
-  if (index.rank() == x.rank()) expected[along] = index.size(along);
+  if (index.rank() == x.rank()) expected[at] = index.size(at);
   require(index.shape() == expected, "index must have the sizes of x (", x, ") off axis ", axis, ", got ", index);
+  return {.length = x.size(at), .picks = index.size(at), .inner = x.shape().slice(at + 1, x.rank()).numel()};
 }
 
 void Gather::samples(Samples& s) {
@@ -27,6 +23,29 @@ void Gather::samples(Samples& s) {
   s.refuses("x=2x3 S=3x3", "index must have");
   s.refuses("x=2x3 S=2x1", "index holds 3", [](Draw& d) { d.values("index", {0, 3}); });
   s.refuses("x=2x3 S=2x1", "index holds -1", [](Draw& d) { d.values("index", {-1, 0}); });
+}
+
+Lookup IndexSelect::lookup() const {
+  const Shape after = x.shape().slice(axis_index(axis, x.rank()) + 1, x.rank());
+  return {.length = x.size(axis), .picks = index.numel(), .width = after.numel()};
+}
+
+Tensor IndexSelect::ids() const {
+  return index.expanded({x.shape().slice(0, axis_index(axis, x.rank())).numel(), index.numel()}).dense();
+}
+
+void IndexSelect::shapes(Dims& d) const { (d.axes("R") = x.shape())[axis_index(axis, x.rank())] = d["K"]; }
+
+void IndexSelect::samples(Samples& s) {
+  const auto below = [](Index length) { return [length](Draw& d) { d.integers("index", 0, length); }; };
+  s.test("S=5x8 K=9", below(5));
+  s.test("S=2x6x3 K=4 axis=1", below(6));
+  s.test("S=3x4 K=70 axis=-1", below(4));
+  s.test("S=2x3 K=0");
+  s.large("S=7x1001x72 K=700 axis=1", below(1001));
+  s.refuses("S=2x3 K=1 axis=2", "axis");
+  s.refuses("S=2x3 K=2", "index holds 2", [](Draw& d) { d.values("index", {0, 2}); });
+  s.refuses("S=2x3 K=2 axis=1", "index holds -1", [](Draw& d) { d.values("index", {-1, 0}); });
 }
 
 void Embedding::samples(Samples& s) {
@@ -51,6 +70,10 @@ void Embedding::samples(Samples& s) {
 
 Tensor gather(const Tensor& x, Axis axis, const Tensor& index, Location where) {
   return call(ops::Gather{.x = x, .axis = axis, .index = index}, where).y;
+}
+
+Tensor index_select(const Tensor& x, Axis axis, const Tensor& index, Location where) {
+  return call(ops::IndexSelect{.x = x, .axis = axis, .index = index}, where).y;
 }
 
 Tensor embedding(const Tensor& weight, const Tensor& ids, Location where) {

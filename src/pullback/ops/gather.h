@@ -6,9 +6,13 @@
 namespace pb {
 namespace ops {
 
-/// How kernels see both ops: ids [outer, picks, inner] choose along the second axis of [outer, length, inner, width].
+/// How kernels see an op that reads or writes by index: ids [outer, picks, inner] choose along the second axis of
+/// [outer, length, inner, width].
 struct Lookup {
   Index length = 0, picks = 0, inner = 1, width = 1;
+
+  /// For single elements along `axis` of x. Throws unless `index` has the sizes of x on the other axes.
+  static Lookup along(Index axis, const Tensor& x, const Tensor& index);
 
   /// The row of `width` elements that is chosen by `id`, the entry at `position` in ids.
   PB_HOST_DEVICE Index row(Index position, Index id) const {
@@ -25,7 +29,27 @@ struct Gather {
   PB_OP("gather", x, axis, index, y);
   static constexpr bool native_fp32 = true, is_linear = true;
 
+  Lookup lookup() const { return Lookup::along(axis, x, index); }
+  void shapes(Dims& /*d*/) const { lookup(); }
+  void cpu();
+  void cpu_vjp();
+  void cuda(Stream stream);
+  void cuda_vjp(Stream stream);
+  static void samples(Samples& s);
+};
+
+/// y[i, j, k] = x[i, index[j], k] for axis 1, and likewise for the others.
+struct IndexSelect {
+  In<"*S", any_dtype, wide_grad> x;
+  Index axis = 0;
+  In<"K", DType::int32, saved> index;
+  Out<"*R"> y{};
+  PB_OP("index_select", x, axis, index, y);
+  static constexpr bool native_fp32 = true, is_linear = true;
+
   Lookup lookup() const;
+  /// `index`, once for each entry of the axes before `axis`.
+  Tensor ids() const;
   void shapes(Dims& d) const;
   void cpu();
   void cpu_vjp();
@@ -53,6 +77,7 @@ struct Embedding {
 }  // namespace ops
 
 Tensor gather(const Tensor& x, Axis axis, const Tensor& index, Location where = {});
+Tensor index_select(const Tensor& x, Axis axis, const Tensor& index, Location where = {});
 Tensor embedding(const Tensor& weight, const Tensor& ids, Location where = {});
 
 }  // namespace pb

@@ -1,6 +1,7 @@
 #include <pullback/autograd/tape.h>
 #include <pullback/ops/arithmetic.h>
 #include <pullback/ops/copy.h>
+#include <pullback/ops/detail/samples.h>
 #include <pullback/ops/reduce.h>
 
 namespace pb {
@@ -15,27 +16,6 @@ unsigned mask_of(const Shape& axes, int rank) {
     mask |= bit;
   }
   return axes.rank() == 0 ? ~0U : mask;
-}
-
-/// Between them, these reach every kernel's tails, and each way of splitting a reduction.
-void reduction_samples(Samples& s) {
-  s.test("x=3x5");
-  s.test("x=2x3x4 axes=1");
-  s.test("x=5x37 axes=-1 keep=true");
-  s.test("x=2x3x4x5 axes=0,2");
-  s.test("x=3x1x4x2 axes=2,0 keep=true");
-  s.test("x=3x1x4 axes=1");
-  s.test("x=0x3 axes=1");
-  s.test("x=3x136 axes=1");
-  s.test("x=2x131x8 axes=1");
-  s.test("x=4099");
-  s.large("x=1000003");
-  s.large("x=5x70000 axes=1");
-  s.large("x=70000x24 axes=1");
-  s.large("x=70001x3 axes=0");
-  s.large("x=3x2050x776 axes=1");
-  s.refuses("x=2x3 axes=2", "axis");
-  s.refuses("x=2x3 axes=1,-1", "twice");
 }
 
 }  // namespace
@@ -91,7 +71,7 @@ void Sum::shapes(Dims& d) const {
 void Sum::vjp() { x.grad = y.grad.reshaped(Reduction(x.shape(), axes).result(true)).expanded(x.shape()); }
 
 void Sum::samples(Samples& s) {
-  reduction_samples(s);
+  detail::reduction_samples(s);
   s.test("x=2x0x3 axes=1").exact();
 }
 
@@ -127,7 +107,7 @@ void Mean::vjp() {
 }
 
 void Mean::samples(Samples& s) {
-  reduction_samples(s);
+  detail::reduction_samples(s);
   s.refuses("x=2x0 axes=1", "no elements");
 }
 
@@ -140,7 +120,7 @@ void Extremum<Greatest>::shapes(Dims& d) const {
 
 template <bool Greatest>
 void Extremum<Greatest>::samples(Samples& s) {
-  reduction_samples(s);
+  detail::reduction_samples(s);
   s.test("x=4x70 axes=1", [](Draw& d) { d.integers("x", -2, 2); });
   s.test("x=70x4 axes=0", [](Draw& d) { d.integers("x", -2, 2); });
   for (Sample& sample : s.all) sample.exact();

@@ -1,25 +1,14 @@
+#include <pullback/ops/detail/checks.h>
 #include <pullback/ops/unfold.h>
 
 namespace pb::ops {
-namespace {
-
-/// The upper limit keeps every product of two settings within 64 bits.
-void check_setting(const char* name, const Shape& setting, Index least) {
-  require(setting.rank() == 1 || setting.rank() == 2, name, " must be one number or a pair, got ", setting);
-  for (const Index value : setting) {
-    require(value >= least && value <= INT32_MAX, name, " must be from ", least, " to 2^31 - 1, got ", setting);
-  }
-}
-
-}  // namespace
-
 Windows::Windows(const Shape& size, const Shape& kernel, const Shape& stride, const Shape& padding,
                  const Shape& dilation) {
-  check_setting("the size of an image", size, 1);
-  check_setting("kernel", kernel, 1);
-  check_setting("stride", stride, 1);
-  check_setting("padding", padding, 0);
-  check_setting("dilation", dilation, 1);
+  detail::check_image_setting("the size of an image", size, 1);
+  detail::check_image_setting("kernel", kernel, 1);
+  detail::check_image_setting("stride", stride, 1);
+  detail::check_image_setting("padding", padding, 0);
+  detail::check_image_setting("dilation", dilation, 1);
   const auto sweep = [&](Index axis) {
     const Index slack = size[axis] + 2 * padding[axis] - (dilation[axis] * (kernel[axis] - 1) + 1);
     require(slack >= 0, "a kernel of ", kernel, " with dilation ", dilation, " does not fit in an image of ", size,

@@ -1,3 +1,4 @@
+#include <pullback/ops/detail/checks.h>
 #include <pullback/ops/reduce.h>
 #include <pullback/ops/view.h>
 
@@ -84,16 +85,6 @@ void BroadcastTo::samples(Samples& s) {
 
 }  // namespace ops
 
-namespace {
-
-int checked_axis(const char* op, Index axis, int rank, Location where) {
-  require(-rank <= axis && axis < rank, op, ": axis ", axis, " is out of range for rank ", rank, "\n  called at ",
-          where);
-  return axis_index(axis, rank);
-}
-
-}  // namespace
-
 Tensor reshape(const Tensor& x, const Shape& shape, Location where) {
   return call(ops::Reshape{.x = x, .shape = shape}, where).y;
 }
@@ -105,8 +96,8 @@ Tensor permute(const Tensor& x, const Shape& axes, Location where) {
 Tensor transpose(const Tensor& x, Axis axis_a, Axis axis_b, Location where) {
   Shape axes;
   for (int axis = 0; axis < x.rank(); ++axis) axes.push_back(axis);
-  std::swap(axes[checked_axis("transpose", axis_a, x.rank(), where)],
-            axes[checked_axis("transpose", axis_b, x.rank(), where)]);
+  std::swap(axes[detail::checked_axis("transpose", axis_a, x.rank(), where)],
+            axes[detail::checked_axis("transpose", axis_b, x.rank(), where)]);
   return permute(x, axes, where);
 }
 
@@ -119,12 +110,12 @@ Tensor broadcast_to(const Tensor& x, const Shape& shape, Location where) {
 }
 
 Tensor unsqueeze(const Tensor& x, Axis axis, Location where) {
-  const int at = checked_axis("unsqueeze", axis, x.rank() + 1, where);
+  const int at = detail::checked_axis("unsqueeze", axis, x.rank() + 1, where);
   return reshape(x, x.shape().slice(0, at) + Shape{1} + x.shape().slice(at, x.rank()), where);
 }
 
 Tensor squeeze(const Tensor& x, Axis axis, Location where) {
-  const int at = checked_axis("squeeze", axis, x.rank(), where);
+  const int at = detail::checked_axis("squeeze", axis, x.rank(), where);
   require(x.size(at) == 1, "squeeze: axis ", axis, " of ", x, " must have size 1\n  called at ", where);
   return reshape(x, x.shape().slice(0, at) + x.shape().slice(at + 1, x.rank()), where);
 }

@@ -33,6 +33,27 @@ inline void refuse_bad_offsets(Samples& s, std::string_view sizes) {
   s.refuses(packed(1, 3), "cu_seqlens holds 2000000000", offsets({0, 4, 2e9}));
 }
 
+/// Between them, these reach every kernel's tails, and each way of splitting a reduction.
+inline void reduction_samples(Samples& s, const std::string& attrs = "") {
+  s.test("x=3x5" + attrs);
+  s.test("x=2x3x4 axes=1" + attrs);
+  s.test("x=5x37 axes=-1 keep=true" + attrs);
+  s.test("x=2x3x4x5 axes=0,2" + attrs);
+  s.test("x=3x1x4x2 axes=2,0 keep=true" + attrs);
+  s.test("x=3x1x4 axes=1" + attrs);
+  s.test("x=0x3 axes=1" + attrs);
+  s.test("x=3x136 axes=1" + attrs);
+  s.test("x=2x131x8 axes=1" + attrs);
+  s.test("x=4099" + attrs);
+  s.large("x=1000003" + attrs);
+  s.large("x=5x70000 axes=1" + attrs);
+  s.large("x=70000x24 axes=1" + attrs);
+  s.large("x=70001x3 axes=0" + attrs);
+  s.large("x=3x2050x776 axes=1" + attrs);
+  s.refuses("x=2x3 axes=2" + attrs, "axis");
+  s.refuses("x=2x3 axes=1,-1" + attrs, "twice");
+}
+
 /// Rows of a rotary op's tables.
 inline void draw_positions(Draw& draw) {
   if (draw.has("positions")) draw.integers("positions", 0, draw.size("P"));

@@ -1,6 +1,7 @@
 // One kernel reduces the middle axis of [outer, length, inner], whatever the sizes and the operation. Where the
 // outputs are too few to fill the GPU, the axis is cut into pieces, and the same kernel reduces their results.
 #include <pullback/backends/cuda/kit/sum.h>
+#include <pullback/ops/statistics.h>
 #include <pullback/backends/cuda/kit/team.cuh>
 #include <pullback/backends/cuda/pack.cuh>
 
@@ -73,6 +74,51 @@ struct Chooser {
     y.set(at, ordered(chosen.value));
     index[at] = chosen.position;
   }
+};
+
+/// Means and variances in one pass, by Chan's form of Welford's algorithm, in which nothing cancels.
+struct Welford {
+  struct alignas(16) State {
+    float count, mean, squares, unused;
+  };
+  float* mean;
+  Results<float> variance;
+  float divisor;
+  State* states = nullptr;  ///< If given, the results go here, to be reduced further.
+
+  __device__ static State identity() { return {0, 0, 0, 0}; }
+  __device__ static State lift(float value, Index /*position*/) { return {1, value, value - value, 0}; }  // inf: NaN
+  __device__ static State lift(State state, Index /*position*/) { return state; }
+  __device__ static State combine(State a, State b) {
+    const float count = a.count + b.count, gap = b.mean - a.mean;
+    const float step = a.count == 0 ? gap : gap * __fdividef(b.count, count);
+    return {count, a.mean + step, a.squares + b.squares + gap * a.count * step, 0};
+  }
+  __device__ void finish(Index at, State state) const {
+    if (states) {
+      states[at] = state;
+      return;
+    }
+    if (mean) mean[at] = state.mean;
+    variance.set(at, state.squares / divisor);
+  }
+};
+
+/// Keeps the greatest element so far, and the sum of the exponentials relative to it.
+struct LogAdder {
+  struct State {
+    float top, total;
+  };
+  Results<float> y;
+
+  __device__ static State identity() { return {-INFINITY, 0}; }
+  __device__ static State lift(float value, Index /*position*/) { return {value, 1}; }
+  __device__ static State lift(State state, Index /*position*/) { return state; }
+  __device__ static State combine(State a, State b) {
+    const State high = a.top < b.top ? b : a, low = a.top < b.top ? a : b;
+    return {high.top, high.total + low.total * (low.top == high.top ? 1 : expf(low.top - high.top))};
+  }
+  __device__ void finish(Index at, State state) const { y.set(at, state.top + logf(state.total)); }
 };
 
 constexpr int block_threads = 256, loads_in_flight = 4;
@@ -219,6 +265,20 @@ void sum_into(Stream stream, const Buffer& y, const Tensor& x, const Reduction& 
   }
 }
 
+void moments_into(Stream stream, const Buffer& mean, const Buffer& variance, const Tensor& x, const Reduction& r,
+                  double divisor, Index batches) {
+  if (variance.numel() == 0) return;
+  const Welford last{mean.data<float>(), Results<float>(variance), static_cast<float>(divisor)};
+  if (batches == 1) return reduce_floats(stream, last, x, r);
+  const Tensor workspace = empty({batches, variance.numel(), sizeof(Welford::State)}, x.options(DType::uint8));
+  Welford first = last;
+  first.states = static_cast<Welford::State*>(workspace.address());
+  Reduction each = r;
+  each.outer *= batches;
+  reduce_floats(stream, first, x, each);
+  reduce_packs<1>(stream, last, first.states, 1, batches, variance.numel());
+}
+
 PartialSums::PartialSums(const Buffer& gradient, const Shape& shape, const Shape& axes)
     : gradient_(gradient), parts_(gradient.defined() ? empty(shape, gradient.options()) : Tensor()), axes_(axes) {}
 
@@ -239,6 +299,20 @@ void SumTo::cuda(Stream stream) { sum_into(stream, y, x, Reduction::onto(x.shape
 void Mean::cuda(Stream stream) {
   const Reduction r(x.shape(), axes);
   sum_into(stream, y, x, r, r.length);
+}
+
+void Var::cuda(Stream stream) {
+  const Reduction r(x.shape(), axes);
+  moments_into(stream, {}, y, arranged_as(x.dtype(), x, r), r, divisor());
+}
+
+void Logsumexp::cuda(Stream stream) {
+  if (y.numel() == 0) return;
+  const Reduction r(x.shape(), axes);
+  const Tensor terms = arranged_as(x.dtype(), x, r);
+  with_float(x.dtype(), [&]<class T>() {
+    reduce_packs<1>(stream, LogAdder{Results<float>(y)}, terms.data<T>(), r.outer, r.length, r.inner);
+  });
 }
 
 template <bool Greatest>
