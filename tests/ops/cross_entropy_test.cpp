@@ -85,3 +85,32 @@ DEVICE_TEST_CASE("linear_cross_entropy prepares only the gradients that are want
   const Tensor loss = linear_cross_entropy(x, weight, targets);
   CHECK(memory_stats(device).live - before < weight.bytes() / 8);
 }
+
+DEVICE_TEST_CASE("cross_entropy weighs classes, smooths labels and gives each row's loss") {
+  const double log3 = std::log(3), quarter = std::log(4), rest = quarter - log3;  // -log p of the first row
+  const Tensor logits = tensor(std::array{0.0, log3, double{NAN}, 1.0}, {2, 2}).copy({DType::fp32, device});
+  const Tensor targets = tensor({0, -100}, device), weight = tensor({2.0F, 6.0F}, device);
+  const auto near = [&](const CrossEntropyOptions& options, const Tensor& expected) {
+    return relative_error(cross_entropy(logits, targets, options), expected) < 1e-6;
+  };
+  CHECK(near({.reduction = LossReduction::none}, tensor({quarter, 0.0})));
+  CHECK(near({.weight = weight, .reduction = LossReduction::sum}, full({}, 2 * quarter)));
+  CHECK(near({.weight = weight}, full({}, quarter)));
+  CHECK(near({.weight = weight, .label_smoothing = 0.5}, full({}, (quarter + (2 * quarter + 6 * rest) / 4) / 2)));
+}
+
+TEST_CASE("the passes of cross_entropy that are made of ops equal its CPU kernels") {
+  const Tensor logits = normal({2, 3, 5}, {DType::fp64}).set_wants_grad(), weight = uniform({5}, {DType::fp64}, 1, 3);
+  const Tensor targets = tensor(std::array{4, -100, 0, 2, 2, 1}, {2, 3});
+  for (const LossReduction reduction : {LossReduction::mean, LossReduction::sum, LossReduction::none}) {
+    Tape tape;
+    ops::CrossEntropy op = call(ops::CrossEntropy{logits, targets, -100, weight, 0.2, reduction});
+    const Tensor loss = op.loss, cotangent = normal(loss.shape(), loss.options());
+    const Tensor gradient = tape.backward({{loss, cotangent}})[logits];
+    op.forward();
+    op.loss.grad = cotangent;
+    op.vjp();
+    CHECK(relative_error(op.loss, loss) < 1e-14);
+    CHECK(relative_error(op.logits.grad, gradient) < 1e-14);
+  }
+}

@@ -1,6 +1,10 @@
 #include <pullback/ops/arithmetic.h>
+#include <pullback/ops/copy.h>
 #include <pullback/ops/cross_entropy.h>
 #include <pullback/ops/matmul.h>
+#include <pullback/ops/reduce.h>
+#include <pullback/ops/scatter.h>
+#include <pullback/ops/softmax.h>
 #include <pullback/ops/view.h>
 
 #include <cmath>
@@ -8,6 +12,33 @@
 namespace pb {
 namespace ops {
 namespace {
+
+Tensor is_ignored(const Tensor& targets, Index ignore_index) {
+  constexpr Index beyond_targets = Index{1} << 32;
+  return targets == std::clamp(ignore_index, -beyond_targets, beyond_targets);
+}
+
+/// What both passes need, when they are made of ops. All is in the loss's dtype, with one row for each target.
+struct LabelledRows {
+  explicit LabelledRows(const CrossEntropy& op) : logits(reshape(op.logits, {op.targets.numel(), op.logits.cols()})) {
+    const TensorOptions options = op.loss.options();
+    const Tensor targets = reshape(op.targets, {logits.rows(), 1});
+    const Tensor weights = op.weight.defined() ? to(op.weight, options) : ones({logits.cols()}, options);
+    ignored = is_ignored(targets, op.ignore_index);
+    ids = where(ignored, 0, targets);
+    own = where(ignored, 0, embedding(unsqueeze(weights, 1), squeeze(ids, 1)));
+    const Tensor total = op.reduction == LossReduction::mean ? sum(own) : ones({}, options);
+    share = where(total == 0, 0, 1 / total);
+    own = own * (1 - op.label_smoothing);
+    spread = weights * (op.label_smoothing / static_cast<double>(logits.cols()));
+  }
+
+  Tensor counted_logits() const { return where(ignored, 0, to(logits, own.dtype())); }
+
+  Tensor logits, ignored, ids;
+  Tensor own, spread;  ///< The factors of -log p: of each row's target, and of each class.
+  Tensor share;        ///< Of a row in the loss.
+};
 
 Filler ignore_every(Index period) {
   return [period](Draw& d) { d.map("targets", [period](Index i, double t) { return i % period == 0 ? -100 : t; }); };
@@ -30,11 +61,44 @@ void loss_samples(Samples& s, const char* input, const std::string& width) {
 
 }  // namespace
 
-void CrossEntropy::shapes(Dims& d) const { require(d["V"] > 0, "logits has no classes: it is ", logits); }
+void CrossEntropy::shapes(Dims& d) const {
+  require(d["V"] > 0, "logits has no classes: it is ", logits);
+  require(label_smoothing >= 0 && label_smoothing <= 1, "label_smoothing must be from 0 to 1, got ", label_smoothing);
+  d.axes("R") = reduction == LossReduction::none ? targets.shape() : Shape{};
+}
+
+// For the weights and the smoothing that the GPU's kernel leaves out.
+void CrossEntropy::forward() {
+  const Tensor plain = cross_entropy(logits, targets, {.ignore_index = ignore_index, .reduction = LossReduction::none});
+  const LabelledRows rows(*this);
+  Tensor terms = reshape(plain, rows.own.shape()) * rows.own;
+  if (label_smoothing > 0)
+    terms = terms - where(rows.ignored, 0, sum(log_softmax(rows.counted_logits()) * rows.spread, 1, true));
+  loss = reduction == LossReduction::none ? reshape(terms, targets.shape()) : sum(terms) * rows.share;
+}
+
+void CrossEntropy::vjp() {
+  const LabelledRows rows(*this);
+  const Tensor g = where(rows.ignored, 0, reshape(loss.grad, {loss.numel(), 1}) * rows.share);
+  Tensor dz = softmax(rows.counted_logits()) * (g * (rows.own + sum(rows.spread)));
+  if (label_smoothing > 0) dz = dz - g * rows.spread;
+  logits.grad = reshape(scatter_add(dz, 1, rows.ids, -g * rows.own), logits.shape());
+}
 
 void CrossEntropy::samples(Samples& s) {
-  s.fill([](Draw& d) { d.integers("targets", 0, d.size("V")); });
+  s.fill([](Draw& d) {
+    d.integers("targets", 0, d.size("V"));
+    d.uniform("weight", 0.25, 4);
+  });
   loss_samples(s, "logits", "");
+  for (const std::string reduction : {"", " reduction=sum", " reduction=none"}) {
+    for (const char* options : {"", " +weight", " label_smoothing=0.1", " +weight label_smoothing=0.3"})
+      s.test("N=3x5 V=24" + reduction + options, ignore_every(4));
+  }
+  s.test("N=4 V=8 +weight label_smoothing=0.1", ignore_every(1)).exact();
+  s.large("N=33 V=50257 reduction=none", ignore_every(5));
+  s.refuses("N=2 V=8 +weight", "targets holds 8", [](Draw& d) { d.values("targets", {0, 8}); });
+  s.refuses("N=2 V=8 label_smoothing=1.5", "label_smoothing must");
   s.test("N=5 V=40", [](Draw& d) { d.normal("logits", -1e4, 1); }).no_gradcheck("a step is too coarse at 1e4");
   s.test("N=3 V=72", [](Draw& d) {
      d.map("logits", [](Index i, double z) { return i % 72 < 67 ? -HUGE_VAL : z; });
@@ -48,8 +112,7 @@ Tensor LinearCrossEntropy::counted_rows(Index first, Index count) const {
   const auto part = [&](const Tensor& all, Index cols) {
     return slice(reshape(all, {targets.numel(), cols}), 0, first, first + count);
   };
-  constexpr Index beyond_targets = Index{1} << 32;
-  return where(part(targets, 1) == std::clamp(ignore_index, -beyond_targets, beyond_targets), 0, part(x, x.cols()));
+  return where(is_ignored(part(targets, 1), ignore_index), 0, part(x, x.cols()));
 }
 
 void LinearCrossEntropy::compose() {
@@ -79,6 +142,12 @@ void LinearCrossEntropy::samples(Samples& s) {
 
 Tensor cross_entropy(const Tensor& logits, const Tensor& targets, Index ignore_index, Location where) {
   return call(ops::CrossEntropy{.logits = logits, .targets = targets, .ignore_index = ignore_index}, where).loss;
+}
+
+Tensor cross_entropy(const Tensor& logits, const Tensor& targets, const CrossEntropyOptions& options, Location where) {
+  const auto& [weight, ignore_index, reduction, label_smoothing] = options;
+  const Tensor wide_weight = weight.defined() ? to(weight, widened(weight.dtype()), where) : weight;
+  return call(ops::CrossEntropy{logits, targets, ignore_index, wide_weight, label_smoothing, reduction}, where).loss;
 }
 
 Tensor linear_cross_entropy(const Tensor& x, const Tensor& weight, const Tensor& targets, Index ignore_index,

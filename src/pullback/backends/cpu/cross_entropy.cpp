@@ -12,68 +12,91 @@ using cpu::rows_of;
 /// Checks the targets, and collects each row's loss.
 class RowLosses {
  public:
-  RowLosses(const Tensor& targets, Index classes, Index ignore_index)
-      : targets_(targets.data<std::int32_t>()), ignore_index_(ignore_index), losses_(targets.numel()) {
-    Index count = 0;
+  RowLosses(const Tensor& targets, Index classes, const CrossEntropyOptions& options)
+      : targets_(targets.data<std::int32_t>()),
+        options_(options),
+        weights_(options.weight.defined() ? options.weight.to_vector() : std::vector<double>()),
+        losses_(targets.numel()) {
+    double count = 0;
     for (const Index target : std::span(targets_, losses_.size())) {
-      if (target == ignore_index) continue;
+      if (target == options.ignore_index) continue;
       require(target >= 0 && target < classes, "targets holds ", target, ", outside [0, ", classes, ")");
-      ++count;
+      count += weight(target);
     }
-    share_ = 1 / static_cast<double>(std::max<Index>(count, 1));
+    share_ = options.reduction != LossReduction::mean ? 1 : count != 0 ? 1 / count : 0;
   }
 
-  /// `logits` holds the rows from `first` on. `dlogits`, if defined, gets `scale` times the gradient of the mean loss,
-  /// and may be `logits`.
+  explicit RowLosses(const CrossEntropy& op)
+      : RowLosses(op.targets, op.logits.cols(), {op.weight, op.ignore_index, op.reduction, op.label_smoothing}) {}
+
+  /// `logits` holds the rows from `first` on. `dlogits`, if defined, gets the gradient for the loss's `cotangent`, or
+  /// for 1. It may be `logits`.
   template <class T>
-  void add(Index first, const Tensor& logits, const Buffer& dlogits, double scale = 1) {
-    const auto factor = static_cast<T>(scale * share_);
+  void add(Index first, const Tensor& logits, const Buffer& dlogits, const T* cotangent = nullptr) {
+    const double smoothing = options_.label_smoothing;
+    cpu::RowArray<T> spread(smoothing > 0 ? logits.cols() : 0);  // what smoothing gives each class
+    for (Index k = 0; k < spread.size(); ++k)
+      spread[k] = static_cast<T>(smoothing * weight(k) / static_cast<double>(logits.cols()));
+    const T spread_total = spread.sum();
     cpu::parallel_for(logits.rows(), cpu::row_grain(4 * logits.cols()), [&](Index begin, Index end) {
       cpu::RowArray<T> e(logits.cols());
       for (Index r = begin; r < end; ++r) {
         const Index target = targets_[first + r];
-        if (target == ignore_index_) {
+        if (target == options_.ignore_index) {
           if (dlogits.defined()) rows_of<T>(dlogits).row(r).setZero();
           continue;
         }
         const Eigen::Map<const cpu::RowArray<T>> z(logits.row<T>(r).data(), logits.cols());
         const T top = z.maxCoeff(), total = cpu::exponentials(e, z, top);
-        losses_[first + r] = std::log(total) + (top - z[target]);
-        e[target] -= total;
-        if (dlogits.defined()) rows_of<T>(dlogits).row(r) = e * (factor / total);
+        const auto own = static_cast<T>((1 - smoothing) * weight(target)), mass = own + spread_total;
+        losses_[first + r] = mass * std::log(total) + own * (top - z[target]);
+        if (smoothing > 0) losses_[first + r] += (spread * (top - z)).sum();
+        if (!dlogits.defined()) continue;
+        const T g = cotangent ? cotangent[options_.reduction == LossReduction::none ? first + r : 0] : 1;
+        const auto factor = static_cast<T>(g * share_);
+        const T at_target = e[target] * mass - own * total;
+        auto dz = rows_of<T>(dlogits).row(r);
+        dz = e * (mass * factor / total);
+        dz[target] = at_target * (factor / total);
+        if (smoothing > 0) dz -= spread * factor;
       }
     });
   }
 
-  double mean() const { return std::accumulate(losses_.begin(), losses_.end(), 0.0) * share_; }
+  void write(const Buffer& loss) const {
+    const bool each = options_.reduction == LossReduction::none;
+    const std::vector<double> values =
+        each ? losses_ : std::vector{std::accumulate(losses_.begin(), losses_.end(), 0.0) * share_};
+    assign(loss, tensor(values, loss.shape()));
+  }
 
  private:
+  double weight(Index target) const { return weights_.empty() ? 1 : weights_[target]; }
+
   const std::int32_t* targets_;
-  Index ignore_index_;
-  std::vector<double> losses_;
+  CrossEntropyOptions options_;
+  std::vector<double> weights_, losses_;
   double share_;
 };
 
 }  // namespace
 
 void CrossEntropy::cpu() {
-  RowLosses losses(targets, logits.cols(), ignore_index);
-  cpu::with_real(logits.dtype(), [&]<class T>() {
-    losses.add<T>(0, logits, {});
-    *loss.data<T>() = static_cast<T>(losses.mean());
-  });
+  RowLosses losses(*this);
+  cpu::with_real(logits.dtype(), [&]<class T>() { losses.add<T>(0, logits, {}); });
+  losses.write(loss);
 }
 
 void CrossEntropy::cpu_vjp() {
-  RowLosses losses(targets, logits.cols(), ignore_index);
-  cpu::with_real(logits.dtype(), [&]<class T>() { losses.add<T>(0, logits, logits.grad, *loss.grad.data<T>()); });
+  RowLosses losses(*this);
+  cpu::with_real(logits.dtype(), [&]<class T>() { losses.add<T>(0, logits, logits.grad, loss.grad.data<T>()); });
 }
 
 void LinearCrossEntropy::cpu() {
   constexpr Index scratch_elements = 1 << 25;
   const Index rows = x.rows(), classes = weight.size(0);
   const Index chunk = std::max<Index>(std::min(rows, scratch_elements / classes), 1);
-  RowLosses losses(targets, classes, ignore_index);
+  RowLosses losses(targets, classes, {.ignore_index = ignore_index});
   if (x.wants_grad()) dx = empty(x.shape(), x.options());
   if (weight.wants_grad()) dweight = zeros(weight.shape(), x.options());
   const Tensor scratch = empty({chunk, classes}, x.options());
@@ -87,8 +110,8 @@ void LinearCrossEntropy::cpu() {
       if (dx.defined()) cpu::gemm(part(dx), z, weight);
       if (dweight.defined()) cpu::gemm(dweight, z.transposed(), counted_rows(first, count), true);
     }
-    *loss.data<T>() = static_cast<T>(losses.mean());
   });
+  losses.write(loss);
 }
 
 void LinearCrossEntropy::cpu_vjp() {

@@ -11,7 +11,8 @@ using namespace cuda;
 struct Targets {
   const std::int32_t* classes;
   Index limit, ignored;
-  float* share;  ///< On the device: 1 over the number of rows that count.
+  LossReduction reduction;
+  float* share;  ///< On the device: for a mean, 1 over the number of rows that count; else 1.
 
   /// A target out of range is reported once, and then treated as ignored.
   __device__ bool counts(Index target) const { return target != ignored && target >= 0 && target < limit; }
@@ -28,10 +29,11 @@ __global__ void __launch_bounds__(counting_threads) count_targets(Targets target
     if (target != targets.ignored && !targets.counts(target)) bad_target.report(target, targets.limit);
   }
   count = Team{counting_threads}.reduce(count, [](Index a, Index b) { return a + b; });
+  if (targets.reduction != LossReduction::mean) count = 1;
   if (threadIdx.x == 0) *targets.share = 1 / static_cast<float>(std::max(count, Index{1}));
 }
 
-/// Each row's term of the mean loss, and `*cotangent` (or 1) times its gradient, unless `dlogits` is null. A
+/// Each row's term of the loss, and the `cotangent` (or 1) times its gradient, unless `dlogits` is null. A
 /// row of `dlogits` may start where that row of `logits` does.
 template <class Z, class T, int N>
 __global__ void __launch_bounds__(two_pass_threads, 2)
@@ -48,6 +50,7 @@ __global__ void __launch_bounds__(two_pass_threads, 2)
   if (!dlogits) return;
 
   T* dz = dlogits + row * dstride;
+  if (counts && targets.reduction == LossReduction::none) cotangent += row;
   const float factor = (cotangent ? *cotangent * share : share) / n.total;
   passes.second(load, [&](Index pack, const Pack<Z, N>& values) {
     make_pack<T, N>([&](int i) { return counts ? fast_exp(values[i] - n.top) * factor : 0; }).store(dz + pack * N);
@@ -59,11 +62,12 @@ __global__ void __launch_bounds__(two_pass_threads, 2)
 /// The targets of one call, checked and counted on the device.
 class Loss {
  public:
-  Loss(Stream stream, const Tensor& classes, Index limit, Index ignored, Fault bad_target)
+  Loss(Stream stream, const Tensor& classes, Index limit, Index ignored, Fault bad_target,
+       LossReduction reduction = LossReduction::mean)
       : stream_(stream),
         share_(empty({}, classes.options(DType::fp32))),
         terms_(empty({classes.numel()}, share_.options())),
-        targets_{classes.data<std::int32_t>(), limit, ignored, share_.data<float>()} {
+        targets_{classes.data<std::int32_t>(), limit, ignored, reduction, share_.data<float>()} {
     launch(count_targets, {1, counting_threads}, stream, targets_, classes.numel(), bad_target);
   }
 
@@ -78,7 +82,10 @@ class Loss {
            dlogits.defined() ? dlogits.stride(0) : 0);
   }
 
-  void write_mean(const Buffer& loss) const { sum_into(stream_, loss, terms_, Reduction(terms_.shape(), {})); }
+  void write(const Buffer& loss) const {
+    if (targets_.reduction == LossReduction::none) return assign(loss, terms_.reshaped(loss.shape()));
+    sum_into(stream_, loss, terms_, Reduction(terms_.shape(), {}));
+  }
 
  private:
   Stream stream_;
@@ -88,7 +95,7 @@ class Loss {
 
 Loss whole_loss(Stream stream, const CrossEntropy& op) {
   Loss loss(stream, op.targets, op.logits.cols(), op.ignore_index,
-            fault("cross_entropy: targets holds {0}, outside [0, {1})"));
+            fault("cross_entropy: targets holds {0}, outside [0, {1})"), op.reduction);
   const Tensor dlogits = op.logits.grad.defined() ? op.logits.grad.as_matrix() : Tensor();
   with_row_packs(op.logits.dtype(), op.logits.cols(),
                  [&]<class T, int N>() { loss.add<T, T, N>(0, op.logits.as_matrix(), dlogits, op.loss.grad); });
@@ -128,7 +135,7 @@ void scale_into(Stream stream, const Buffer& to, const Tensor& from, const Tenso
 
 }  // namespace
 
-void CrossEntropy::cuda(Stream stream) { whole_loss(stream, *this).write_mean(loss); }
+void CrossEntropy::cuda(Stream stream) { whole_loss(stream, *this).write(loss); }
 
 void CrossEntropy::cuda_vjp(Stream stream) { whole_loss(stream, *this); }
 
@@ -159,7 +166,7 @@ void LinearCrossEntropy::cuda(Stream stream) {
     gemm(stream, dweight, dz.narrowed(1, 0, classes).transposed(), counted_rows(first, count),
          {.accumulate = first > 0});
   }
-  total.write_mean(loss);
+  total.write(loss);
 }
 
 void LinearCrossEntropy::cuda_vjp(Stream stream) {
