@@ -23,7 +23,7 @@ struct Motion : pb::Module {
 
   /// From times [N, 1] in [0, 1] to positions. The form meets both initial conditions, whatever the weights.
   pb::Tensor operator()(const pb::Tensor& t) const {
-    return 1 + 10 * square(t) * last(tanh(second(tanh(first(4 * t - 2)))));
+    return 1 + 4 * square(t) * last(tanh(second(tanh(first(2 * t - 1)))));
   }
 
   pb::Child<pb::Linear> first, second, last;
@@ -56,12 +56,12 @@ int main() try {
   const pb::Device device = pb::default_device();
   pb::seed(0);
   const Motion motion({.device = device});
-  pb::AdamW optimizer(motion.parameters(), {.weight_decay = 0});
+  pb::AdamW optimizer(motion.parameters(), {.beta2 = 0.99, .weight_decay = 0});
   const auto loss = [&](std::span<const pb::Tensor> in) { return mean(square(residual(motion, in[0]))); };
   pb::Stepper stepper(motion, optimizer, loss, {.graph = true});  // it opens the outermost tape
 
   const pb::Tensor times = even_times(64, device);
-  const pb::Schedule schedule{.peak = 1e-2, .warmup = 100, .steps = 3000, .floor = 0.001};
+  const pb::Schedule schedule{.peak = 2e-2, .warmup = 100, .steps = 3000, .floor = 0.001};
   for (pb::Index step = 1; step <= schedule.steps; ++step) {
     optimizer.set_lr(schedule(step));
     stepper.step({times});
