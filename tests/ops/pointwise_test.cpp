@@ -138,3 +138,30 @@ DEVICE_TEST_CASE("a slope that is a condition stops an infinite cotangent") {
   Tape tape;
   CHECK(tape.backward(sum(sqrt(relu(x)) + sqrt(clamp(x, 0))))[x].to_vector() == Values{0, 0.5});
 }
+
+DEVICE_TEST_CASE("second derivatives vanish at saturation and beside kinks, and third ones hold at zero") {
+  const auto derivative = [](auto&& self, int order, const auto& f, const Tensor& x) -> Tensor {
+    if (order == 0) return f(x);
+    Tape tape;
+    const Gradients gradients = tape.backward(sum(self(self, order - 1, f, x) + 0 * x));
+    return gradients[x];
+  };
+  const Registry registry = builtin_ops();
+  const auto of = [&](const char* name, int order, const Tensor& x) {
+    const auto f = [&](const Tensor& input) { return call(registry.at(name), {{"x", input}}).at("y"); };
+    return derivative(derivative, order, f, x).to_vector();
+  };
+  const Tensor far = tensor({-1e18F, -3e4F, -200.0F, 200.0F, 3e4F, 1e18F}, device).set_wants_grad();
+  for (const char* name : {"relu", "abs", "erf", "tanh", "sigmoid", "softplus", "silu", "gelu", "gelu_tanh"}) {
+    CAPTURE(std::string(name));
+    CHECK(of(name, 2, far) == Values(6, 0));
+  }
+  const Tensor zero = zeros({1}, {.device = device}).set_wants_grad();
+  CHECK(of("tanh", 3, zero)[0] == doctest::Approx(-2));
+  CHECK(of("sigmoid", 3, zero)[0] == doctest::Approx(-0.125));
+  CHECK(of("softplus", 2, zero)[0] == doctest::Approx(0.25));
+  for (int order = 1; order <= 4; ++order) {
+    CHECK(
+        derivative(derivative, order, [](const Tensor& x) { return pow(x, 2); }, zero).item() == (order == 2 ? 2 : 0));
+  }
+}

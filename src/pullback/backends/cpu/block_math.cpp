@@ -43,7 +43,7 @@ Packet at_least(Packet x, float limit) { return eigen::pmax(x, splat(limit)); }
 /// By Horner's rule, with the highest power's coefficient first.
 template <class V, class T, class... Rest>
 V polynomial(const V& x, T highest, Rest... rest) {
-  V sum = V{} + highest;
+  V sum = highest - V{};
   ((sum = sum * x + rest), ...);
   return sum;
 }
@@ -65,7 +65,9 @@ struct Exponential {
     const Nearest nearest(x * std::numbers::log2e_v<float>);
     const Packet r = x - nearest.value() * 0.693359375F + nearest.value() * 2.12194440e-4F;  // the first is exact
     n = nearest.integer();
-    rest = r + r * r * polynomial(r, 1.0F / 5040, 1.0F / 720, 1.0F / 120, 1.0F / 24, 1.0F / 6, 0.5F);
+    const Packet r2 = r * r;  // Estrin's scheme, whose chain of operations is half as long as Horner's
+    rest = r + r2 * polynomial(r2, polynomial(r, 1.0F / 5040, 1.0F / 720), polynomial(r, 1.0F / 120, 1.0F / 24),
+                               polynomial(r, 1.0F / 6, 0.5F));
   }
   /// In two steps, so that it can overflow and underflow.
   Packet value() const { return (1 + rest) * two_to(n >> 1) * two_to(n - (n >> 1)); }
@@ -86,9 +88,10 @@ Packet log_of(Packet x) {
 /// For x >= 0. With t = 2 / (2 + x), the polynomial is a minimax fit to erfc(x) exp(x^2) / t, within 5e-8 of it.
 Packet erfc_of(Packet x) {
   const Packet t = 2 / (2 + x);
-  return Exponential(at_least(-x * x, -104)).value() * t *
-         polynomial(t - 0.5F, -0.0590950586F, 0.048322957F, 0.0953285769F, -0.103000313F, -0.171868071F, 0.145740896F,
-                    0.558939219F, 0.687160969F, 0.510791361F);
+  const Packet u = t - 0.5F, u2 = u * u;
+  const Packet even = polynomial(u2, -0.0590950586F, 0.0953285769F, -0.171868071F, 0.558939219F, 0.510791361F);
+  const Packet odd = polynomial(u2, 0.048322957F, -0.103000313F, 0.145740896F, 0.687160969F);
+  return Exponential(at_least(-x * x, -104)).value() * (t * (even + u * odd));
 }
 
 /// 2^(b log2 |a|), in fp64 so that exact powers come out exact. The rare edge cases go to the C library.
@@ -145,6 +148,14 @@ Floats sigmoid(const Floats& x) noexcept {
   return each_packet([](Packet v) { return 1 / (1 + exp_of(at_least(-v, -20))); }, x);
 }
 
+Floats sigmoid_slope(const Floats& x) noexcept {
+  const auto f = [](Packet v) {
+    const Packet small = Exponential(at_least(-eigen::pabs(v), -104)).value();
+    return small / ((1 + small) * (1 + small));
+  };
+  return each_packet(f, x);
+}
+
 Floats tanh(const Floats& x) noexcept {
   const auto f = [](Packet v) {
     const Packet e = Exponential(2 * at_most(eigen::pabs(v), 10)).minus_one();
@@ -172,9 +183,9 @@ Floats erf(const Floats& x) noexcept {
 
 Floats pow(const Floats& a, const Floats& b) noexcept {
   const float power = b.items[0];
-  int same = 0;
-  for (const float item : b.items) same += static_cast<int>(item == power);
-  if (same == size) {
+  Ints differs{};
+  for (int i = 0; i < size; i += width) differs |= eigen::ploadu<Packet>(b.items + i) != power;
+  if (!eigen::predux_any(from_bits(differs))) {
     if (power == 1) return a;
     if (power == 2) return each_packet([](Packet v) { return v * v; }, a);
     if (power == 3) return each_packet([](Packet v) { return v * v * v; }, a);

@@ -8,6 +8,8 @@
 #include <pullback/ops/conv.h>
 #include <pullback/ops/reduce.h>
 
+#include <numeric>
+
 namespace pb::ops {
 namespace {
 
@@ -19,7 +21,7 @@ constexpr Index width = sizeof(Packet) / sizeof(float);
 template <int Rows>
 constexpr int packets_of = Rows == 1 ? 8 : 3;
 constexpr Index block_rows = 4, longest_block = packets_of<1> * width;
-constexpr Index enough_tasks = 32;
+constexpr Index part_terms = 144, enough_tasks = 32;
 
 Index padded_rows(Index rows) { return rows == 1 ? 1 : round_up(rows, block_rows); }
 
@@ -133,17 +135,32 @@ void add_shifted(float* sums, Index pitch, const float* weights, const float* ce
   for (int i = 0; i < Rows * packets; ++i) eigen::pstoreu(sums + i / packets * pitch + i % packets * width, block[i]);
 }
 
-/// The same for `rows` rows of `count` cells. A part of the terms at a time keeps a block's cells in the L1 cache.
+/// The weight that joins term k to a row is first[row step + offsets[k]].
+struct Weights {
+  const float* first;
+  Index step;
+  std::span<const Index> offsets;
+};
+
+/// The same for `rows` rows of `count` cells. Taking `part_terms` at a time keeps a block's cells in the L1 cache.
+/// `packed` has room for that many weights of each row.
 template <int Rows>
-void add_all_shifted(float* sums, Index pitch, Index rows, Index count, const float* weights, const float* cells,
-                     std::span<const Index> offsets) {
-  constexpr Index part = 144;
-  const Index terms = std::ssize(offsets);
-  for (Index k = 0; k < terms; k += part) {
+void add_all_shifted(float* sums, Index pitch, Index rows, Index count, Weights weights, float* packed,
+                     const float* cells, std::span<const Index> offsets) {
+  for (Index k = 0; k < std::ssize(offsets); k += part_terms) {
+    const Index terms = std::min(part_terms, std::ssize(offsets) - k);
+    for (Index row = 0; row < rows; row += Rows) {
+      const float* from[Rows];
+      for (int i = 0; i < Rows; ++i) from[i] = weights.first + std::min(row + i, rows - 1) * weights.step;
+      float* to = packed + row * terms;
+      for (const Index offset : weights.offsets.subspan(k, terms)) {
+        for (int i = 0; i < Rows; ++i) *to++ = from[i][offset];
+      }
+    }
     for (Index cell = 0; cell < count; cell += packets_of<Rows> * width) {
       for (Index row = 0; row < rows; row += Rows) {
-        add_shifted<Rows>(sums + row * pitch + cell, pitch, weights + row * terms + k * Rows, cells + cell,
-                          offsets.subspan(k, std::min(part, terms - k)));
+        add_shifted<Rows>(sums + row * pitch + cell, pitch, packed + row * terms, cells + cell,
+                          offsets.subspan(k, terms));
       }
     }
   }
@@ -195,55 +212,45 @@ struct Correlation {
   std::span<const Grid::Tap> taps;
   const Buffer& to;
   Plane to_plane;
+  Weights weights;  ///< Of the first group. A term is a channel of `from` and a tap, and a row is a channel of `to`.
+  Index group_weights;
   const float* bias;
 };
 
-/// `weight(group, row, channel, tap)` joins a group's channel of `from` to its row, or channel, of `to`.
-template <class Weight>
-void correlate(const Grid& grid, Index groups, const Correlation& c, const Weight& weight) {
+void correlate(const Grid& grid, Index groups, const Correlation& c) {
   const Index channels = c.from.size(1) / groups, rows = c.to.size(1) / groups, planes = std::ssize(c.from_planes);
-  const Index taps = std::ssize(c.taps), terms = channels * taps, block = rows == 1 ? 1 : block_rows;
+  const Index block = rows == 1 ? 1 : block_rows;
   const Index tile = grid.tile_lines(channels * planes + rows, 480), tiles = ceil_div(grid.lines, tile);
-  const Index pitch = grid.pitch(tile), blocks = ceil_div(rows, block);
+  const Index pitch = grid.pitch(tile);
   const std::vector<Index> offsets = offsets_of(c.taps, channels, planes, pitch);
-
-  const Buffer packed = empty({groups * blocks, terms * block});
-  cpu::parallel_for(groups * blocks, cpu::row_grain(terms * block), [&](Index begin, Index end) {
-    float* to = packed.row<float>(begin).data();
-    for (Index at = begin; at < end; ++at) {
-      const Index group = at / blocks, first = at % blocks * block;
-      for (Index channel = 0; channel < channels; ++channel) {
-        for (Index tap = 0; tap < taps; ++tap) {
-          for (Index row = first; row < first + block; ++row) *to++ = row < rows ? weight(group, row, channel, tap) : 0;
-        }
-      }
-    }
-  });
 
   // Few tiles share out their rows too.
   const Index share =
-      std::min(round_up(std::max<Index>(rows * groups * tiles / enough_tasks, 128), block), blocks * block);
+      std::min(round_up(std::max<Index>(rows * groups * tiles / enough_tasks, 128), block), padded_rows(rows));
   const Index shares = ceil_div(rows, share);
-  cpu::parallel_for(groups * tiles * shares, ceil_div(1 << 20, share * terms * pitch), [&](Index begin, Index end) {
-    const Buffer buffer = empty({channels * planes + share, pitch});
-    float *const cells = buffer.data<float>(), *const sums = cells + channels * planes * pitch;
-    for (Index task = begin; task < end; ++task) {
-      const Index group = task / shares / tiles, first = task / shares % tiles * tile, top = task % shares * share;
-      const Index count = std::min(tile, grid.lines - first), own = std::min(share, rows - top);
-      for (Index k = 0; k < channels * planes; ++k) {
-        grid.read(cells + k * pitch, pitch, c.from, group * channels + k / planes, c.from_planes[k % planes],
-                  first - c.lead, count + grid.halo);
-      }
-      for (Index row = 0; row < round_up(own, block); ++row) {
-        std::fill_n(sums + row * pitch, pitch, c.bias != nullptr && row < own ? c.bias[group * rows + top + row] : 0);
-      }
-      const float* weights = packed.row<float>(group * blocks + top / block).data();
-      (block == 1 ? add_all_shifted<1> : add_all_shifted<block_rows>)(sums, pitch, own, count * grid.line, weights,
-                                                                      cells, offsets);
-      for (Index row = 0; row < own; ++row)
-        grid.write(sums + row * pitch, c.to, group * rows + top + row, c.to_plane, first, count);
-    }
-  });
+  cpu::parallel_for(
+      groups * tiles * shares, ceil_div(1 << 20, share * std::ssize(offsets) * pitch), [&](Index begin, Index end) {
+        const Buffer buffer = empty({channels * planes + share, pitch}), packed = empty({share, part_terms});
+        float *const cells = buffer.data<float>(), *const sums = cells + channels * planes * pitch;
+        for (Index task = begin; task < end; ++task) {
+          const Index group = task / shares / tiles, first = task / shares % tiles * tile, top = task % shares * share;
+          const Index count = std::min(tile, grid.lines - first), own = std::min(share, rows - top);
+          for (Index k = 0; k < channels * planes; ++k) {
+            grid.read(cells + k * pitch, pitch, c.from, group * channels + k / planes, c.from_planes[k % planes],
+                      first - c.lead, count + grid.halo);
+          }
+          for (Index row = 0; row < round_up(own, block); ++row) {
+            std::fill_n(sums + row * pitch, pitch,
+                        c.bias != nullptr && row < own ? c.bias[group * rows + top + row] : 0);
+          }
+          Weights weights = c.weights;
+          weights.first += group * c.group_weights + top * weights.step;
+          const auto add = block == 1 ? add_all_shifted<1> : add_all_shifted<block_rows>;
+          add(sums, pitch, own, count * grid.line, weights, packed.data<float>(), cells, offsets);
+          for (Index row = 0; row < own; ++row)
+            grid.write(sums + row * pitch, c.to, group * rows + top + row, c.to_plane, first, count);
+        }
+      });
 }
 
 /// A task takes some channels of a group, on a part of the tiles. The parts are summed in order.
@@ -297,34 +304,39 @@ std::optional<Grid> grid_of(const Conv2d& op) {
 void Conv2d::cpu() {
   const std::optional<Grid> grid = grid_of(*this);
   if (!grid) return compose();
-  const Index rows = weight.size(0) / groups, channels = weight.size(1), taps = std::ssize(grid->taps);
-  const float* weights = weight.data<float>();
-  correlate(*grid, groups, {x, grid->planes, 0, grid->taps, y, {}, bias.data<float>()},
-            [=](Index group, Index row, Index channel, Index tap) {
-              return weights[((group * rows + row) * channels + channel) * taps + tap];
-            });
+  std::vector<Index> terms(weight.numel() / weight.size(0));
+  std::iota(terms.begin(), terms.end(), 0);
+  const Weights weights{weight.data<float>(), std::ssize(terms), terms};
+  correlate(*grid, groups,
+            {x, grid->planes, 0, grid->taps, y, {}, weights, weight.numel() / groups, bias.data<float>()});
 }
 
 void Conv2d::cpu_vjp() {
   const std::optional<Grid> grid = grid_of(*this);
   if (!grid) return vjp();
   const Tensor cotangent = y.grad.dense();
-  const Index rows = weight.size(0) / groups, channels = weight.size(1), taps = std::ssize(grid->taps);
+  const Index taps = std::ssize(grid->taps);
   // Each plane of x gets the cotangent, shifted back by the taps that read that plane.
   for (Index plane = 0; plane < std::ssize(grid->planes) && x.wants_grad(); ++plane) {
-    std::vector<Index> readers;
-    std::vector<Grid::Tap> reversed;
+    std::vector<Grid::Tap> reversed, readers;
     for (Index tap = 0; tap < taps; ++tap) {
       if (grid->taps[tap].plane != plane) continue;
-      readers.push_back(tap);
       reversed.push_back({0, grid->halo * grid->line - grid->taps[tap].shift});
+      readers.push_back({0, tap});
     }
+    const std::vector<Index> terms = offsets_of(readers, weight.size(0) / groups, 1, weight.size(1) * taps);
+    const Weights weights{weight.data<float>(), taps, terms};
     const Plane whole;
-    const float* weights = weight.data<float>();
-    correlate(*grid, groups, {cotangent, {&whole, 1}, grid->halo, reversed, x.grad, grid->planes[plane], nullptr},
-              [&](Index group, Index channel, Index row, Index tap) {
-                return weights[((group * rows + row) * channels + channel) * taps + readers[tap]];
-              });
+    correlate(*grid, groups,
+              {cotangent,
+               {&whole, 1},
+               grid->halo,
+               reversed,
+               x.grad,
+               grid->planes[plane],
+               weights,
+               weight.numel() / groups,
+               nullptr});
   }
   if (weight.wants_grad()) add_weight_gradient(*grid, groups, x, cotangent, weight.grad);
   if (bias.wants_grad()) bias.grad = sum(sum(cotangent, {2, 3}), 0);

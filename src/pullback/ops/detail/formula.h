@@ -10,19 +10,20 @@
 namespace pb::formula {
 
 /// The functions of one number that kernels have, each with its plain form.
-#define PB_EACH_FUNCTION(X)          \
-  X(exp, std::exp(x))                \
-  X(expm1, std::expm1(x))            \
-  X(log, std::log(x))                \
-  X(log1p, std::log1p(x))            \
-  X(sqrt, std::sqrt(x))              \
-  X(sin, std::sin(x))                \
-  X(cos, std::cos(x))                \
-  X(erf, std::erf(x))                \
-  X(erfc, std::erfc(x))              \
-  X(tanh, std::tanh(x))              \
-  X(sigmoid, 1 / (1 + std::exp(-x))) \
-  X(floor, std::floor(x))            \
+#define PB_EACH_FUNCTION(X)             \
+  X(exp, std::exp(x))                   \
+  X(expm1, std::expm1(x))               \
+  X(log, std::log(x))                   \
+  X(log1p, std::log1p(x))               \
+  X(sqrt, std::sqrt(x))                 \
+  X(sin, std::sin(x))                   \
+  X(cos, std::cos(x))                   \
+  X(erf, std::erf(x))                   \
+  X(erfc, std::erfc(x))                 \
+  X(tanh, std::tanh(x))                 \
+  X(sigmoid, 1 / (1 + std::exp(-x)))    \
+  X(sigmoid_slope, logistic_density(x)) \
+  X(floor, std::floor(x))               \
   X(round, std::rint(x))
 
 /// The same functions on a block of fp32. They are compiled into the library, with its instruction set.
@@ -40,6 +41,13 @@ PB_EACH_FUNCTION(PB_DECLARE)
 [[gnu::pure]] Floats remainder(const Floats& a, const Floats& b) noexcept;
 
 }  // namespace block
+
+/// sigmoid(x) sigmoid(-x), from one exponential.
+template <class T>
+PB_HOST_DEVICE T logistic_density(T x) {
+  const T small = std::exp(-std::fabs(x));
+  return small / ((1 + small) * (1 + small));
+}
 
 /// a - b floor(a / b), without rounding the quotient. For integers it is 0 if b is.
 template <class T>
@@ -147,11 +155,6 @@ struct Values {
   // NOLINTEND(misc-redundant-expression)
   friend PB_HOST_DEVICE Values clamp(const Values& x, const Values& low, const Values& high) {
     return minimum(maximum(x, low), high);
-  }
-  /// sigmoid(x) sigmoid(-x), from one exponential.
-  friend PB_HOST_DEVICE Values sigmoid_slope(const Values& x) {
-    const Values small = exp(-abs(x));
-    return small / square(1 + small);
   }
 
   /// From and to neighbouring elements in memory.
