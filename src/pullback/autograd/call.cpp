@@ -1,4 +1,5 @@
 #include <pullback/autograd/call.h>
+#include <pullback/autograd/call_site.h>
 #include <pullback/autograd/recording.h>
 #include <pullback/autograd/unfused.h>
 
@@ -9,11 +10,14 @@ constinit thread_local bool unfused = false;
 
 }  // namespace
 
+constinit thread_local const Location* detail::call_site = nullptr;
+
 Unfused::Unfused(bool on) : scoped_(unfused, on) {}
 
 bool Unfused::active() { return unfused; }
 
 void call(OpRef op, Location where) {
+  if (detail::call_site != nullptr) where = *detail::call_site;
   detail::with_op_context(op, where, [&] {
     detail::Invocation invocation(op, where);
     detail::Recording* tape = detail::Recording::current();

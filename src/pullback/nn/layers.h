@@ -15,10 +15,10 @@ struct LinearOptions {
 
 /// y = x weight^T + bias
 struct Linear : Module {
-  Linear(Index inputs, Index outputs, TensorOptions options = {}, const LinearOptions& layer = {});
+  Linear(Index inputs, Index outputs, TensorOptions options = {}, const LinearOptions& layer = {}, Location where = {});
   /// With these very tensors. `Linear(embedding->weight)` ties an output layer to an embedding.
   explicit Linear(Tensor weight, Tensor bias = {});
-  Tensor operator()(const Tensor& x) const;
+  Tensor operator()(const Located& x) const;
 
   Tensor weight;  ///< [outputs, inputs]
   Tensor bias;    ///< [outputs], or undefined.
@@ -33,9 +33,9 @@ struct Conv2dOptions {
 
 /// `conv2d` from `inputs` channels to `outputs`. Weights start uniform in +-(elements of a filter)^-1/2, the bias at 0.
 struct Conv2d : Module {
-  Conv2d(Index inputs, Index outputs, const Size2d& kernel, TensorOptions options = {},
-         const Conv2dOptions& layer = {});
-  Tensor operator()(const Tensor& x) const;
+  Conv2d(Index inputs, Index outputs, const Size2d& kernel, TensorOptions options = {}, const Conv2dOptions& layer = {},
+         Location where = {});
+  Tensor operator()(const Located& x) const;
 
   Tensor weight;  ///< [outputs, inputs / groups, kernel height, kernel width]
   Tensor bias;    ///< [outputs], or undefined.
@@ -45,17 +45,17 @@ struct Conv2d : Module {
 /// `dropout` while the module `is_training`, and otherwise x itself.
 struct Dropout : Module {
   explicit Dropout(double p);
-  Tensor operator()(const Tensor& x) const;
+  Tensor operator()(const Located& x) const;
 
   double p;
 };
 
 /// y = weight[ids]
 struct Embedding : Module {
-  Embedding(Index count, Index width, TensorOptions options = {}, double deviation = 1);
+  Embedding(Index count, Index width, TensorOptions options = {}, double deviation = 1, Location where = {});
   /// With this very tensor.
   explicit Embedding(Tensor weight);
-  Tensor operator()(const Tensor& ids) const;
+  Tensor operator()(const Located& ids) const;
 
   Tensor weight;  ///< [count, width]
 };
@@ -63,7 +63,7 @@ struct Embedding : Module {
 /// y = x / sqrt(mean(x^2) + eps) * weight, over the last axis.
 struct RmsNorm : Module {
   explicit RmsNorm(Index width, TensorOptions options = {}, double eps = 1e-6);
-  Tensor operator()(const Tensor& x) const;
+  Tensor operator()(const Located& x) const;
 
   Tensor weight;
   double eps;
@@ -72,7 +72,7 @@ struct RmsNorm : Module {
 /// y = (x - mean(x)) / sqrt(variance(x) + eps) * weight + bias, over the last axis.
 struct LayerNorm : Module {
   explicit LayerNorm(Index width, TensorOptions options = {}, double eps = 1e-5);
-  Tensor operator()(const Tensor& x) const;
+  Tensor operator()(const Located& x) const;
 
   Tensor weight, bias;
   double eps;

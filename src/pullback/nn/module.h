@@ -11,6 +11,22 @@ namespace pb {
 
 class Module;
 
+/// A layer's first argument: a tensor, with the line of the call, which the layer's errors then name.
+struct Located : Tensor {  // NOLINT(bugprone-exception-escape): as Tensor's assignment
+  // NOLINTNEXTLINE(google-explicit-constructor)
+  Located(const Tensor& tensor, Location where = {}) : Tensor(tensor), where(where) {}
+  Location where;
+};
+
+namespace detail {
+/// Whether the first of these arguments of an `M` becomes a `Located`. No template deduces a type from the braces.
+template <class M, class... Arguments>
+inline constexpr bool takes_located = false;
+template <class M, std::convertible_to<Tensor> First, class... Rest>
+inline constexpr bool takes_located<M, First, Rest...> =
+    requires(M& module, Tensor x, Rest... rest) { module({x, Location()}, std::forward<Rest>(rest)...); };
+}  // namespace detail
+
 /// A module inside another. Calling it opens a `NameScope`, so that errors and observers know where an op belongs.
 template <class M>
 class Child {
@@ -25,9 +41,16 @@ class Child {
   Child& operator=(Child&& other) { return rebind(std::move(other)); }  // NOLINT(*-exception-escape, *-noexcept-move-*)
 
   template <class... Arguments>
+    requires(!detail::takes_located<M, Arguments...>)
   decltype(auto) operator()(Arguments&&... arguments) const {
     const NameScope scope(name_);
     return (*module_)(std::forward<Arguments>(arguments)...);
+  }
+  template <class... Rest>
+    requires detail::takes_located<M, Tensor, Rest...>
+  decltype(auto) operator()(const Located& x, Rest&&... rest) const {
+    const NameScope scope(name_);
+    return (*module_)(x, std::forward<Rest>(rest)...);
   }
   M& operator*() const { return *module_; }
   M* operator->() const { return module_.get(); }

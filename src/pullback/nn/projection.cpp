@@ -1,3 +1,4 @@
+#include <pullback/autograd/call_site.h>
 #include <pullback/autograd/tape.h>
 #include <pullback/autograd/unfused.h>
 #include <pullback/nn/projection.h>
@@ -63,7 +64,9 @@ detail::LinearWeight Projection::active_weight() const {
   return weight;
 }
 
-Tensor Projection::operator()(const Tensor& x) const { return active_weight().with_next_key().apply(x); }
+Tensor Projection::operator()(const Located& x) const {
+  return detail::called_at(x.where, [&] { return active_weight().with_next_key().apply(x); });
+}
 
 Tensor Projection::stacked(const Tensor& x, std::span<const Child<Projection>> projections, bool gated) {
   const detail::LinearWeight& first = projections[0]->weight_;
@@ -88,36 +91,40 @@ Tensor Projection::stacked(const Tensor& x, std::span<const Child<Projection>> p
   return call(std::move(op)).y;
 }
 
-Tensor project_together(const Tensor& x, const std::vector<Child<Projection>>& projections) {
-  require(!projections.empty(), "project_together: there are no projections");
-  for (std::size_t i = 0; const Child<Projection>& projection : projections) {
-    require(static_cast<bool>(projection), "project_together: projection ", i, " is absent");
-    require(has_width(x, projection->inputs()), "project_together: projection ", i++, " has ", projection->inputs(),
-            " inputs, but x is ", x);
-  }
-  if (Tensor y = Projection::stacked(x, projections, false); y.defined()) return y;
-  std::vector<Tensor> parts;
-  parts.reserve(projections.size());
-  for (const Child<Projection>& projection : projections) parts.push_back(projection(x));
-  return concat(parts, -1);
+Tensor project_together(const Located& x, const std::vector<Child<Projection>>& projections) {
+  return detail::called_at(x.where, [&]() -> Tensor {
+    require(!projections.empty(), "project_together: there are no projections");
+    for (std::size_t i = 0; const Child<Projection>& projection : projections) {
+      require(static_cast<bool>(projection), "project_together: projection ", i, " is absent");
+      require(has_width(x, projection->inputs()), "project_together: projection ", i++, " has ", projection->inputs(),
+              " inputs, but x is ", x);
+    }
+    if (Tensor y = Projection::stacked(x, projections, false); y.defined()) return y;
+    std::vector<Tensor> parts;
+    parts.reserve(projections.size());
+    for (const Child<Projection>& projection : projections) parts.push_back(projection(x));
+    return concat(parts, -1);
+  });
 }
 
-Tensor project_swiglu(const Tensor& x, const Child<Projection>& gate, const Child<Projection>& up,
+Tensor project_swiglu(const Located& x, const Child<Projection>& gate, const Child<Projection>& up,
                       const Child<Projection>& down) {
-  require(gate && up && down, "project_swiglu: a projection is absent");
-  require(has_width(x, gate->inputs()) && has_width(x, up->inputs()), "project_swiglu: gate and up have ",
-          gate->inputs(), " and ", up->inputs(), " inputs, but x is ", x);
-  const Index hidden = down->inputs();
-  require(gate->outputs() == hidden && up->outputs() == hidden, "project_swiglu: gate and up have ", gate->outputs(),
-          " and ", up->outputs(), " outputs, but down has ", hidden, " inputs");
-  const Tensor both = Projection::stacked(x, std::array{gate, up}, false);
-  if (!both.defined()) {
-    const Tensor gates = gate(x);  // first, so that dropout draws in one order with every compiler
-    return down(swiglu(gates, up(x)));
-  }
-  if (Tensor y = Projection::stacked(both, {&down, 1}, true); y.defined()) return y;
-  const std::vector<Tensor> halves = split(both, {hidden, hidden}, -1);
-  return down(swiglu(halves[0], halves[1]));
+  return detail::called_at(x.where, [&]() -> Tensor {
+    require(gate && up && down, "project_swiglu: a projection is absent");
+    require(has_width(x, gate->inputs()) && has_width(x, up->inputs()), "project_swiglu: gate and up have ",
+            gate->inputs(), " and ", up->inputs(), " inputs, but x is ", x);
+    const Index hidden = down->inputs();
+    require(gate->outputs() == hidden && up->outputs() == hidden, "project_swiglu: gate and up have ", gate->outputs(),
+            " and ", up->outputs(), " outputs, but down has ", hidden, " inputs");
+    const Tensor both = Projection::stacked(x, std::array{gate, up}, false);
+    if (!both.defined()) {
+      const Tensor gates = gate(x);  // first, so that dropout draws in one order with every compiler
+      return down(swiglu(gates, up(x)));
+    }
+    if (Tensor y = Projection::stacked(both, {&down, 1}, true); y.defined()) return y;
+    const std::vector<Tensor> halves = split(both, {hidden, hidden}, -1);
+    return down(swiglu(halves[0], halves[1]));
+  });
 }
 
 Tensor Projection::decoded_weight() const {

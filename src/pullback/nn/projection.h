@@ -20,10 +20,10 @@ class Projection : public Module {
   /// Copies of the handle that were made earlier do not get the adapter.
   void add_lora(Index rank, double scale, double dropout = 0);
 
-  Tensor operator()(const Tensor& x) const;
-  friend Tensor project_swiglu(const Tensor& x, const Child<Projection>& gate, const Child<Projection>& up,
+  Tensor operator()(const Located& x) const;
+  friend Tensor project_swiglu(const Located& x, const Child<Projection>& gate, const Child<Projection>& up,
                                const Child<Projection>& down);
-  friend Tensor project_together(const Tensor& x, const std::vector<Child<Projection>>& projections);
+  friend Tensor project_together(const Located& x, const std::vector<Child<Projection>>& projections);
 
   Index inputs() const { return weight_.shape()[1]; }
   Index outputs() const { return weight_.shape()[0]; }
@@ -50,10 +50,10 @@ class Projection : public Module {
 
 /// The projections of x, side by side on the last axis. In bf16 on the GPU it is one op and one GEMM, on the terms that
 /// docs/quantisation.md gives. Otherwise, and under `Unfused`, each runs in its own `NameScope`.
-Tensor project_together(const Tensor& x, const std::vector<Child<Projection>>& projections);
+Tensor project_together(const Located& x, const std::vector<Child<Projection>>& projections);
 
 /// `down(swiglu(gate(x), up(x)))`. It is two ops on the same terms, and then the tape keeps no result of swiglu.
-Tensor project_swiglu(const Tensor& x, const Child<Projection>& gate, const Child<Projection>& up,
+Tensor project_swiglu(const Located& x, const Child<Projection>& gate, const Child<Projection>& up,
                       const Child<Projection>& down);
 
 }  // namespace pb

@@ -1,3 +1,4 @@
+#include <pullback/autograd/call_site.h>
 #include <pullback/nn/ttt_layer.h>
 #include <pullback/ops/arithmetic.h>
 #include <pullback/ops/concat.h>
@@ -78,37 +79,40 @@ TttLayer::TttLayer(Parts parts, const TttLayerOptions& layer) : parts_(std::move
   check(layer);
 }
 
-TttLayer::Result TttLayer::operator()(const Tensor& x, const Tensor& context, const TttWeights& state,
+TttLayer::Result TttLayer::operator()(const Located& x, const Tensor& context, const TttWeights& state,
                                       const Tensor& cu_seqlens) const {
-  const Tensor real = without_padding(x, cu_seqlens);  // or a NaN there would reach the projections' gradients
-  const Tokens tokens = project(real);
-  require(options_.causal || !context.defined() || !cu_seqlens.defined(),
-          "ttt layer: a layer that is not causal joins the context to each sequence, so it cannot take both that and "
-          "cu_seqlens\n  give each sequence a row of its own");
-  const bool given = state.w0.defined();
-  require(state.w1.defined() == given && state.w2.defined() == given, "ttt layer: state needs all of w0, w1 and w2");
-  auto [q, k, v, lr] = tokens;
-  TttOptions options{.chunk_size = options_.chunk_size,
-                     .muon_steps = options_.muon_steps,
-                     .causal = options_.causal,
-                     .cu_seqlens = cu_seqlens};
-  if (context.defined()) {
-    require(static_cast<bool>(parts_.ctx_lr), "ttt layer: it was made to take no context");
-    require(context.rank() == 3 && context.size(0) == x.size(0) && context.cols() == x.cols(),
-            "ttt layer: context must have shape [", x.size(0), ", T, ", x.cols(), "] (from x: ", x, "), got ", context);
-    const Tensor values = split_heads(silu(context), 1)[0], keys = unit(values);
-    const TttRates more = rates(parts_.ctx_lr(context));
-    if (options.causal) {
-      options.context = {keys, values, more};
-    } else {
-      const auto join = [](const Tensor& a, const Tensor& b) { return concat({a, b}, 1); };
-      q = pad(q, 1, 0, context.size(1)), k = join(k, keys), v = join(v, values);
-      lr = {join(lr.lr0, more.lr0), join(lr.lr1, more.lr1), join(lr.lr2, more.lr2)};
+  return detail::called_at(x.where, [&]() -> Result {
+    const Tensor real = without_padding(x, cu_seqlens);  // or a NaN there would reach the projections' gradients
+    const Tokens tokens = project(real);
+    require(options_.causal || !context.defined() || !cu_seqlens.defined(),
+            "ttt layer: a layer that is not causal joins the context to each sequence, so it cannot take both that and "
+            "cu_seqlens\n  give each sequence a row of its own");
+    const bool given = state.w0.defined();
+    require(state.w1.defined() == given && state.w2.defined() == given, "ttt layer: state needs all of w0, w1 and w2");
+    auto [q, k, v, lr] = tokens;
+    TttOptions options{.chunk_size = options_.chunk_size,
+                       .muon_steps = options_.muon_steps,
+                       .causal = options_.causal,
+                       .cu_seqlens = cu_seqlens};
+    if (context.defined()) {
+      require(static_cast<bool>(parts_.ctx_lr), "ttt layer: it was made to take no context");
+      require(context.rank() == 3 && context.size(0) == x.size(0) && context.cols() == x.cols(),
+              "ttt layer: context must have shape [", x.size(0), ", T, ", x.cols(), "] (from x: ", x, "), got ",
+              context);
+      const Tensor values = split_heads(silu(context), 1)[0], keys = unit(values);
+      const TttRates more = rates(parts_.ctx_lr(context));
+      if (options.causal) {
+        options.context = {keys, values, more};
+      } else {
+        const auto join = [](const Tensor& a, const Tensor& b) { return concat({a, b}, 1); };
+        q = pad(q, 1, 0, context.size(1)), k = join(k, keys), v = join(v, values);
+        lr = {join(lr.lr0, more.lr0), join(lr.lr1, more.lr1), join(lr.lr2, more.lr2)};
+      }
     }
-  }
-  if (!options.causal) options.chunk_size = std::max<Index>(q.size(1), 1);
-  const auto [o, weights] = ttt(q, k, v, given ? state : initial_state(x.size(0)), lr, options);
-  return {without_padding(output(o.size(1) > x.size(1) ? slice(o, 1, 0, x.size(1)) : o, real), cu_seqlens), weights};
+    if (!options.causal) options.chunk_size = std::max<Index>(q.size(1), 1);
+    const auto [o, weights] = ttt(q, k, v, given ? state : initial_state(x.size(0)), lr, options);
+    return {without_padding(output(o.size(1) > x.size(1) ? slice(o, 1, 0, x.size(1)) : o, real), cu_seqlens), weights};
+  });
 }
 
 TttLayer::Tokens TttLayer::project(const Tensor& x) const {

@@ -47,7 +47,7 @@ class TttLayer : public Module {
 
   /// x is [N, L, width]. The fast weights start as `state`, if there is one, and first learn `context` [N, T, width].
   /// With `cu_seqlens`, x is one row of packed sequences, as in `ttt`. Each starts from that state and context.
-  Result operator()(const Tensor& x, const Tensor& context = {}, const TttWeights& state = {},
+  Result operator()(const Located& x, const Tensor& context = {}, const TttWeights& state = {},
                     const Tensor& cu_seqlens = {}) const;
 
   // The steps round the op, for callers that cut a sequence up themselves. Heads are [N H, L, channels].
