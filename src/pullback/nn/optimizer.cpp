@@ -28,13 +28,8 @@ Optimizer::Optimizer(double lr, double weight_decay, std::vector<std::string> mo
   set_lr(lr);
 }
 
-void Optimizer::add_group(const NamedTensors& parameters, const GroupOptions& options) {
-  require_amount("lr_scale", options.lr_scale);
-  require_amount("weight_decay", options.weight_decay.value_or(0));
-  if (parameters.empty()) return;
-  const Untaped untaped;
-  const Device device = (groups_.empty() ? parameters.begin()->second : groups_[0].lr).device();
-  std::set<const void*> earlier, seen;
+void Optimizer::require_new(const NamedTensors& parameters) const {
+  std::set<const void*> earlier;
   std::set<std::string> names;
   for (const Group& group : groups_) {
     for (const Slot& slot : group.slots) {
@@ -42,25 +37,56 @@ void Optimizer::add_group(const NamedTensors& parameters, const GroupOptions& op
       names.insert(slot.name);
     }
   }
-
-  std::map<DType, Group> added;
   for (const auto& [name, weight] : parameters) {
+    const Device device = (groups_.empty() ? parameters.begin()->second : groups_[0].lr).device();
     require(is_float(weight.dtype()), "optimizer: ", name, " must be a float tensor, got ", weight);
     require(weight.device() == device, "optimizer: ", name, " is on ", weight.device(), ", the others on ", device);
     require(!weight.overlaps_itself(), "optimizer: the elements of ", name, " share memory, as in a broadcast");
     require(!earlier.contains(&weight.self()), "optimizer: ", name, " is in two groups");
     require(!names.contains(name), "optimizer: two groups each have a parameter named ", name,
             "; split the whole model's parameters() with take_if, so that they keep their full names");
+  }
+}
+
+void Optimizer::add_group(const NamedTensors& parameters, const GroupOptions& options) {
+  require_amount("lr_scale", options.lr_scale);
+  require_amount("weight_decay", options.weight_decay.value_or(0));
+  require_new(parameters);
+  const Untaped untaped;
+  std::set<const void*> seen;
+  std::map<DType, Group> added;
+  for (const auto& [name, weight] : parameters) {
+    require_supported(name, weight);
     if (!seen.insert(&weight.self()).second) continue;  // tied
     Slot& slot = added[weight.dtype()].slots.emplace_back(Slot{name, weight});
     if (weight.wants_grad()) prepare(slot);
     detail::note_trained(weight);
   }
   for (auto& [dtype, group] : added) {
+    group.rule = this;
     group.options = options;
-    group.lr = full({}, lr_ * options.lr_scale, {widened(dtype), device});
+    group.lr = full({}, lr_ * options.lr_scale, group.slots[0].weight.options(widened(dtype)));
   }
   for (auto& [dtype, group] : added) groups_.push_back(std::move(group));
+}
+
+void Optimizer::merge(std::unique_ptr<Optimizer> other) {
+  require(other != nullptr, "merge: the other optimiser is null");
+  require(lr_ > 0, "merge: lr must be above 0 for now, since the other optimiser's is kept as a multiple of it");
+  require(other->clip_norm_ == 0 || other->clip_norm_ == clip_norm_,
+          "merge: all gradients are clipped together, so the other optimiser's clip_norm must be 0 or ", clip_norm_,
+          ", got ", other->clip_norm_);
+  NamedTensors parameters;
+  for (const Group& group : other->groups_) {
+    for (const Slot& slot : group.slots) parameters[slot.name] = slot.weight;
+  }
+  require_new(parameters);
+  Optimizer& merged = *merged_.emplace_back(std::move(other));
+  for (Group& group : std::exchange(merged.groups_, {})) {
+    group.rule->clip_norm_ = clip_norm_;
+    group.options.lr_scale *= merged.lr_ / lr_;
+    groups_.push_back(std::move(group));
+  }
 }
 
 void Optimizer::set_lr(double lr) {
@@ -88,7 +114,7 @@ void Optimizer::prepare() {
   const Untaped untaped;
   for (Group& group : groups_) {
     for (Slot& slot : group.slots) {
-      if (slot.has_state() || slot.weight.wants_grad()) prepare(slot);
+      if (slot.has_state() || slot.weight.wants_grad()) group.rule->prepare(slot);
     }
   }
 }
@@ -104,16 +130,16 @@ void Optimizer::replay(const Graph& graph) {
 Tensor Optimizer::step(const Gradients& gradients, Location where) {
   require(!groups_.empty(), "optimizer: it has no parameters");
   const Untaped untaped;
-  std::vector<Update> updates;
+  std::vector<std::pair<Optimizer*, Update>> updates;
   std::vector<Slot*> stepped;
   DType widest = DType::fp32;
   for (Group& group : groups_) {
-    Update update{.lr = group.lr};
-    update.weight_decay = group.options.weight_decay.value_or(weight_decay_);
-    update.moments.resize(moment_names_.size());
+    Update update{.lr = group.lr, .dtype = group.slots[0].weight.dtype()};
+    update.weight_decay = group.options.weight_decay.value_or(group.rule->weight_decay_);
+    update.moments.resize(group.rule->moment_names_.size());
     for (Slot& slot : group.slots) {
       if (!slot.weight.wants_grad() || !gradients.contains(slot.weight)) continue;
-      prepare(slot);
+      group.rule->prepare(slot);
       stepped.push_back(&slot);
       update.weights.push_back(slot.weight);
       update.steps.push_back(slot.steps);
@@ -122,7 +148,7 @@ Tensor Optimizer::step(const Gradients& gradients, Location where) {
       for (std::size_t i = 0; i < slot.moments.size(); ++i) update.moments[i].push_back(slot.moments[i]);
     }
     widest = promoted(widest, group.lr.dtype());
-    if (!update.weights.empty()) updates.push_back(std::move(update));
+    if (!update.weights.empty()) updates.emplace_back(group.rule, std::move(update));
   }
   if (std::ssize(stepped) < gradients.size()) {
     // If the loss reached none of ours, the model may have been replaced whole, so no module passes for its age.
@@ -133,13 +159,13 @@ Tensor Optimizer::step(const Gradients& gradients, Location where) {
   if (updates.empty()) return zeros({}, groups_[0].lr.options(widest));
 
   std::vector<Tensor> all;
-  for (const Update& update : updates) {
+  for (const auto& [rule, update] : updates) {
     for (const Tensor& gradient : update.gradients) all.push_back(as(gradient, widest));
   }
   Tensor norm = global_norm(all, where);
-  for (Update& update : updates) {
+  for (auto& [rule, update] : updates) {
     update.norm = as(norm, update.lr.dtype());
-    is_fused_ ? apply(update, where) : apply_guarded(update, where);
+    rule->is_fused_ ? rule->apply(update, where) : rule->apply_guarded(update, where);
   }
   for (Slot* slot : stepped) slot->version = slot->weight.storage().version();
   return norm;
@@ -178,7 +204,7 @@ NamedTensors Optimizer::state() {
       all[text("steps.", g, '.', slot.name)] = slot.steps;
       if (slot.master.defined()) all["master." + slot.name] = slot.master;
       for (std::size_t i = 0; i < slot.moments.size(); ++i)
-        all[text(moment_names_[i], '.', slot.name)] = slot.moments[i];
+        all[text(groups_[g].rule->moment_names_[i], '.', slot.name)] = slot.moments[i];
     }
   }
   return all;

@@ -25,6 +25,10 @@ class Optimizer : Pinned {
   /// Adds parameters with settings of their own. All parameters must be on one device, and each in one group.
   void add_group(const NamedTensors& parameters, const GroupOptions& options = {});
 
+  /// Takes over the groups of `other`, which keep its rule and their state. All then share one gradient norm, this
+  /// optimiser's `clip_norm`, and `set_lr`, which keeps the ratio that the two learning rates have now.
+  void merge(std::unique_ptr<Optimizer> other);
+
   double lr() const { return lr_; }
   void set_lr(double lr);
 
@@ -50,7 +54,8 @@ class Optimizer : Pinned {
     std::vector<Tensor> steps;                 ///< int64 of rank 0: the parameter's updates, this one included.
     Tensor lr, norm;                           ///< Of rank 0. The norm is that of all groups' gradients.
     double weight_decay = 0;
-    std::vector<Tensor> masters;  ///< Empty, except for the built-in rules.
+    DType dtype = DType::fp32;    ///< Of the parameters themselves.
+    std::vector<Tensor> masters;  ///< Empty, except for `AdamW` and `Sgd`.
   };
 
   /// Each parameter gets a tensor of zeros for each of `moment_names`. A `clip_norm` of 0 is no limit.
@@ -58,6 +63,8 @@ class Optimizer : Pinned {
   /// The rule: writes the new weights and moments, as with `assign`. Outside a graph, `step` waits for the norm and
   /// does not call it for a skipped step. In a graph it runs, and those tensors are then put back.
   virtual void apply(const Update& update, Location where) = 0;
+  /// Throws if the rule cannot update this parameter.
+  virtual void require_supported(const std::string& /*name*/, const Tensor& /*parameter*/) const {}
 
  private:
   friend class AdamW;
@@ -72,10 +79,12 @@ class Optimizer : Pinned {
     bool has_state() const { return steps.defined(); }
   };
   struct Group {
+    Optimizer* rule = nullptr;  // this one, or one that was merged
     GroupOptions options;
     Tensor lr;
     std::vector<Slot> slots;  // of one dtype
   };
+  void require_new(const NamedTensors& parameters) const;
   void prepare(Slot& slot) const;
   void apply_guarded(const Update& raw, Location where);
 
@@ -84,6 +93,7 @@ class Optimizer : Pinned {
   bool is_fused_ = false;
   std::vector<std::string> moment_names_;
   std::vector<Group> groups_;
+  std::vector<std::unique_ptr<Optimizer>> merged_;
 };
 
 struct AdamWOptions {

@@ -42,8 +42,6 @@ struct Ttt {
   static constexpr double update_eps = 1e-7, column_eps = 1e-5;
   static constexpr Index max_muon_steps = 5;
   static constexpr Index max_packed_length = 1 << 29;  // and count of sequences, so that kernels can index them by int
-  /// A Newton-Schulz step is X = alpha X + (beta S + gamma S S) X, with S = X X^T.
-  static constexpr double muon_alpha = 3.4445, muon_beta = -4.7750, muon_gamma = 2.0315;
 
   /// T, or 0 with no context.
   Index context_length() const { return ctx_k.defined() ? ctx_k.size(1) : 0; }

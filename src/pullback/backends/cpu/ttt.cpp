@@ -7,6 +7,7 @@
 // The forward keeps nothing. The VJP finds every state again, and then undoes the steps, last first.
 #include <pullback/backends/cpu/logistic.h>
 #include <pullback/backends/cpu/offsets.h>
+#include <pullback/backends/newton_schulz.h>
 #include <pullback/backends/ttt_schedule.h>
 
 namespace pb::ops {
@@ -61,10 +62,10 @@ class Learner {
   using Array = cpu::Array<T>;
   using RowArray = cpu::RowArray<T>;
   using Weights = std::array<Array, 3>;
+  using MuonStep = pb::detail::NewtonSchulzStep<Array, Learner>;
+  friend MuonStep;
 
   static constexpr T update_eps = static_cast<T>(Ttt::update_eps), column_eps = static_cast<T>(Ttt::column_eps);
-  static constexpr T alpha = static_cast<T>(Ttt::muon_alpha), beta = static_cast<T>(Ttt::muon_beta),
-                     gamma = static_cast<T>(Ttt::muon_gamma);
 
   static Array product(const Array& a, const Array& b) { return a.matrix() * b.matrix(); }
   static Array transposed(const Array& x) { return x.transpose(); }
@@ -102,15 +103,10 @@ class Learner {
     Weights terms, rates, scaled, u;  // terms: P, H and R
   };
 
-  static Array polynomial(const Array& s) { return beta * s + gamma * product(s, s); }
-
   /// The normalised U, and the result of each Newton-Schulz step.
   std::vector<Array> iterates(const Array& u) const {
     std::vector<Array> all{u / (u.matrix().norm() + update_eps)};
-    for (Index i = 0; i < op_.muon_steps; ++i) {
-      const Array x = all.back();
-      all.emplace_back(alpha * x + product(polynomial(product(x, transposed(x))), x));
-    }
+    for (Index i = 0; i < op_.muon_steps; ++i) all.push_back(MuonStep::apply(all.back()));
     return all;
   }
 
@@ -133,12 +129,7 @@ class Learner {
     g = (g - y.rowwise() * radial).rowwise() * factors;
 
     Array d = g;
-    for (Index step = op_.muon_steps - 1; step >= 0; --step) {
-      const Array& x = xs[step];
-      const Array s = product(x, transposed(x)), half = product(d, transposed(x)), e = half + transposed(half);
-      const Array es = product(e, s);
-      d = alpha * d + product(polynomial(s), d) + product(beta * e + gamma * (es + transposed(es)), x);
-    }
+    for (Index step = op_.muon_steps - 1; step >= 0; --step) d = MuonStep::vjp(xs[step], d);
     const T f = u.matrix().norm(), radial_part = f > 0 ? (d * u).sum() / (f + update_eps) / f : 0;
     return (d - u * radial_part) / (f + update_eps);
   }
