@@ -58,6 +58,7 @@ write_basic_package_version_file(${generated}/pullbackConfigVersion.cmake COMPAT
 install(EXPORT pullback NAMESPACE pullback:: FILE pullbackTargets.cmake DESTINATION ${package_dir})
 install(FILES ${generated}/pullbackConfig.cmake ${generated}/pullbackConfigVersion.cmake cmake/PullbackOps.cmake
               cmake/PullbackFindOps.cmake DESTINATION ${package_dir})
+install(DIRECTORY bindings/python DESTINATION ${package_dir} PATTERN __pycache__ EXCLUDE PATTERN Compilers.cmake EXCLUDE)
 
 if(PROJECT_IS_TOP_LEVEL)
   string(TOLOWER pullback-${PROJECT_VERSION}-${CMAKE_SYSTEM_NAME}-${CMAKE_SYSTEM_PROCESSOR} CPACK_PACKAGE_FILE_NAME)

@@ -23,31 +23,42 @@ function(pullback_add_c_library name)
   if(DEFINED arg_UNPARSED_ARGUMENTS OR NOT TARGET pullback::c_core)
     message(FATAL_ERROR "usage: pullback_add_c_library(<name> [OPS <ops>...]), with pullback built with PULLBACK_C_API")
   endif()
+  add_library(${name} SHARED)
+  pullback_link_c_api(${name} pb_* pullback::pullback ${arg_OPS})
+  get_target_property(headers pullback::c_core INTERFACE_INCLUDE_DIRECTORIES)
+  target_include_directories(${name} INTERFACE ${headers})
+endfunction()
+
+# pullback_link_c_api(<target> <symbols to export> <ops>...), where pullback::pullback stands for the built-in ops.
+function(pullback_link_c_api target exports)
   set(includes "")
   set(calls "")
-  foreach(ops IN LISTS arg_OPS)
-    string(MAKE_C_IDENTIFIER register_${ops} register)
-    string(APPEND includes "#include <${register}.h>\n")
+  foreach(ops IN LISTS ARGN)
+    if(ops STREQUAL pullback::pullback)
+      set(register add_builtin_ops)
+    elseif(TARGET ${ops})
+      string(MAKE_C_IDENTIFIER register_${ops} register)
+      string(APPEND includes "#include <${register}.h>\n")
+    else()
+      message(FATAL_ERROR "${target}: ${ops} is not a name that was given to pullback_add_ops")
+    endif()
     string(APPEND calls "  ${register}(registry);\n")
   endforeach()
-  set(generated ${CMAKE_CURRENT_BINARY_DIR}/generated/${name})
+  set(generated ${CMAKE_CURRENT_BINARY_DIR}/generated/${target})
   file(CONFIGURE OUTPUT ${generated}/ops.cpp @ONLY CONTENT [[
 #include <pullback/core/registry.h>
 @includes@
 namespace pb::c_api {
 void add_ops(Registry& registry) {
-  add_builtin_ops(registry);
 @calls@}
 }
 ]])
-  file(CONFIGURE OUTPUT ${generated}/exports.map CONTENT "{ global: pb_*; local: *; };\n")
-  add_library(${name} SHARED ${generated}/ops.cpp)
-  target_link_libraries(${name} PRIVATE pullback::c_core pullback::pullback ${arg_OPS})
+  file(CONFIGURE OUTPUT ${generated}/exports.map CONTENT "{ global: ${exports}; local: *; };\n")
+  target_sources(${target} PRIVATE ${generated}/ops.cpp)
+  target_link_libraries(${target} PRIVATE pullback::c_core ${ARGN})
   # Naming one function brings in the file that has them all. OpenMP's threads outlive a dlclose, so nothing unloads.
-  target_link_options(${name} PRIVATE LINKER:--undefined=pb_api_version LINKER:-z,nodelete
+  target_link_options(${target} PRIVATE LINKER:--undefined=pb_api_version LINKER:-z,nodelete
                       LINKER:--version-script=${generated}/exports.map)
-  get_target_property(headers pullback::c_core INTERFACE_INCLUDE_DIRECTORIES)
-  target_include_directories(${name} INTERFACE ${headers})
 endfunction()
 
 # What the kernel helpers need of nvcc.
@@ -168,6 +179,7 @@ endfunction()
 
 # Adds to the target `void <function>(pb::Registry&)`, which registers the ops.
 function(pullback_register_ops target function headers ops)
+  set_target_properties(${target} PROPERTIES PULLBACK_OP_HEADERS "${headers}")
   list(JOIN headers "\"\n#include \"" headers)
   list(JOIN ops ">();\n  registry.add<" ops)
   string(MAKE_C_IDENTIFIER ${function} stem)

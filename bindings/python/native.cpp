@@ -1,4 +1,4 @@
-// pullback._native: the C API for Python's stable ABI. _native.pyi describes its functions.
+// A package's _native: the C API for Python's stable ABI. _native.pyi describes its functions.
 #include <optional>
 #include <tuple>
 
@@ -10,7 +10,7 @@ namespace {
 std::optional<Host> connected;
 
 const Host& host() {
-  if (!connected) raise(PyExc_RuntimeError, "import pullback.torch first");
+  if (!connected) raise(PyExc_RuntimeError, "import this package's torch module first");
   return *connected;
 }
 
@@ -163,6 +163,6 @@ PyMODINIT_FUNC PyInit__native() {  // NOLINT(clang-diagnostic-reserved-identifie
                                   method<set_option>("set_option"),
                                   method<get_option>("get_option"),
                                   {}};
-  static PyModuleDef definition = {.m_base = PyModuleDef_HEAD_INIT, .m_name = "pullback._native", .m_methods = methods};
+  static PyModuleDef definition = {.m_base = PyModuleDef_HEAD_INIT, .m_name = "_native", .m_methods = methods};
   return PyModuleDef_Init(&definition);
 }

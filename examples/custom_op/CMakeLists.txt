@@ -18,3 +18,9 @@ endif()
 if(TARGET pullback::c)
   pullback_add_c_library(snake_c OPS snake)
 endif()
+
+# python/snake: the op for PyTorch. fit.py uses it.
+find_package(Python 3.10 QUIET COMPONENTS Interpreter Development.Module)
+if(Python_FOUND AND TARGET pullback::c)
+  pullback_add_python_package(snake OPS snake)
+endif()

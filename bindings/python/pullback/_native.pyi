@@ -22,7 +22,7 @@ def connect(
     make: Callable[[Any, int, Pair, Pair, Sizes, Sizes], Tensor],
     /,
 ) -> None:
-    """Must come before the next four. `pullback.torch._eager` explains the two functions."""
+    """Must come before the next four. `torch/_eager.py` explains the two functions."""
 
 def summarize(*values: object) -> tuple[bytes | None, list[Tensor]]:
     """A key for the values, and the tensors among them. A tensor counts by its dtype, device and `requires_grad`.

@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any
 
-from pullback import _native
+from . import _native
 
 
 @dataclass(frozen=True)

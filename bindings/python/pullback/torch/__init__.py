@@ -1,9 +1,9 @@
-"""Every op of pullback as a function of PyTorch tensors, for autograd and torch.compile."""
+"""Every op of this package as a function of PyTorch tensors, for autograd and torch.compile."""
 
 import torch as _torch  # before the extension, which then shares its cuBLASLt
 
-from pullback import _native
-from pullback.torch._ops import *
+from .. import _native
+from ._ops import *
 
 
 def why_no_cuda() -> str:
@@ -20,7 +20,7 @@ def synchronize() -> None:
 
 
 def set_option(name: str, value: int) -> None:
-    """Sets "deterministic", "tf32", "debug" or "cpu_threads" for the whole process."""
+    """Sets "deterministic", "tf32", "debug" or "cpu_threads" for all of this package's ops."""
     _native.set_option(name, value)
 
 

@@ -13,10 +13,10 @@ from torch import Tensor
 from torch._C._dynamo import eval_frame
 from torch.autograd import forward_ad
 
-from pullback import _native
-from pullback._registry import OPS, Field, Op
-from pullback.torch import _eager, _traced
-from pullback.torch._eager import Call, Tensors
+from .. import _native
+from .._registry import OPS, Field, Op
+from . import _eager, _traced
+from ._eager import Call, Tensors
 
 _PLAIN = (Tensor, torch.nn.Parameter)
 _DTYPE_NAMES = {torch.float64: "fp64", torch.float32: "fp32", torch.bfloat16: "bf16"}

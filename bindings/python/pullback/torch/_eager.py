@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
-from pullback import _native
-from pullback._registry import Op
+from .. import _native
+from .._registry import Op
 
 if TYPE_CHECKING:
-    from pullback._native import Inputs, Pair, Sizes
+    from .._native import Inputs, Pair, Sizes
 
 Tensors = dict[str, Tensor]
 

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from pullback import _native
-from pullback.torch._eager import DTYPES, Call, Tensors, kind_of, to_device
+from .. import _native
+from ._eager import DTYPES, Call, Tensors, kind_of, to_device
 
 if TYPE_CHECKING:
-    from pullback._native import Shapes
+    from .._native import Shapes
 
 
 def _example(size: Any) -> int:

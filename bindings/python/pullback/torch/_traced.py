@@ -14,12 +14,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pullback._registry import OPS
-from pullback.torch import _eager, _shapes
-from pullback.torch._eager import CODES, DTYPES, Call, Tensors
+from .._registry import OPS
+from . import _eager, _shapes
+from ._eager import CODES, DTYPES, Call, Tensors
 
 # What a tracer must know of the inputs whose gradients the VJP returns.
 Inputs = list[tuple[torch.Size, torch.dtype]]
+
+# Each package that is built from these files has operators of its own.
+_PACKAGE = __name__.removesuffix(".torch._traced").replace(".", "_")
+_operators = getattr(torch.ops, _PACKAGE)
 
 for _name, _schema in (
     ("forward", "(str call, Tensor[] inputs) -> Tensor[]"),
@@ -27,7 +31,7 @@ for _name, _schema in (
 ):
     # The compiler's own CUDA graphs must account for all memory, and cannot see the state's.
     torch.library.define(
-        f"pullback::{_name}", _schema, tags=[torch.Tag.cudagraph_unsafe]
+        f"{_PACKAGE}::{_name}", _schema, tags=[torch.Tag.cudagraph_unsafe]
     )
 
 
@@ -126,8 +130,8 @@ for _name, _real, _fake in (
     ("forward", _forward, _fake_forward),
     ("vjp", _vjp, _fake_vjp),
 ):
-    torch.library.impl(f"pullback::{_name}", "default", _real)
-    torch.library.register_fake(f"pullback::{_name}", _fake)
+    torch.library.impl(f"{_PACKAGE}::{_name}", "default", _real)
+    torch.library.register_fake(f"{_PACKAGE}::{_name}", _fake)
 
 
 def _refuse_backward(*_: Any) -> None:
@@ -135,14 +139,14 @@ def _refuse_backward(*_: Any) -> None:
     raise RuntimeError("an exported graph has no gradients for pullback's ops")
 
 
-torch.library.register_autograd("pullback::forward", _refuse_backward)
+torch.library.register_autograd(f"{_PACKAGE}::forward", _refuse_backward)
 
 
 def forward(call: Call, tensors: list[Tensor]) -> tuple[Tensors, Tensors, Inputs]:
     """As `_eager.forward`, but it must run below autograd."""
     inputs = dict(zip(call.inputs, tensors))
     output_names, saved_names = _shapes.infer(call, inputs)
-    results = iter(torch.ops.pullback.forward(_encode(call), tensors))
+    results = iter(_operators.forward(_encode(call), tensors))
     in_place = call.op.in_place
     outputs = {
         name: inputs[in_place[name]] if name in in_place else next(results)
@@ -161,7 +165,7 @@ def vjp(call: Call, inputs: Inputs, saved: Tensors, cotangents: Tensors) -> Tens
     """As `_eager.vjp`."""
     state = saved.pop("")
     kinds = [(len(shape), *CODES[dtype]) for shape, dtype in inputs]
-    gradients = torch.ops.pullback.vjp(
+    gradients = _operators.vjp(
         _encode(call, list(saved), list(cotangents), kinds),
         state,
         [*saved.values(), *cotangents.values()],

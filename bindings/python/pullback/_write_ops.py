@@ -1,14 +1,15 @@
-"""Writes pullback/torch/_ops.py: a typed function for each op of the registry. The build runs it.
+"""Writes torch/_ops.py: a typed function for each op of the registry. The build runs it.
 
-Usage: write_ops.py OUTPUT HEADER...
+Usage: python -m PACKAGE._write_ops OUTPUT HEADER...
 """
 
 import re
 import sys
 import textwrap
+from keyword import iskeyword
 from pathlib import Path
 
-from pullback._registry import OPS, Attr, Field, Op
+from ._registry import OPS, Attr, Field, Op
 
 PREAMBLE = '''"""A function for each op. The build writes this file from the registry."""
 
@@ -18,7 +19,7 @@ from typing import Literal, NamedTuple
 import torch as _torch
 from torch import Tensor
 
-from pullback.torch._autograd import run
+from ._autograd import run as _run
 '''
 TYPES = {
     "bool": "bool",
@@ -33,6 +34,11 @@ DECLARATION = re.compile(
     r"((?:^///.*\n)+)(?:^template.*\n)?^struct .*\n(?:(?: .*)?\n)*? +PB_OP\(([^,]*),",
     re.MULTILINE,
 )
+
+
+def spelt(name: str) -> str:
+    """A C++ name, such as `lambda`, or an op's, as Python can spell it."""
+    return re.sub(r"\W|^(?=\d)", "_", name) + "_" * iskeyword(name)
 
 
 def read_comments(headers: list[Path]) -> dict[str, str]:
@@ -60,7 +66,7 @@ def explain(field: Field) -> str:
     ):
         if applies:
             notes.append(str(note))
-    return f"    {field.name}: {', '.join(notes)}"
+    return f"    {spelt(field.name)}: {', '.join(notes)}"
 
 
 def docstring(op: Op, comment: str | None) -> str:
@@ -79,7 +85,7 @@ def keyword(attr: Attr) -> str:
     kind = f"Literal{attr.choices}" if attr.type == "choice" else TYPES[attr.type]
     if attr.type == "choice" and "bf16" in (attr.choices or ()):
         kind += " | _torch.dtype"
-    return f"{attr.name}: {kind} = {default}"
+    return f"{spelt(attr.name)}: {kind} = {default}"
 
 
 def parameters(op: Op) -> list[str]:
@@ -87,19 +93,19 @@ def parameters(op: Op) -> list[str]:
     for i, field in enumerate(op.inputs):
         kind = "Sequence[Tensor]" if field.list else "Tensor"
         default = " = None" if all(f.optional for f in op.inputs[i:]) else ""
-        made.append(f"{field.name}: {kind}{' | None' * field.optional}{default}")
+        made.append(f"{spelt(field.name)}: {kind}{' | None' * field.optional}{default}")
     return [*made, "*", *map(keyword, op.attrs)] if op.attrs else made
 
 
 def define(op: Op, comment: str | None) -> dict[str, str]:
     """The source of the op's function, and of its result's type if it has several outputs."""
-    inputs = "".join(f"{field.name}, " for field in op.inputs)
-    attrs = "".join(f"{attr.name}, " for attr in op.attrs)
-    call = f'run("{op.name}", ({inputs}), ({attrs}))'
-    kinds = {f.name: "list[Tensor]" if f.list else "Tensor" for f in op.outputs}
+    inputs = "".join(f"{spelt(field.name)}, " for field in op.inputs)
+    attrs = "".join(f"{spelt(attr.name)}, " for attr in op.attrs)
+    call = f'_run("{op.name}", ({inputs}), ({attrs}))'
+    kinds = {spelt(f.name): "list[Tensor]" if f.list else "Tensor" for f in op.outputs}
     sources = {}
     if len(kinds) > 1:
-        result = op.name.title().replace("_", "") + "Result"
+        result = spelt(op.name).title().replace("_", "") + "Result"
         members = "".join(
             # A member may be called index, as a method of every tuple is.
             f"    {name}: {kind}{'  # type: ignore[assignment, unused-ignore]' * hasattr(tuple, name)}\n"
@@ -113,8 +119,8 @@ def define(op: Op, comment: str | None) -> dict[str, str]:
     else:
         result, body = "None", call
     signature = "".join(f"    {parameter},\n" for parameter in parameters(op))
-    sources[op.name] = (
-        f"def {op.name}(\n{signature}) -> {result}:\n{docstring(op, comment)}\n    {body}\n"
+    sources[spelt(op.name)] = (
+        f"def {spelt(op.name)}(\n{signature}) -> {result}:\n{docstring(op, comment)}\n    {body}\n"
     )
     return sources
 
