@@ -46,6 +46,11 @@ TEST_CASE("an error in a layer names the line that called it") {
   CHECK_NAMES_THIS_LINE(Linear(4, 3)(x));
   CHECK_NAMES_THIS_LINE(as_child(Linear(4, 3))(x));
   CHECK_NAMES_THIS_LINE(Conv2d(4, 3, 1)(x));
+  CHECK_NAMES_THIS_LINE(Conv1d(4, 3, 1)(x));
+  CHECK_NAMES_THIS_LINE(Conv1d(4, 3, 1)(ids));
+  CHECK_NAMES_THIS_LINE(ConvTranspose2d(4, 3, 1)(x));
+  CHECK_NAMES_THIS_LINE(BatchNorm(4)(x));
+  CHECK_NAMES_THIS_LINE(GroupNorm(2, 4)(x));
   CHECK_NAMES_THIS_LINE(Dropout(0.5)(ids));
   CHECK_NAMES_THIS_LINE(Embedding(4, 3)(x));
   CHECK_NAMES_THIS_LINE(RmsNorm(4)(x));

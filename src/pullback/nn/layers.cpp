@@ -1,4 +1,8 @@
+#include <pullback/autograd/call_site.h>
+#include <pullback/autograd/tape.h>
 #include <pullback/nn/layers.h>
+#include <pullback/ops/arithmetic.h>
+#include <pullback/ops/batch_norm.h>
 #include <pullback/ops/gather.h>
 #include <pullback/ops/matmul.h>
 #include <pullback/ops/norm.h>
@@ -10,6 +14,19 @@ namespace pb {
 namespace {
 
 double default_bound(Index fan_in) { return 1 / std::sqrt(static_cast<double>(std::max<Index>(fan_in, 1))); }
+
+/// [count, channels / groups, kernel...]
+Tensor draw_filters(const char* layer, Index count, Index channels, Index groups, const Shape& kernel,
+                    TensorOptions options, Location where) {
+  return detail::called_at(where, [&] {
+    require(groups > 0 && count % groups == 0 && channels % groups == 0, layer,
+            ": groups must be positive and divide both numbers of channels, ", channels, " and ", count, ", got ",
+            groups);
+    const Shape filter = Shape{channels / groups} + kernel;
+    const double bound = default_bound(filter.numel());
+    return uniform(Shape{count} + filter, {DType::fp32, options.device}, -bound, bound).copy(options);
+  });
+}
 
 }  // namespace
 
@@ -31,17 +48,31 @@ Tensor Linear::operator()(const Located& x) const { return linear(x, weight, bia
 Conv2d::Conv2d(Index inputs, Index outputs, const Size2d& kernel, TensorOptions options, const Conv2dOptions& layer,
                Location where)
     : settings{layer.stride, layer.padding, layer.dilation, layer.groups} {
-  require(layer.groups > 0 && inputs % layer.groups == 0 && outputs % layer.groups == 0,
-          "Conv2d: groups must be positive and divide the ", inputs, " inputs and the ", outputs, " outputs, got ",
-          layer.groups);
-  const Shape filter = Shape{inputs / layer.groups} + kernel;
-  const double bound = default_bound(filter.numel());
-  const Tensor drawn = uniform(Shape{outputs} + filter, {DType::fp32, options.device}, -bound, bound, where);
-  weight = parameter("weight", drawn.copy(options));
+  weight = parameter("weight", draw_filters("Conv2d", outputs, inputs, layer.groups, kernel, options, where));
   bias = optional_parameter("bias", layer.bias ? zeros({outputs}, options) : Tensor());
 }
 
 Tensor Conv2d::operator()(const Located& x) const { return conv2d(x, weight, bias, settings, x.where); }
+
+Conv1d::Conv1d(Index inputs, Index outputs, Index kernel, TensorOptions options, const Conv1dLayerOptions& layer,
+               Location where)
+    : settings{layer.stride, layer.padding, layer.dilation, layer.groups} {
+  weight = parameter("weight", draw_filters("Conv1d", outputs, inputs, layer.groups, {kernel}, options, where));
+  bias = optional_parameter("bias", layer.bias ? zeros({outputs}, options) : Tensor());
+}
+
+Tensor Conv1d::operator()(const Located& x) const { return conv1d(x, weight, bias, settings, x.where); }
+
+ConvTranspose2d::ConvTranspose2d(Index inputs, Index outputs, const Size2d& kernel, TensorOptions options,
+                                 const ConvTranspose2dOptions& layer, Location where)
+    : settings{layer.stride, layer.padding, layer.output_padding, layer.dilation, layer.groups} {
+  weight = parameter("weight", draw_filters("ConvTranspose2d", inputs, outputs, layer.groups, kernel, options, where));
+  bias = optional_parameter("bias", layer.bias ? zeros({outputs}, options) : Tensor());
+}
+
+Tensor ConvTranspose2d::operator()(const Located& x) const {
+  return conv_transpose2d(x, weight, bias, settings, x.where);
+}
 
 Dropout::Dropout(double p) : p(p) { require(p >= 0 && p <= 1, "Dropout: p must be between 0 and 1, got ", p); }
 
@@ -64,5 +95,35 @@ LayerNorm::LayerNorm(Index width, TensorOptions options, double eps)
     : weight(parameter("weight", ones({width}, options))), bias(parameter("bias", zeros({width}, options))), eps(eps) {}
 
 Tensor LayerNorm::operator()(const Located& x) const { return layer_norm(x, weight, bias, eps, x.where); }
+
+BatchNorm::BatchNorm(Index channels, TensorOptions options, const BatchNormLayerOptions& layer)
+    : momentum(layer.momentum), eps(layer.eps) {
+  require(momentum >= 0 && momentum <= 1, "BatchNorm: momentum must be between 0 and 1, got ", momentum);
+  const TensorOptions wide{widened(options.dtype), options.device};
+  weight = optional_parameter("weight", layer.affine ? ones({channels}, options) : Tensor());
+  bias = optional_parameter("bias", layer.affine ? zeros({channels}, options) : Tensor());
+  running_mean = buffer("running_mean", zeros({channels}, wide));
+  running_var = buffer("running_var", ones({channels}, wide));
+  num_batches_tracked = buffer("num_batches_tracked", zeros({}, {DType::int64, options.device}));
+}
+
+Tensor BatchNorm::operator()(const Located& x) const {
+  return detail::called_at(x.where, [&] {
+    Tensor y = batch_norm(x, running_mean, running_var, weight, bias, {is_training(), momentum, eps}, x.where);
+    const Untaped untaped;
+    if (is_training() && !in_backward()) assign(num_batches_tracked, num_batches_tracked + 1, x.where);
+    return y;
+  });
+}
+
+GroupNorm::GroupNorm(Index groups, Index channels, TensorOptions options, const GroupNormOptions& layer)
+    : groups(groups), eps(layer.eps) {
+  require(groups > 0 && channels % groups == 0, "GroupNorm: groups must be positive and divide the ", channels,
+          " channels, got ", groups);
+  weight = optional_parameter("weight", layer.affine ? ones({channels}, options) : Tensor());
+  bias = optional_parameter("bias", layer.affine ? zeros({channels}, options) : Tensor());
+}
+
+Tensor GroupNorm::operator()(const Located& x) const { return group_norm(x, groups, weight, bias, eps, x.where); }
 
 }  // namespace pb

@@ -42,6 +42,41 @@ struct Conv2d : Module {
   ConvOptions settings;
 };
 
+/// Those of `conv1d`, and whether there is a bias.
+struct Conv1dLayerOptions {
+  Index stride = 1, padding = 0, dilation = 1, groups = 1;
+  bool bias = true;
+};
+
+/// `conv1d`, which starts as `Conv2d` does.
+struct Conv1d : Module {
+  Conv1d(Index inputs, Index outputs, Index kernel, TensorOptions options = {}, const Conv1dLayerOptions& layer = {},
+         Location where = {});
+  Tensor operator()(const Located& x) const;
+
+  Tensor weight;  ///< [outputs, inputs / groups, kernel]
+  Tensor bias;    ///< [outputs], or undefined.
+  Conv1dOptions settings;
+};
+
+/// Those of `conv_transpose2d`, and whether there is a bias.
+struct ConvTranspose2dOptions {
+  Size2d stride = 1, padding = 0, output_padding = 0, dilation = 1;
+  Index groups = 1;
+  bool bias = true;
+};
+
+/// `conv_transpose2d`. Its weight starts as that of a `Conv2d` from `outputs` channels to `inputs`, and the bias at 0.
+struct ConvTranspose2d : Module {
+  ConvTranspose2d(Index inputs, Index outputs, const Size2d& kernel, TensorOptions options = {},
+                  const ConvTranspose2dOptions& layer = {}, Location where = {});
+  Tensor operator()(const Located& x) const;
+
+  Tensor weight;  ///< [inputs, outputs / groups, kernel height, kernel width]
+  Tensor bias;    ///< [outputs], or undefined.
+  ConvTransposeOptions settings;
+};
+
 /// `dropout` while the module `is_training`, and otherwise x itself.
 struct Dropout : Module {
   explicit Dropout(double p);
@@ -75,6 +110,39 @@ struct LayerNorm : Module {
   Tensor operator()(const Located& x) const;
 
   Tensor weight, bias;
+  double eps;
+};
+
+struct BatchNormLayerOptions {
+  double momentum = 0.1;  ///< A batch's share in the running statistics.
+  double eps = 1e-5;
+  bool affine = true;  ///< Whether there are a weight and a bias.
+};
+
+/// `batch_norm` of [N, channels, ...]. While the module `is_training` it uses the batch's statistics and updates the
+/// running ones, and otherwise it uses those.
+struct BatchNorm : Module {
+  explicit BatchNorm(Index channels, TensorOptions options = {}, const BatchNormLayerOptions& layer = {});
+  Tensor operator()(const Located& x) const;
+
+  Tensor weight, bias;
+  Tensor running_mean, running_var;  ///< Buffers, in at least fp32.
+  Tensor num_batches_tracked;        ///< An int64 buffer of rank 0, which counts the calls in training.
+  double momentum, eps;
+};
+
+struct GroupNormOptions {
+  double eps = 1e-5;
+  bool affine = true;  ///< Whether there are a weight and a bias.
+};
+
+/// `group_norm` of [N, channels, ...].
+struct GroupNorm : Module {
+  GroupNorm(Index groups, Index channels, TensorOptions options = {}, const GroupNormOptions& layer = {});
+  Tensor operator()(const Located& x) const;
+
+  Tensor weight, bias;
+  Index groups;
   double eps;
 };
 

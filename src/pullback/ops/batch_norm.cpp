@@ -118,9 +118,10 @@ Tensor batch_norm(const Tensor& x, const Tensor& running_mean, const Tensor& run
             " that want no gradient, got ", running, " on ", running.device(), "\n  called at ", where);
   }
   const Untaped untaped;
+  const Tensor is_finite = op.variance < HUGE_VAL;
   const auto update = [&](const Tensor& running, const Tensor& batch, double share) {
-    assign(running, to(running, promoted(running.dtype(), batch.dtype())) * (1 - options.momentum) + batch * share,
-           where);
+    const Tensor old = to(running, promoted(running.dtype(), batch.dtype()));
+    assign(running, pb::where(is_finite, old * (1 - options.momentum) + batch * share, old), where);
   };
   const auto count = static_cast<double>((Shape{x.size(0)} + x.shape().slice(2, x.rank())).numel());
   update(running_mean, op.mean, options.momentum);

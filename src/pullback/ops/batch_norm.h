@@ -60,7 +60,8 @@ struct BatchNormOptions {
 
 /// x is [N, C, ...], and the other tensors are [C]. In training the running statistics may be absent; if not, they are
 /// overwritten with (1 - momentum) running + momentum batch, where the batch's variance is the unbiased one. A block
-/// that the backward pass recomputes does not update them again.
+/// that the backward pass recomputes does not update them again, and a channel whose statistics are not finite keeps
+/// the old ones, so that a skipped step leaves no NaN behind.
 Tensor batch_norm(const Tensor& x, const Tensor& running_mean, const Tensor& running_var, const Tensor& weight = {},
                   const Tensor& bias = {}, const BatchNormOptions& options = {}, Location where = {});
 
