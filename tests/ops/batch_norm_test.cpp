@@ -93,3 +93,16 @@ GPU_TEST_CASE("each replay of a graph updates the running statistics") {
   graph.replay();
   CHECK(relative_error(mean, tensor({3.0, 0.75})) < 1e-6);
 }
+
+TEST_CASE("the norms of channels have second derivatives, in training and in evaluation") {
+  const TensorOptions fp64{DType::fp64};
+  const Tensor mean = normal({4}, fp64), variance = uniform({4}, fp64, 1, 2), direction = normal({3, 4, 2}, fp64);
+  const auto slopes = [&](const Tensor& x, const Tensor& weight) {
+    Tape tape;
+
+    const Tensor y = batch_norm(x, {}, {}, weight, {}, {.training = true}) *
+                     batch_norm(x, mean, variance, weight) * group_norm(x, 2, weight);
+    return tape.gradients(sum(y * direction), {x});
+  };
+  CHECK(gradcheck(slopes, {normal({3, 4, 2}, fp64).set_wants_grad(), normal({4}, fp64).set_wants_grad()}).passed());
+}
