@@ -1,4 +1,4 @@
-// The manual is current: its page of ops, which this file writes, and its links.
+// The manual is current: its list of ops, which this file writes, and its links.
 #include <pullback/core/registry.h>
 
 #include <map>
@@ -10,24 +10,6 @@ using namespace pb::testing;
 namespace fs = std::filesystem;
 
 namespace {
-
-constexpr const char* ops_preamble = R"(# Ops
-
-<!-- Written from the registry and the headers' comments by: PULLBACK_WRITE_DOCS=1 ./run test -tc='docs/ops.md*' -->
-
-Every built-in op, under its header. Each runs on the CPU and the GPU. The signatures are those of a call by name, from
-[C++](writing-an-op.md), [C](c-api.md) or [Python](python.md); the header has the C++ functions, which may group or
-supply arguments. `./run ops NAME` adds an op's samples and benchmarks.
-
-| In a signature | Means |
-| --- | --- |
-| `x[B, D]`, `x[*N, D]`, `x[]` | a tensor's [axes](writing-an-op.md#fields); `*N` is any number of them, and `[]` is rank 0 |
-| `bias?`, `parts...` | an optional tensor; a list of tensors |
-| `; eps=1e-06` | the attributes, with their defaults; a size that shows -1 must be given |
-| `a?, b?; number` | two operands that broadcast, of which `number` can replace either |
-| `key[2]` | the int64 key of a draw of random numbers |
-| a name that ends in `_` | the op works [in place](architecture.md#writing-in-place) |
-)";
 
 Words lines_of(const std::string& all) {
   Words lines;
@@ -107,7 +89,8 @@ std::string ops_page() {
     require(declared != declarations.end(), "no header was seen to declare ", op.name);
     sections[declared->second.header] += signature(op, line) + declared->second.comment;
   }
-  std::string page = ops_preamble;
+  std::string page = read_file("docs/ops.md");
+  page.resize(page.find("\n## ["));  // what comes before the first header's section is written by hand
   for (const auto& [header, ops] : sections) {
     page += text("\n## [", header.filename().string(), "](../", header.string(), ")\n\n```text\n", ops, "```\n");
   }
