@@ -71,8 +71,7 @@ DEVICE_TEST_CASE("layers hand each of their options to their op") {
   const ConvTranspose2d up(4, 6, 2, options,
                            {.stride = 5, .padding = 1, .output_padding = 3, .dilation = 4, .groups = 2});
   const GroupNorm norm(2, 4, options, {.eps = 0.5});
-  for (const Tensor& w : {conv.bias, up.bias, norm.weight, norm.bias})
-    assign(w, wave(w.shape(), w.numel(), options) + w);
+  for (const Tensor& w : {conv.bias, up.bias, norm.weight, norm.bias}) assign(w, wave(w.shape(), 1, options) + w);
   CHECK(identical(conv(x), conv1d(x, conv.weight, conv.bias, {3, 1, 4, 2})));
   CHECK(identical(up(images), conv_transpose2d(images, up.weight, up.bias, {5, 1, 3, 4, 2})));
   CHECK(identical(norm(images), group_norm(images, 2, norm.weight, norm.bias, 0.5)));
