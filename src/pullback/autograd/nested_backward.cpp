@@ -54,8 +54,8 @@ class Recording::NestedBackward {
       if (node->step) {
         for (const auto& [number, dtype] : node->step->inputs) depends |= is_needed(number);
       }
-      if (node->saved) {
-        for (const FieldRef& input : node->saved->op.fields())
+      if (const std::optional<Saved>& saved = node->saved) {
+        for (const FieldRef& input : saved->op.fields())
           depends |= input->wants_grad() && is_needed(input->state.value);
       }
       const std::int32_t last = node + 1 != nodes.end() ? node[1].results_before : tape_.result_count_;
