@@ -27,9 +27,7 @@ template <class Op, bool HasSlopes>
 }
 
 template <class Op, bool HasSlopes>
-[[gnu::noinline]] void Pointwise<Op, HasSlopes>::forward()
-  requires(!detail::BuiltIn<Op>)
-{
+[[gnu::noinline]] void Pointwise<Op, HasSlopes>::value_as_ops() {
   Op& op = static_cast<Op&>(*this);
   const Tensor& output = pointwise::output_of(op);
   const auto value = [&](auto*... in) { return pointwise::run_as_ops<formula::Forward>(op, output.options(), *in...); };
@@ -37,20 +35,20 @@ template <class Op, bool HasSlopes>
 }
 
 template <class Op, bool HasSlopes>
-[[gnu::noinline]] void Pointwise<Op, HasSlopes>::vjp()
-  requires HasSlopes
-{
-  Op& op = static_cast<Op&>(*this);
-  const Tensor& cotangent = pointwise::output_of(op).grad;
-  const auto pull_back = [&](auto*... kept) {
-    using Step = formula::Backward<pointwise::count_of<pointwise::Fields::differentiable_inputs, Op>>;
-    return pointwise::run_as_ops<Step>(op, cotangent.options(), cotangent, *kept...);
-  };
-  const auto gradients = std::apply(pull_back, pointwise::fields_of<pointwise::Fields::saved>(op));
-  auto gradient = gradients.begin();
-  for (Field* input : pointwise::fields_of<pointwise::Fields::differentiable_inputs>(op)) {
-    if (input->wants_grad()) pointwise::set_gradient(*input, gradient->tensor(cotangent.options()));
-    ++gradient;
+[[gnu::noinline]] void Pointwise<Op, HasSlopes>::slopes_as_ops() {
+  if constexpr (HasSlopes) {
+    Op& op = static_cast<Op&>(*this);
+    const Tensor& cotangent = pointwise::output_of(op).grad;
+    const auto pull_back = [&](auto*... kept) {
+      using Step = formula::Backward<pointwise::count_of<pointwise::Fields::differentiable_inputs, Op>>;
+      return pointwise::run_as_ops<Step>(op, cotangent.options(), cotangent, *kept...);
+    };
+    const auto gradients = std::apply(pull_back, pointwise::fields_of<pointwise::Fields::saved>(op));
+    auto gradient = gradients.begin();
+    for (Field* input : pointwise::fields_of<pointwise::Fields::differentiable_inputs>(op)) {
+      if (input->wants_grad()) pointwise::set_gradient(*input, gradient->tensor(cotangent.options()));
+      ++gradient;
+    }
   }
 }
 

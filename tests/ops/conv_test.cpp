@@ -11,8 +11,8 @@ namespace {
 
 /// The output, and the gradients of x, weight and bias.
 std::vector<Tensor> conv_results(const std::array<Tensor, 3>& inputs, const ConvOptions& options, DType dtype) {
-  std::vector<Tensor> all;
-  for (const Tensor& input : inputs) all.push_back(input.copy({dtype}).set_wants_grad());
+  std::array<Tensor, 3> all;
+  for (std::size_t k = 0; k < all.size(); ++k) all[k] = inputs[k].copy({dtype}).set_wants_grad();
   Tape tape;
   const Tensor y = conv2d(all[0], all[1], all[2], options);
   const Gradients gradients = tape.backward(sum(square(y + 1)));

@@ -23,7 +23,7 @@ concept BuiltIn = requires(const Op& op) { declared_in_pullback(op); };
 /// condition passes the cotangent where it holds, and gives 0 elsewhere. An op without `HasSlopes` has no gradient, or
 /// a `vjp` of its own. See docs/writing-an-op.md.
 template <class Op, bool HasSlopes = true>
-struct Pointwise {
+struct Pointwise {  // NOLINT(bugprone-crtp-constructor-accessibility): an op is an aggregate
   using Input = In<"...", strided, saved, own_grad>;
   using Output = Out<"*S", strided>;
   static constexpr bool native_fp32 = true, has_slopes = HasSlopes;
@@ -34,16 +34,21 @@ struct Pointwise {
   void shapes(Dims& d) const;
   void cpu();
   void cuda(Stream stream);
-  /// `value` as separate ops, for a GPU when the op's kernels were not compiled.
-  void forward()
-    requires(!detail::BuiltIn<Op>);
-  void cpu_vjp()
-    requires HasSlopes;
-  void cuda_vjp(Stream stream)
-    requires HasSlopes;
-  void vjp()
-    requires HasSlopes;
   static void samples(Samples& s);
+
+  // Compilers disagree on the symbol of a constrained function, so these only pass the call on.
+  // clang-format off
+  void forward() requires(!detail::BuiltIn<Op>) { value_as_ops(); }  // on a GPU, if the op has no CUDA file
+  void vjp() requires HasSlopes { slopes_as_ops(); }
+  void cpu_vjp() requires HasSlopes { slopes_on_cpu(); }
+  void cuda_vjp(Stream stream) requires HasSlopes { slopes_on_cuda(stream); }
+  // clang-format on
+
+ private:
+  void value_as_ops();
+  void slopes_as_ops();
+  void slopes_on_cpu();
+  void slopes_on_cuda(Stream stream);
 };
 
 }  // namespace pb

@@ -22,12 +22,20 @@ using Doubles [[gnu::vector_size(2 * sizeof(Packet))]] = double;
 constexpr int width = sizeof(Packet) / sizeof(float);
 constexpr float least_normal = std::numeric_limits<float>::min(), infinity = std::numeric_limits<float>::infinity();
 
+/// A user's op that is compiled without AVX has just stored its block 16 bytes at a time, and a wider load would stall.
+Packet load(const float* from) {
+#if defined(EIGEN_VECTORIZE_AVX) && !defined(EIGEN_VECTORIZE_AVX512)
+  return _mm256_loadu2_m128(from + 4, from);
+#else
+  return eigen::ploadu<Packet>(from);
+#endif
+}
+
 template <class F, class... Blocks>
 [[gnu::always_inline, gnu::flatten]] inline Floats each_packet(const F& f, const Blocks&... blocks) {
   Floats results;
 #pragma GCC unroll 4
-  for (int i = 0; i < size; i += width)
-    eigen::pstoreu(results.items + i, f(eigen::ploadu<Packet>(blocks.items + i)...));
+  for (int i = 0; i < size; i += width) eigen::pstoreu(results.items + i, f(load(blocks.items + i)...));
   return results;
 }
 
@@ -56,7 +64,7 @@ struct Nearest {
   Packet shifted;
 };
 
-/// 2^n, for n from -126 to 127.
+/// 2^n, for n from -126 to 127; 0 for -127, and infinity for 128.
 Packet two_to(Ints n) { return from_bits((n + 127) << 23); }
 
 /// exp(x) = 2^n (1 + rest), by Taylor's series at x - n log 2.
@@ -71,7 +79,9 @@ struct Exponential {
   }
   /// In two steps, so that it can overflow and underflow.
   Packet value() const { return (1 + rest) * two_to(n >> 1) * two_to(n - (n >> 1)); }
-  /// For n that `two_to` takes.
+  /// For x from -88 to 89. It is 0 below -87.7, and infinite above 88.4.
+  Packet normal_value() const { return (1 + rest) * two_to(n); }
+  /// For x from -87 to 88.
   Packet minus_one() const { return two_to(n) * rest + (two_to(n) - 1); }
 
   Ints n;
@@ -91,7 +101,7 @@ Packet erfc_of(Packet x) {
   const Packet u = t - 0.5F, u2 = u * u;
   const Packet even = polynomial(u2, -0.0590950586F, 0.0953285769F, -0.171868071F, 0.558939219F, 0.510791361F);
   const Packet odd = polynomial(u2, 0.048322957F, -0.103000313F, 0.145740896F, 0.687160969F);
-  return Exponential(at_least(-x * x, -104)).value() * (t * (even + u * odd));
+  return Exponential(at_least(-x * x, -88)).normal_value() * (t * (even + u * odd));
 }
 
 /// 2^(b log2 |a|), in fp64 so that exact powers come out exact. The rare edge cases go to the C library.
@@ -145,12 +155,12 @@ Floats expm1(const Floats& x) noexcept {
 }
 
 Floats sigmoid(const Floats& x) noexcept {
-  return each_packet([](Packet v) { return 1 / (1 + exp_of(at_least(-v, -20))); }, x);
+  return each_packet([](Packet v) { return 1 / (1 + Exponential(at_least(at_most(-v, 89), -20)).normal_value()); }, x);
 }
 
 Floats sigmoid_slope(const Floats& x) noexcept {
   const auto f = [](Packet v) {
-    const Packet small = Exponential(at_least(-eigen::pabs(v), -104)).value();
+    const Packet small = Exponential(at_least(-eigen::pabs(v), -88)).normal_value();
     return small / ((1 + small) * (1 + small));
   };
   return each_packet(f, x);
@@ -184,17 +194,15 @@ Floats erf(const Floats& x) noexcept {
 Floats pow(const Floats& a, const Floats& b) noexcept {
   const float power = b.items[0];
   Ints differs{};
-  for (int i = 0; i < size; i += width) differs |= eigen::ploadu<Packet>(b.items + i) != power;
+  for (int i = 0; i < size; i += width) differs |= load(b.items + i) != power;
   if (!eigen::predux_any(from_bits(differs))) {
     if (power == 1) return a;
-    if (power == 2) return each_packet([](Packet v) { return v * v; }, a);
-    if (power == 3) return each_packet([](Packet v) { return v * v * v; }, a);
     if (power == -1) return each_packet([](Packet v) { return 1 / v; }, a);
     if (power == -2) return each_packet([](Packet v) { return (1 / v) * (1 / v); }, a);
     if (std::abs(power) == 0.5F) {
       // Unlike their square roots, the powers of -0 and of minus infinity are positive.
       const Floats roots =
-          sqrt(each_packet([](Packet v) { return (v == 0) | (v == -infinity) ? eigen::pabs(v) : v; }, a));
+          sqrt(each_packet([](Packet v) { return (v == 0 || v == -infinity) ? eigen::pabs(v) : v; }, a));
       return power > 0 ? roots : each_packet([](Packet v) { return 1 / v; }, roots);
     }
   }

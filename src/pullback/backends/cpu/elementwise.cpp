@@ -29,7 +29,12 @@ PB_EACH_COMPARE(PB_INSTANTIATE_COMPARE)
 
 }  // namespace ops
 
-#define PB_INSTANTIATE(Op) template struct Pointwise<ops::Op, ops::Op::has_slopes>;
+#define PB_INSTANTIATE(Op)                                                    \
+  template void Pointwise<ops::Op, ops::Op::has_slopes>::shapes(Dims&) const; \
+  template void Pointwise<ops::Op, ops::Op::has_slopes>::samples(Samples&);   \
+  template void Pointwise<ops::Op, ops::Op::has_slopes>::cpu();               \
+  template void Pointwise<ops::Op, ops::Op::has_slopes>::slopes_on_cpu();     \
+  template void Pointwise<ops::Op, ops::Op::has_slopes>::slopes_as_ops();
 PB_EACH_UNARY(PB_INSTANTIATE)
 PB_EACH_BINARY(PB_INSTANTIATE)
 PB_INSTANTIATE(Clamp)

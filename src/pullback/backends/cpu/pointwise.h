@@ -59,18 +59,18 @@ template <class Op, bool HasSlopes>
 }
 
 template <class Op, bool HasSlopes>
-[[gnu::noinline]] void Pointwise<Op, HasSlopes>::cpu_vjp()
-  requires HasSlopes
-{
-  Op& op = static_cast<Op&>(*this);
-  pointwise::run_vjp(op, [&]<std::size_t To, std::size_t From>(const pointwise::Operands<To, From>& operands) {
-    // The later inputs are often constants, such as an exponent or a target, and their slopes are then left out.
-    if (std::any_of(operands.to.begin() + 1, operands.to.end(), [](const Tensor* to) { return to->defined(); })) {
-      cpu::run_formula<formula::Backward<To>, double, float>(op, operands);
-    } else {
-      cpu::run_formula<formula::Backward<1>, double, float>(op, operands);
-    }
-  });
+[[gnu::noinline]] void Pointwise<Op, HasSlopes>::slopes_on_cpu() {
+  if constexpr (HasSlopes) {
+    Op& op = static_cast<Op&>(*this);
+    pointwise::run_vjp(op, [&]<std::size_t To, std::size_t From>(const pointwise::Operands<To, From>& operands) {
+      // The later inputs are often constants, such as an exponent or a target, and their slopes are then left out.
+      if (std::any_of(operands.to.begin() + 1, operands.to.end(), [](const Tensor* to) { return to->defined(); })) {
+        cpu::run_formula<formula::Backward<To>, double, float>(op, operands);
+      } else {
+        cpu::run_formula<formula::Backward<1>, double, float>(op, operands);
+      }
+    });
+  }
 }
 
 }  // namespace pb

@@ -88,7 +88,7 @@ __device__ Values<T, N> load(const Operand<T>& operand, const T* from, Place pla
 
 template <int N, class T>
 __device__ void store(const Operand<T>& operand, T* to, Place place, const Pack<T, N>& results) {
-  if (operand.packed && place.count == N) return results.store(to);
+  if (operand.packed && place.count == N) return store_whole(to, results);
 #pragma unroll
   for (int i = 0; i < N; ++i) {
     if (i < place.count) to[i * operand.strides[0]] = convert<T>(results[i]);

@@ -109,12 +109,13 @@ void Pointwise<Op, HasSlopes>::cuda(Stream stream) {
 }
 
 template <class Op, bool HasSlopes>
-void Pointwise<Op, HasSlopes>::cuda_vjp(Stream stream)
-  requires HasSlopes
-{
-  Op& op = static_cast<Op&>(*this);
-  using Step = formula::Backward<pointwise::count_of<pointwise::Fields::differentiable_inputs, Op>>;
-  pointwise::run_vjp(op, [&](const auto& operands) { cuda::run_formula<Step, float, BFloat16>(stream, op, operands); });
+void Pointwise<Op, HasSlopes>::slopes_on_cuda(Stream stream) {
+  if constexpr (HasSlopes) {
+    Op& op = static_cast<Op&>(*this);
+    using Step = formula::Backward<pointwise::count_of<pointwise::Fields::differentiable_inputs, Op>>;
+    pointwise::run_vjp(op,
+                       [&](const auto& operands) { cuda::run_formula<Step, float, BFloat16>(stream, op, operands); });
+  }
 }
 
 }  // namespace pb

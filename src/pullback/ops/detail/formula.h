@@ -65,6 +65,7 @@ PB_HOST_DEVICE T floored_remainder(T a, T b) {
 template <class T, class Lane, int... I>
 struct Values {
   static constexpr bool is_scalar = std::is_same_v<Lane, T>;
+  static constexpr std::size_t lane_size = sizeof(Lane) / sizeof(T);  // NOLINT(bugprone-sizeof-expression)
   /// Integers wrap round.
   using Ring = typename std::conditional_t<std::is_integral_v<T>, std::make_unsigned<T>, std::common_type<Lane>>::type;
 
@@ -83,6 +84,7 @@ struct Values {
   Lane lanes[sizeof...(I)];
 
   Values() = default;
+  // NOLINTNEXTLINE(google-explicit-constructor): it has two arguments or more
   PB_HOST_DEVICE Values(std::in_place_t /*tag*/, std::conditional_t<(I >= 0), Lane, void>... each) : lanes{each...} {}
   template <class Number, std::enable_if_t<std::is_arithmetic_v<Number>, int> = 0>
   PB_HOST_DEVICE Values(Number number) {  // NOLINT(google-explicit-constructor)
@@ -130,6 +132,8 @@ struct Values {
     if constexpr (is_scalar) {
       return std::pow(a.lanes[0], b.lanes[0]);
     } else {
+      if (b.are_all(2)) return a * a;  // these two take less time than a call
+      if (b.are_all(3)) return a * a * a;
       return of(block::pow(a.floats(), b.floats()));
     }
   }
@@ -160,10 +164,19 @@ struct Values {
   /// From and to neighbouring elements in memory.
   static Values load(const T* from) {
     Values values;
-    (std::memcpy(&values.lanes[I], from + I * (sizeof(Lane) / sizeof(T)), sizeof(Lane)), ...);
+    (std::memcpy(&values.lanes[I], from + I * lane_size, sizeof(Lane)), ...);
     return values;
   }
-  void store(T* to) const { (std::memcpy(to + I * (sizeof(Lane) / sizeof(T)), &lanes[I], sizeof(Lane)), ...); }
+  void store(T* to) const { (std::memcpy(to + I * lane_size, &lanes[I], sizeof(Lane)), ...); }
+
+  bool are_all(T number) const {
+    if (lanes[0][0] != number) return false;
+    const auto differs = ((lanes[I] != number) | ...);
+    std::uint64_t words[sizeof(differs) / 8], any = 0;
+    std::memcpy(words, &differs, sizeof(Lane));
+    for (const std::uint64_t word : words) any |= word;
+    return any == 0;
+  }
 
   static Values of(const block::Floats& floats) { return load(floats.items); }
   block::Floats floats() const {
