@@ -36,7 +36,7 @@ class PlaneKernels {
   }
 
   Tensor plane_sums() const {
-    const Buffer sums = empty({2, planes_.count()}, n_.x.options());
+    Buffer sums = empty({2, planes_.count()}, n_.x.options());
     T* to = sums.data<T>();
     for_each_plane([&](Index p, T center, T scale, T /*weight*/) {
       to[p] = static_cast<T>(sum_of(plane(n_.y.grad, p)));
