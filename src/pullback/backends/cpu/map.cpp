@@ -1,5 +1,5 @@
 #include <pullback/backends/cpu/map.h>
-#include <pullback/core/joint_layout.h>
+#include <pullback/backends/joint_layout.h>
 
 namespace pb::cpu {
 

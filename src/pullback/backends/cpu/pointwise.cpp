@@ -1,6 +1,6 @@
 #include <pullback/backends/cpu/parallel.h>
 #include <pullback/backends/cpu/pointwise.h>
-#include <pullback/core/joint_layout.h>
+#include <pullback/backends/joint_layout.h>
 
 namespace pb::cpu {
 namespace {

@@ -5,7 +5,7 @@
 // further instantiation. After coalescing, dense tensors have one axis and need no division.
 #pragma once
 
-#include <pullback/core/joint_layout.h>
+#include <pullback/backends/joint_layout.h>
 
 #include <pullback/backends/cuda/launch.cuh>
 #include <pullback/backends/cuda/pack.cuh>
