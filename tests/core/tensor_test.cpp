@@ -123,3 +123,8 @@ TEST_CASE("philox gives the known answers of its authors' Random123") {
   CHECK(words(philox(0x299f31d0a4093822, 0x0370734413198a2e, 0x85a308d3243f6a88)) ==
         std::vector<std::uint32_t>{0xd16cfe09, 0x94fdcceb, 0x5001e420, 0x24126ea1});
 }
+
+DEVICE_TEST_CASE("a tensor can be read as bools") {
+  CHECK(tensor({0.0F, 2.0F, 0.0F}, device).to_vector<bool>() == std::vector{false, true, false});
+  CHECK(!zeros({}, {DType::boolean, device}).item<bool>());
+}

@@ -123,7 +123,8 @@ class Tensor {
   template <class T = double>
   std::vector<T> to_vector() const {
     const Tensor host = detached().copy({dtype_of<T>(), Device::cpu});
-    return {host.data<T>(), host.data<T>() + numel()};
+    // NOLINTNEXTLINE(modernize-return-braced-init-list): in braces, two pointers would be two bools
+    return std::vector<T>(host.data<T>(), host.data<T>() + numel());
   }
 
   /// Fills `values`, a vector, array or span of as many elements, in row-major order. It waits for the GPU.
