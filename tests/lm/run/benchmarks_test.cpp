@@ -7,6 +7,8 @@
 #include <pullback/ops/copy.h>
 #include <pullback/ops/reduce.h>
 
+#include <cmath>
+
 #include "nondeterministic.h"
 #include "testing.h"
 
