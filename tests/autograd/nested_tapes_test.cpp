@@ -111,6 +111,14 @@ TEST_CASE("a VJP that would lose a history is not taken for one made of ops") {
   CHECK_ERROR(outer.backward(sum(slope)), "normalize", "no higher derivatives");
 }
 
+TEST_CASE("errors say what a higher derivative lacks") {
+  const Tensor x = ones({2, 3}).set_wants_grad(), w = ones({4, 3});
+  Tape outer;
+  const Tensor loss = linear_cross_entropy(x, w, arange(2));
+  CHECK_ERROR(Tape().gradients(loss, {w}), "gradients", "fp32[4, 3]", "set_wants_grad");
+  CHECK_ERROR(outer.backward(sum(Tape().gradients(loss, {x})[0])), "needs x", "begin the inner tape before");
+}
+
 TEST_CASE("tapes that overlap may be used in either order") {
   const Tensor x = leaf({3});
   Tape first;

@@ -1,6 +1,7 @@
 // The backward pass of a tape that shares its recording with others.
 #include <pullback/autograd/recording.h>
 
+#include <ranges>
 #include <set>
 
 namespace pb::detail {
@@ -14,12 +15,12 @@ class Recording::NestedBackward {
 
   void run(const std::vector<Seed>& seeds, const std::vector<Tensor>& watched, bool watched_only) {
     for (const Tensor& tensor : watched) watched_[tape_.value_of(tensor)] = tensor;
-    if (watched_only) find_independent_results();
+    if (watched_only) find_independent_results(seeds);
     for (const auto& [output, cotangent] : seeds) add(tape_.value_of(output), cotangent);
     // Results are numbered in the order of their nodes, so the highest that has a cotangent is complete.
-    for (std::size_t index = tape_.nodes_.size(); index-- > lowest_node_ && highest_pending() > last_independent_;) {
-      if (highest_pending() <= tape_.nodes_[index].results_before) continue;
-      if (tape_.nodes_[index].block) break;
+    for (std::size_t index = tape_.nodes_.size(); highest_pending() > last_independent_;) {
+      index = nodes_until(highest_pending(), index);
+      if (index-- == lowest_node_ || tape_.nodes_[index].block) break;
       tape_.nodes_[index].saved ? pull_back_call(index) : pull_back_step(index);
     }
     require(highest_pending() <= last_independent_,
@@ -40,26 +41,40 @@ class Recording::NestedBackward {
     return watched_.contains(number) || (number > last_independent_ && !independent_.contains(number));
   }
 
-  /// Those that depend on no watched tensor. The results of a block may depend on anything.
-  void find_independent_results() {
+  /// One past the node that made this result, among those from the lowest to `end`.
+  std::size_t nodes_until(std::int32_t number, std::size_t end) const {
+    const auto nodes = std::span(tape_.nodes_).first(end).subspan(lowest_node_);
+    return lowest_node_ + (std::ranges::lower_bound(nodes, number, {}, &Node::results_before) - nodes.begin());
+  }
+
+  static std::vector<std::int32_t> inputs_of(const Node& node) {
+    std::vector<std::int32_t> numbers;
+    if (node.step) std::ranges::copy(std::views::keys(node.step->inputs), std::back_inserter(numbers));
+    for (const FieldRef& input : node.saved ? node.saved->op.fields() : std::vector<FieldRef>()) {
+      if (input->wants_grad()) numbers.push_back(input->state.value);
+    }
+    return numbers;
+  }
+
+  /// Those that lead to the seeds but depend on no watched tensor. The results of a block may depend on anything.
+  void find_independent_results(const std::vector<Seed>& seeds) {
     is_pruned_ = true;
     last_independent_ = tape_.result_count_;
     for (const auto& [number, tensor] : watched_) {
       last_independent_ = std::min(last_independent_, number > 0 ? number : tape_.value(number).results_before);
     }
-    const auto nodes = std::span(tape_.nodes_).subspan(lowest_node_);
-    for (auto node = std::ranges::lower_bound(nodes, last_independent_, {}, &Node::results_before); node != nodes.end();
-         ++node) {
-      bool depends = node->block != nullptr;
-      if (node->step) {
-        for (const auto& [number, dtype] : node->step->inputs) depends |= is_needed(number);
-      }
-      if (const std::optional<Saved>& saved = node->saved) {
-        for (const FieldRef& input : saved->op.fields())
-          depends |= input->wants_grad() && is_needed(input->state.value);
-      }
-      const std::int32_t last = node + 1 != nodes.end() ? node[1].results_before : tape_.result_count_;
-      for (std::int32_t number = node->results_before + 1; number <= last && !depends; ++number)
+    std::set<std::int32_t> unvisited;
+    for (const Seed& seed : seeds) unvisited.insert(tape_.value_of(seed.output));
+    std::map<std::size_t, std::vector<std::int32_t>> reached;  // the inputs of each node, by `nodes_until`
+    while (!unvisited.empty() && *unvisited.rbegin() > last_independent_) {
+      const std::size_t end = nodes_until(unvisited.extract(*unvisited.rbegin()).value(), tape_.nodes_.size());
+      if (end == lowest_node_ || tape_.nodes_[end - 1].block || reached.contains(end)) continue;
+      for (const std::int32_t input : reached[end] = inputs_of(tape_.nodes_[end - 1])) unvisited.insert(input);
+    }
+    for (const auto& [end, inputs] : reached) {
+      if (std::ranges::any_of(inputs, [&](std::int32_t input) { return is_needed(input); })) continue;
+      const std::int32_t last = end < tape_.nodes_.size() ? tape_.nodes_[end].results_before : tape_.result_count_;
+      for (std::int32_t number = last; number > tape_.nodes_[end - 1].results_before; --number)
         independent_.insert(number);
     }
   }

@@ -57,6 +57,10 @@ std::optional<std::string> try_by_ops(const Saved& saved, std::span<const FieldR
   } catch (const OutOfMemory&) {
     throw;
   } catch (const Error& error) {
+    for (const FieldRef& input : fields) {
+      if (by_compose && input.def->role == Role::input && input->defined() && input->is_placeholder())
+        return text("compose() needs ", input, ", which was not saved\n  begin the inner tape before calling the op");
+    }
     return text(by_compose ? "compose" : "vjp", "() cannot be recorded: ", error.what());
   }
   const std::vector<FieldRef> done = copy.op.fields();

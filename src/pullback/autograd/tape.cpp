@@ -36,7 +36,11 @@ std::vector<Tensor> Tape::gradients(const Tensor& loss, const std::vector<Tensor
 }
 
 std::vector<Tensor> Tape::gradients(std::vector<Seed> seeds, const std::vector<Tensor>& inputs) {
-  for (const Tensor& input : inputs) watch(input);
+  for (const Tensor& input : inputs) {
+    require(tracks(input), "gradients: the tape does not track this ", input,
+            " input\n  call set_wants_grad() on it before the ops that read it");
+    watched_.push_back(input);
+  }
   Gradients total;
   finish(std::move(seeds), total, true);
   std::vector<Tensor> found;
