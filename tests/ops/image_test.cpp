@@ -89,6 +89,7 @@ DEVICE_TEST_CASE("conv1d slides along a sequence") {
   const Tensor y = conv1d(x, weight, tensor({100.0F}, device), {.stride = 2, .padding = 1, .dilation = 2});
   CHECK(testing::identical(y, tensor(std::array<float, 3>{120, 142, 104}, {1, 1, 3})));
   CHECK_ERROR(conv1d(ones({1, 5}), weight), "conv1d", "[N, C, L]");
+  CHECK_ERROR(conv1d(ones({1, 2, 5}, x.options()), weight), "conv1d", "one row", "C = 2");
 }
 
 DEVICE_TEST_CASE("conv_transpose2d is the VJP of conv2d") {

@@ -83,7 +83,12 @@ Tensor conv1d(const Tensor& x, const Tensor& weight, const Tensor& bias, const C
           "conv1d: x must have shape [N, C, L] and weight [O, C / groups, K], got ", x, " and ", weight,
           "\n  called at ", where);
   const ConvOptions one_row{{1, options.stride}, {0, options.padding}, {1, options.dilation}, options.groups};
-  return squeeze(conv2d(unsqueeze(x, 2, where), unsqueeze(weight, 2, where), bias, one_row, where), 2, where);
+  try {
+    return squeeze(conv2d(unsqueeze(x, 2, where), unsqueeze(weight, 2, where), bias, one_row, where), 2, where);
+  } catch (Error& error) {
+    error.wrap("conv1d, which takes x and weight as images of one row: ");
+    throw;
+  }
 }
 
 }  // namespace pb
