@@ -60,6 +60,9 @@ TEST_CASE("an error in a layer names the line that called it") {
   CHECK_NAMES_THIS_LINE(project_swiglu(x, projection, projection, projection));
   CHECK_NAMES_THIS_LINE(as_child(TttLayer(4, {}, {.head_size = 4}))(x, x));
   CHECK_NAMES_THIS_LINE(Linear(4, 3, {}, {.deviation = -1}));
+  CHECK_NAMES_THIS_LINE(BatchNorm(4, {}, {.momentum = 2}));
+  CHECK_NAMES_THIS_LINE(GroupNorm(3, 4));
+  CHECK_NAMES_THIS_LINE(Dropout(2));
 }
 
 TEST_CASE("the ops of a user's own module keep their lines") {

@@ -55,6 +55,17 @@ DEVICE_TEST_CASE("BatchNorm counts each batch once, in a graph or a recomputed b
   CHECK(identical(stepped.running_var, plain.running_var));
 }
 
+DEVICE_TEST_CASE("BatchNorm may train between a call in evaluation and its backward pass") {
+  const BatchNorm norm(1, {.device = device}, {.eps = 0});
+  const Tensor x = tensor(std::array<float, 2>{1, 5}, {2, 1}, device).set_wants_grad();
+  Tape tape;
+  norm.set_training(false);
+  const Tensor loss = sum(norm(x));
+  norm.set_training();
+  norm(x);
+  CHECK(tape.backward(loss)[x].to_vector() == std::vector<double>{1, 1});
+}
+
 TEST_CASE("layers have PyTorch's tensors") {
   CHECK_EQ(contents_of(BatchNorm(3, {DType::bf16})),
            "bias bf16[3], num_batches_tracked int64[], running_mean fp32[3], running_var fp32[3], weight bf16[3]");

@@ -128,6 +128,22 @@ DEVICE_TEST_CASE("a stepper's dry run, and a step that is not finite, change not
   }
 }
 
+DEVICE_TEST_CASE("running statistics count a stepper's steps, and not its dry runs") {
+  for (const bool accumulate : {false, true}) {
+    const BatchNorm norm(2, {.device = device}, {.momentum = 0.5});
+    Sgd optimizer(norm.parameters());
+    const auto loss = [&](std::span<const Tensor> in) { return mse_loss(norm(in[0]), in[0]); };
+    Stepper stepper(norm, optimizer, loss, {.accumulate = accumulate, .graph = true});
+    const std::vector batch{full({4, 2}, 8)};
+    for (int step = 0; step < 3; ++step) {
+      stepper.dry_run(batch);
+      stepper.step(batch);
+    }
+    CHECK_EQ(norm.num_batches_tracked.item(), 3);
+    CHECK_LT(relative_error(norm.running_mean, full({2}, 7)), 1e-6);
+  }
+}
+
 TEST_CASE("a stepper refuses what it cannot do") {
   Training run({}, 0, {});
   CHECK_ERROR(run.stepper.step(std::array{rows(2), rows(2)}), "accumulate", "got 2");

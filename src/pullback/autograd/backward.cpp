@@ -128,7 +128,7 @@ void Recording::rerun(const Block& block) {
   if (std::all_of(first, last, [](const Value& result) { return result.sum.empty(); })) return;
   const std::uint64_t first_storage = Storage::next_serial();
   {
-    const Scoped recording(rerunning_, true), second_time(backward_flag(), true);
+    const Scoped recording(rerunning_, true), second_time(updating_flag(), false);
     const Scoped unpaused(pauses_, pause_count());
     const Scoped rewound(generator(), block.random);
     const NameScope scope(block.scope);

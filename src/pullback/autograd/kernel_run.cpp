@@ -11,7 +11,7 @@ namespace {
 constinit thread_local const KernelOverride* innermost_override = nullptr;
 constinit thread_local int frame_depth = 0;
 constinit thread_local bool training = false;
-constinit thread_local bool backward_running = false;
+constinit thread_local bool updating = true;
 
 /// Swaps tensors for copies in the dtype that a CPU kernel computes in.
 class Widening {
@@ -87,7 +87,7 @@ const KernelOverride::Kernel* KernelOverride::find(const OpDef& def, Device devi
   return nullptr;
 }
 
-bool in_backward() { return backward_running; }
+bool updates_state() { return updating; }
 
 namespace detail {
 
@@ -129,7 +129,7 @@ bool has_nan(const Tensor& tensor) {
 
 bool is_training() { return training; }
 
-bool& backward_flag() { return backward_running; }
+bool& updating_flag() { return updating; }
 
 Frame::Frame(OpRef op, Pass pass, Location where)
     : op_(op), pass_(pass), where_(where), depth_(frame_depth, frame_depth + 1), range_(op.def(), pass) {

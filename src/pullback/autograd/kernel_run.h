@@ -27,8 +27,8 @@ bool has_nan(const Tensor& tensor);
 /// Whether this thread is inside a VJP, or a forward kernel with an input that wants a gradient.
 bool is_training();
 
-/// What `in_backward` returns.
-bool& backward_flag();
+/// What `updates_state` returns.
+bool& updating_flag();
 
 /// One forward or VJP in progress on this thread.
 class Frame : Pinned {
@@ -47,7 +47,7 @@ class Frame : Pinned {
   Pass pass_;
   Location where_;
   Scoped<int> depth_;
-  Scoped<bool> backward_{backward_flag(), backward_flag() || pass_ == Pass::vjp};
+  Scoped<bool> updating_{updating_flag(), updating_flag() && pass_ != Pass::vjp};
   NvtxRange range_;
 };
 

@@ -64,9 +64,9 @@ class Untaped {
 /// Capture tensors by value, and keep anything captured by reference alive and unchanged until then.
 std::vector<Tensor> recompute_all(std::function<std::vector<Tensor>()> block, Location where = {});
 
-/// Whether this thread is in a VJP, or is running a block for the second time. Forward code with a side effect, such as
-/// updating running statistics, must skip it then.
-bool in_backward();
+/// Whether forward code should have its side effects, such as updating running statistics. It should not when backward
+/// runs it again, or in a `Stepper`'s dry run.
+bool updates_state();
 
 inline Tensor recompute(std::function<Tensor()> block, Location where = {}) {
   return recompute_all([block = std::move(block)] { return std::vector{block()}; }, where)[0];

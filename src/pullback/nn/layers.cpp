@@ -74,7 +74,9 @@ Tensor ConvTranspose2d::operator()(const Located& x) const {
   return conv_transpose2d(x, weight, bias, settings, x.where);
 }
 
-Dropout::Dropout(double p) : p(p) { require(p >= 0 && p <= 1, "Dropout: p must be between 0 and 1, got ", p); }
+Dropout::Dropout(double p, Location where) : p(p) {
+  require(p >= 0 && p <= 1, "Dropout: p must be between 0 and 1, got ", p, "\n  called at ", where);
+}
 
 Tensor Dropout::operator()(const Located& x) const { return is_training() ? dropout(x, p, x.where) : Tensor(x); }
 
@@ -96,9 +98,10 @@ LayerNorm::LayerNorm(Index width, TensorOptions options, double eps)
 
 Tensor LayerNorm::operator()(const Located& x) const { return layer_norm(x, weight, bias, eps, x.where); }
 
-BatchNorm::BatchNorm(Index channels, TensorOptions options, const BatchNormLayerOptions& layer)
+BatchNorm::BatchNorm(Index channels, TensorOptions options, const BatchNormLayerOptions& layer, Location where)
     : momentum(layer.momentum), eps(layer.eps) {
-  require(momentum >= 0 && momentum <= 1, "BatchNorm: momentum must be between 0 and 1, got ", momentum);
+  require(momentum >= 0 && momentum <= 1, "BatchNorm: momentum must be between 0 and 1, got ", momentum,
+          "\n  called at ", where);
   const TensorOptions wide{widened(options.dtype), options.device};
   weight = optional_parameter("weight", layer.affine ? ones({channels}, options) : Tensor());
   bias = optional_parameter("bias", layer.affine ? zeros({channels}, options) : Tensor());
@@ -111,15 +114,15 @@ Tensor BatchNorm::operator()(const Located& x) const {
   return detail::called_at(x.where, [&] {
     Tensor y = batch_norm(x, running_mean, running_var, weight, bias, {is_training(), momentum, eps}, x.where);
     const Untaped untaped;
-    if (is_training() && !in_backward()) assign(num_batches_tracked, num_batches_tracked + 1, x.where);
+    if (is_training() && updates_state()) assign(num_batches_tracked, num_batches_tracked + 1, x.where);
     return y;
   });
 }
 
-GroupNorm::GroupNorm(Index groups, Index channels, TensorOptions options, const GroupNormOptions& layer)
+GroupNorm::GroupNorm(Index groups, Index channels, TensorOptions options, const GroupNormOptions& layer, Location where)
     : groups(groups), eps(layer.eps) {
   require(groups > 0 && channels % groups == 0, "GroupNorm: groups must be positive and divide the ", channels,
-          " channels, got ", groups);
+          " channels, got ", groups, "\n  called at ", where);
   weight = optional_parameter("weight", layer.affine ? ones({channels}, options) : Tensor());
   bias = optional_parameter("bias", layer.affine ? zeros({channels}, options) : Tensor());
 }

@@ -79,7 +79,7 @@ struct ConvTranspose2d : Module {
 
 /// `dropout` while the module `is_training`, and otherwise x itself.
 struct Dropout : Module {
-  explicit Dropout(double p);
+  explicit Dropout(double p, Location where = {});
   Tensor operator()(const Located& x) const;
 
   double p;
@@ -122,7 +122,8 @@ struct BatchNormLayerOptions {
 /// `batch_norm` of [N, channels, ...]. While the module `is_training` it uses the batch's statistics and updates the
 /// running ones, and otherwise it uses those.
 struct BatchNorm : Module {
-  explicit BatchNorm(Index channels, TensorOptions options = {}, const BatchNormLayerOptions& layer = {});
+  explicit BatchNorm(Index channels, TensorOptions options = {}, const BatchNormLayerOptions& layer = {},
+                     Location where = {});
   Tensor operator()(const Located& x) const;
 
   Tensor weight, bias;
@@ -138,7 +139,8 @@ struct GroupNormOptions {
 
 /// `group_norm` of [N, channels, ...].
 struct GroupNorm : Module {
-  GroupNorm(Index groups, Index channels, TensorOptions options = {}, const GroupNormOptions& layer = {});
+  GroupNorm(Index groups, Index channels, TensorOptions options = {}, const GroupNormOptions& layer = {},
+            Location where = {});
   Tensor operator()(const Located& x) const;
 
   Tensor weight, bias;

@@ -1,3 +1,4 @@
+#include <pullback/autograd/kernel_run.h>
 #include <pullback/autograd/unfused.h>
 #include <pullback/core/capture.h>
 #include <pullback/nn/stepper.h>
@@ -53,6 +54,7 @@ Index Stepper::step(std::span<const MicroBatch> parts) {
 
 void Stepper::dry_run(std::span<const Tensor> inputs) {
   const Scoped unused_draws(generator(), generator());
+  const Scoped uncounted(detail::updating_flag(), false);
   if (accumulates()) prepare_accumulator();
   between_steps([&] {
     const std::vector<Tensor> copies = on_device(inputs);

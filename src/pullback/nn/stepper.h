@@ -51,8 +51,7 @@ class Stepper : Pinned {
   const Tensor& loss() const { return loss_; }
   const Tensor& grad_norm() const { return grad_norm_; }
 
-  /// Runs forward and backward with no update, so that a lack of memory for these inputs shows now. A `BatchNorm` that
-  /// is training counts the batch.
+  /// Runs forward and backward with no update, so that a lack of memory for these inputs shows now.
   void dry_run(std::span<const Tensor> inputs);
   /// Runs `work` in the graphs' memory. If that is too little, it lets go of the graphs and runs `work` again.
   void between_steps(const std::function<void()>& work);

@@ -1,4 +1,4 @@
-#include <pullback/autograd/tape.h>
+#include <pullback/autograd/recording.h>
 #include <pullback/ops/arithmetic.h>
 #include <pullback/ops/batch_norm.h>
 #include <pullback/ops/copy.h>
@@ -103,11 +103,15 @@ Tensor batch_norm(const Tensor& x, const Tensor& running_mean, const Tensor& run
           where);
   ops::BatchNorm op{.x = x, .weight = weight, .bias = bias, .eps = options.eps};
   if (!options.training) {
-    op.running_mean = to(running_mean, widened(running_mean.dtype()), where);
-    op.running_var = to(running_var, widened(running_var.dtype()), where);
+    // A tape saves copies, since a call in training may update them before backward.
+    const auto as_input = [&](const Tensor& running) {
+      return to(detail::Recording::current() ? clone(running, where) : running, widened(running.dtype()), where);
+    };
+    op.running_mean = as_input(running_mean);
+    op.running_var = as_input(running_var);
   }
   call(op_ref(op), where);
-  if (!options.training || !has_running || in_backward()) return op.y;
+  if (!options.training || !has_running || !updates_state()) return op.y;
 
   require(options.momentum >= 0 && options.momentum <= 1, "batch_norm: momentum must be from 0 to 1, got ",
           options.momentum, "\n  called at ", where);
