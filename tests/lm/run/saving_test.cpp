@@ -6,6 +6,8 @@
 
 #include <future>
 
+#include <cmath>
+
 #include "lm/small_model.h"
 #include "lm/varied_examples.h"
 #include "testing.h"
