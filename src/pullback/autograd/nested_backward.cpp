@@ -19,8 +19,9 @@ class Recording::NestedBackward {
     for (const auto& [output, cotangent] : seeds) add(tape_.value_of(output), cotangent);
     // Results are numbered in the order of their nodes, so the highest that has a cotangent is complete.
     for (std::size_t index = tape_.nodes_.size(); highest_pending() > last_independent_;) {
-      index = nodes_until(highest_pending(), index);
-      if (index-- == lowest_node_ || tape_.nodes_[index].block) break;
+      const std::size_t end = nodes_until(highest_pending(), index);
+      if (end == lowest_node_ || tape_.nodes_[end - 1].block) break;
+      index = end - 1;
       tape_.nodes_[index].saved ? pull_back_call(index) : pull_back_step(index);
     }
     require(highest_pending() <= last_independent_,
