@@ -138,7 +138,8 @@ DEVICE_TEST_CASE("the checker passes a sound op, with every check") {
   CHECK(report.count(Status::skip) == 0);
   for (const char* name : names_of(Check{})) {
     const auto check = parse_enum<Check>(name, "check");
-    const bool cpu_only = check == Check::reference || check == Check::gradcheck || check == Check::shapes;
+    const bool cpu_only = check == Check::reference || check == Check::gradcheck || check == Check::second_order ||
+                          check == Check::shapes;
     if (check == Check::padding) continue;  // it has none
     INFO(std::string(name));
     CHECK((std::ranges::count(report.findings, check, &Finding::check) > 0) == (device == Device::cpu || !cpu_only));

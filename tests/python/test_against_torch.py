@@ -207,7 +207,8 @@ TABLE = [
       for row in binary(op, getattr(torch, op))),
     *binary("equal", torch.eq),
     Row("where", torch.where, {"condition": below(2, N, 9, dtype=torch.bool), "a": real(9), "b": real(N, 1)}),
-    Row("clamp", lambda x: x.clamp(-0.5, 1), X, {"low": -0.5, "high": 1}, ("ties",)),
+    # No element equals a bound, where the gradient depends on the version of PyTorch.
+    Row("clamp", lambda x: x.clamp(-0.375, 0.875), X, {"low": -0.375, "high": 0.875}),
     Row("cast", lambda x: x.double(), X, {"dtype": "fp64"}),
     Row("cast", lambda x: x.bool(), X, {"dtype": "bool"}),
     Row("cast", lambda x: x.int(), X, {"dtype": "int32"}, ("nan", "inf")),
