@@ -100,8 +100,8 @@ TEST_CASE("the norms of channels have second derivatives, in training and in eva
   const auto slopes = [&](const Tensor& x, const Tensor& weight) {
     Tape tape;
 
-    const Tensor y = batch_norm(x, {}, {}, weight, {}, {.training = true}) *
-                     batch_norm(x, mean, variance, weight) * group_norm(x, 2, weight);
+    const Tensor y = batch_norm(x, {}, {}, weight, {}, {.training = true}) * batch_norm(x, mean, variance, weight) *
+                     group_norm(x, 2, weight);
     return tape.gradients(sum(y * direction), {x});
   };
   CHECK(gradcheck(slopes, {normal({3, 4, 2}, fp64).set_wants_grad(), normal({4}, fp64).set_wants_grad()}).passed());
