@@ -110,7 +110,9 @@ class Module {
   /// others are copied. For a bf16 tensor the module keeps the fp32 average, so that small steps add up.
   void blend_from(const Module& source, double rate) const;
 
- protected:
+  // These are for subclasses. They are public since Clang checks a member's initialiser from where the module is made,
+  // as in `Net net{}`, if a default argument in it is a `Location`.
+
   /// Declares `value` a parameter that wants a gradient, and returns it. To tie weights, declare one tensor twice.
   /// Assigning to the returned handle is an error: write to it with `assign`.
   Tensor parameter(std::string name, Tensor value);
