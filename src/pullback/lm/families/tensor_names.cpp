@@ -16,16 +16,21 @@ void TensorNames::choose_prefix(const std::function<bool(const std::string&)>& i
 }
 
 std::string TensorNames::stored(std::string_view ours) const {
+  if (ours == head_weight) return head;
   return ours.starts_with(our_prefix) ? text(prefixes[0], ours.substr(our_prefix.size())) : text(ours);
 }
 
 std::string TensorNames::ours(std::string_view stored) const {
-  if (stored == head_weight) return head_weight;
+  if (stored == head) return head_weight;
   return stored.starts_with(prefixes[0]) ? text(our_prefix, stored.substr(prefixes[0].size())) : "";
 }
 
 bool TensorNames::skips(std::string_view stored) const {
   return std::ranges::any_of(skipped, [&](const std::string& part) { return stored.find(part) != std::string::npos; });
+}
+
+bool TensorNames::is_foreign(std::string_view stored) const {
+  return std::ranges::any_of(foreign, [&](const std::string& start) { return stored.starts_with(start); });
 }
 
 }  // namespace pb::lm

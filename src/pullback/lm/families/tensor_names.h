@@ -12,6 +12,14 @@ struct TensorNames {
   std::vector<std::string> prefixes{"model."};
   /// A stored tensor whose name holds one of these is no part of the decoder, and is neither read nor written.
   std::vector<std::string> skipped{};
+  /// A stored tensor whose name starts with one of these belongs to another part of the model, such as a vision tower.
+  /// It is not loaded, and a saved folder carries it along unchanged.
+  std::vector<std::string> foreign{};
+  /// What may stand for "model." in an adapter, after PEFT's "base_model.model.". PEFT follows transformers' modules,
+  /// not the files. The first is written.
+  std::vector<std::string> adapter_prefixes{"model."};
+  /// The name of the head in the files.
+  std::string head = "lm_head.weight";
 
   /// Puts in use the first prefix under which the files hold the embedding, if there is one.
   void choose_prefix(const std::function<bool(const std::string&)>& is_stored);
@@ -20,6 +28,7 @@ struct TensorNames {
   /// The inverse. Empty for a name that `stored` never gives.
   std::string ours(std::string_view stored) const;
   bool skips(std::string_view stored) const;
+  bool is_foreign(std::string_view stored) const;
 };
 
 }  // namespace pb::lm
