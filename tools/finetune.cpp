@@ -57,7 +57,7 @@ void describe_other_parts(const lm::LoraConfig& lora, const lm::Tokenizer& token
   std::vector<std::string> shown;
   for (const Index token : tokens) {
     const auto id = static_cast<lm::Token>(token);
-    if (shown.size() < most) shown.push_back(text(token, " \"", tokenizer.decode({&id, 1}), '"'));
+    if (shown.size() < most) shown.push_back(text(token, " \"", tokenizer.decode_part({&id, 1}), '"'));
   }
   if (tokens.size() > most) shown.push_back(text("and ", tokens.size() - most, " more"));
   if (!tokens.empty())

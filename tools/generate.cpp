@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include <iostream>
+#include <utility>
 
 #include "lm_commands.h"
 #include "model_options.h"
@@ -59,10 +60,15 @@ struct Generate {
     lm::Model model = files.load(options);
     if (const auto end = chat ? end_of_turn(*chat, *model.tokenizer) : std::nullopt) model.stop_tokens.push_back(*end);
 
+    // An answer is a text of its own, while a continuation keeps its leading space.
+    bool continues = !chat && !prompt.empty();
+    const auto decode = [&](std::span<const lm::Token> tokens) {
+      return std::exchange(continues, true) ? model.tokenizer->decode_part(tokens) : model.tokenizer->decode(tokens);
+    };
     if (shared.json) {
       const std::vector<lm::Token> drawn = generate(model, ids, sampling);
       print_json({{"prompt", lm::valid_utf8(prompt)},
-                  {"text", lm::valid_utf8(model.tokenizer->decode(drawn))},
+                  {"text", lm::valid_utf8(decode(drawn))},
                   {"ids", std::vector<Index>(drawn.begin(), drawn.end())}});
       return 0;
     }
@@ -73,7 +79,7 @@ struct Generate {
       require(std::cout.good(), "cannot write to standard output");
     };
     if (!chat) show(prompt);
-    generate(model, ids, sampling, [&](lm::Token token) { show(model.tokenizer->decode({&token, 1})); });
+    generate(model, ids, sampling, [&](lm::Token token) { show(decode({&token, 1})); });
     print_line(stream.finish());
     return 0;
   }

@@ -28,6 +28,7 @@ class TokenWriter final : public DocumentSink, Pinned {
   MappedTokens finish() const;
 
  private:
+  TextKind waiting_kind() const { return written_ == document_start_ ? TextKind::bare : TextKind::part; }
   void encode_most();
   void write_text(std::span<const Token> tokens);
   void write(std::span<const Token> tokens);

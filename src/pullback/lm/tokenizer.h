@@ -16,8 +16,9 @@ using Token = std::int32_t;
 /// What a text is, which decides how special tokens are treated.
 enum class TextKind : unsigned char {
   whole,  ///< A document or a prompt: the post-processor puts its tokens round it, such as Llama's BOS.
-  part,   ///< Text that continues other text, such as a completion: nothing is added.
-  chat,   ///< What a chat template wrote: nothing is added, and every tokenizer reads its special tokens in it.
+  part,   ///< Text that continues other text: nothing is added, not even SentencePiece's leading space.
+  chat,   ///< What a chat template wrote: as `bare`, and every tokenizer reads its special tokens in it.
+  bare,   ///< A whole text without the post-processor's tokens, as with transformers' `add_special_tokens=False`.
 };
 
 /// Several threads may use one at a time.
@@ -37,6 +38,9 @@ class Tokenizer {
   /// The bytes need not be whole UTF-8 characters: see `Utf8Stream`. A model often has more rows than its tokenizer
   /// has tokens, and those decode to nothing.
   virtual std::string decode(std::span<const Token> tokens) const = 0;
+  /// The bytes that `tokens` add to a text that they continue. `decode` takes them for a text's start, where
+  /// SentencePiece drops a space.
+  virtual std::string decode_part(std::span<const Token> tokens) const { return decode(tokens); }
   /// What a checkpoint stores, and `parse_tokenizer` reads.
   virtual std::string definition() const = 0;
 
@@ -59,7 +63,7 @@ class ByteTokenizer : public Tokenizer {
   std::vector<Token> encode_as(std::string_view text, TextKind kind) const override;
 };
 
-/// The byte-level BPE in a Hugging Face folder's tokenizer.json, with BOS and EOS from its tokenizer_config.json.
+/// The BPE in a Hugging Face folder's tokenizer.json, with BOS and EOS from its tokenizer_config.json.
 /// As in transformers, it reads added tokens in text of any kind. A file that it cannot follow exactly is an
 /// `InputError` that names the feature, and so is encoding text that is not UTF-8.
 std::shared_ptr<const Tokenizer> load_tokenizer(const std::filesystem::path& folder);

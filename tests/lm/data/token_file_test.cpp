@@ -6,6 +6,7 @@
 
 #include <random>
 
+#include "lm/sentencepiece.h"
 #include "lm/tiny_qwen2.h"
 
 using namespace pb;
@@ -16,8 +17,8 @@ namespace {
 
 /// Words, and all that joins across their edges.
 std::string awkward_text(std::size_t bytes, unsigned seed) {
-  const std::array parts{"the", "tape", " ",  " ",   "  ",      "\n", "\n\n",
-                         ".",   "\t",   "'s", "123", "e\u0301", "語", "<|im_end|>"};
+  const std::array parts{"the", "tape", " ",   " ",       "  ", "\n",         "\n\n", ".",
+                         "\t",  "'s",   "123", "e\u0301", "語", "<|im_end|>", "<r>",  "<l>"};
   std::mt19937 random(seed);
   std::string all;
   while (all.size() < bytes) all += parts[random() % parts.size()];
@@ -61,6 +62,9 @@ std::vector<std::shared_ptr<const Tokenizer>> varied_tokenizers() {
     const testing::FolderCopy folder;
     folder.patch("tokenizer.json", change);
     tokenizers.push_back(load_tokenizer(folder.path));
+  }
+  for (const char* stages : {testing::mistral_stages, testing::phi3_stages, testing::gemma_stages}) {
+    tokenizers.push_back(testing::sentencepiece(stages));
   }
   return tokenizers;
 }
@@ -113,10 +117,14 @@ TEST_CASE("a corpus has the same tokens in pieces as it has whole") {
 
 TEST_CASE("the work of tokenising is linear in the text, and its pieces do not grow") {
   for (const std::size_t bytes : {50'000, 500'000}) {
-    const Counting words, one_word;
-    in_pieces({awkward_text(bytes / 2, 2), repeated(R"({"key":123},)", bytes / 2)}, words);
-    CHECK(words.total < 3 * bytes);
-    CHECK(words.longest < 10'000);
+    for (const auto& inner : {load_tokenizer(testing::tiny_qwen2()), testing::sentencepiece(testing::phi3_stages)}) {
+      Counting words;
+      words.inner = inner;
+      in_pieces({awkward_text(bytes / 2, 2), repeated(R"({"key":123},)", bytes / 2)}, words);
+      CHECK(words.total < 3 * bytes);
+      CHECK(words.longest < 10'000);
+    }
+    const Counting one_word;
     in_pieces({repeated("a", bytes)}, one_word);
     CHECK(one_word.total < bytes + 100);
   }

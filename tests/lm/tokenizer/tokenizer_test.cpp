@@ -165,8 +165,10 @@ TEST_CASE("tokens that only the other files mention get transformers' ids") {
   CHECK(encode(R"({"eos_token": "in"})", "  in") == Tokens{258, 268});
   CHECK(encode(R"({"added_tokens_decoder": {"313": {"content": "e\u0301"}}})", "\u00E9") == Tokens{313});
   CHECK(encode(R"({"add_bos_token": true, "bos_token": "<|im_start|>"})", "a") == Tokens{64});
-  CHECK_ERROR(encode(R"({"added_tokens_decoder": {"312": {"content": "<|im_end|>", "rstrip": true}}})", ""),
-              "tokenizer_config.json", "rstrip");
+  CHECK_ERROR(encode(R"({"added_tokens_decoder": {"312": {"content": "<|im_end|>", "single_word": true}}})", ""),
+              "tokenizer_config.json", "single_word");
+  CHECK(encode(R"({"added_tokens_decoder": {"312": {"content": "<|im_end|>", "rstrip": true}}})", "<|im_end|>\n a") ==
+        Tokens{312, 64});
   CHECK_ERROR(encode(R"({"added_tokens_decoder": {"318": {"content": "<new>"}}})", ""), "next free one is 313");
   CHECK_ERROR(encode(R"({"added_tokens_decoder": {"x": {"content": "<new>"}}})", ""), "'x' is not an id");
   CHECK_ERROR(encode(R"({"pad_token": 3})", ""), "tokenizer_config.json: pad_token", "must be a string");
@@ -317,8 +319,6 @@ TEST_CASE("what a tokenizer file asks for and does not get is refused by name") 
       ["/pre_tokenizer/pretokenizers/0/pattern/Regex", "(a", "malformed"],
       ["/pre_tokenizer/pretokenizers/0/pattern/Regex", "[a-z&&b]", "&&"],
       ["/pre_tokenizer/pretokenizers/0/pattern/Regex", "\\p{N}{1,3}+", "}+"],
-      ["/added_tokens/0/lstrip", true, "lstrip"],
-      ["/added_tokens/0/rstrip", true, "rstrip"],
       ["/added_tokens/0/single_word", true, "single_word"],
       ["/added_tokens/0/content", "", "empty"],
       ["/added_tokens/0/content", "a", "two ids"],

@@ -2,6 +2,7 @@
 #include <pullback/lm/chat/chat_passages.h>
 #include <pullback/lm/chat/spelt_chat.h>
 #include <pullback/lm/record_dataset.h>
+#include <pullback/lm/text/strings.h>
 #include <pullback/lm/text/unicode.h>
 
 #include <algorithm>
@@ -41,28 +42,40 @@ Example part_of(const Example& example, Index begin, Index end) {
 std::vector<std::size_t> token_ends(std::span<const Token> ids, const Tokenizer& tokenizer) {
   std::vector<std::size_t> ends;
   for (const Token& token : ids)
-    ends.push_back((ends.empty() ? 0 : ends.back()) + tokenizer.decode({&token, 1}).size());
+    ends.push_back((ends.empty() ? 0 : ends.back()) + tokenizer.decode_part({&token, 1}).size());
   return ends;
 }
 
 /// Counts the bytes of `passage.trained` in the text as the tokenizer normalises it, which is what its tokens spell.
+/// A tokenizer may add a space after a marker, or swallow some, so each piece is encoded after a little of the text
+/// before it.
 void normalize(Passage& passage, const Tokenizer& tokenizer) {
-  std::size_t done = 0, normalized = 0;
+  constexpr std::size_t context = 128;  // longer than any marker
+  const std::string_view all = passage.text;
+  std::size_t done = 0, normalized = 0, start = 0, *last = &start;
   const auto advance = [&](std::size_t& to) {
-    const std::string_view piece = std::string_view(passage.text).substr(done, to - std::min(to, done));
-    done += piece.size();
-    to = normalized += tokenizer.decode(tokenizer.encode(piece, TextKind::chat)).size();
+    std::size_t from = std::max(jinja::strip_right(all.substr(0, done)).size(), context) - context;
+    while (from > 0 && (all[from] & 0xC0) == 0x80) --from;
+    const auto spelt = [&](std::size_t end) {
+      return tokenizer.decode_part(tokenizer.encode(all.substr(from, end - from), TextKind::chat));
+    };
+    const std::string before = spelt(done), after = spelt(done = std::max(done, to));
+    const std::size_t rewritten = before.end() - std::ranges::mismatch(before, after).in1;
+    *last = normalized - std::min(normalized, rewritten);
+    to = normalized += after.size() - before.size();
+    last = &to;
   };
   for (Passage::Trained& part : passage.trained) {
     advance(part.begin);
     advance(part.end);
   }
+  std::erase_if(passage.trained, [](const auto& part) { return part.begin >= part.end; });
 }
 
 /// A token is trained if any byte of it is, since one may span the end of the prompt and the start of the answer.
 void add_passage(Fitted& fitted, Passage passage, const Tokenizer& tokenizer, Index max_tokens) {
   Example example = untrained(tokenizer.encode(passage.text, TextKind::chat));
-  if (tokenizer.decode(example.ids) != passage.text) normalize(passage, tokenizer);
+  if (tokenizer.decode_part(example.ids) != passage.text) normalize(passage, tokenizer);
   const std::vector<std::size_t> ends = token_ends(example.ids, tokenizer);
   const auto token_at = [&](std::size_t byte) {
     return std::min(std::ranges::upper_bound(ends, byte) - ends.begin(), std::ssize(ends) - 1);
@@ -113,7 +126,8 @@ std::string mark(const Example& example, const Tokenizer& tokenizer, std::string
   bool inside = false;
   for (std::size_t t = 0; t < example.ids.size(); ++t) {
     if (std::exchange(inside, example.trained[t]) != example.trained[t]) shown += inside ? open : close;
-    shown += clean(stream.push(tokenizer.decode({&example.ids[t], 1})));
+    const std::span token(&example.ids[t], 1);
+    shown += clean(stream.push(t == 0 ? tokenizer.decode(token) : tokenizer.decode_part(token)));
   }
   return text(shown, stream.finish(), inside ? close : "");
 }

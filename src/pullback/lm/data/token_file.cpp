@@ -27,7 +27,7 @@ TokenWriter::TokenWriter(const Tokenizer& tokenizer, fs::path folder, std::size_
     : tokenizer_(tokenizer), folder_(std::move(folder)), piece_(std::max(piece, least_to_settle)), due_(piece_) {
   constexpr std::string_view sample = "a 1.\né";
   const std::vector<Token> framed = tokenizer.encode(sample);
-  const auto bare = std::ranges::search(framed, tokenizer.encode(sample, TextKind::part));
+  const auto bare = std::ranges::search(framed, tokenizer.encode(sample, TextKind::bare));
   before_.assign(framed.begin(), bare.begin());
   after_.assign(bare.end(), framed.end());
   after_.push_back(tokenizer.end_of_text());
@@ -59,13 +59,13 @@ void TokenWriter::add(std::string_view text) {
 void TokenWriter::encode_most() {
   const bool is_bytes = dynamic_cast<const ByteTokenizer*>(&tokenizer_) != nullptr;  // which may be cut anywhere
   const auto [bytes, tokens] = is_bytes ? Settled{waiting_.size(), tokenizer_.encode(waiting_, TextKind::part)}
-                                        : settle(tokenizer_, waiting_, TextKind::part);
+                                        : settle(tokenizer_, waiting_, waiting_kind());
   if (!tokens.empty()) write_text(tokens);
   waiting_.erase(0, bytes);
 }
 
 void TokenWriter::end_document() {
-  write_text(tokenizer_.encode(waiting_, TextKind::part));
+  write_text(tokenizer_.encode(waiting_, waiting_kind()));
   write(after_);
   document_start_ = written_;
   waiting_.clear();

@@ -1,6 +1,7 @@
-// Byte-level BPE: the steps that a tokenizer.json describes.
+// BPE over bytes, as in GPT-2, or over characters, as in SentencePiece: the steps that a tokenizer.json describes.
 #pragma once
 
+#include <pullback/lm/tokenizer/added_tokens.h>
 #include <pullback/lm/tokenizer/merges.h>
 #include <pullback/lm/tokenizer/pattern.h>
 
@@ -8,29 +9,36 @@
 
 namespace pb::lm {
 
-/// Spellings that become one token wherever they stand.
-class AddedTokens {
- public:
-  void add(const std::string& spelling, Token token);
-  /// Appends the tokens found in `text`, leftmost and then longest, and calls `on_gap` for the text between them.
-  void cut(std::string_view text, std::vector<Token>& tokens,
-           const std::function<void(std::string_view)>& on_gap) const;
+/// `text` with `to` in place of each `from`, which must not be empty.
+std::string replaced(std::string_view text, std::string_view from, std::string_view to);
 
- private:
-  struct Entry {
-    std::string spelling;
-    Token token;
-  };
-  std::array<std::vector<Entry>, 256> by_first_byte_;  // longest first
+struct Normalizer {
+  enum class Kind : unsigned char { nfc, prepend, replace };
+
+  Kind kind;
+  std::string content{}, pattern{};  ///< What is written, and what it replaces.
+};
+
+/// Writes `replacement` for each space, and puts one before a stretch of text that does not start with one.
+struct Metaspace {
+  enum class Prepend : unsigned char { never, first, always };
+
+  std::string replacement;
+  Prepend prepend;
 };
 
 /// In the order in which encoding uses them.
 struct BpeSteps {
+  /// A text that `continues` another gets nothing before it.
+  std::string normalized(std::string_view text, bool continues = false) const;
+
   AddedTokens added;
-  bool nfc = false;
-  AddedTokens added_after_nfc;
+  std::vector<Normalizer> normalizers;
+  AddedTokens added_after_normalizers;
+  std::optional<Metaspace> metaspace;
   std::vector<Pattern> splits;                          ///< Each divides the pieces of the one before.
   std::unordered_map<std::string, Token> whole_pieces;  ///< Those that skip the merges.
+  std::unordered_map<char32_t, Token> characters;       ///< Any other falls back on its bytes.
   std::array<std::optional<Token>, 256> bytes;          ///< A byte with no token is dropped.
   Merges merges;
   std::vector<Token> before, after;  ///< Round a whole text.
@@ -38,9 +46,12 @@ struct BpeSteps {
 
 class BpeTokenizer : public Tokenizer {
  public:
+  /// What decoding drops from the start of a text.
+  enum class Strip : unsigned char { nothing, one_space, spaces_of_first_token };
   struct Parts {
     BpeSteps steps;
     std::vector<std::string> spellings;  ///< The bytes of each token.
+    Strip strip = Strip::nothing;
     std::optional<Token> start;
     Token end = 0;
     std::string definition;
@@ -51,6 +62,7 @@ class BpeTokenizer : public Tokenizer {
   std::optional<Token> start_of_text() const override { return parts_.start; }
   Token end_of_text() const override { return parts_.end; }
   std::string decode(std::span<const Token> tokens) const override;
+  std::string decode_part(std::span<const Token> tokens) const override;
   std::string definition() const override { return parts_.definition; }
 
  private:

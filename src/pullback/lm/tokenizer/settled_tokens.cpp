@@ -22,7 +22,7 @@ Settled settle(const Tokenizer& tokenizer, std::string_view text, TextKind kind)
   for (std::size_t cut = text.size() - std::min(text.size(), lookahead); cut > 0 && tried < most_cuts_tried; --cut) {
     if (!is_edge(text[cut - 1], text[cut])) continue;
     if (tried++ == 0) all = tokenizer.encode(text, kind);
-    const std::vector<Token> tail = tokenizer.encode(text.substr(cut), kind);
+    const std::vector<Token> tail = tokenizer.encode(text.substr(cut), kind == TextKind::bare ? TextKind::part : kind);
     if (tail.size() > all.size() || !std::equal(tail.rbegin(), tail.rend(), all.rbegin())) continue;
     all.resize(all.size() - tail.size());
     return {cut, std::move(all)};

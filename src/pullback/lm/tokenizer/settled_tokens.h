@@ -16,6 +16,7 @@ struct Settled {
 
 /// Leaves a tail, whose tokens may change with what follows. The tail starts at the edge of a word, and only where
 /// encoding it alone gives the tokens that it has after the text before it. Where there is no such place, it is all.
+/// The tail of a `TextKind::bare` text is a `TextKind::part`.
 Settled settle(const Tokenizer& tokenizer, std::string_view text, TextKind kind);
 
 /// Encodes the renderings of one chat, each of which mostly starts with the one before.

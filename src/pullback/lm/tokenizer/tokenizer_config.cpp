@@ -36,11 +36,11 @@ struct File {
 AddedToken read_token(const Value& entry) {
   const Value content = entry.is(Kind::object) ? entry["content"] : entry;
   require<InputError>(content.is(Kind::string), R"(a token must be a string or {"content": a string})");
-  AddedToken token{.content = content.as_string(), .normalized = entry["normalized"].truthy()};
-  for (const char* option : {"lstrip", "rstrip", "single_word"}) {
-    if (entry[option].truthy()) token.unsupported = option;
-  }
-  return token;
+  return {.content = content.as_string(),
+          .normalized = entry["normalized"].truthy(),
+          .lstrip = entry["lstrip"].truthy(),
+          .rstrip = entry["rstrip"].truthy(),
+          .single_word = entry["single_word"].truthy()};
 }
 
 AddedToken read_listed_token(const std::string& key, const Value& entry) {

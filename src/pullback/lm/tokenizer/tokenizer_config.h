@@ -16,8 +16,8 @@ struct TokenizerConfig {
     std::string content;
     std::optional<std::int64_t> id{};
     bool normalized = false;
-    bool overrides = false;             ///< Otherwise it counts only if tokenizer.json does not add the same content.
-    const char* unsupported = nullptr;  ///< An option of its own that is set, such as "lstrip".
+    bool overrides = false;  ///< Otherwise it counts only if tokenizer.json does not add the same content.
+    bool lstrip = false, rstrip = false, single_word = false;
   };
 
   explicit TokenizerConfig(const std::filesystem::path& folder);

@@ -2,11 +2,12 @@
 #include <pullback/lm/text/folders.h>
 #include <pullback/lm/text/json.h>
 #include <pullback/lm/text/naming.h>
+#include <pullback/lm/text/strings.h>
 #include <pullback/lm/text/unicode.h>
 #include <pullback/lm/tokenizer/bpe_tokenizer.h>
-#include <pullback/lm/tokenizer/nfc.h>
 #include <pullback/lm/tokenizer/tokenizer_config.h>
 
+#include <cctype>
 #include <nlohmann/json.hpp>
 
 namespace pb::lm {
@@ -108,23 +109,73 @@ std::optional<std::string> symbols_to_bytes(std::string_view symbols) {
   return bytes;
 }
 
+/// The token of `byte_fallback` for a byte, as in <0xE6>.
+std::string byte_name(std::size_t byte) {
+  constexpr std::string_view digits = "0123456789ABCDEF";
+  return text("<0x", digits[byte / 16], digits[byte % 16], '>');
+}
+
+/// What a Replace stage writes, and for what. It may not lengthen a text, which several in a row would do without
+/// bound.
+Normalizer read_replace(const Json& stage) {
+  const Json& pattern = field(stage.at("pattern"), "String");
+  if (!pattern.is_string() || pattern == "") refuse("Replace's pattern", stage.at("pattern"));
+  Normalizer replace{Normalizer::Kind::replace, stage.at("content").get<std::string>(), pattern.get<std::string>()};
+  if (jinja::count_chars(replace.content) > jinja::count_chars(replace.pattern)) {
+    refuse("Replace's longer content", stage.at("content"));
+  }
+  return replace;
+}
+
+/// A regular expression whose matches and gaps are the pieces of a Split stage.
+std::string read_split(const Json& stage) {
+  refuse_if_set(stage, {"invert"});
+  const Json &behavior = stage.at("behavior"), &pattern = stage.at("pattern");
+  if (behavior == "MergedWithPrevious" && field(pattern, "String") == " ") return "[^ ]+ ?| ";
+  if (behavior != "Isolated") refuse("Split's behavior", behavior);
+  if (!field(pattern, "Regex").is_string()) refuse("Split's pattern", pattern);
+  return pattern["Regex"].get<std::string>();
+}
+
+/// Older files have `add_prefix_space` in place of `prepend_scheme`.
+Metaspace read_metaspace(const Json& stage) {
+  const auto replacement = stage.at("replacement").get<std::string>();
+  if (jinja::count_chars(replacement) != 1) refuse("Metaspace's replacement", replacement);
+  const Json& scheme = field(stage, "prepend_scheme");
+  if (scheme == "never" || !flag(stage, "add_prefix_space", true)) return {replacement, Metaspace::Prepend::never};
+  if (scheme == "first") return {replacement, Metaspace::Prepend::first};
+  if (!scheme.is_null() && scheme != "always") refuse("Metaspace's prepend_scheme", scheme);
+  return {replacement, Metaspace::Prepend::always};
+}
+
 class Reader {
  public:
   explicit Reader(const Json& file) {
     within("model", [&] { read_model(file.at("model")); });
     read_stages(file, "normalizer", "normalizers", &Reader::read_normalizer);
     read_stages(file, "pre_tokenizer", "pretokenizers", &Reader::read_pre_tokenizer);
-    require<InputError>(byte_level_, "pre_tokenizer: it has no ByteLevel stage, and only byte-level BPE is supported");
+    require<InputError>(byte_level_ || byte_fallback_,
+                        "pre_tokenizer: it has no ByteLevel stage, and the model no byte_fallback; one is needed");
     within("added_tokens", [&] {
       for (const Json& token : field(file, "added_tokens")) read_added_token(token);
     });
     read_stages(file, "post_processor", "processors", &Reader::read_post_processor);
     read_stages(file, "decoder", "decoders", &Reader::read_decoder);
+    for (std::size_t byte = 0; byte_fallback_ && byte < 256; ++byte) {
+      if (const auto token = parts_.steps.bytes[byte]) parts_.spellings[*token] = static_cast<char>(byte);
+    }
     if (const Json& start = field(file, "bos_token"); !start.is_null()) {
       parts_.start = within("bos_token", [&] { return known_token(start); });
     }
     parts_.end = within("eos_token", [&] { return known_token(file.at("eos_token")); });
     parts_.definition = file.dump();
+  }
+
+  /// Whether a text gets a space before it.
+  bool adds_prefix_space() const {
+    const BpeSteps& steps = parts_.steps;
+    return std::ranges::count(steps.normalizers, Normalizer::Kind::prepend, &Normalizer::kind) > 0 ||
+           (steps.metaspace && steps.metaspace->prepend != Metaspace::Prepend::never);
   }
 
   std::shared_ptr<const Tokenizer> finish() { return std::make_shared<BpeTokenizer>(std::move(parts_)); }
@@ -134,6 +185,7 @@ class Reader {
     within(name, [&] {
       std::vector<const Json*> stages;
       gather(field(file, name), members, stages);
+      require<InputError>(stages.size() <= most_stages, "it has more than ", most_stages, " stages");
       for (const Json* stage : stages) (this->*read)(*stage);
     });
   }
@@ -166,23 +218,42 @@ class Reader {
 
   void read_model(const Json& model) {
     if (const Json& type = field(model, "type"); !type.is_null() && type != "BPE") refuse("the type", type);
-    refuse_if_set(model, {"byte_fallback", "dropout", "continuing_subword_prefix", "end_of_word_suffix"});
+    refuse_if_set(model, {"dropout", "continuing_subword_prefix", "end_of_word_suffix"});
     const Json& vocabulary = field(model, "vocab");
     require<InputError>(vocabulary.is_object() && !vocabulary.empty(), "vocab must map tokens to their ids");
     const bool ignore_merges = flag(model, "ignore_merges");
+    byte_fallback_ = flag(model, "byte_fallback");
     BpeSteps& steps = parts_.steps;
     for (const auto& [name, id] : vocabulary.get_ref<const Json::object_t&>()) {
       const Token token = as_token(id);
-      const std::optional<std::string> bytes = symbols_to_bytes(name);
+      const std::optional<std::string> bytes = byte_fallback_ ? name : symbols_to_bytes(name);
       define(token, name, bytes.value_or(name));
-      if (bytes && bytes->size() == 1) steps.bytes[static_cast<unsigned char>(bytes->front())] = token;
       if (bytes && ignore_merges) steps.whole_pieces.emplace(*bytes, token);
+      if (byte_fallback_) {
+        if (jinja::count_chars(name) == 1) steps.characters.emplace(first_char(name).code, token);
+      } else if (bytes && bytes->size() == 1) {
+        steps.bytes[static_cast<unsigned char>(bytes->front())] = token;
+      }
     }
-    if (std::ranges::count(steps.bytes, std::optional<Token>()) > 0) refuse_if_set(model, {"unk_token"});
+    if (byte_fallback_) {
+      find_fallback_bytes();
+    } else if (std::ranges::count(steps.bytes, std::optional<Token>()) > 0) {
+      refuse_if_set(model, {"unk_token"});
+    }
     const Json& merges = list(model, "merges");
     within("merges", [&] {
       for (const Json& merge : merges) read_merge(merge);
     });
+  }
+
+  /// No character is then unknown. An ASCII one that is a token needs no byte, and Gemma's tab has none.
+  void find_fallback_bytes() {
+    for (char32_t byte = 0; byte < 256; ++byte) {
+      const auto found = ids_.find(byte_name(byte));
+      if (found != ids_.end()) parts_.steps.bytes[byte] = found->second;
+      require<InputError>(found != ids_.end() || (byte < 0x80 && parts_.steps.characters.contains(byte)),
+                          "byte_fallback is set, but the vocabulary lacks ", byte_name(byte));
+    }
   }
 
   void read_merge(const Json& merge) {
@@ -200,8 +271,17 @@ class Reader {
   }
 
   void read_normalizer(const Json& stage) {
-    if (stage.at("type") != "NFC") refuse("the type", stage.at("type"));
-    parts_.steps.nfc = true;
+    const Json& type = stage.at("type");
+    std::vector<Normalizer>& normalizers = parts_.steps.normalizers;
+    if (type == "NFC") {
+      normalizers.push_back({Normalizer::Kind::nfc});
+    } else if (type == "Prepend") {
+      normalizers.push_back({Normalizer::Kind::prepend, stage.at("prepend").get<std::string>()});
+    } else if (type == "Replace") {
+      normalizers.push_back(read_replace(stage));
+    } else {
+      refuse("the type", type);
+    }
   }
 
   void read_pre_tokenizer(const Json& stage) {
@@ -209,27 +289,28 @@ class Reader {
     if (byte_level_) refuse("after ByteLevel, the type", type);
     std::vector<Pattern>& splits = parts_.steps.splits;
     if (type == "Split") {
-      if (stage.at("behavior") != "Isolated") refuse("Split's behavior", stage.at("behavior"));
-      refuse_if_set(stage, {"invert"});
-      const Json& regex = field(stage.at("pattern"), "Regex");
-      if (!regex.is_string()) refuse("Split's pattern", stage.at("pattern"));
-      splits.emplace_back(regex.get<std::string>());
+      splits.emplace_back(read_split(stage));
+    } else if (type == "Metaspace" && byte_fallback_) {
+      if (!splits.empty() || parts_.steps.metaspace) refuse("after another stage, the type", type);
+      std::string mark = parts_.steps.metaspace.emplace(read_metaspace(stage)).replacement;
+      if (std::ispunct(static_cast<unsigned char>(mark[0])) != 0) mark.insert(0, "\\");
+      if (flag(stage, "split", true)) splits.emplace_back(text(mark, "[^", mark, "]*"));
     } else if (type == "Digits") {
       splits.emplace_back(flag(stage, "individual_digits") ? R"(\p{N})" : R"(\p{N}+)");
     } else if (type == "ByteLevel") {
+      if (byte_fallback_) refuse("with byte_fallback, the type", type);
       refuse_if_set(stage, {"add_prefix_space"});
       if (flag(stage, "use_regex", true)) splits.emplace_back(gpt2_split);
       byte_level_ = true;
     } else {
       refuse("the type", type);
     }
-    require<InputError>(splits.size() <= most_stages, "it has more than ", most_stages, " stages");
   }
 
   void read_added_token(const Json& added) {
     const auto content = added.at("content").get<std::string>();
     require<InputError>(!content.empty(), "a token's content is empty");
-    within(shown(content), [&] { refuse_if_set(added, {"lstrip", "rstrip", "single_word"}); });
+    within(shown(content), [&] { refuse_if_set(added, {"single_word"}); });
     // Hugging Face's library passes over the id in the file, and gives a new token the next one.
     const auto next = static_cast<Token>(parts_.spellings.size());
     const Token token =
@@ -237,11 +318,11 @@ class Reader {
     require<InputError>(token <= next, shown(content), " has the id ", token, ", but the next free one is ", next);
     define(token, content, content);
     BpeSteps& steps = parts_.steps;
-    if (flag(added, "normalized")) {
-      steps.added_after_nfc.add(steps.nfc ? nfc(content) : content, token);
-    } else {
-      steps.added.add(content, token);
-    }
+    const AddedTokens::Entry entry{token, flag(added, "lstrip"), flag(added, "rstrip")};
+    if (!flag(added, "normalized")) return steps.added.add(content, entry);
+    const std::string normal = steps.normalized(content);
+    require<InputError>(!normal.empty(), shown(content), " is empty once it is normalized");
+    steps.added_after_normalizers.add(normal, entry);
   }
 
   void read_post_processor(const Json& stage) {
@@ -261,14 +342,35 @@ class Reader {
     require<InputError>(texts == 1, "single must hold one Sequence, got ", texts);
   }
 
-  // NOLINTNEXTLINE(readability-convert-member-functions-to-static): `read_stages` takes a member.
+  /// Each token is decoded here, once. What is left for `decode` is to strip the start of the text.
   void read_decoder(const Json& stage) {
-    if (stage.at("type") != "ByteLevel") refuse("the type", stage.at("type"));
+    using Strip = BpeTokenizer::Strip;
+    const Json& type = stage.at("type");
+    if (type == (byte_level_ ? "ByteLevel" : "ByteFallback")) return;
+    if (byte_level_) refuse("with ByteLevel, the type", type);
+    const auto respell = [&](std::string_view from, std::string_view to) {
+      for (std::string& spelling : parts_.spellings) spelling = replaced(spelling, from, to);
+    };
+    if (type == "Fuse") {
+      fused_ = true;
+    } else if (type == "Replace" && !fused_) {
+      const Normalizer replace = read_replace(stage);
+      respell(replace.pattern, replace.content);
+    } else if (type == "Metaspace" && !fused_) {
+      const Metaspace metaspace = read_metaspace(stage);
+      respell(metaspace.replacement, " ");
+      if (metaspace.prepend != Metaspace::Prepend::never) parts_.strip = Strip::spaces_of_first_token;
+    } else if (type == "Strip" && fused_ && parts_.strip == Strip::nothing && stage.at("content") == " " &&
+               stage.at("start") == 1 && stage.at("stop") == 0) {
+      parts_.strip = Strip::one_space;
+    } else {
+      refuse("in this place, the stage", stage);
+    }
   }
 
   BpeTokenizer::Parts parts_;
   std::unordered_map<std::string, Token> ids_;
-  bool byte_level_ = false, templated_ = false;
+  bool byte_level_ = false, byte_fallback_ = false, templated_ = false, fused_ = false;
 };
 
 /// The name or the id of `key`, "bos_token" or "eos_token"; null if there is none. Older folders, such as GPT-2's,
@@ -293,10 +395,13 @@ void add_configured_tokens(const TokenizerConfig& config, Json& file) {
     if (is_end && !token.id && !field(field(file, "model"), "vocab").contains(token.content)) continue;
     const auto [place, is_new] = places.emplace(token.content, added.size());
     if (!is_new && !token.overrides) continue;
-    if (token.unsupported) fail<InputError>(shown(token.content), ": ", token.unsupported, " true is not supported");
+    if (token.single_word) fail<InputError>(shown(token.content), ": single_word true is not supported");
     Json& entry = added[place->second];
     entry["content"] = token.content;
     entry["normalized"] = token.normalized;
+    for (const auto& [key, is_set] : {std::pair{"lstrip", token.lstrip}, {"rstrip", token.rstrip}}) {
+      if (is_set || entry.contains(key)) entry[key] = is_set;
+    }
     if (is_new && token.id) entry["id"] = *token.id;
   }
 }
@@ -320,12 +425,13 @@ std::shared_ptr<const Tokenizer> load_tokenizer(const fs::path& folder) {
   within(config.path.native(), [&] {
     require<InputError>(!file["eos_token"].is_null(),
                         R"(no eos_token is named; add one, as in {"eos_token": "<|endoftext|>"})");
-    for (const char* key : {"add_prefix_space", "split_special_tokens"}) {
-      if (config.settings[key].truthy()) refuse(key, true);
-    }
+    if (config.settings["split_special_tokens"].truthy()) refuse("split_special_tokens", true);
     add_configured_tokens(config, file);
   });
-  return within(path.string(), [&] { return Reader(file).finish(); });
+  Reader reader = within(path.string(), [&] { return Reader(file); });
+  require<InputError>(!config.settings["add_prefix_space"].truthy() || reader.adds_prefix_space(), config.path.native(),
+                      ": add_prefix_space is true, but tokenizer.json adds no space");
+  return reader.finish();
 }
 
 std::shared_ptr<const Tokenizer> parse_tokenizer(std::string_view definition) {
