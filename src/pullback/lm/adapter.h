@@ -30,6 +30,8 @@ struct AdapterBase {
   std::string model;  ///< A folder or a hub name.
   Quant quant = Quant::none;
   std::optional<std::string> chat_template{};
+  /// Where transformers has the text model: the first of the `adapter_prefixes` in `ModelFolder::names()`.
+  std::string prefix = "model.";
 };
 
 /// The kinds of projection that this model has: all, as PEFT's `all-linear`,
@@ -71,6 +73,11 @@ class Adapter {
   Lora load(std::string_view projection) const;
   /// The trained rows of `embedding_module` or `head_module`, in the same way.
   Tensor load_rows(std::string_view table) const;
+  /// What it changes outside the text model, such as in a vision tower: modules whose B is not zero, and tensors that
+  /// are not LoRA's. None of them acts on text.
+  std::vector<std::string> foreign_changes() const;
+  /// `load` for one of those.
+  Lora load_foreign(const std::string& module) const;
   /// Overwrites the matrices and rows in a decoder that `add_lora` was given this config, perhaps with more tokens.
   void copy_into(const Decoder& decoder) const;
   /// `add_lora` with the stored values, for a decoder of a folder that it fits.
@@ -79,13 +86,16 @@ class Adapter {
  private:
   Safetensors open(const std::filesystem::path& folder);
   void read_base(const JsonFields& fields);
+  Tensor load_tensor(const std::string& name) const;
 
   std::filesystem::path path_;
   LoraConfig config_;
   AdapterBase base_;
   bool tells_quant_ = false;
-  Safetensors file_;  // `open` fills the members above
+  std::map<std::string, std::string> stored_names_;  // by the name that a text-only model would give each tensor
+  Safetensors file_;                                 // `open` fills the members above
   Overlay overlay_;
+  std::set<std::string> foreign_;  // tensors, without PEFT's prefix
 };
 
 }  // namespace pb::lm

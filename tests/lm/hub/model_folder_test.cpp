@@ -480,6 +480,11 @@ TEST_CASE("a hub name is looked up in the cache, whose files are links") {
   const std::string previous = before ? before : "";
   setenv("HF_HUB_CACHE", cache.path.c_str(), 1);
   CHECK_ERROR(ModelFolder("some/tiny"), "hf download some/tiny");
+  write_file(snapshot / "config.json", R"({"model_type": "bert"})");
+  CHECK_ERROR(ModelFolder("some/tiny"), "bert", "the supported types are");
+  write_file(snapshot / "config.json", read_file(tiny_qwen2() / "config.json"));
+  CHECK_ERROR(ModelFolder("some/tiny"), "hf download some/tiny");
+  fs::remove(snapshot / "config.json");
   write_file(snapshot / "tiny.gguf", "");
   CHECK_ERROR(ModelFolder("some/tiny"), "tiny.gguf is a GGUF file");
   for (const auto& file : fs::directory_iterator(tiny_qwen2()))

@@ -1,5 +1,6 @@
 #include <pullback/core/generator.h>
 #include <pullback/lm/hub/adapter_config.h>
+#include <pullback/lm/hub/adapter_names.h>
 #include <pullback/lm/hub/cache.h>
 #include <pullback/lm/hub/other_weights.h>
 #include <pullback/lm/hub/small_files.h>
@@ -79,7 +80,7 @@ bool names_nf4(const std::string& base) {
 /// The decoder's name for a tensor of PEFT's, which may give the wrapper that it lay in.
 std::string unwrapped(const std::string& stored) {
   if (!stored.starts_with(peft_prefix)) return "";
-  std::string name = stored.substr(peft_prefix.size());
+  std::string name = as_text_model(stored.substr(peft_prefix.size()));
   for (const std::string_view wrapper : {wrapped_table, std::string_view(".modules_to_save")}) {
     if (const std::size_t at = name.find(wrapper); at != std::string::npos) name.erase(at, wrapper.size());
   }
@@ -102,7 +103,8 @@ Overlay overlay_of(const Safetensors& file, const LoraConfig& config, const fs::
   return overlay;
 }
 
-NamedTensors stored_tensors(const NamedTensors& tensors, const LoraConfig& config) {
+NamedTensors stored_tensors(const NamedTensors& tensors, const LoraConfig& config, std::string_view prefix) {
+  const auto stored = [&](std::string_view name) { return text(peft_prefix, under_prefix(name, prefix)); };
   NamedTensors all;
   bool has_matrices = false;
   std::string left_out;
@@ -110,11 +112,10 @@ NamedTensors stored_tensors(const NamedTensors& tensors, const LoraConfig& confi
     const bool is_matrix = name.ends_with(lora_a_suffix) || name.ends_with(lora_b_suffix);
     has_matrices = has_matrices || is_matrix;
     if (is_matrix || name.ends_with(TokenTable::rows_name) || config.saves(name)) {
-      all[text(peft_prefix, name)] = tensor.detached().copy({DType::fp32, Device::cpu});
+      all[stored(name)] = tensor.detached().copy({DType::fp32, Device::cpu});
     } else if (config.stores_tables && is_table(name)) {
       const std::string table = module_of(name);
-      all[text(peft_prefix, table, tokens_of(config, table).empty() ? "" : wrapped_table, ".weight")] =
-          tensor.detached();
+      all[text(stored(table), tokens_of(config, table).empty() ? "" : wrapped_table, ".weight")] = tensor.detached();
     } else if (tensor.wants_grad()) {
       left_out = name;
     }
@@ -123,7 +124,7 @@ NamedTensors stored_tensors(const NamedTensors& tensors, const LoraConfig& confi
   require(left_out.empty(), "save_adapter: ", left_out,
           " trains, but would not be saved; freeze it, or list its module in saved_modules");
   if (config.keeps_tie && config.saves(embedding_module)) {  // PEFT wants it under both names
-    all[text(peft_prefix, head_weight)] = all.at(text(peft_prefix, embedding_weight));
+    all[stored(head_weight)] = all.at(stored(embedding_weight));
   }
   return all;
 }
@@ -139,7 +140,7 @@ std::vector<std::string> default_targets(const ModelFolder& model) {
   std::vector<std::string> targets = LoraConfig().targets;
   targets.insert(targets.end(), {"q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj"});
   targets.insert(targets.end(), {"k_cmp", "v_cmp", "k_slc", "v_slc", "k_win", "v_win", "out_proj"});
-  targets.insert(targets.end(), {"qkv", "out"});
+  targets.insert(targets.end(), {"qkv", "out", "qkv_proj", "gate_up_proj", "in_proj_qkv", "in_proj_z"});
   std::erase_if(targets, [&](const std::string& target) { return !has_target(model, target); });
   return targets;
 }
@@ -192,7 +193,7 @@ void add_lora(const Decoder& decoder, const LoraConfig& config) {
 
 void save_adapter(const fs::path& folder, const NamedTensors& tensors, const LoraConfig& config,
                   const AdapterBase& base) {
-  const NamedTensors stored = stored_tensors(tensors, config);
+  const NamedTensors stored = stored_tensors(tensors, config, base.prefix);
   JsonFields record;
   record.set("format", record_format);
   record.set("quant", to_string(base.quant));
@@ -201,7 +202,7 @@ void save_adapter(const fs::path& folder, const NamedTensors& tensors, const Lor
   save_safetensors(folder / weights_name, stored, {{"format", "pt"}});
   if (base.chat_template) write_file(folder / template_name, *base.chat_template);
   write_file(folder / record_name, record.dump());
-  write_file(folder / config_name, adapter_config_json(config, base.model));  // last: it makes the folder an adapter
+  write_file(folder / config_name, adapter_config_json(config, base));  // last: it makes the folder an adapter
 }
 
 Adapter::Adapter(const fs::path& name)
@@ -218,6 +219,10 @@ Safetensors Adapter::open(const fs::path& folder) {
     fail<InputError>(folder.native(), ": the folder holds no ", weights_name, other_weights(folder));
   }
   Safetensors file(folder / weights_name);
+  for (const std::string& stored : file.names()) {
+    const auto [first, is_new] = stored_names_.emplace(as_text_model(stored), stored);
+    require<InputError>(is_new, file.path().native(), ": ", first->second, " and ", stored, " name the same tensor");
+  }
   take_stored_targets(config_, fields, file);
   return file;
 }
@@ -265,11 +270,15 @@ void Adapter::fit_to(const ModelFolder& model) {
     if (config_.saves(name) && !overlay_.names.contains(name)) want(text(peft_prefix, name), shape);
     if (is_table(name) && !config_.saves(name) && overlay_.names.contains(name)) config_.stores_tables = true;
   }
-  for (const std::string& name : file_.names()) {
+  for (const auto& [name, in_file] : stored_names_) {
     const bool is_copy =
         is_idle(name) || (tied && !config_.embedding_tokens.empty() && name == stored_rows(head_module));
-    if (is_copy || overlay_.names.contains(unwrapped(name))) continue;
-    stored[name] = Tensor::placeholder(file_.shape(name), {file_.dtype(name)});
+    if (is_copy) continue;
+    if (names_foreign(unwrapped(name), model.names())) {
+      foreign_.insert(name.substr(peft_prefix.size()));
+    } else if (!overlay_.names.contains(unwrapped(name))) {
+      stored[name] = Tensor::placeholder(file_.shape(in_file), {file_.dtype(in_file)});
+    }
   }
   try {
     pb::detail::match_state(wanted, stored, {}, file_.path().native());
@@ -281,16 +290,42 @@ void Adapter::fit_to(const ModelFolder& model) {
   require<InputError>(has_matrices, file_.path().native(), ": the adapter has no matrices");
 }
 
+Tensor Adapter::load_tensor(const std::string& name) const {
+  const auto found = stored_names_.find(name);
+  return file_.load(found == stored_names_.end() ? name : found->second).copy({});
+}
+
 Lora Adapter::load(std::string_view projection) const {
   if (!config_.adapts(projection)) return {};
-  const auto matrix = [&](std::string_view suffix) {
-    return file_.load(text(peft_prefix, projection, suffix)).copy({});
-  };
+  const auto matrix = [&](std::string_view suffix) { return load_tensor(text(peft_prefix, projection, suffix)); };
   return {matrix(lora_a_suffix), matrix(lora_b_suffix), config_.scale(), config_.dropout};
 }
 
 Tensor Adapter::load_rows(std::string_view table) const {
-  return tokens_of(config_, table).empty() ? Tensor() : file_.load(stored_rows(table)).copy({});
+  return tokens_of(config_, table).empty() ? Tensor() : load_tensor(stored_rows(table));
+}
+
+Lora Adapter::load_foreign(const std::string& module) const {
+  const std::string a = text(module, lora_a_suffix), b = text(module, lora_b_suffix);
+  if (!foreign_.contains(a) || !foreign_.contains(b)) return {};
+  Lora lora{load_tensor(text(peft_prefix, a)), load_tensor(text(peft_prefix, b)), config_.scale()};
+  const auto has_rank = [&](const Tensor& t, int axis) {
+    return t.shape().rank() == 2 && t.shape()[axis] == config_.rank;
+  };
+  return has_rank(lora.a, 0) && has_rank(lora.b, 1) ? lora : Lora{};
+}
+
+std::vector<std::string> Adapter::foreign_changes() const {
+  std::set<std::string> changed;
+  for (const std::string& name : foreign_) {
+    const bool is_matrix = name.ends_with(lora_a_suffix) || name.ends_with(lora_b_suffix);
+    changed.insert(is_matrix ? module_of(module_of(name)) : name);
+  }
+  std::erase_if(changed, [&](const std::string& module) {
+    const Tensor b = load_foreign(module).b;
+    return b.defined() && std::ranges::count(b.to_vector<float>(), 0.0F) == b.numel();
+  });
+  return {changed.begin(), changed.end()};
 }
 
 void Adapter::copy_into(const Decoder& decoder) const {

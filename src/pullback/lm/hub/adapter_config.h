@@ -17,6 +17,6 @@ LoraConfig read_adapter_config(const JsonFields& fields);
 /// Where PEFT chose the targets by a pattern or by layer, the tensors in `file` say which they were.
 void take_stored_targets(LoraConfig& config, const JsonFields& fields, const Safetensors& file);
 
-std::string adapter_config_json(const LoraConfig& config, const std::string& base);
+std::string adapter_config_json(const LoraConfig& config, const AdapterBase& base);
 
 }  // namespace pb::lm

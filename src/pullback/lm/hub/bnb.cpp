@@ -48,13 +48,17 @@ bool StoredNf4::is_in(const Shards& shards, const std::string& name) {
   return shards.contains(name + state_suffix);
 }
 
-StoredNf4::StoredNf4(const Shards& shards, std::string name, const Shape& shape)
-    : name_(std::move(name)), shape_(shape), parts_{name_, name_ + state_suffix} {
+StoredNf4::StoredNf4(const Shards& shards, std::string name, const std::optional<Shape>& shape)
+    : name_(std::move(name)), parts_{name_, name_ + state_suffix} {
   const std::string origin = text(shards.file_of(parts_[1]).path().native(), ": ", parts_[1]);
   const Tensor json = shards.load(parts_[1]);
   const JsonFields state({static_cast<const char*>(json.address()), static_cast<std::size_t>(json.bytes())}, origin);
   state.expect(state.string("quant_type") == "nf4", "quant_type", "only nf4 is supported");
-  state.expect(std::ranges::equal(state.integers("shape"), shape), "shape", text("config.json implies ", shape));
+  const std::vector<Index> sizes = state.integers("shape");
+  if (shape) state.expect(std::ranges::equal(sizes, *shape), "shape", text("config.json implies ", *shape));
+  const auto is_size = [](Index size) { return size > 0 && size < 1 << 30; };
+  state.expect(sizes.size() == 2 && std::ranges::all_of(sizes, is_size), "shape", "it must be that of a matrix");
+  shape_ = Shape(sizes);
   block_size_ = block_size_in(state, "blocksize");
 
   const auto expect_part = [&](const char* suffix, DType dtype, Index count) {
@@ -63,7 +67,7 @@ StoredNf4::StoredNf4(const Shards& shards, std::string name, const Shape& shape)
     require<InputError>(file.dtype(part) == dtype && file.shape(part) == Shape{count}, file.path().native(), ": ", part,
                         " must be ", dtype, Shape{count}, ", got ", file.dtype(part), file.shape(part));
   };
-  const Index blocks = ceil_div(shape.numel(), block_size_), bytes = ceil_div(shape.numel(), 2);
+  const Index blocks = ceil_div(shape_.numel(), block_size_), bytes = ceil_div(shape_.numel(), 2);
   if (state.has("nested_blocksize")) {
     nested_block_size_ = block_size_in(state, "nested_blocksize");
     nested_offset_ = state.number("nested_offset");

@@ -15,8 +15,10 @@ class StoredNf4 {
  public:
   /// Such a folder may leave some matrices as they were.
   static bool is_in(const Shards& shards, const std::string& name);
-  StoredNf4(const Shards& shards, std::string name, const Shape& shape);
+  /// Without `shape`, it has that which the file says.
+  StoredNf4(const Shards& shards, std::string name, const std::optional<Shape>& shape = {});
 
+  const Shape& shape() const { return shape_; }
   /// The tensors that it is stored as.
   const std::vector<std::string>& parts() const { return parts_; }
   /// With double quantisation undone.

@@ -1,4 +1,6 @@
 #include <pullback/io/file.h>
+#include <pullback/lm/families/family.h>
+#include <pullback/lm/hub/bnb.h>
 #include <pullback/lm/hub/cache.h>
 #include <pullback/lm/hub/other_weights.h>
 #include <pullback/lm/text/folders.h>
@@ -46,11 +48,17 @@ fs::path find_folder(const fs::path& name, const char* needed) {
   revision.erase(revision.find_last_not_of(" \r\n") + 1);
   // Weights in any format count, since the reader of the folder names those that it cannot use.
   fs::path snapshot = entry / "snapshots" / revision;
-  require<InputError>(
-      is_hub_word(revision) && (needed ? is_there(snapshot / needed) : !other_weights(snapshot).empty()), name.string(),
-      ": there is no such folder, and no such model in the Hugging Face cache (", cache.string(),
-      ")\n  if it is on the hub, download it with: hf download ", name.string(),
-      needed ? " --exclude '*.safetensors'" : "");
+  const bool is_cached =
+      is_hub_word(revision) && (needed ? is_there(snapshot / needed) : !other_weights(snapshot).empty());
+  if (!is_cached && !needed && is_hub_word(revision) && is_there(snapshot / "config.json")) {
+    const JsonFields config = JsonFields::read(snapshot / "config.json");  // these throw if its weights are of no use
+    read_architecture(config);
+    declares_nf4(config);
+  }
+  require<InputError>(is_cached, name.string(),
+                      ": there is no such folder, and no such model in the Hugging Face cache (", cache.string(),
+                      ")\n  if it is on the hub, download it with: hf download ", name.string(),
+                      needed ? " --exclude '*.safetensors'" : "");
   return snapshot;
 }
 

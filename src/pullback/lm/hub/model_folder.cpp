@@ -1,5 +1,7 @@
 #include <pullback/lm/families/family.h>
+#include <pullback/lm/hub/adapter_names.h>
 #include <pullback/lm/hub/cache.h>
+#include <pullback/lm/hub/fitted_tokenizer.h>
 #include <pullback/lm/hub/model_folder.h>
 #include <pullback/lm/hub/other_weights.h>
 #include <pullback/lm/text/folders.h>
@@ -10,10 +12,16 @@ namespace {
 
 namespace fs = std::filesystem;
 
+/// A multimodal model's config.json may have a key only among those of its text model.
+JsonFields holder_of(const JsonFields& config, const std::string& key) {
+  return !config.has(key) && config.has_object("text_config") ? config.object("text_config") : config;
+}
+
 std::vector<Token> read_stop_tokens(const fs::path& folder, const JsonFields& config, Index vocabulary) {
   const JsonFields generation = JsonFields::read_if_there(folder / "generation_config.json");
   std::vector<Token> tokens;
-  for (const Index id : (generation.has("eos_token_id") ? generation : config).integers("eos_token_id")) {
+  constexpr const char* key = "eos_token_id";
+  for (const Index id : (generation.has(key) ? generation : holder_of(config, key)).integers(key)) {
     if (id >= 0 && id < vocabulary) tokens.push_back(static_cast<Token>(id));  // no other can be drawn
   }
   return tokens;
@@ -73,10 +81,10 @@ ModelFolder::ModelFolder(const fs::path& name, Overlay overlay)
   names_.choose_prefix([&](const std::string& stored) { return shards_.contains(stored); });
   fit_overlay();
   const Decoder outline(config_, Survey(*this));
+  find_foreign();
   check_unused();
   tokenizer_ = checkpoint_ ? checkpoint_->tokenizer() : load_tokenizer(tokenizer_path());
-  require<InputError>(tokenizer_->size() <= config_.vocabulary, tokenizer_path().native(), ": the tokenizer has ",
-                      tokenizer_->size(), " tokens, but the model only ", config_.vocabulary);
+  tokenizer_ = naming(tokenizer_path().native(), [&] { return fit_tokenizer(tokenizer_, config_.vocabulary); });
 }
 
 Shards ModelFolder::open() {
@@ -103,7 +111,8 @@ Shards ModelFolder::open() {
   config_ = std::move(architecture.description);
   names_ = std::move(architecture.names);
   naming((path_ / "config.json").native(), [&] { check(config_); });
-  max_length_ = std::max<Index>(fields.integer("max_position_embeddings", 0), 0);
+  constexpr const char* length_key = "max_position_embeddings";
+  max_length_ = std::max<Index>(holder_of(fields, length_key).integer(length_key, 0), 0);
   is_quantized_ = declares_nf4(fields);
   stop_tokens_ = read_stop_tokens(path_, fields, config_.vocabulary);
   return Shards(path_);
@@ -115,6 +124,7 @@ void ModelFolder::fit_overlay() {
                         ": an adapter that replaces whole weights needs a Hugging Face folder as its base");
     overlay_ = {};
   }
+  std::erase_if(overlay_.names, [&](const auto& entry) { return names_foreign(entry.first, names_); });
   was_untied_ = config_.tied && overlay_.unties;
   config_.tied = config_.tied && !overlay_.unties;
   if (config_.tied && overlay_.names.contains(embedding_weight)) overlay_.names.erase(head_weight);  // a second copy
@@ -132,6 +142,32 @@ std::pair<const Safetensors&, std::string> ModelFolder::locate(std::string_view 
   return {shards_.file_of(stored), stored};
 }
 
+void ModelFolder::find_foreign() {
+  std::vector<std::string> states;
+  for (const std::string& stored : shards_.names()) {
+    if (!names_.is_foreign(stored) || names_.skips(stored)) continue;
+    std::optional<StoredNf4>& nf4 = foreign_[stored];
+    if (!is_quantized_ || !StoredNf4::is_in(shards_, stored)) continue;
+    const std::vector<std::string>& parts = nf4.emplace(shards_, stored).parts();
+    states.insert(states.end(), parts.begin() + 1, parts.end());
+  }
+  for (const std::string& state : states) foreign_.erase(state);
+}
+
+NamedTensors ModelFolder::foreign(DType dtype) const {
+  NamedTensors all;
+  for (const auto& [stored, nf4] : foreign_) {
+    const Safetensors& file = shards_.file_of(stored);
+    all[stored] = Tensor::placeholder(nf4 ? nf4->shape() : file.shape(stored), {nf4 ? dtype : file.dtype(stored)});
+  }
+  return all;
+}
+
+Tensor ModelFolder::load_foreign(const std::string& stored, DType dtype) const {
+  const std::optional<StoredNf4>& nf4 = foreign_.at(stored);
+  return nf4 ? nf4_dequantize(nf4->load(shards_, Device::cpu), dtype) : shards_.load(stored);
+}
+
 void ModelFolder::check_unused() const {
   for (const auto& [name, stored] : overlay_.names) {
     require<InputError>(tensors_.contains(name), locate(name).first.path().native(), ": the tensor ", stored,
@@ -142,7 +178,7 @@ void ModelFolder::check_unused() const {
   for (const std::string& stored : shards_.names()) {
     const std::string name = names_.ours(stored);
     const bool is_read = tensors_.contains(name) && !(was_untied_ && name == head_weight);
-    if (is_read || parts.contains(stored) || names_.skips(stored)) continue;
+    if (is_read || parts.contains(stored) || names_.skips(stored) || names_.is_foreign(stored)) continue;
     const std::string& file = shards_.file_of(stored).path().native();
     require<InputError>(name == head_weight, file, ": the tensor ", stored, " has no place in this model");
     const Tensor head = shards_.load(stored);

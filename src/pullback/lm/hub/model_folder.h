@@ -31,7 +31,7 @@ class ModelFolder {
   /// Present if `train` wrote the folder.
   const std::optional<Checkpoint>& checkpoint() const { return checkpoint_; }
   const Description& config() const { return config_; }
-  /// How the files name the tensors. Every other member takes and gives the decoder's names.
+  /// How the files name the tensors. The other members use the decoder's names, unless they say so.
   const TensorNames& names() const { return names_; }
   const std::shared_ptr<const Tokenizer>& tokenizer() const { return tokenizer_; }
   /// Where the tokenizer's files are.
@@ -52,6 +52,11 @@ class ModelFolder {
   const Shapes& tensors() const { return tensors_; }
   const Shapes& projections() const { return projections_; }
 
+  /// Placeholders for the tensors of the model's other parts, such as a vision tower, by their names in the files. Only
+  /// `load_foreign` reads them. Each keeps its dtype, but one that is stored as NF4 is decoded to `dtype`.
+  NamedTensors foreign(DType dtype) const;
+  Tensor load_foreign(const std::string& stored, DType dtype) const;
+
   /// That of a tensor in a model of `dtype`: a few stay at least fp32.
   DType dtype_in(DType dtype, const std::string& name) const { return wide_.contains(name) ? widened(dtype) : dtype; }
   /// Whether a tensor is NF4 under `quant`. In a quantised folder, that is how it is stored.
@@ -68,6 +73,7 @@ class ModelFolder {
   struct Survey;
   Shards open();
   void fit_overlay();
+  void find_foreign();
   void check_unused() const;
   /// The file that holds a tensor, and its name there.
   std::pair<const Safetensors&, std::string> locate(std::string_view name) const;
@@ -85,6 +91,7 @@ class ModelFolder {
   Shapes tensors_, projections_;
   std::set<std::string> wide_;
   std::map<std::string, StoredNf4, std::less<>> stored_nf4_;
+  std::map<std::string, std::optional<StoredNf4>> foreign_;
 };
 
 }  // namespace pb::lm

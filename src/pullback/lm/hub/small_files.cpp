@@ -12,6 +12,10 @@ constexpr std::array tokenizer_names{
     "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "vocab.json",
     "merges.txt",     "tokenizer.model"};
 
+/// What transformers needs beside the weights to read images, video and sound.
+constexpr std::array processor_names{"preprocessor_config.json", "processor_config.json",
+                                     "video_preprocessor_config.json"};
+
 void copy_if_there(const fs::path& folder, const fs::path& name, SmallFiles& files) {
   const fs::path file = folder / name;
   if (!is_there(file)) return;
@@ -66,8 +70,18 @@ std::string config_json(const ModelFolder& base, DType dtype) {
   const std::string dtype_name = dtype == DType::bf16 ? "bfloat16" : "float32";
   if (config.has("dtype")) config.set("dtype", dtype_name);
   if (config.has("torch_dtype") || !config.has("dtype")) config.set("torch_dtype", dtype_name);
-  config.set("vocab_size", base.config().vocabulary);
   if (base.was_untied()) config.set("tie_word_embeddings", false);
+  if (!config.has_object("text_config")) {
+    config.set("vocab_size", base.config().vocabulary);
+    return config.dump();
+  }
+  JsonFields inner = config.object("text_config");
+  for (const char* key : {"dtype", "torch_dtype"}) {
+    if (inner.has(key)) inner.set(key, dtype_name);
+  }
+  inner.set("vocab_size", base.config().vocabulary);
+  if (base.was_untied()) inner.set("tie_word_embeddings", false);
+  config.set_object("text_config", inner);
   return config.dump();
 }
 
@@ -96,6 +110,9 @@ SmallFiles tokenizer_files(const ModelFolder& base, const std::optional<StoredTe
 SmallFiles whole_model_files(const ModelFolder& base, const std::optional<StoredTemplate>& chat, DType dtype) {
   SmallFiles all = tokenizer_files(base, chat);
   copy_if_there(base.path(), "LICENSE", all);
+  for (const char* name : processor_names) copy_if_there(base.path(), name, all);
+  // An older processor's own copy of the template, which would hide a new one.
+  if (!chat || StoredTemplate::is_in(base.path(), chat->source)) copy_if_there(base.path(), "chat_template.json", all);
   if (!all.contains(generation_name)) copy_if_there(base.path(), generation_name, all);
   if (!base.checkpoint()) all["config.json"] = config_json(base, dtype);
   return all;

@@ -115,6 +115,12 @@ FinetuningInputs FinetuningInputs::read(RunSettings& s, bool train) {
       needs_template ? choose_template(inputs, s, train, is_resumed) : std::nullopt;
   make_examples(inputs, s, records, chat);
   if (!train) return inputs;
+  if (const auto changed = files.adapter ? files.adapter->foreign_changes() : std::vector<std::string>();
+      !changed.empty()) {
+    fail<InputError>(*s.adapter, ": the adapter changes ", changed[0],
+                     ", which is outside the text model, and the result would lose that",
+                     "\n  merge the adapter, and fine-tune the merged model");
+  }
   if (began_with_release(s) && inputs.lora) set_default(s.trainable_tokens, "none");
   if (inputs.lora) choose_tokens(s, files.base, *inputs.training, *inputs.lora);
   prepare_result(inputs, s, chat);
@@ -191,7 +197,8 @@ void FinetuningInputs::save_result(const fs::path& out, const NamedTensors& weig
     const bool is_frozen = files.base.tensors().contains(table) && !all.contains(table);
     if (lora->stores_tables && is_frozen) all[table] = files.base.load(table, {files.base.dtype()});
   }
-  save_adapter(out, all, *lora, {base_name, files.quant});
+  save_adapter(out, all, *lora,
+               {.model = base_name, .quant = files.quant, .prefix = files.base.names().adapter_prefixes[0]});
 }
 
 }  // namespace pb::lm

@@ -322,6 +322,7 @@ class Reader {
     if (!flag(added, "normalized")) return steps.added.add(content, entry);
     const std::string normal = steps.normalized(content);
     require<InputError>(!normal.empty(), shown(content), " is empty once it is normalized");
+    if (byte_fallback_) parts_.spellings[token] = normal;  // with any space that it has taken from the text
     steps.added_after_normalizers.add(normal, entry);
   }
 
