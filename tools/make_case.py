@@ -30,6 +30,8 @@ def draw_weights(folder: Path) -> None:
     for name, weight in model.named_parameters():
         mean = 1 if name.endswith("norm.weight") else 0
         weights[name] = (mean + 0.2 * torch.randn_like(weight)).bfloat16()
+    for name in sorted(model.state_dict().keys() & dict(model.named_buffers())):
+        weights[name] = (0.5 + torch.rand_like(model.get_buffer(name))).bfloat16()
     save_file(weights, folder / "model.safetensors", {"format": "pt"})
 
 
@@ -63,7 +65,8 @@ def answers(folder: Path, texts: list[str]) -> dict[str, Any]:
         drawn.append(int(model(torch.tensor([prompt + drawn])).logits[0, -1].argmax()))
     ended = [tokenizer.encode(text) + [tokenizer.eos_token_id] for text in texts]
     step = torch.cat([losses(ids) for ids in ended]).mean()
-    gradients = torch.autograd.grad(step, list(model.parameters()))
+    weights = list(model.parameters())  # a vision tower's get zeros
+    gradients = torch.autograd.grad(step, weights, materialize_grads=True)
     return {
         "texts": [scored(text) for text in texts],
         "greedy": {"prompt": PROMPT, "prompt_ids": prompt, "ids": drawn},

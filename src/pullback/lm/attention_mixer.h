@@ -11,9 +11,15 @@ class AttentionMixer : public Mixer {
   Tensor operator()(const Tensor& x, const MixerContext& context) const override;
 
  private:
+  struct Heads;
+
+  Heads heads(const Tensor& x, const MixerContext& context) const;
+
   AttentionConfig config_;
-  Child<Projection> q_proj_, k_proj_, v_proj_, o_proj_;
-  Child<RmsNorm> q_norm_, k_norm_;  // both or neither
+  std::vector<Child<Projection>> inputs_;  // side by side they give the queries, and any keys and values
+  Child<Projection> o_proj_;
+  Child<Norm> q_norm_, k_norm_;
+  double eps_;
 };
 
 }  // namespace pb::lm

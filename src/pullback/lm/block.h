@@ -65,6 +65,15 @@ std::shared_ptr<Interface> make_part(const Site& site, const Config& config) {
   return std::visit(make, config);
 }
 
+/// RMSNorm, as a `NormConfig` describes it.
+struct Norm : RmsNorm {
+  Norm(Index width, TensorOptions options, NormConfig config)
+      : RmsNorm(width, options, config.eps), zero_centered(config.zero_centered) {}
+  Tensor operator()(const Located& x) const;
+
+  bool zero_centered;  ///< If so, no op may take `weight` as a norm's scale.
+};
+
 /// A module of a decoder. Each of these functions declares a child.
 class Block : public Module {
  protected:
@@ -74,7 +83,9 @@ class Block : public Module {
   Child<Projection> output_projection(const Site& site, const std::string& name, Index inputs, bool bias = false);
   /// Between two of a block's own widths.
   Child<Projection> inner_projection(const Site& site, const std::string& name, Index inputs, Index outputs);
-  /// `eps` is by default the site's.
+  /// As the site's `norms` describe it.
+  Child<Norm> site_norm(const Site& site, const std::string& name, Index width);
+  /// Never zero-centered. `eps` is by default the site's.
   Child<RmsNorm> norm(const Site& site, const std::string& name, Index width, std::optional<double> eps = {});
 
  private:

@@ -18,6 +18,7 @@ inline constexpr const char *embedding_module = "model.embed_tokens", *embedding
 struct Cache {
   Index rows = 0, length = 0;
   std::vector<NamedTensors> layers;
+  Tensor ids{};  ///< Kept only while `LongRope` may yet change the frequencies, and all tokens must then run again.
 };
 
 struct ForwardOptions {
@@ -32,6 +33,7 @@ struct ForwardOptions {
 ///   h = embed_tokens[ids]
 ///   each layer:  h += self_attn(input_layernorm(h));  h += mlp(post_attention_layernorm(h))
 ///   logits = norm(h) head^T
+/// A `Description` may add to this: scales, further norms, per-layer embeddings and a cap on the logits.
 class Decoder : public Block {
  public:
   /// Draws the weights from this thread's generator. Sizes that make no model are an `InputError`.
@@ -59,11 +61,16 @@ class Decoder : public Block {
 
  private:
   struct Layer;
+  struct PerLayerEmbedding;
+
+  Tensor run_layers(const Tensor& ids, const ForwardOptions& options) const;
 
   Description config_;
   Projections projections_;
   std::vector<Child<Layer>> layers_;
-  Child<RmsNorm> norm_;
+  Child<Norm> norm_;
+  Child<PerLayerEmbedding> per_layer_embedding_;
+  double embedding_scale_ = 1;
   Child<TokenTable> embedding_, head_;
   std::shared_ptr<RopeCache> rope_;
 };

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <pullback/lm/mixer.h>
-#include <pullback/ops/kda_qkv.h>
 
 namespace pb::lm {
 
@@ -12,15 +11,12 @@ class KdaMixer : public Mixer {
   Tensor operator()(const Tensor& x, const MixerContext& context) const override;
 
  private:
-  class ShortConv;
   class GatedNorm;
-
-  KdaQkvResult convolve(const Tensor& stacked, const MixerContext& context) const;
 
   KdaConfig config_;
   Child<Projection> q_proj_, k_proj_, v_proj_, b_proj_, o_proj_;
   Child<Projection> f_a_proj_, f_b_proj_, g_a_proj_, g_b_proj_;  // of the decay, and of the output's gate
-  Child<ShortConv> q_conv_, k_conv_, v_conv_;
+  std::vector<Tensor> conv_weights_;                             // of q, k and v
   Child<GatedNorm> o_norm_;
   Tensor a_log_, dt_bias_;
 };

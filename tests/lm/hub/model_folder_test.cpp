@@ -248,7 +248,7 @@ TEST_CASE("a configuration that would not run exactly is refused by name") {
            {R"({"rope_scaling": {"type": "dynamic", "factor": 4}})", "rope_scaling.type is \"dynamic\""},
            {R"({"rope_scaling": {"type": "yarn", "factor": 0.5}})", "yarn.factor must be at least 1"},
            {R"({"rope_scaling": {"factor": 4}})", "rope_scaling.rope_type is missing"},
-           {R"({"rope_parameters": {"rope_type": "linear"}})", "rope_parameters.rope_type is \"linear\""},
+           {R"({"rope_parameters": {"rope_type": "linear"}})", "rope_parameters.factor is missing"},
            {R"({"rope_scaling": {"rope_type": "llama3"}})", "rope_scaling.factor is missing"},
            {R"({"partial_rotary_factor": 0.5})", "partial_rotary_factor"},
            {R"({"hidden_size": "64"})", "hidden_size is \"64\", but it must be a whole number"},

@@ -1,4 +1,6 @@
 #include <pullback/lm/model/description_json.h>
+#include <pullback/ops/cross_entropy.h>
+#include <pullback/ops/random.h>
 
 #include "lm/model/mixer_checks.h"
 #include "lm/tiny_qwen2.h"
@@ -8,6 +10,11 @@ namespace {
 
 using namespace testing;
 using nlohmann::json;
+
+Gradients gradients_from(const std::function<Tensor()>& loss) {
+  Tape tape;
+  return tape.backward(loss());
+}
 
 /// Its three layers have no size in common.
 Description uneven() {
@@ -20,6 +27,104 @@ Description uneven() {
           .last_norm = {0.5},
           .tied = false,
           .context = 64};
+}
+
+/// Between them its layers have each setting that Phi, Gemma and Qwen3.5 add to Llama.
+Description ornate() {
+  const NormConfig centered{.eps = 1e-2, .zero_centered = true};
+  const AttentionConfig giver{.heads = 2,
+                              .kv_heads = 1,
+                              .head_size = 4,
+                              .window = 3,
+                              .rope = Rope{.linear_factor = 2, .turning_pairs = 1},
+                              .qk_norm = true,
+                              .scale = 0.7,
+                              .value_norm = true,
+                              .keys_as_values = true};
+  const AttentionConfig taker{.heads = 3,
+                              .kv_heads = 1,
+                              .head_size = 4,
+                              .rope = Rope{.channels = 2},
+                              .qk_norm = true,
+                              .output_gate = true,
+                              .kv_source = 0};
+  const AttentionConfig fused{.heads = 2,
+                              .kv_heads = 2,
+                              .head_size = 2,
+                              .rope = Rope{.long_rope = LongRope{{2}, {5}, 64, 1.2}},
+                              .fused_qkv = true};
+  return {.vocabulary = 11,
+          .width = 4,
+          .layers = {{giver, MlpConfig{.inner_width = 3, .activation = Activation::gelu_tanh}, centered, true, true},
+                     {GdnConfig{1, 2, 3, 2, 3}, MlpConfig{.inner_width = 3, .fused_gate_up = true}, centered},
+                     {taker, MlpConfig{2}, {1e-2}},
+                     {fused, MlpConfig{2}, {1e-2}}},
+          .last_norm = centered,
+          .embedding_scale = 1.5,
+          .logit_cap = 2,
+          .per_layer_embedding = PerLayerEmbeddingConfig{11, 2}};
+}
+
+DEVICE_TEST_CASE("shared keys, gates and per-layer embeddings take a KV cache, a packing and recomputation") {
+  const Decoder model = lively_decoder(ornate(), {DType::fp32, device});
+  const Tensor ids = some_ids(9, device);
+  check_decoder_cache(model, ids, {2, 1, 5, 1}, 1e-4);
+  check_packing(model, ids, {0, 2, 8}, 1e-4);
+  const Gradients kept = gradients_from([&] { return model.loss(ids, ids); });
+  const Gradients again = gradients_from([&] { return model.loss(ids, ids, {.recompute = true}); });
+  for (const auto& [name, weight] : model.parameters()) {
+    CHECK_MESSAGE(relative_error(again[weight], kept[weight]) < 1e-4, name);
+  }
+}
+
+TEST_CASE("a decoder with shared keys, gates and per-layer embeddings passes gradcheck, and comes back from its JSON") {
+  const Decoder model = lively_decoder(ornate(), {DType::fp64});
+  const Tensor ids = some_ids(5);
+  check_passed(gradcheck([&] { return model.loss(ids, ids); }, model.parameters()), std::ssize(model.parameters()));
+  const Description read = description_from({to_json(ornate()).dump(), "file"});
+  CHECK(identical(lively_decoder(read, {DType::fp64}).loss(ids, ids), model.loss(ids, ids)));
+
+  Description wrong = ornate();
+  wrong.layers[2].attention().kv_source = 1;
+  CHECK_ERROR(check(wrong), "layers.2.attention.kv_source must be an earlier attention layer");
+  wrong = ornate();
+  wrong.layers[3].attention().head_size = 4;
+  CHECK_ERROR(check(wrong), "needs 2 factors in each list");
+}
+
+DEVICE_TEST_CASE("LongRoPE follows the longest sequence, in a packed row and as a KV cache grows") {
+  Description description = ornate();
+  description.layers[3].attention().rope = Rope{.long_rope = LongRope{{1}, {9}, 4}};
+  const Decoder model = lively_decoder(description, {DType::fp32, device});
+  const Tensor ids = some_ids(9, device);
+  const auto first = [&](Index count) { return model(ids.narrowed(1, 0, count)); };
+  CHECK(relative_error(first(5).narrowed(1, 0, 4), first(4)) > 1e-3);
+  check_packing(model, ids, {0, 4, 8}, 1e-4);
+  const Tensor packed = model(ids, {.packing = packing_of({0, 5, 9}, 9, device)});
+  CHECK(relative_error(packed.narrowed(1, 0, 5), first(5)) < 1e-4);
+
+  Cache cache;
+  for (const Index count : {3, 1, 2, 1}) {
+    const Index start = cache.length;
+    const Tensor part = model(ids.narrowed(1, start, count), {.cache = &cache});
+    CHECK(relative_error(part, first(start + count).narrowed(1, start, count)) < 1e-4);
+  }
+}
+
+DEVICE_TEST_CASE("the loss of capped logits is the same in chunks, and 0 with no targets") {
+  const Decoder model = lively_decoder(ornate(), {DType::fp32, device});
+  const Tensor hidden = normal({1, 5, 4}, model.options()).set_wants_grad();
+  const Tensor targets = tensor(std::vector{3, no_target, 0, 10, 3}, {1, 5}, device);
+  const auto plain = [&] { return cross_entropy(model.logits(hidden), targets); };
+  const Gradients expected = gradients_from(plain);
+  for (const Index chunk : {1, 2, 8}) {
+    const auto chunked = [&] { return model.head().capped_loss(hidden, targets, no_target, 2, chunk); };
+    CHECK(relative_error(chunked(), plain()) < 1e-5);
+    const Gradients got = gradients_from(chunked);
+    for (const Tensor& x : {hidden, model.parameters().at(embedding_weight)})
+      CHECK(relative_error(got[x], expected[x]) < 1e-5);
+  }
+  CHECK(model.loss(some_ids(2, device), tensor(std::vector{no_target, no_target}, {1, 2}, device)).item() == 0);
 }
 
 DEVICE_TEST_CASE("layers that differ take a KV cache, a packing and recomputation") {

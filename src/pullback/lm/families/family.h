@@ -32,7 +32,32 @@ Architecture read_architecture(const JsonFields& config);
 /// Adds the keys that `config` lacks, with the values that transformers gives them. A key that is null stays so.
 JsonFields with_defaults(JsonFields config, const std::map<std::string, JsonFields::Value>& defaults);
 
-/// Layers of attention with RoPE and a SwiGLU MLP, with no biases, from the keys that transformers' decoders share.
+/// Numbers that are refused by name unless they are from 1 to `limit`, or positive.
+Index size_in(const JsonFields& fields, const std::string& key, std::optional<Index> fallback = {},
+              Index limit = Range::max_size);
+double positive_in(const JsonFields& fields, const std::string& key, std::optional<double> fallback = {});
+
+/// The text model's keys in the config of a multimodal model, whose own `tie_word_embeddings` comes first.
+JsonFields text_config_of(const JsonFields& file);
+
+/// The heads and the dropout.
+AttentionConfig read_attention(const JsonFields& config);
+/// Layers of full attention with no positions and a gated MLP, with no biases. `activation` is the key that names it.
+Architecture dense_decoder(const JsonFields& config, const std::string& activation = "hidden_act");
+/// For each layer, whether `layer_types` calls it "full_attention" and not `other`. Without that list, every
+/// `interval`-th is.
+std::vector<bool> full_attention_layers(const JsonFields& config, const std::string& other, Index interval);
+
+/// From `rope_parameters`, or `rope_theta` and `rope_scaling`. Only some families heed `partial_rotary_factor`.
+Rope read_rope(const JsonFields& config, Index head_size, bool may_be_partial = false);
+/// From `rope`, which is the entry for one type of layer in `rope_parameters`. `theta` is its default.
+Rope read_layer_rope(const JsonFields& config, const JsonFields& rope, Index head_size, double theta);
+
+/// What Gemma 3 and 4 share: scaled embeddings, QK-norm, GeGLU, and a norm after each part. The layers that are not
+/// `full` have the sliding window. RoPE is left to the caller.
+Architecture gemma_like(const JsonFields& file, const std::vector<bool>& full);
+
+/// Layers of attention with RoPE and a gated MLP, with no biases, from the keys that transformers' decoders share.
 /// In a family with `use_sliding_window`, `slides` says which layers have the window if `layer_types` does not.
 Architecture llama_like(const JsonFields& config, const std::function<bool(Index layer)>& slides = {});
 

@@ -8,6 +8,11 @@ namespace {
 
 constexpr std::string_view our_prefix = "model.";
 
+/// The head lies beside "model.": under "language_model.", if the decoder is under "language_model.model.".
+std::string stored_head(std::string_view prefix) {
+  return text(prefix.ends_with(".model.") ? prefix.substr(0, prefix.size() - our_prefix.size()) : "", head_weight);
+}
+
 }  // namespace
 
 void TensorNames::choose_prefix(const std::function<bool(const std::string&)>& is_stored) {
@@ -16,12 +21,12 @@ void TensorNames::choose_prefix(const std::function<bool(const std::string&)>& i
 }
 
 std::string TensorNames::stored(std::string_view ours) const {
-  if (ours == head_weight) return head;
+  if (ours == head_weight) return stored_head(prefixes[0]);
   return ours.starts_with(our_prefix) ? text(prefixes[0], ours.substr(our_prefix.size())) : text(ours);
 }
 
 std::string TensorNames::ours(std::string_view stored) const {
-  if (stored == head) return head_weight;
+  if (stored == stored_head(prefixes[0])) return head_weight;
   return stored.starts_with(prefixes[0]) ? text(our_prefix, stored.substr(prefixes[0].size())) : "";
 }
 

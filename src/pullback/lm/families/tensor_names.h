@@ -18,8 +18,6 @@ struct TensorNames {
   /// What may stand for "model." in an adapter, after PEFT's "base_model.model.". PEFT follows transformers' modules,
   /// not the files. The first is written.
   std::vector<std::string> adapter_prefixes{"model."};
-  /// The name of the head in the files.
-  std::string head = "lm_head.weight";
 
   /// Puts in use the first prefix under which the files hold the embedding, if there is one.
   void choose_prefix(const std::function<bool(const std::string&)>& is_stored);

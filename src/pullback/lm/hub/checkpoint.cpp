@@ -23,7 +23,7 @@ fs::path find_file(const fs::path& path) {
 }  // namespace
 
 NamedTensors checkpoint_tensors(const Decoder& decoder, const NamedTensors& trainer_state) {
-  NamedTensors all = decoder.parameters();
+  NamedTensors all = decoder.state();
   if (!trainer_state.empty()) std::erase_if(all, [](const auto& entry) { return !entry.second.wants_grad(); });
   for (const auto& [name, tensor] : trainer_state) all[trainer_prefix + name] = tensor;
   return all;

@@ -71,10 +71,12 @@ void write_weights(const fs::path& out, const ModelFolder& base, DType dtype,
 }  // namespace
 
 void detail::save_weights(const fs::path& out, const NamedTensors& weights, const ModelFolder& base, DType dtype) {
-  write_weights(
-      out, base, dtype,
-      [&](const std::string& name) { return weights.at(name).detached().copy({base.dtype_in(dtype, name)}); },
-      [&](const std::string& stored) { return base.load_foreign(stored, dtype); });
+  const auto weight = [&](const std::string& name) {
+    const TensorOptions options{base.dtype_in(dtype, name)};
+    // A constant, such as `layer_scalar`, is no parameter.
+    return weights.contains(name) ? weights.at(name).detached().copy(options) : base.load(name, options);
+  };
+  write_weights(out, base, dtype, weight, [&](const std::string& stored) { return base.load_foreign(stored, dtype); });
 }
 
 void save_model(const fs::path& out, const Decoder& decoder, const ModelFolder& base,

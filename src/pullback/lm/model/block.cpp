@@ -1,9 +1,22 @@
 #include <pullback/lm/block.h>
+#include <pullback/ops/arithmetic.h>
+#include <pullback/ops/copy.h>
+#include <pullback/ops/norm.h>
 #include <pullback/ops/random.h>
 
 #include <cmath>
 
 namespace pb::lm {
+namespace {
+
+std::shared_ptr<Norm> filled_norm(const Site& site, const std::string& name, Index width, NormConfig config) {
+  auto made = std::make_shared<Norm>(width, site.source.options, config);
+  assign(made->weight,
+         site.source.weight(text(site.prefix, name, ".weight"), {width}, {.mean = config.zero_centered ? 0.0 : 1.0}));
+  return made;
+}
+
+}  // namespace
 
 Projection WeightSource::projection(const std::string& name, const Shape& shape, Initial initial, const Tensor& bias) {
   return Projection(weight(name, shape, initial), bias);
@@ -14,6 +27,12 @@ Tensor DrawnWeights::weight(const std::string& /*name*/, const Shape& shape, Ini
   if (initial.draw) return initial.draw(shape, drawn).copy(kept);
   if (initial.deviation == 0) return full(shape, initial.mean, kept);
   return normal(shape, drawn, initial.mean, initial.deviation).copy(kept);
+}
+
+Tensor Norm::operator()(const Located& x) const {
+  if (!zero_centered) return RmsNorm::operator()(x);
+  // In bf16, 1 + weight would lose the weight's low bits.
+  return to(rms_norm(widened(x), widened(weight) + 1, eps, x.where), x.dtype());
 }
 
 Child<Projection> Block::input_projection(const Site& site, const std::string& name, Index outputs, bool bias) {
@@ -39,10 +58,12 @@ Child<Projection> Block::projection(const Site& site, const std::string& name, c
   return child(name, made);
 }
 
+Child<Norm> Block::site_norm(const Site& site, const std::string& name, Index width) {
+  return child(name, filled_norm(site, name, width, site.norms));
+}
+
 Child<RmsNorm> Block::norm(const Site& site, const std::string& name, Index width, std::optional<double> eps) {
-  const RmsNorm made(width, site.source.options, eps.value_or(site.norms.eps));
-  assign(made.weight, site.source.weight(text(site.prefix, name, ".weight"), {width}, {.mean = 1}));
-  return child(name, made);
+  return child(name, std::shared_ptr<RmsNorm>(filled_norm(site, name, width, {eps.value_or(site.norms.eps)})));
 }
 
 }  // namespace pb::lm

@@ -32,6 +32,8 @@ void take_sizes(KdaConfig& m, const DecoderConfig& c) {
   m = c.kda.value_or(KdaConfig{c.heads, c.heads, c.head_size, c.head_size});
 }
 
+void take_sizes(GdnConfig& m, const DecoderConfig& c) { m = {c.heads, c.heads, c.head_size, c.head_size}; }
+
 /// Below a context of 4096 the defaults shrink, so that the selection and the window each cover about a quarter of it.
 void take_sizes(NsaConfig& m, const DecoderConfig& c) {
   if (c.context > 0) {

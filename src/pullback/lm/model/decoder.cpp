@@ -1,52 +1,36 @@
 #include <pullback/autograd/tape.h>
 #include <pullback/autograd/unfused.h>
 #include <pullback/lm/decoder.h>
-#include <pullback/lm/model/feed_forward.h>
-#include <pullback/ops/add_rms_norm.h>
+#include <pullback/lm/model/layer.h>
 #include <pullback/ops/arithmetic.h>
+#include <pullback/ops/concat.h>
+#include <pullback/ops/copy.h>
+
+#include <map>
 
 namespace pb::lm {
 namespace {
 
-constexpr const char *mixer_norm_name = "input_layernorm", *mlp_norm_name = "post_attention_layernorm",
-                     *last_norm_name = "model.norm";
+constexpr const char* last_norm_name = "model.norm";
 
-/// The residual stream, which is sum + branch. The addition waits for the next norm, which makes it in the same pass.
-struct Residual {
-  Tensor sum, branch{};
+std::optional<Index> kv_source_of(const LayerDescription& layer) {
+  const auto* attention = std::get_if<AttentionConfig>(&layer.mixer);
+  return attention ? attention->kv_source : std::nullopt;
+}
 
-  Tensor total() const { return branch.defined() ? sum + branch : sum; }
-
-  /// The norm of the total, which becomes `sum`.
-  Tensor normalize(const char* name, const RmsNorm& norm) {
-    const NameScope scope(name);
-    if (!branch.defined()) return norm(sum);
-    const AddRmsNormResult made = add_rms_norm(sum, std::exchange(branch, {}), norm.weight, norm.eps);
-    sum = made.sum;
-    return made.y;
+/// The least length, from `length` on, past which some layer's `LongRope` changes its frequencies.
+std::optional<Index> next_rope_change(const Description& description, Index length) {
+  std::optional<Index> next;
+  for (const LayerDescription& layer : description.layers) {
+    const auto* attention = std::get_if<AttentionConfig>(&layer.mixer);
+    if (!attention || !attention->rope || !attention->rope->long_rope) continue;
+    const Index change = attention->rope->long_rope->original_context;
+    if (change >= length) next = std::min(change, next.value_or(change));
   }
-};
+  return next;
+}
 
 }  // namespace
-
-struct Decoder::Layer : Block {
-  Layer(const Site& site, const LayerDescription& layer)
-      : mixer_norm(norm(site, mixer_norm_name, site.decoder.width)),
-        mlp_norm(norm(site, mlp_norm_name, site.decoder.width)),
-        mixer(child("self_attn", make_mixer(site.within("self_attn"), layer.mixer))),
-        feed_forward(child("mlp", make_feed_forward(site.within("mlp"), layer.feed_forward))) {}
-
-  /// A layer that `settles` makes its last addition itself, and leaves no branch.
-  Residual operator()(Residual h, const MixerContext& context, bool settles) const {
-    h.branch = mixer(h.normalize(mixer_norm_name, *mixer_norm), context);
-    h.branch = feed_forward(h.normalize(mlp_norm_name, *mlp_norm));
-    return settles ? Residual{h.total()} : h;
-  }
-
-  Child<RmsNorm> mixer_norm, mlp_norm;
-  Child<Mixer> mixer;
-  Child<FeedForward> feed_forward;
-};
 
 Decoder::Decoder(Description description, WeightSource&& source)
     : config_(std::move(description)), rope_(std::make_shared<RopeCache>(source.options.device)) {
@@ -56,11 +40,16 @@ Decoder::Decoder(Description description, WeightSource&& source)
     return child(name, TokenTable(source.weight(name + ".weight", shape, {0, initial_deviation})));
   };
   embedding_ = table(embedding_module);
+  embedding_scale_ = rounded_to(source.options.dtype, config_.embedding_scale);
+  if (const auto& sizes = config_.per_layer_embedding) {
+    per_layer_embedding_ =
+        child("model", PerLayerEmbedding({config_, source, projections_, "model.", config_.last_norm}, *sizes));
+  }
   for (const LayerDescription& layer : config_.layers) {
     const std::string name = text("model.layers.", layers_.size());
     layers_.push_back(child(name, Layer({config_, source, projections_, name + '.', layer.norms}, layer)));
   }
-  norm_ = norm({config_, source, projections_, "", config_.last_norm}, last_norm_name, config_.width);
+  norm_ = site_norm({config_, source, projections_, "", config_.last_norm}, last_norm_name, config_.width);
   head_ = config_.tied ? embedding_ : table(head_module);
 }
 
@@ -82,37 +71,74 @@ Tensor Decoder::operator()(const Tensor& ids, const ForwardOptions& options) con
     require(packing.cu_seqlens.defined() && packing.positions.defined() && ids.size(0) == 1 && !cache,
             "decoder: packing needs both cu_seqlens and positions, one row of ids, and no cache");
   }
-  std::optional<Untaped> untaped;
-  if (cache) {
-    require(cache->length == 0 || (cache->rows == ids.size(0) && cache->layers.size() == layers_.size()),
-            "decoder: the cache holds ", cache->rows, " rows of ", cache->layers.size(), " layers, but the call has ",
-            ids.size(0), " of ", layers_.size());
-    if (cache->length == 0) *cache = {ids.size(0), 0, std::vector<NamedTensors>(layers_.size())};
-    untaped.emplace();
+  if (!cache) return run_layers(ids, options);
+
+  require(cache->length == 0 || (cache->rows == ids.size(0) && cache->layers.size() == layers_.size()),
+          "decoder: the cache holds ", cache->rows, " rows of ", cache->layers.size(), " layers, but the call has ",
+          ids.size(0), " of ", layers_.size());
+  const Untaped untaped;
+  const Index start = cache->length, count = ids.size(1);
+  Tensor fresh = ids;
+  if (const std::optional<Index> change = next_rope_change(config_, start);
+      change && start > 0 && start + count > *change) {
+    fresh = concat({cache->ids.narrowed(1, 0, start), to(ids, cache->ids.dtype())}, 1);  // the cached keys are stale
+    cache->length = 0;
+  }
+  if (cache->length == 0) *cache = {ids.size(0), 0, std::vector<NamedTensors>(layers_.size())};
+  if (next_rope_change(config_, start + count)) append_to_kv_cache(cache->ids, fresh, cache->length);
+  const Tensor hidden = run_layers(fresh, options);
+  cache->length = start + count;
+  return hidden.size(1) == count ? hidden : hidden.narrowed(1, start, count).copy();
+}
+
+Tensor Decoder::run_layers(const Tensor& ids, const ForwardOptions& options) const {
+  Residual h{embedding_(ids)};
+  if (embedding_scale_ != 1) h.sum = h.sum * embedding_scale_;
+  const std::vector<Tensor> embedded =
+      per_layer_embedding_ ? per_layer_embedding_(ids, h.sum) : std::vector<Tensor>(layers_.size());
+  std::map<Index, KeysValues> shared;  // by the layer that makes them
+  for (const LayerDescription& layer : config_.layers) {
+    if (const std::optional<Index> source = kv_source_of(layer)) shared[*source] = {};
   }
 
-  Residual h{embedding_(ids)};
-  for (std::size_t i = 0; i < layers_.size(); ++i) {
-    const MixerContext context{cache ? cache->length : 0, rope_, cache ? &cache->layers[i] : nullptr, packing};
-    if (options.recompute) {  // settled, so that the tape keeps one tensor for a layer, not two
-      h.sum = recompute([layer = layers_[i], h, context] { return layer(h, context, true).sum; });
-    } else {  // with fusions off, a layer's result appears under its own name
-      h = layers_[i](std::move(h), context, Unfused::active());
+  Cache* cache = options.cache;
+  for (Index i = 0; i < std::ssize(layers_); ++i) {
+    const auto found = shared.find(kv_source_of(config_.layers[i]).value_or(i));
+    KeysValues* kv = found == shared.end() ? nullptr : &found->second;
+    const MixerContext context{cache ? cache->length : 0, rope_, cache ? &cache->layers[i] : nullptr, options.packing,
+                               kv};
+    if (!options.recompute) {  // with fusions off, a layer's result appears under its own name
+      h = layers_[i](std::move(h), embedded[i], context, Unfused::active());
+      continue;
     }
+    // Settled, so that the tape keeps one tensor for a layer, not two. Shared keys and values are results too.
+    const bool gives = shared.contains(i);
+    const std::vector<Tensor> made =
+        recompute_all([layer = layers_[i], h, own = embedded[i], context, gives, taken = kv ? *kv : KeysValues()] {
+          KeysValues local = taken;
+          MixerContext again = context;
+          if (again.shared) again.shared = &local;
+          const Tensor result = layer(h, own, again, true).sum;
+          return gives ? std::vector{result, local.k, local.v} : std::vector{result};
+        });
+    h.sum = made[0];
+    if (gives) shared[i] = {made[1], made[2]};
   }
-  if (cache) cache->length += ids.size(1);
   return h.normalize(last_norm_name, *norm_);
 }
 
 Tensor Decoder::logits(const Tensor& hidden) const {
   const NameScope scope(head_module);
-  return head_->logits(hidden);
+  return config_.logit_cap ? head_->capped_logits(hidden, *config_.logit_cap) : head_->logits(hidden);
 }
 
 Tensor Decoder::loss(const Tensor& ids, const Tensor& targets, const ForwardOptions& options) const {
   const Tensor hidden = (*this)(ids, options);
   const NameScope scope(head_module);
-  return head_->loss(hidden, targets, no_target);
+  if (!config_.logit_cap) return head_->loss(hidden, targets, no_target);
+  constexpr Index logits_at_once = 1 << 26;
+  return head_->capped_loss(hidden, targets, no_target, *config_.logit_cap,
+                            ceil_div(logits_at_once, config_.vocabulary));
 }
 
 }  // namespace pb::lm

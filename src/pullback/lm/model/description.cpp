@@ -7,7 +7,7 @@
 namespace pb::lm {
 namespace {
 
-static_assert(range::head_size.most <= ops::Attention::max_head_size &&
+static_assert(range::attention_head_size.most == ops::Attention::max_head_size &&
               range::head_size.most == ops::Kda::max_head_size);
 
 // What must hold between the settings of a struct, once each is in its range.
@@ -33,6 +33,17 @@ void check_relations(const Rope& rope) {
 void check_relations(const AttentionConfig& m) {
   check_groups(m.heads, m.kv_heads);
   require<InputError>(m.head_size % 2 == 0, "head_size must be even, got ", m.head_size);
+  const Index rotary = m.rotary_size();
+  require<InputError>(rotary % 2 == 0 && rotary <= m.head_size, "rope.channels must be even and at most head_size (",
+                      m.head_size, "), got ", rotary);
+  if (m.rope && m.rope->long_rope) {
+    const LongRope& factors = *m.rope->long_rope;
+    require<InputError>(
+        std::ssize(factors.short_factors) == rotary / 2 && std::ssize(factors.long_factors) == rotary / 2,
+        "rope.long_rope needs ", rotary / 2, " factors in each list");
+  }
+  require<InputError>(!m.fused_qkv || !(m.keys_as_values || m.kv_source),
+                      "fused_qkv excludes keys_as_values and kv_source");
 }
 
 void check_relations(const MlaConfig& m) {
@@ -43,10 +54,13 @@ void check_relations(const MlaConfig& m) {
   check_relations(m.rope());
 }
 
-void check_relations(const KdaConfig& m) {
-  require<InputError>(m.value_heads % m.heads == 0, "value_heads (", m.value_heads, ") must be a multiple of heads (",
-                      m.heads, ")");
+void check_value_groups(Index heads, Index value_heads) {
+  require<InputError>(value_heads % heads == 0, "value_heads (", value_heads, ") must be a multiple of heads (", heads,
+                      ")");
 }
+
+void check_relations(const KdaConfig& m) { check_value_groups(m.heads, m.value_heads); }
+void check_relations(const GdnConfig& m) { check_value_groups(m.heads, m.value_heads); }
 
 void check_relations(const NsaConfig& m) {
   check_groups(m.heads, m.kv_heads);
@@ -54,11 +68,27 @@ void check_relations(const NsaConfig& m) {
                       ") must be at least init_blocks + local_blocks (", m.init_blocks, " + ", m.local_blocks, ")");
 }
 
+void check_relations(const Description& d) {
+  for (Index i = 0; i < std::ssize(d.layers); ++i) {
+    const auto* m = std::get_if<AttentionConfig>(&d.layers[i].mixer);
+    if (m == nullptr || !m->kv_source) continue;
+    const auto* source = *m->kv_source < i ? std::get_if<AttentionConfig>(&d.layers[*m->kv_source].mixer) : nullptr;
+    require<InputError>(
+        source && !source->kv_source && source->kv_heads == m->kv_heads && source->head_size == m->head_size, "layers.",
+        i,
+        ".attention.kv_source must be an earlier attention layer with keys of its own, "
+        "and with the same kv_heads and head_size; got ",
+        *m->kv_source);
+  }
+}
+
 /// An error opens with the path of the setting, such as "layers.2.nsa.top_k".
 template <class T>
 void check_setting(const std::string& key, T& value, Range range = {}) {
   if constexpr (is_a<T, std::optional>) {
     if (value) check_setting(key, *value, range);
+  } else if constexpr (std::is_same_v<T, std::vector<double>>) {
+    for (const double number : value) range.check(key, number);
   } else if constexpr (is_a<T, std::vector>) {
     range.check("the number of " + key, static_cast<double>(value.size()));
     for (std::size_t i = 0; i < value.size(); ++i) check_setting(text(key, '.', i), value[i]);
@@ -72,7 +102,7 @@ void check_setting(const std::string& key, T& value, Range range = {}) {
       error.wrap(key + '.');
       throw;
     }
-  } else if constexpr (!std::is_same_v<T, bool>) {
+  } else if constexpr (!std::is_same_v<T, bool> && !std::is_enum_v<T>) {
     range.check(key, static_cast<double>(value));
   }
 }

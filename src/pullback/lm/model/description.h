@@ -27,7 +27,7 @@ struct Range {
 };
 
 namespace range {
-inline constexpr Range positive{0, DBL_MAX, true}, length{0, INT32_MAX}, head_size{1, 256};
+inline constexpr Range positive{0, DBL_MAX, true}, length{0, INT32_MAX}, head_size{1, 256}, attention_head_size{1, 512};
 }
 
 /// Llama 3's rotary frequencies. A pair that turns fewer than `low_turns` times in `original_context` tokens is slowed
@@ -73,16 +73,42 @@ struct Yarn {
   friend auto operator<=>(const Yarn&, const Yarn&) = default;
 };
 
+/// Ding et al., "LongRoPE", as in Phi-3. Pair i is slowed by `long_factors[i]` if the longest sequence of a call has
+/// more than `original_context` tokens, and otherwise by `short_factors[i]`.
+struct LongRope {
+  std::vector<double> short_factors, long_factors;
+  Index original_context = 4096;
+  double gain = 1;  ///< What cos and sin are multiplied by.
+
+  void settings(const auto& f) {
+    f("short_factors", short_factors, range::positive);
+    f("long_factors", long_factors, range::positive);
+    f("original_context", original_context, Range{1, INT32_MAX});
+    f("gain", gain, range::positive);
+  }
+  friend auto operator<=>(const LongRope&, const LongRope&) = default;
+};
+
 /// Rotary positions: pair i of R channels has the frequency theta^(-2i/R), unless it is rescaled.
 struct Rope {
   double theta = 10000;
   std::optional<RopeScaling> scaling{};
   std::optional<Yarn> yarn{};
+  std::optional<LongRope> long_rope{};
+  double linear_factor = 1;  ///< Slows every pair.
+  /// Partial RoPE: R, if it is less than a head. The other channels are left as they are.
+  std::optional<Index> channels{};
+  /// Proportional RoPE: the pairs from this one on have the frequency 0.
+  std::optional<Index> turning_pairs{};
 
   void settings(const auto& f) {
     f("theta", theta, range::positive);
     f("scaling", scaling);
     f("yarn", yarn);
+    f("long_rope", long_rope);
+    f("linear_factor", linear_factor, range::positive);
+    f("channels", channels);
+    f("turning_pairs", turning_pairs, Range{0});
   }
   friend auto operator<=>(const Rope&, const Rope&) = default;
 };
@@ -97,19 +123,35 @@ struct AttentionConfig {
   Index window = 0;            ///< A query sees this many tokens, its own among them, or all if it is 0.
   std::optional<Rope> rope{};  ///< Without it, the layer is told no positions (NoPE).
   bool qkv_bias = false, output_bias = false;
-  bool qk_norm = false;  ///< Each head's query and key are RMS-normalised before they are rotated.
-  double dropout = 0;    ///< Of the attention weights, in training.
+  bool qk_norm = false;           ///< Each head's query and key are RMS-normalised before they are rotated.
+  double dropout = 0;             ///< Of the attention weights, in training.
+  std::optional<double> scale{};  ///< Of the scores; by default head_size^-1/2.
+  bool fused_qkv = false;         ///< One `qkv_proj` has the rows of `q_proj`, `k_proj` and `v_proj`.
+  /// `q_proj` gives each head a gate after its query, whose sigmoid multiplies the head's output.
+  bool output_gate = false;
+  bool value_norm = false;      ///< Each head's value is RMS-normalised, with no weight.
+  bool keys_as_values = false;  ///< There is no `v_proj`: the values are the result of `k_proj`.
+  /// The earlier layer whose finished keys and values this one uses. It then has none of its own, and no KV cache.
+  std::optional<Index> kv_source{};
+
+  Index rotary_size() const { return rope ? rope->channels.value_or(head_size) : head_size; }
 
   void settings(const auto& f) {
     f("heads", heads);
     f("kv_heads", kv_heads, Range{}, kv_heads_help);
-    f("head_size", head_size, range::head_size);
+    f("head_size", head_size, range::attention_head_size);
     f("window", window, range::length);
     f("rope", rope);
     f("qkv_bias", qkv_bias);
     f("output_bias", output_bias);
     f("qk_norm", qk_norm);
     f("dropout", dropout, Range{0, 1});
+    f("scale", scale, range::positive);
+    f("fused_qkv", fused_qkv);
+    f("output_gate", output_gate);
+    f("value_norm", value_norm);
+    f("keys_as_values", keys_as_values);
+    f("kv_source", kv_source, Range{0});
   }
 };
 
@@ -163,6 +205,24 @@ struct KdaConfig {
   }
 };
 
+/// Gated DeltaNet: `kda` with one decay for each value head. The sizes are as in `KdaConfig`.
+struct GdnConfig {
+  using Module = class GdnMixer;
+  static constexpr const char* kind = "gdn";
+
+  Index heads = 0, value_heads = 0;
+  Index key_size = 0, value_size = 0;
+  Index conv_size = 4;  ///< The tokens that the short convolution sees.
+
+  void settings(const auto& f) {
+    f("heads", heads);
+    f("value_heads", value_heads);
+    f("key_size", key_size, range::head_size);
+    f("value_size", value_size, range::head_size);
+    f("conv_size", conv_size, Range{1, 8});
+  }
+};
+
 /// See `nsa` and `nsa_select`.
 struct NsaConfig {
   using Module = class NsaMixer;
@@ -209,35 +269,48 @@ struct TttConfig {
   bool operator==(const TttConfig&) const = default;
 };
 
-/// down_proj(silu(gate_proj(x)) * up_proj(x))
+enum class Activation : std::uint8_t { silu, gelu_tanh };
+constexpr auto names_of(Activation /*tag*/) { return std::array{"silu", "gelu_tanh"}; }
+
+/// down_proj(activation(gate_proj(x)) * up_proj(x))
 struct MlpConfig {
   using Module = class GatedMlp;
   static constexpr const char* kind = "mlp";
 
   Index inner_width = 0;
   bool bias = false;
+  Activation activation = Activation::silu;
+  bool fused_gate_up = false;  ///< One `gate_up_proj` has the rows of `gate_proj` and `up_proj`.
 
   void settings(const auto& f) {
     f("inner_width", inner_width);
     f("bias", bias);
+    f("activation", activation);
+    f("fused_gate_up", fused_gate_up);
   }
 };
 
 /// RMSNorm.
 struct NormConfig {
   double eps = 1e-6;
+  bool zero_centered = false;  ///< It multiplies by 1 + weight, in at least fp32.
 
-  void settings(const auto& f) { f("eps", eps, range::positive); }
+  void settings(const auto& f) {
+    f("eps", eps, range::positive);
+    f("zero_centered", zero_centered);
+  }
 };
 
 /// The kinds of each part. A kind's `Module` is built from a `Site` and its settings.
-using MixerConfig = std::variant<AttentionConfig, MlaConfig, KdaConfig, NsaConfig, TttConfig>;
+using MixerConfig = std::variant<AttentionConfig, MlaConfig, KdaConfig, NsaConfig, TttConfig, GdnConfig>;
 using FeedForwardConfig = std::variant<MlpConfig>;
 
 struct LayerDescription {
   MixerConfig mixer;
   FeedForwardConfig feed_forward;
-  NormConfig norms{};  ///< Those before the two parts, and by default those within them.
+  NormConfig norms{};       ///< Those before the two parts, and by default those within them.
+  bool post_norms = false;  ///< Each part's result is normalised too, before it joins the residual stream.
+  bool scalar = false;      ///< Last, the residual stream is multiplied by the constant `layer_scalar`.
 
   AttentionConfig& attention() { return std::get<AttentionConfig>(mixer); }
   MlpConfig& mlp() { return std::get<MlpConfig>(feed_forward); }
@@ -246,6 +319,19 @@ struct LayerDescription {
     f("mixer", mixer);
     f("feed_forward", feed_forward);
     f("norms", norms);
+    f("post_norms", post_norms);
+    f("scalar", scalar);
+  }
+};
+
+/// Gemma's per-layer embeddings: each token has a vector of `width` for each layer, which gates a third, narrow part
+/// of that layer.
+struct PerLayerEmbeddingConfig {
+  Index vocabulary = 0, width = 0;
+
+  void settings(const auto& f) {
+    f("vocabulary", vocabulary);
+    f("width", width);
   }
 };
 
@@ -256,6 +342,9 @@ struct Description {
   bool tied = true;  ///< The output head is the embedding.
   /// The length of the rows that `train` gave it, or 0 for another's model. How far a layer sees is its own `window`.
   Index context = 0;
+  double embedding_scale = 1;         ///< It is rounded to the model's dtype, as in transformers.
+  std::optional<double> logit_cap{};  ///< Soft-capping: the logits z become cap tanh(z / cap).
+  std::optional<PerLayerEmbeddingConfig> per_layer_embedding{};
 
   void settings(const auto& f) {
     f("vocabulary", vocabulary);
@@ -264,6 +353,9 @@ struct Description {
     f("last_norm", last_norm);
     f("tied", tied);
     f("context", context, range::length);
+    f("embedding_scale", embedding_scale, range::positive);
+    f("logit_cap", logit_cap, range::positive);
+    f("per_layer_embedding", per_layer_embedding);
   }
 };
 

@@ -18,6 +18,10 @@ template <class T>
 void write_setting(JsonFields& fields, const char* key, T& value) {
   if constexpr (is_a<T, std::optional>) {
     if (value) write_setting(fields, key, *value);
+  } else if constexpr (std::is_enum_v<T>) {
+    fields.set(key, pb::to_string(value));
+  } else if constexpr (std::is_same_v<T, std::vector<double>>) {
+    fields.set(key, value);
   } else if constexpr (is_a<T, std::vector>) {
     std::vector<JsonFields> items(value.size());
     std::ranges::transform(value, items.begin(), write_group<typename T::value_type>);
@@ -43,6 +47,10 @@ void read_setting(const JsonFields& fields, const char* key, T& value) {
     read_setting(fields, key, *(value = typename T::value_type()));
   } else if constexpr (std::is_same_v<T, std::vector<std::string>>) {
     value = fields.strings(key);
+  } else if constexpr (std::is_same_v<T, std::vector<double>>) {
+    value = fields.numbers(key);
+  } else if constexpr (std::is_enum_v<T>) {
+    value = parse_enum<T>(fields.string(key), key);
   } else if constexpr (is_a<T, std::vector>) {
     for (const JsonFields& item : fields.objects(key)) read_group(item, value.emplace_back());
   } else if constexpr (std::is_class_v<T>) {

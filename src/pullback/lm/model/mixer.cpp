@@ -1,4 +1,5 @@
 #include <pullback/lm/attention_mixer.h>
+#include <pullback/lm/gdn_mixer.h>
 #include <pullback/lm/kda_mixer.h>
 #include <pullback/lm/mla_mixer.h>
 #include <pullback/lm/nsa_mixer.h>
@@ -25,15 +26,18 @@ Tensor as_heads(const Tensor& flat, Index size, Location where) {
   return reshape(flat, {flat.size(0), flat.size(1), flat.cols() / size, size}, where);
 }
 
-Tensor attend(const Tensor& q, Tensor k, Tensor v, const MixerContext& context, Index window,
+KeysValues join_kv_cache(const KeysValues& fresh, const MixerContext& context) {
+  if (!context.cache) return fresh;
+  return {append_to_kv_cache((*context.cache)["keys"], fresh.k, context.start),
+          append_to_kv_cache((*context.cache)["values"], fresh.v, context.start)};
+}
+
+Tensor attend(const Tensor& q, const Tensor& k, const Tensor& v, const MixerContext& context, Index window,
               std::optional<double> scale, double dropout) {
-  if (context.cache) {
-    k = append_to_kv_cache((*context.cache)["keys"], k, context.start);
-    v = append_to_kv_cache((*context.cache)["values"], v, context.start);
-  }
-  const Tensor mixed = attention(q, k, v,
+  const KeysValues all = join_kv_cache({k, v}, context);
+  const Tensor mixed = attention(q, all.k, all.v,
                                  {.causal = true,
-                                  .window = k.size(1) > window ? window : 0,
+                                  .window = all.k.size(1) > window ? window : 0,
                                   .scale = scale,
                                   .cu_seqlens = context.packing.cu_seqlens,
                                   .dropout = dropout});

@@ -1,4 +1,7 @@
 #include <pullback/lm/model/rope_cache.h>
+#include <pullback/ops/arithmetic.h>
+#include <pullback/ops/copy.h>
+#include <pullback/ops/reduce.h>
 
 #include <algorithm>
 #include <cmath>
@@ -23,13 +26,24 @@ double yarn_slowing(const Yarn& yarn, double pair, double size, double theta) {
 }
 
 double rope_frequency(const Rope& rope, double pair, double size) {
-  double frequency = std::pow(rope.theta, -2 * pair / size);
+  double frequency = std::pow(rope.theta, -2 * pair / size) / rope.linear_factor;
   if (const auto& s = rope.scaling) {
     const double turns = static_cast<double>(s->original_context) * frequency / (2 * std::numbers::pi);
     const double kept = std::clamp((turns - s->low_turns) / (s->high_turns - s->low_turns), 0.0, 1.0);
     frequency *= kept + (1 - kept) / s->factor;
   }
   return rope.yarn ? frequency * yarn_slowing(*rope.yarn, pair, size, rope.theta) : frequency;
+}
+
+RopeTables make_tables(const Rope& rope, Index length, Index size, bool is_stretched, Device device) {
+  const std::optional<LongRope>& factors = rope.long_rope;
+  std::vector<double> frequencies(size / 2);
+  for (Index i = 0; i < std::min(size / 2, rope.turning_pairs.value_or(size)); ++i) {
+    frequencies[i] = rope_frequency(rope, static_cast<double>(i), static_cast<double>(size));
+    if (factors) frequencies[i] /= (is_stretched ? factors->long_factors : factors->short_factors).at(i);
+  }
+  return rope_tables(length, frequencies, device,
+                     (rope.yarn ? rope.yarn->table_gain() : 1) * (factors ? factors->gain : 1));
 }
 
 }  // namespace
@@ -42,19 +56,26 @@ double Yarn::table_gain() const {
 
 double Yarn::score_gain() const { return std::pow(yarn_magnitude(factor, mscale_all_dim), 2); }
 
-RopeTables RopeCache::rows(Index start, Index count, Index rotary_size, const std::optional<Rope>& rope) {
+RopeTables RopeCache::rows(Index start, Index count, Index rotary_size, const std::optional<Rope>& rope,
+                           const Tensor& positions) {
   const std::scoped_lock lock(mutex_);
-  RopeTables& tables = tables_[{rotary_size, rope}];
-  const Index length = tables.cos.defined() ? tables.cos.size(0) : 0;
+  const Rope turns = rope.value_or(Rope{.turning_pairs = 0});
+  Tables& tables = tables_[{rotary_size, turns}];
+  const Index length = tables.usual.cos.defined() ? tables.usual.cos.size(0) : 0;
   if (length == 0 || length < start + count) {
-    std::vector<double> frequencies(rotary_size / 2);
-    for (std::size_t i = 0; rope && i < frequencies.size(); ++i) {
-      frequencies[i] = rope_frequency(*rope, static_cast<double>(i), static_cast<double>(rotary_size));
-    }
-    const double gain = rope && rope->yarn ? rope->yarn->table_gain() : 1;
-    tables = rope_tables(std::max(start + count, 2 * length), frequencies, device_, gain);
+    const Index longer = std::max(start + count, 2 * length);
+    tables = {make_tables(turns, longer, rotary_size, false, device_),
+              turns.long_rope ? make_tables(turns, longer, rotary_size, true, device_) : RopeTables()};
   }
-  return {tables.cos.narrowed(0, start, count), tables.sin.narrowed(0, start, count)};
+  const auto part = [&](const RopeTables& all) {
+    return RopeTables{all.cos.narrowed(0, start, count), all.sin.narrowed(0, start, count)};
+  };
+  if (!turns.long_rope || start + count <= turns.long_rope->original_context) return part(tables.usual);
+  if (!positions.defined()) return part(tables.stretched);
+  // Chosen on the device, since one CUDA graph serves all packed rows of a length.
+  const Tensor is_long = max(to(positions, DType::fp32)) >= turns.long_rope->original_context;
+  const RopeTables usual = part(tables.usual), stretched = part(tables.stretched);
+  return {where(is_long, stretched.cos, usual.cos), where(is_long, stretched.sin, usual.sin)};
 }
 
 }  // namespace pb::lm

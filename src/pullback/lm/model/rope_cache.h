@@ -13,13 +13,19 @@ class RopeCache {
  public:
   explicit RopeCache(Device device) : device_(device) {}
   /// The rows of positions `start` to `start + count` - 1. With no `rope` every angle is 0, so that a layer without
-  /// positions runs the same fused kernel as the others.
-  RopeTables rows(Index start, Index count, Index rotary_size, const std::optional<Rope>& rope);
+  /// positions runs the same fused kernel as the others. For `LongRope`, the `positions` of packed sequences tell
+  /// how long the longest is.
+  RopeTables rows(Index start, Index count, Index rotary_size, const std::optional<Rope>& rope,
+                  const Tensor& positions = {});
 
  private:
+  struct Tables {
+    RopeTables usual, stretched;  ///< The second has the long factors of `LongRope`.
+  };
+
   Device device_;
   std::mutex mutex_;
-  std::map<std::pair<Index, std::optional<Rope>>, RopeTables> tables_;
+  std::map<std::pair<Index, Rope>, Tables> tables_;
 };
 
 }  // namespace pb::lm

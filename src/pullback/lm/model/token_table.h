@@ -30,6 +30,10 @@ class TokenTable : public Module {
   /// See `linear_cross_entropy`.
   Tensor loss(const Tensor& hidden, const Tensor& targets, Index ignore_index) const;
 
+  /// The same for the logits cap tanh(z / cap). The loss makes those of `chunk` rows at a time, and again in backward.
+  Tensor capped_logits(const Tensor& hidden, double cap) const;
+  Tensor capped_loss(const Tensor& hidden, const Tensor& targets, Index ignore_index, double cap, Index chunk) const;
+
  private:
   const Tensor& operand() const { return rows_.defined() ? marked_ : weight_; }
   Tensor changes() const;

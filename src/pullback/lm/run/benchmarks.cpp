@@ -25,7 +25,7 @@ struct DrawnNf4Weights : DrawnWeights {
 /// counted in chunks of 64, and ttt has 32 products with a fast weight.
 Index mixing_flop(const MixerConfig& mixer, Index length) {
   const auto flop = [&]<class Kind>(const Kind& m) -> Index {
-    if constexpr (std::is_same_v<Kind, KdaConfig>) {
+    if constexpr (std::is_same_v<Kind, KdaConfig> || std::is_same_v<Kind, GdnConfig>) {
       constexpr Index chunk = 64;
       return 3 * m.value_heads * (6 * m.key_size * m.value_size + 3 * chunk * m.key_size + chunk * chunk);
     } else if constexpr (std::is_same_v<Kind, TttConfig>) {

@@ -118,6 +118,7 @@ std::string JsonFields::string(const std::string& key, std::optional<std::string
   return get(key, std::move(fallback));
 }
 std::vector<Index> JsonFields::integers(const std::string& key) const { return list<Index>(key); }
+std::vector<double> JsonFields::numbers(const std::string& key) const { return list<double>(key); }
 std::vector<std::string> JsonFields::strings(const std::string& key) const { return list<std::string>(key); }
 
 JsonFields JsonFields::object(const std::string& key) const {

@@ -15,7 +15,8 @@ namespace pb::lm {
 /// `InputError` that names the file and the key.
 class JsonFields {
  public:
-  using Value = std::variant<bool, Index, double, std::string, std::vector<std::string>, std::vector<Index>>;
+  using Value =
+      std::variant<bool, Index, double, std::string, std::vector<std::string>, std::vector<Index>, std::vector<double>>;
 
   /// An object with no fields.
   JsonFields();
@@ -38,6 +39,7 @@ class JsonFields {
   std::string string(const std::string& key, std::optional<std::string> fallback = {}) const;
   /// These are empty if the field is absent. A lone value counts as a list of one.
   std::vector<Index> integers(const std::string& key) const;
+  std::vector<double> numbers(const std::string& key) const;
   std::vector<std::string> strings(const std::string& key) const;
   JsonFields object(const std::string& key) const;
   std::vector<JsonFields> objects(const std::string& key) const;

@@ -1,0 +1,85 @@
+#include <pullback/lm/model/layer.h>
+#include <pullback/ops/add_rms_norm.h>
+#include <pullback/ops/arithmetic.h>
+#include <pullback/ops/concat.h>
+#include <pullback/ops/unary.h>
+#include <pullback/ops/view.h>
+
+#include <cmath>
+#include <numbers>
+
+namespace pb::lm {
+namespace {
+
+// In transformers the second name is that of the norm before the MLP, unless the layer has `post_norms`.
+constexpr const char *mixer_norm_name = "input_layernorm", *post_attention_name = "post_attention_layernorm";
+
+}  // namespace
+
+Tensor Residual::total() const { return branch.defined() ? sum + branch : sum; }
+
+Tensor Residual::normalize(const char* name, const Norm& norm) {
+  const NameScope scope(name);
+  if (!branch.defined() || norm.zero_centered) {
+    *this = {total()};
+    return norm(sum);
+  }
+  const AddRmsNormResult made = add_rms_norm(sum, std::exchange(branch, {}), norm.weight, norm.eps);
+  sum = made.sum;
+  return made.y;
+}
+
+Decoder::Layer::Layer(const Site& site, const LayerDescription& layer)
+    : mlp_norm_name(layer.post_norms ? "pre_feedforward_layernorm" : post_attention_name) {
+  const Index width = site.decoder.width;
+  const char* mixer_name = std::holds_alternative<GdnConfig>(layer.mixer) ? "linear_attn" : "self_attn";
+  mixer_norm = site_norm(site, mixer_norm_name, width);
+  mlp_norm = site_norm(site, mlp_norm_name, width);
+  mixer = child(mixer_name, make_mixer(site.within(mixer_name), layer.mixer));
+  feed_forward = child("mlp", make_feed_forward(site.within("mlp"), layer.feed_forward));
+  if (layer.post_norms) {
+    after_mixer = site_norm(site, post_attention_name, width);
+    after_mlp = site_norm(site, "post_feedforward_layernorm", width);
+  }
+  if (const auto& embedding = site.decoder.per_layer_embedding) {
+    embedded_gate = input_projection(site, "per_layer_input_gate", embedding->width);
+    embedded_projection = output_projection(site, "per_layer_projection", embedding->width);
+    after_embedded = site_norm(site, "post_per_layer_input_norm", width);
+  }
+  if (layer.scalar) scalar = buffer("layer_scalar", site.source.weight(site.prefix + "layer_scalar", {1}, {.mean = 1}));
+}
+
+Residual Decoder::Layer::operator()(Residual h, const Tensor& embedded, const MixerContext& context,
+                                    bool settles) const {
+  h.branch = mixer(h.normalize(mixer_norm_name, *mixer_norm), context);
+  if (after_mixer) h.branch = after_mixer(h.branch);
+  h.branch = feed_forward(h.normalize(mlp_norm_name, *mlp_norm));
+  if (after_mlp) h.branch = after_mlp(h.branch);
+  if (embedded_gate) {
+    h.sum = h.total();
+    h.branch = after_embedded(embedded_projection(gelu_tanh(embedded_gate(h.sum)) * embedded));
+  }
+  if (scalar.defined()) return {h.total() * scalar};
+  return settles ? Residual{h.total()} : h;
+}
+
+Decoder::PerLayerEmbedding::PerLayerEmbedding(const Site& site, const PerLayerEmbeddingConfig& config)
+    : width(config.width), table_scale(rounded_to(site.source.options.dtype, std::sqrt(static_cast<double>(width)))) {
+  const Index all = std::ssize(site.decoder.layers) * width;
+  const std::string name = "embed_tokens_per_layer";
+  table = child(name, TokenTable(site.source.weight(text(site.prefix, name, ".weight"), {config.vocabulary, all},
+                                                    {0, initial_deviation})));
+  projection = input_projection(site, "per_layer_model_projection", all);
+  projection_norm = site_norm(site, "per_layer_projection_norm", width);
+}
+
+std::vector<Tensor> Decoder::PerLayerEmbedding::operator()(const Tensor& ids, const Tensor& embedded) const {
+  const Tensor projected = projection(embedded) / std::sqrt(static_cast<double>(embedded.cols()));
+  const Tensor normalized = reshape(projection_norm(as_heads(projected, width)), projected.shape());
+  const Tensor all = (normalized + table(ids) * table_scale) / std::numbers::sqrt2;
+  return split(all, std::vector<Index>(all.cols() / width, width), -1);
+}
+
+double rounded_to(DType dtype, double scale) { return full({1}, scale, {dtype}).item(); }
+
+}  // namespace pb::lm
