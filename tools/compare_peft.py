@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Hold pullback's fine-tuning to transformers, PEFT and bitsandbytes, on a real chat model, in fp32.
+"""Hold pullback's fine-tuning to transformers, PEFT and bitsandbytes, on any supported model, in fp32.
 
 Prints each figure beside its bound, and exits with 1 if any is out of it.
 """
@@ -10,6 +10,7 @@ import math
 import subprocess
 import sys
 import tempfile
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ import torch
 from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 from huggingface_hub import snapshot_download
 from peft import LoraConfig, PeftModel, get_peft_model
+from safetensors import safe_open
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 from transformers.utils.logging import disable_progress_bar
 
@@ -25,6 +27,12 @@ Json = dict[str, Any]
 
 LOSS_BOUND, STEP_BOUND, BF16_BOUND = 1e-3, 1e-2, 5e-2
 STEPS, WARMUP, PEAK_RATE = 20, 2, 2e-4
+# For a model that has no chat template.
+PLAIN_TEMPLATE = (
+    "{{ bos_token or '' }}"
+    "{% for m in messages %}{{ m.role }}:\n{{ m.content }}{{ eos_token }}{% endfor %}"
+    "{% if add_generation_prompt %}assistant:\n{% endif %}"
+)
 
 
 def chat(*turns: str, system: str | None = "Be brief.") -> Json:
@@ -75,9 +83,28 @@ def load_tokenizer(folder: Path) -> Any:
     return PreTrainedTokenizerFast.from_pretrained(folder)
 
 
+def with_template(folder: Path, scratch: Path) -> Path:
+    if load_tokenizer(folder).chat_template:
+        return folder
+    linked = scratch / "base"
+    linked.mkdir()
+    for file in folder.iterdir():
+        (linked / file.name).symlink_to(file.resolve())
+    (linked / "chat_template.jinja").write_text(PLAIN_TEMPLATE)
+    return linked
+
+
+def tensor_names(folder: Path) -> set[str]:
+    reader: Any = safe_open
+    files = folder.glob("model*.safetensors")
+    return {name for file in files for name in reader(file, "pt").keys()}  # noqa: SIM118
+
+
 def round_to_nf4(model: Any) -> Any:
-    for name, weight in model.named_parameters():
-        if name.endswith("_proj.weight"):
+    """Rounds the text model's projections."""
+    for module in model.get_decoder().modules():
+        if isinstance(module, torch.nn.Linear):
+            weight = module.weight
             packed, state = quantize_4bit(weight.data, blocksize=64, quant_type="nf4")
             weight.data = dequantize_4bit(packed, state)
     return model
@@ -173,6 +200,10 @@ class Comparison:
         wrong = sum(ids not in ours for ids in theirs)
         self.judge(f"{name}: records with other token ids, of {len(theirs)}", wrong, 0)
         self.compare_loss(name, load(folder), examples, loss)
+        if folder != self.base:
+            copies = {"lm_head.weight"}  # of a tied embedding
+            lost = tensor_names(self.base) - tensor_names(folder) - copies
+            self.judge(f"{name}: tensors of the base that are lost", len(lost), 0)
         return loss
 
     def compare_prompts(self) -> None:
@@ -193,8 +224,11 @@ class Comparison:
         model = get_peft_model(load(self.base), config)
         model.save_pretrained(start)
         options = ("--adapter", start, "--quant", "none", "--batch", len(records))
+        no_rows = ("--trainable-tokens", "none")  # which PEFT would not train
         schedule = ("--steps", STEPS, "--warmup", WARMUP, "--lr", PEAK_RATE)
-        ours = self.finetune(self.scratch / "lora", records, *options, *schedule)
+        ours = self.finetune(
+            self.scratch / "lora", records, *options, *no_rows, *schedule
+        )
 
         examples, _ = self.evaluate(self.base, records)
         weights = [weight for weight in model.parameters() if weight.requires_grad]
@@ -220,12 +254,7 @@ class Comparison:
         what = f"LoRA: worst of {STEPS} gradient norms"
         self.judge(what, worst("grad_norm", norms), STEP_BOUND)
 
-    def compare_qlora(self) -> None:
-        """Trains and merges."""
-        adapter, merged = self.scratch / "qlora", self.scratch / "merged"
-        steps = self.finetune(adapter, TRAINING)
-        first, last = steps[0]["loss"], steps[-1]["loss"]
-        print(f"      QLoRA: {len(steps)} steps, loss from {first:.3f} to {last:.3f}")
+    def check_habit(self, adapter: Path) -> None:
         unchanged = 0
         for record in HELD_OUT:
             asked = record["messages"][:-1]
@@ -236,10 +265,24 @@ class Comparison:
         what = f"QLoRA: new questions without the new habit, of {len(HELD_OUT)}"
         self.judge(what, unchanged, 0)
 
+    def compare_qlora(self, knows_language: bool) -> None:
+        """Trains and merges."""
+        adapter, merged = self.scratch / "qlora", self.scratch / "merged"
+        steps = self.finetune(adapter, TRAINING)
+        first, last = steps[0]["loss"], steps[-1]["loss"]
+        what = f"QLoRA: change in {len(steps)} steps of a loss of {first:.3f}"
+        self.judge(what, last - first, -STEP_BOUND)
+        if knows_language:
+            self.check_habit(adapter)
+        else:
+            print("SKIP  QLoRA: the new habit, which random weights cannot learn")
+
         # Unlike the pirate's, the varied records keep a high loss, in which a fault shows.
         records = HELD_OUT + VARIED[:2]
         examples, loss = self.evaluate(self.base, records, "--adapter", adapter)
-        model = PeftModel.from_pretrained(round_to_nf4(load(self.base)), adapter)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", ".*missing adapter keys")
+            model = PeftModel.from_pretrained(round_to_nf4(load(self.base)), adapter)
         self.compare_loss("QLoRA in PEFT", model, examples, loss)
 
         files = ("--model", self.base, "--adapter", adapter, "--out", merged)
@@ -258,7 +301,7 @@ def main() -> None:
     parser.add_argument(
         "--model",
         default="HuggingFaceTB/SmolLM2-135M-Instruct",
-        help="a folder or a hub name, with a chat template and not quantised",
+        help="a folder or a hub name, not quantised",
     )
     parser.add_argument("--program", type=Path, default="build/bin/pullback")
     parser.add_argument("--device", default="cpu", help="pullback's: cpu or cuda")
@@ -274,11 +317,13 @@ def main() -> None:
     torch.manual_seed(0)
     with tempfile.TemporaryDirectory() as scratch:
         program = args.program.resolve()
+        base = with_template(base, Path(scratch))
         comparison = Comparison(program, args.device, base, Path(scratch))
-        comparison.compare_folder("base", base, VARIED)
+        loss = comparison.compare_folder("base", base, VARIED)
+        guessing = math.log(len(load_tokenizer(base)))
         comparison.compare_prompts()
         comparison.compare_lora_steps()
-        comparison.compare_qlora()
+        comparison.compare_qlora(knows_language=loss < guessing)
         comparison.compare_full()
     sys.exit(1 if comparison.misses else 0)
 

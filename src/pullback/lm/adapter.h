@@ -67,13 +67,15 @@ class Adapter {
   const Overlay& overlay() const { return overlay_; }
 
   /// Throws unless each tensor has its place in the model and fits it, and none that the config implies is missing.
-  /// As in PEFT, targets that the model does not have are then dropped.
+  /// As in PEFT, targets that the model does not have are then dropped, and `base().prefix` is set.
   void fit_to(const ModelFolder& model);
   /// The matrices A and B of a projection, in fp32 on the CPU; undefined if it has none.
   Lora load(std::string_view projection) const;
   /// The trained rows of `embedding_module` or `head_module`, in the same way.
   Tensor load_rows(std::string_view table) const;
-  /// What it changes outside the text model, such as in a vision tower: modules whose B is not zero, and tensors that
+  /// Its tensors outside the text model, such as those of a vision tower.
+  const std::set<std::string>& foreign_tensors() const { return foreign_; }
+  /// What it changes there: modules whose B is not zero, and tensors that
   /// are not LoRA's. None of them acts on text.
   std::vector<std::string> foreign_changes() const;
   /// `load` for one of those.

@@ -22,6 +22,8 @@ constexpr const char *config_name = "adapter_config.json", *weights_name = "adap
 constexpr Index record_format = 1;
 /// Where PEFT keeps the table of a module with trainable tokens.
 constexpr std::string_view wrapped_table = ".token_adapter.base_layer";
+/// Where transformers' multimodal classes keep the text model.
+constexpr std::string_view nested_prefix = "model.language_model.";
 
 std::string module_of(const std::string& weight) { return weight.substr(0, weight.rfind('.')); }
 bool is_table(std::string_view name) { return name == embedding_weight || name == head_weight; }
@@ -287,6 +289,11 @@ void Adapter::fit_to(const ModelFolder& model) {
     throw;
   }
   std::erase_if(config_.targets, [&](const std::string& target) { return !has_target(model, target); });
+  // A family may have both a text-only class and a multimodal one. The adapter stays with that which it was made for.
+  const std::vector<std::string>& prefixes = model.names().adapter_prefixes;
+  const bool is_nested = std::ranges::any_of(
+      stored_names_, [](const auto& entry) { return entry.second.starts_with(text(peft_prefix, nested_prefix)); });
+  base_.prefix = is_nested && std::ranges::count(prefixes, nested_prefix) > 0 ? nested_prefix : prefixes[0];
   require<InputError>(has_matrices, file_.path().native(), ": the adapter has no matrices");
 }
 

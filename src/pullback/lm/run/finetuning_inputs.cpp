@@ -69,6 +69,19 @@ std::string public_name(const std::string& model, bool was_typed) {
   return was_typed || name.is_relative() ? name : (name / "").parent_path().filename();
 }
 
+/// The result holds only matrices of the text model.
+void leave_foreign(const Adapter& adapter, std::vector<std::string>& warnings) {
+  if (const std::vector<std::string> changed = adapter.foreign_changes(); !changed.empty()) {
+    fail<InputError>(adapter.path().native(), ": the adapter changes ", changed[0],
+                     ", which is outside the text model, and the result would lose that",
+                     "\n  merge the adapter, and fine-tune the merged model");
+  }
+  const std::set<std::string>& idle = adapter.foreign_tensors();
+  if (idle.empty()) return;
+  warnings.push_back(text("the adapter's ", idle.size(), " matrices outside the text model, such as ", *idle.begin(),
+                          ", change nothing and are left out"));
+}
+
 void prepare_result(FinetuningInputs& inputs, const RunSettings& s, const std::optional<ChatTemplate>& chat) {
   const ModelFolder& base = inputs.files.base;
   const std::optional<StoredTemplate> stored = chat ? chat->stored() : inputs.files.adapter_template();
@@ -115,12 +128,7 @@ FinetuningInputs FinetuningInputs::read(RunSettings& s, bool train) {
       needs_template ? choose_template(inputs, s, train, is_resumed) : std::nullopt;
   make_examples(inputs, s, records, chat);
   if (!train) return inputs;
-  if (const auto changed = files.adapter ? files.adapter->foreign_changes() : std::vector<std::string>();
-      !changed.empty()) {
-    fail<InputError>(*s.adapter, ": the adapter changes ", changed[0],
-                     ", which is outside the text model, and the result would lose that",
-                     "\n  merge the adapter, and fine-tune the merged model");
-  }
+  if (files.adapter) leave_foreign(*files.adapter, inputs.warnings);
   if (began_with_release(s) && inputs.lora) set_default(s.trainable_tokens, "none");
   if (inputs.lora) choose_tokens(s, files.base, *inputs.training, *inputs.lora);
   prepare_result(inputs, s, chat);
@@ -197,8 +205,8 @@ void FinetuningInputs::save_result(const fs::path& out, const NamedTensors& weig
     const bool is_frozen = files.base.tensors().contains(table) && !all.contains(table);
     if (lora->stores_tables && is_frozen) all[table] = files.base.load(table, {files.base.dtype()});
   }
-  save_adapter(out, all, *lora,
-               {.model = base_name, .quant = files.quant, .prefix = files.base.names().adapter_prefixes[0]});
+  const std::string& prefix = files.adapter ? files.adapter->base().prefix : files.base.names().adapter_prefixes[0];
+  save_adapter(out, all, *lora, {.model = base_name, .quant = files.quant, .prefix = prefix});
 }
 
 }  // namespace pb::lm
