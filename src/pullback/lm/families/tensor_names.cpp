@@ -16,8 +16,9 @@ std::string stored_head(std::string_view prefix) {
 }  // namespace
 
 void TensorNames::choose_prefix(const std::function<bool(const std::string&)>& is_stored) {
-  std::ranges::stable_partition(
+  const auto found = std::ranges::find_if(
       prefixes, [&](const std::string& prefix) { return is_stored(TensorNames{{prefix}}.stored(embedding_weight)); });
+  if (found != prefixes.end()) std::rotate(prefixes.begin(), found, found + 1);
 }
 
 std::string TensorNames::stored(std::string_view ours) const {

@@ -3,8 +3,6 @@
 #include <pullback/lm/decoder.h>
 #include <pullback/lm/model/layer.h>
 #include <pullback/ops/arithmetic.h>
-#include <pullback/ops/concat.h>
-#include <pullback/ops/copy.h>
 
 #include <map>
 
@@ -81,7 +79,7 @@ Tensor Decoder::operator()(const Tensor& ids, const ForwardOptions& options) con
   Tensor fresh = ids;
   if (const std::optional<Index> change = next_rope_change(config_, start);
       change && start > 0 && start + count > *change) {
-    fresh = concat({cache->ids.narrowed(1, 0, start), to(ids, cache->ids.dtype())}, 1);  // the cached keys are stale
+    fresh = append_to_kv_cache(cache->ids, ids, start).copy();  // the cached keys are stale
     cache->length = 0;
   }
   if (cache->length == 0) *cache = {ids.size(0), 0, std::vector<NamedTensors>(layers_.size())};

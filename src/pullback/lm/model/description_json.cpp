@@ -20,13 +20,11 @@ void write_setting(JsonFields& fields, const char* key, T& value) {
     if (value) write_setting(fields, key, *value);
   } else if constexpr (std::is_enum_v<T>) {
     fields.set(key, pb::to_string(value));
-  } else if constexpr (std::is_same_v<T, std::vector<double>>) {
-    fields.set(key, value);
-  } else if constexpr (is_a<T, std::vector>) {
+  } else if constexpr (std::is_same_v<T, std::vector<LayerDescription>>) {
     std::vector<JsonFields> items(value.size());
     std::ranges::transform(value, items.begin(), write_group<typename T::value_type>);
     fields.set_objects(key, items);
-  } else if constexpr (std::is_class_v<T>) {
+  } else if constexpr (std::is_class_v<T> && !is_a<T, std::vector>) {
     fields.set_object(key, write_group(value));
   } else {
     fields.set(key, value);
