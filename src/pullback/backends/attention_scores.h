@@ -20,7 +20,7 @@ class ScoreBias {
 
   /// -inf if the key is hidden. Beside a bias of -1e7, fp32 would keep nothing of the score.
   PB_HOST_DEVICE Real at(Index batch, Index head, Index query, Index key) const {
-    if (mask_.data && !mask_.at(batch, head, query)[key * mask_.channel_stride]) return -INFINITY;
+    if (mask_.data && !mask_.at(batch, head, query)[key * mask_.channel_stride]) return -INFINITY;  // NOLINT(*-bool-*)
     const Real bias = bias_.data ? bias_.at(batch, head, query)[key * bias_.channel_stride] : 0;
     return bias <= Real{-1e7} ? -INFINITY : bias;
   }

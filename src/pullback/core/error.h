@@ -54,7 +54,7 @@ namespace detail {
 struct TextPart {
   explicit TextPart(const char* string);
   template <class T>
-  explicit TextPart(const T& part) : value(&part), append(&append_as<T>) {}
+  explicit TextPart(const T& part) : value(&part), append(&append_as<T>) {}  // NOLINT(*-multi-level-*)
 
   template <class T>
   static void append_as(std::string& joined, const void* value) {

@@ -12,9 +12,9 @@ inline constexpr std::array<float, 16> nf4_levels{
 
 /// Row-major element i is nf4_levels[index i] * absmax[i / block_size], rounded to fp32. Blocks ignore the ends of
 /// rows, and the last may be short.
-struct Nf4Tensor {
-  Tensor packed;  ///< uint8 [ceil(elements / 2)]. The high nibble comes first; an odd count is padded with index 7.
-  Tensor absmax;  ///< fp32 [ceil(elements / block_size)]
+struct Nf4Tensor {  // NOLINT(bugprone-exception-escape): as Tensor's assignment
+  Tensor packed;    ///< uint8 [ceil(elements / 2)]. The high nibble comes first; an odd count is padded with index 7.
+  Tensor absmax;    ///< fp32 [ceil(elements / block_size)]
   Shape shape;
   Index block_size = 64;  ///< A power of two from 32 to 4096.
 
