@@ -227,8 +227,10 @@ void Call::vjp() {
       }
       return checked_cotangents(saved.op);
     });
-    NamedTensors higher = cotangents_;
-    std::erase_if(higher, [](const auto& cotangent) { return order_of(cotangent.first) < 2; });
+    NamedTensors higher;
+    for (const auto& cotangent : cotangents_) {
+      if (order_of(cotangent.first) > 1) higher.insert(cotangent);
+    }
     std::vector<std::string> wanted;
     for (const FieldRef& input : saved.op.fields()) {
       if (input->wants_grad()) wanted.push_back(input.name());
