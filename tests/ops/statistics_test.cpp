@@ -39,6 +39,11 @@ DEVICE_TEST_CASE("the gradient of prod is the product of the other elements, zer
   CHECK(y.to_vector() == Values{24, 0, 0});
   CHECK(tape.backward(sum(y))[x].to_vector() == Values{12, 8, 6, 0, 8, 0, 0, 0, 0});
   CHECK(prod(tensor({1 << 30, -3, 1 << 30}, device)).item<Index>() == -3 * (Index{1} << 60));
+
+  // The product underflows, but two of its slopes do not.
+  const Tensor small = tensor({0x1p-100F, 0x1p-100F, 2.0F}, device).set_wants_grad();
+  Tape second;
+  CHECK(second.backward(prod(small))[small].to_vector() == Values{0x1p-99, 0x1p-99, 0});
 }
 
 DEVICE_TEST_CASE("any and all count NaN as true, and hold for no elements as in logic") {

@@ -33,7 +33,7 @@ void check_kernels_are_linked() {
     if (op == &op_def<Snake>()) continue;
     const bool anywhere = op->forward.portable != nullptr || (op->compose != nullptr && op->forward.cpu == nullptr);
     require(anywhere || op->forward.cpu != nullptr, op->name, " lost its CPU kernel");
-    const bool composed_on_gpu = anywhere || op->name == std::string_view("conv2d");
+    const bool composed_on_gpu = anywhere || op == &registry.at("conv2d") || op == &registry.at("conv_transpose2d");
     require(composed_on_gpu || op->forward.cuda != nullptr || !PB_WITH_CUDA, op->name, " lost its CUDA kernel");
     std::puts(op->name);
   }

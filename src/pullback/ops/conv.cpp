@@ -1,5 +1,7 @@
 #include <pullback/ops/arithmetic.h>
 #include <pullback/ops/conv.h>
+#include <pullback/ops/copy.h>
+#include <pullback/ops/detail/checks.h>
 #include <pullback/ops/matmul.h>
 #include <pullback/ops/reduce.h>
 #include <pullback/ops/view.h>
@@ -24,6 +26,33 @@ Tensor columns_of(const Conv2d& op) {
   return grouped(call(Unfold{op.x, kernel_of(op), op.stride, op.padding, op.dilation}).columns, op.groups);
 }
 
+/// Images of y's shape, as [groups, O / groups, N OH OW].
+Tensor rows_of(const Conv2d& op, const Tensor& images) { return grouped(transpose(images, 0, 1), op.groups); }
+
+/// y without the bias, as a view whose channels are outermost in memory.
+Tensor filtered(const Conv2d& op, const Tensor& columns) {
+  const Windows w = windows_of(op);
+  const Tensor rows = call(Matmul{.a = grouped(op.weight, op.groups), .b = columns}).y;
+  return transpose(reshape(rows, {op.weight.size(0), op.x.size(0), w.down.windows, w.across.windows}), 0, 1);
+}
+
+Tensor x_gradient(const Conv2d& op, const Tensor& rows) {
+  const Windows w = windows_of(op);
+  const Tensor columns = reshape(call(Matmul{.a = transpose(grouped(op.weight, op.groups)), .b = rows}).y,
+                                 {op.x.size(1) * w.taps(), op.x.size(0), w.count()});
+  return call(Fold{columns, op.x.shape().slice(2, 4), kernel_of(op), op.stride, op.padding, op.dilation}).y;
+}
+
+Tensor weight_gradient(const Conv2d& op, const Tensor& rows, const Tensor& columns) {
+  return reshape(call(Matmul{.a = rows, .b = transpose(columns), .widen = true}).y, op.weight.shape());
+}
+
+/// The result is dense.
+Tensor with_bias(const Tensor& images, const Tensor& bias) {
+  if (bias.defined()) return images + reshape(bias, {bias.numel(), 1, 1});
+  return images.is_dense() ? images : clone(images);
+}
+
 }  // namespace
 
 void Conv2d::shapes(Dims& d) const {
@@ -36,25 +65,12 @@ void Conv2d::shapes(Dims& d) const {
   d["OW"] = w.across.windows;
 }
 
-void Conv2d::compose() {
-  const Windows w = windows_of(*this);
-  const Tensor product = call(Matmul{.a = grouped(weight, groups), .b = columns_of(*this)}).y;
-  const Tensor images =
-      product.reshaped({weight.size(0), x.size(0), w.down.windows, w.across.windows}).transposed(0, 1);
-  y = bias.defined() ? images + bias.reshaped({bias.numel(), 1, 1}) : images.dense();
-}
+void Conv2d::compose() { y = with_bias(filtered(*this, columns_of(*this)), bias); }
 
 void Conv2d::vjp() {
-  const Tensor g = grouped(transpose(y.grad, 0, 1), groups);
-  if (x.wants_grad()) {
-    const Windows w = windows_of(*this);
-    const Tensor columns = reshape(call(Matmul{.a = transpose(grouped(weight, groups)), .b = g}).y,
-                                   {x.size(1) * w.taps(), x.size(0), w.count()});
-    x.grad = call(Fold{columns, x.shape().slice(2, 4), kernel_of(*this), stride, padding, dilation}).y;
-  }
-  if (weight.wants_grad()) {
-    weight.grad = reshape(call(Matmul{.a = g, .b = transpose(columns_of(*this)), .widen = true}).y, weight.shape());
-  }
+  const Tensor g = rows_of(*this, y.grad);
+  if (x.wants_grad()) x.grad = x_gradient(*this, g);
+  if (weight.wants_grad()) weight.grad = weight_gradient(*this, g, columns_of(*this));
   if (bias.wants_grad()) bias.grad = reshape(sum_to(g, {groups, g.size(1), 1}, widened(g.dtype())), bias.shape());
 }
 
@@ -70,6 +86,64 @@ void Conv2d::samples(Samples& s) {
   s.refuses("N=1 C=1 H=4 W=2 O=1 I=1 KH=3 KW=3", "does not fit");
   s.refuses("N=1 C=1 H=4 W=4 O=1 I=1 KH=1 KW=1 stride=1,0", "stride must");
   s.refuses("N=1 C=1 H=4 W=4 O=1 I=1 KH=1 KW=1 padding=-1", "padding must");
+}
+
+Shape ConvTranspose2d::output_shape() const {
+  const Shape image = x.shape().slice(2, 4), kernel = weight.shape().slice(2, 4);
+  detail::check_image_setting("the size of an image", image, 1);
+  detail::check_image_setting("kernel", kernel, 1);
+  detail::check_image_setting("stride", stride, 1);
+  detail::check_image_setting("padding", padding, 0);
+  detail::check_image_setting("output_padding", output_padding, 0);
+  detail::check_image_setting("dilation", dilation, 1);
+  Shape size{x.size(0), Shape{weight.size(1), groups}.numel()};
+  for (const Index axis : {0, -1}) {
+    require(output_padding[axis] < stride[axis], "output_padding must be less than the stride, ", stride, "; got ",
+            output_padding);
+    size.push_back((image[axis] - 1) * stride[axis] - 2 * padding[axis] + dilation[axis] * (kernel[axis] - 1) +
+                   output_padding[axis] + 1);
+    require(size[-1] > 0, "a padding of ", padding, " leaves nothing of the output for x: ", x);
+  }
+  return size;
+}
+
+void ConvTranspose2d::shapes(Dims& d) const {
+  require(groups > 0 && d["C"] % groups == 0, "groups must be positive and divide the ", d["C"], " channels of x, got ",
+          groups);
+  const Shape size = output_shape();
+  require(!bias.defined() || bias.numel() == size[1], "bias must have shape [M x groups] = [", size[1],
+          "] (from weight: ", weight, "), got ", bias);
+  d["O"] = size[1];
+  d["OH"] = size[2];
+  d["OW"] = size[3];
+}
+
+void ConvTranspose2d::compose() {
+  const Conv2d conv = adjoint(Tensor::placeholder(output_shape(), x.options()));
+  y = with_bias(x_gradient(conv, rows_of(conv, x)), bias);
+}
+
+void ConvTranspose2d::vjp() {
+  const Conv2d conv = adjoint(y.grad);
+  const Tensor columns = x.wants_grad() || weight.wants_grad() ? columns_of(conv) : Tensor();
+  if (x.wants_grad()) x.grad = filtered(conv, columns);
+  if (weight.wants_grad()) weight.grad = weight_gradient(conv, rows_of(conv, x), columns);
+  if (bias.wants_grad()) bias.grad = sum(sum_to(y.grad, {y.size(0), y.size(1), 1, 1}, widened(y.dtype())), {0, 2, 3});
+}
+
+void ConvTranspose2d::samples(Samples& s) {
+  s.test("N=2 C=3 H=4 W=5 M=4 KH=3 KW=3 stride=2 padding=1 output_padding=1 O=4 +bias");
+  s.test("N=3 C=4 H=3 W=4 M=3 KH=2 KW=3 stride=3,2 padding=0,2 output_padding=2,0 dilation=2,1 groups=2");
+  s.test("N=2 C=5 H=4 W=4 M=1 KH=3 KW=3 groups=5 O=5 +bias");
+  s.test("N=1 C=8 H=1 W=1 M=8 KH=4 KW=4");
+  s.test(
+      "N=2 C=4 H=5 W=6 M=3 KH=2 KW=1 stride=3,2 output_padding=2,1 groups=2 O=6 +bias");  // pixels that no tap reaches
+  s.large("N=16 C=48 H=17 W=15 M=32 KH=4 KW=4 stride=2 padding=1 O=32 +bias");
+  s.refuses("N=1 C=3 H=2 W=2 M=1 KH=1 KW=1 groups=2", "groups must");
+  s.refuses("N=1 C=2 H=2 W=2 M=3 KH=1 KW=1 groups=2 O=3 +bias", "bias must have shape");
+  s.refuses("N=1 C=1 H=2 W=2 M=1 KH=1 KW=1 output_padding=1", "output_padding must");
+  s.refuses("N=1 C=1 H=2 W=2 M=1 KH=1 KW=1 padding=1", "leaves nothing");
+  s.refuses("N=1 C=1 H=2 W=2 M=1 KH=1 KW=1 stride=0", "stride must");
 }
 
 }  // namespace ops
@@ -89,6 +163,12 @@ Tensor conv1d(const Tensor& x, const Tensor& weight, const Tensor& bias, const C
     error.wrap("conv1d, which takes x and weight as images of one row: ");
     throw;
   }
+}
+
+Tensor conv_transpose2d(const Tensor& x, const Tensor& weight, const Tensor& bias, const ConvTransposeOptions& options,
+                        Location where) {
+  const auto& [stride, padding, output_padding, dilation, groups] = options;
+  return call(ops::ConvTranspose2d{x, weight, bias, stride, padding, output_padding, dilation, groups}, where).y;
 }
 
 }  // namespace pb

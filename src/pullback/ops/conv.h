@@ -31,17 +31,23 @@ struct Conv2d {
 /// M = O / groups channels of its group. `output_padding`, below the stride, adds rows at the bottom and columns at
 /// the right. Dumoulin and Visin, "A guide to convolution arithmetic for deep learning".
 struct ConvTranspose2d {
-  In<"N C H W", strided> x;
-  In<"C M KH KW", strided> weight;
+  In<"N C H W", saved_for<"weight">> x;
+  In<"C M KH KW", saved_for<"x">> weight;
   In<"O", optional> bias{};
   Shape stride = {1}, padding = {0}, output_padding = {0}, dilation = {1};
   Index groups = 1;
   Out<"N O OH OW"> y{};
   PB_OP("conv_transpose2d", x, weight, bias, stride, padding, output_padding, dilation, groups, y);
+  static constexpr bool native_fp32 = true;
 
-  Shape output_size() const;
+  /// The convolution that takes `images` of y's shape to x's. This op runs on its routines.
+  Conv2d adjoint(const Tensor& images) const { return {images, weight, {}, stride, padding, dilation, groups}; }
+  Shape output_shape() const;
   void shapes(Dims& d) const;
+  void cpu();
+  void cpu_vjp();
   void compose();
+  void vjp();
   static void samples(Samples& s);
 };
 

@@ -24,7 +24,7 @@ Tensor with_kept_axes(const Tensor& result, const Tensor& x, const Shape& axes) 
   return reshape(result, Reduction(x.shape(), axes).result(true));
 }
 
-/// The axis stays, with size 1.
+/// Multiplies halves pairwise, so that no derivative needs a division. The axis stays, with size 1.
 Tensor product_along(Tensor x, Index axis) {
   if (x.size(axis) == 0) x = pad(x, axis, 0, 1, 1);
   Tensor left_over = ones({}, x.options());
@@ -117,7 +117,13 @@ void Prod::samples(Samples& s) {
   s.test("x=2x0x3 axes=1").exact();
   s.test("x=5x131 axes=-1", near_one);
   s.test("x=3x3 axes=1", [](Draw& d) { d.values("x", {2, 0, -3, 0, 5, 0, 1.5, -2, 4}); });
+  s.test("x=3x3 axes=0", [](Draw& d) { d.values("x", {0.5, -0.5, 2, -0.5, -0.5, 3, 4, 1, 1}); });
+  s.test("x=0x3 axes=1");
+  s.test("x=2x131x8 axes=1", near_one);
   s.large("x=300x2051 axes=1", near_one);
+  s.large("x=2x20001 axes=1", [](Draw& d) {
+    d.map("x", [](Index i, double x) { return i == 7 ? 0 : std::copysign(i % 1000 == 0 ? 1.5 : 1, x); });
+  });
   s.refuses("x=2x3 axes=2", "axis");
   s.refuses("x=2x3 axes=1,-1", "twice");
 }

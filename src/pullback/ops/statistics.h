@@ -38,16 +38,21 @@ struct Logsumexp {
   static void samples(Samples& s);
 };
 
-/// y = the product of x over `axes`, and 1 for no elements. Integers and booleans give int64. It multiplies halves
-/// pairwise, so no derivative needs a division, and all are right where x holds zeros.
+/// y = the product of x over `axes`, and 1 for no elements. Integers and booleans give int64. Derivatives of every
+/// order are right where x holds zeros.
 struct Prod {
-  In<"...", any_dtype, strided> x;
+  In<"...", any_dtype, saved> x;
   Shape axes;
   bool keep = false;
-  Out<"*R", strided> y{};
+  Out<"*R"> y{};
   PB_OP("prod", x, axes, keep, y);
+  static constexpr bool native_fp32 = true;
 
   void shapes(Dims& d) const;
+  void cpu();
+  void cpu_vjp();
+  void cuda(Stream stream);
+  void cuda_vjp(Stream stream);
   void compose();
   static void samples(Samples& s);
 };

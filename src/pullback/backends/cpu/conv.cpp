@@ -1,4 +1,4 @@
-// conv2d in fp32, as a direct convolution. fp64 unfolds and multiplies, and is the reference.
+// conv2d and its transpose in fp32, as direct convolutions. fp64 unfolds and multiplies, and is the reference.
 //
 // The images are laid out, padded, on one flat grid, with a plane for each channel and each phase of the stride. A tap
 // is then a constant offset on that grid, so the output and the gradient of x are sums of shifted planes, and the
@@ -299,47 +299,66 @@ std::optional<Grid> grid_of(const Conv2d& op) {
   return Grid(w, op.x.size(0));
 }
 
+void convolve(const Grid& grid, const Conv2d& op, const Buffer& y) {
+  const Index size = op.weight.numel();
+  std::vector<Index> terms(size / op.weight.size(0));
+  std::iota(terms.begin(), terms.end(), 0);
+  const Weights weights{op.weight.data<float>(), std::ssize(terms), terms};
+  correlate(grid, op.groups,
+            {op.x, grid.planes, 0, grid.taps, y, {}, weights, size / op.groups, op.bias.data<float>()});
+}
+
+/// Each plane of `to` gets `bias` plus `from`, shifted back by the taps that read that plane. Pixels that no tap reads
+/// are left as they are.
+void convolve_transposed(const Grid& grid, const Conv2d& op, const Tensor& from, const Buffer& to, const float* bias) {
+  const Tensor& weight = op.weight;
+  const Index taps = std::ssize(grid.taps), group_weights = weight.numel() / op.groups;
+  const std::array<Plane, 1> whole{};
+  for (Index plane = 0; plane < std::ssize(grid.planes); ++plane) {
+    std::vector<Grid::Tap> reversed, readers;
+    for (Index tap = 0; tap < taps; ++tap) {
+      if (grid.taps[tap].plane != plane) continue;
+      reversed.push_back({0, grid.halo * grid.line - grid.taps[tap].shift});
+      readers.push_back({0, tap});
+    }
+    const std::vector<Index> terms = offsets_of(readers, weight.size(0) / op.groups, 1, weight.size(1) * taps);
+    const Weights weights{weight.data<float>(), taps, terms};
+    correlate(grid, op.groups,
+              {from, whole, grid.halo, reversed, to, grid.planes[plane], weights, group_weights, bias});
+  }
+}
+
 }  // namespace
 
 void Conv2d::cpu() {
   const std::optional<Grid> grid = grid_of(*this);
-  if (!grid) return compose();
-  std::vector<Index> terms(weight.numel() / weight.size(0));
-  std::iota(terms.begin(), terms.end(), 0);
-  const Weights weights{weight.data<float>(), std::ssize(terms), terms};
-  correlate(*grid, groups,
-            {x, grid->planes, 0, grid->taps, y, {}, weights, weight.numel() / groups, bias.data<float>()});
+  grid ? convolve(*grid, *this, y) : compose();
 }
 
 void Conv2d::cpu_vjp() {
   const std::optional<Grid> grid = grid_of(*this);
   if (!grid) return vjp();
   const Tensor cotangent = y.grad.dense();
-  const Index taps = std::ssize(grid->taps);
-  // Each plane of x gets the cotangent, shifted back by the taps that read that plane.
-  for (Index plane = 0; plane < std::ssize(grid->planes) && x.wants_grad(); ++plane) {
-    std::vector<Grid::Tap> reversed, readers;
-    for (Index tap = 0; tap < taps; ++tap) {
-      if (grid->taps[tap].plane != plane) continue;
-      reversed.push_back({0, grid->halo * grid->line - grid->taps[tap].shift});
-      readers.push_back({0, tap});
-    }
-    const std::vector<Index> terms = offsets_of(readers, weight.size(0) / groups, 1, weight.size(1) * taps);
-    const Weights weights{weight.data<float>(), taps, terms};
-    const Plane whole;
-    correlate(*grid, groups,
-              {cotangent,
-               {&whole, 1},
-               grid->halo,
-               reversed,
-               x.grad,
-               grid->planes[plane],
-               weights,
-               weight.numel() / groups,
-               nullptr});
-  }
+  if (x.wants_grad()) convolve_transposed(*grid, *this, cotangent, x.grad, nullptr);
   if (weight.wants_grad()) add_weight_gradient(*grid, groups, x, cotangent, weight.grad);
   if (bias.wants_grad()) bias.grad = sum(sum(cotangent, {2, 3}), 0);
+}
+
+void ConvTranspose2d::cpu() {
+  const Conv2d conv = adjoint(y);
+  const std::optional<Grid> grid = grid_of(conv);
+  if (!grid) return compose();
+  assign(y, (bias.defined() ? bias.reshaped({bias.numel(), 1, 1}) : zeros({})).expanded(y.shape()));
+  convolve_transposed(*grid, conv, x, y, bias.data<float>());
+}
+
+void ConvTranspose2d::cpu_vjp() {
+  const Conv2d conv = adjoint(y.grad);
+  const std::optional<Grid> grid = grid_of(conv);
+  if (!grid) return vjp();
+  if (x.wants_grad()) convolve(*grid, conv, x.grad);
+  if (weight.wants_grad()) add_weight_gradient(*grid, groups, y.grad, x, weight.grad);
+  if (bias.wants_grad()) bias.grad = sum(sum(y.grad, {2, 3}), 0);
 }
 
 }  // namespace pb::ops

@@ -1,25 +1,20 @@
 #include <pullback/backends/cpu/eigen.h>
-#include <pullback/ops/reduce.h>
+#include <pullback/ops/statistics.h>
 
 namespace pb::ops {
 namespace {
 
 using cpu::RowArray;
 
-template <class F>
-void with_summable(DType dtype, const F& f) {
-  with_type<double, float, std::int64_t>(dtype, f);
-}
-
-/// Sums short pieces of the middle axis, then their sums in the same way. The pieces are the threads' tasks, and the
-/// rounding error grows with the number of levels, not with the length.
-template <class T>
+/// Sums, or multiplies, short pieces of the middle axis, then their results in the same way. The pieces are the
+/// threads' tasks, and a sum's rounding error grows with the number of levels, not with the length.
+template <bool Product, class T>
 void cascade(T* y, const T* x, Index outer, Index length, Index inner) {
   constexpr Index strip = 2048;
   const Index piece = inner == 1 ? 2048 : 64;
   const Index pieces = std::max<Index>(ceil_div(length, piece), 1), strips = ceil_div(inner, strip);
   std::vector<T> partial(pieces > 1 ? outer * pieces * inner : 0);
-  T* sums = pieces > 1 ? partial.data() : y;
+  T* results = pieces > 1 ? partial.data() : y;
   const Index grain = cpu::row_grain(std::min(length, piece) * std::min(inner, strip));
   cpu::parallel_for(outer * pieces * strips, grain, [&](Index begin, Index end) {
     for (Index task = begin; task < end; ++task) {
@@ -27,22 +22,29 @@ void cascade(T* y, const T* x, Index outer, Index length, Index inner) {
       const Index first = row % pieces * piece, count = std::min(piece, length - first);
       const T* from = x + (row / pieces * length + first) * inner + column;
       if (inner == 1) {
-        sums[row] = Eigen::Map<const RowArray<T>>(from, count).sum();
+        const Eigen::Map<const RowArray<T>> terms(from, count);
+        results[row] = Product ? terms.prod() : terms.sum();
         continue;
       }
-      Eigen::Map<RowArray<T>> total(sums + row * inner + column, width);
-      total.setZero();
-      for (Index i = 0; i < count; ++i) total += Eigen::Map<const RowArray<T>>(from + i * inner, width);
+      Eigen::Map<RowArray<T>> total(results + row * inner + column, width);
+      total.setConstant(Product ? 1 : 0);
+      for (Index i = 0; i < count; ++i) {
+        const Eigen::Map<const RowArray<T>> terms(from + i * inner, width);
+        Product ? total *= terms : total += terms;
+      }
     }
   });
-  if (pieces > 1) cascade(y, sums, outer, pieces, inner);
+  if (pieces > 1) cascade<Product>(y, results, outer, pieces, inner);
 }
 
-void sum_into(const Buffer& y, const Tensor& x, const Reduction& reduction) {
+template <bool Product = false>
+void reduce_into(const Buffer& y, const Tensor& x, const Reduction& reduction) {
   const Tensor terms = reduction.arranged(x);
   const Tensor dense = terms.dtype() == y.dtype() ? terms.dense() : terms.copy(y.options());
-  with_summable(y.dtype(), [&]<class T>() {
-    cascade(y.data<T>(), dense.data<T>(), reduction.outer, reduction.length, reduction.inner);
+  with_type<double, float, std::int64_t>(y.dtype(), [&]<class T>() {
+    using Ring = std::conditional_t<std::is_integral_v<T>, std::uint64_t, T>;  // integers wrap round
+    cascade<Product>(static_cast<Ring*>(y.address()), static_cast<const Ring*>(dense.address()), reduction.outer,
+                     reduction.length, reduction.inner);
   });
 }
 
@@ -53,14 +55,36 @@ Index offset_of(const Reduction& r, Index i, Index position) {
 
 }  // namespace
 
-void Sum::cpu() { sum_into(y, x, Reduction(x.shape(), axes)); }
+void Sum::cpu() { reduce_into(y, x, Reduction(x.shape(), axes)); }
 
-void SumTo::cpu() { sum_into(y, x, Reduction::onto(x.shape(), shape)); }
+void SumTo::cpu() { reduce_into(y, x, Reduction::onto(x.shape(), shape)); }
 
 void Mean::cpu() {
   const Reduction reduction(x.shape(), axes);
-  sum_into(y, x, reduction);
+  reduce_into(y, x, reduction);
   cpu::with_real(y.dtype(), [&]<class T>() { cpu::rows_of<T>(y) /= static_cast<T>(reduction.length); });
+}
+
+void Prod::cpu() { reduce_into<true>(y, x, Reduction(x.shape(), axes)); }
+
+// An element's slope is the product of those before it, times that of those after it.
+void Prod::cpu_vjp() {
+  const Reduction r(x.shape(), axes);
+  const Tensor factors = r.arranged(x).dense(), arranged = r.arranged(x.grad);
+  const Buffer dx = arranged.dense();
+  cpu::with_real(dx.dtype(), [&]<class T>() {
+    const T *from = factors.data<T>(), *cotangents = y.grad.data<T>();
+    T* to = dx.data<T>();
+    cpu::parallel_for(y.numel(), cpu::row_grain(r.length), [&](Index begin, Index end) {
+      for (Index i = begin; i < end; ++i) {
+        const Index first = offset_of(r, i, 0), last = offset_of(r, i, r.length - 1);
+        T before = 1, after = cotangents[i];
+        for (Index at = first; at <= last; at += r.inner) to[at] = std::exchange(before, before * from[at]);
+        for (Index at = last; at >= first; at -= r.inner) to[at] *= std::exchange(after, after * from[at]);
+      }
+    });
+  });
+  if (!dx.is(arranged)) assign(arranged, dx);
 }
 
 template <bool Greatest>

@@ -3,7 +3,7 @@
 #include <pullback/backends/cuda/kit/sum.h>
 #include <pullback/ops/statistics.h>
 #include <pullback/backends/cuda/kit/team.cuh>
-#include <pullback/backends/cuda/pack.cuh>
+#include <pullback/backends/cuda/map.cuh>
 
 #include <limits>
 
@@ -121,6 +121,35 @@ struct LogAdder {
   __device__ void finish(Index at, State state) const { y.set(at, state.top + logf(state.total)); }
 };
 
+/// Keeps the factor nearest to 0 apart from the product of the rest, which gives every slope even if that factor is 0.
+template <class A>
+struct Multiplier {
+  struct State {
+    A least, rest;
+  };
+  Results<A> y;
+  A* least = nullptr;  ///< If given, that factor goes here, and is left out of y.
+
+  __device__ static State identity() { return {1, 1}; }
+  __device__ static State lift(A value, Index /*position*/) { return {value, 1}; }
+  __device__ static State lift(State state, Index /*position*/) { return state; }
+  __device__ static State combine(State a, State b) {
+    const bool keeps_a = std::abs(a.least) <= std::abs(b.least);
+    return {keeps_a ? a.least : b.least, a.rest * b.rest * (keeps_a ? b.least : a.least)};
+  }
+  __device__ void finish(Index at, State state) const {
+    if (least) least[at] = state.least;
+    y.set(at, least ? state.rest : state.least * state.rest);
+  }
+};
+
+/// The cotangent times the product of all factors but x. If x is 0, then so is `least`.
+struct ProductGradient {
+  __device__ float operator()(float cotangent, float x, float least, float rest) const {
+    return cotangent * (x == least ? rest : rest * (least / x));
+  }
+};
+
 constexpr int block_threads = 256, loads_in_flight = 4;
 
 /// The input as packs, [outer, steps, columns]. A tile of `width` x `depth` threads takes `width` columns of a piece.
@@ -232,6 +261,13 @@ Tensor arranged_as(DType dtype, const Tensor& x, const Reduction& r) {
   return dtype == x.dtype() ? view.dense() : view.copy(x.options(dtype));
 }
 
+void multiply_floats(Stream stream, const Buffer& y, float* least, const Tensor& x, const Reduction& r) {
+  const Tensor factors = arranged_as(x.dtype(), x, r);
+  with_float(x.dtype(), [&]<class T>() {
+    reduce_packs<1>(stream, Multiplier<float>{Results<float>(y), least}, factors.data<T>(), r.outer, r.length, r.inner);
+  });
+}
+
 /// Copies between each result and the element of [outer, length, inner] that its index names.
 template <class T>
 __global__ void copy_chosen(const T* from, T* to, const Index* index, Reduction r, bool to_results, Fault bad_index) {
@@ -312,6 +348,26 @@ void Logsumexp::cuda(Stream stream) {
   const Tensor terms = arranged_as(x.dtype(), x, r);
   with_float(x.dtype(), [&]<class T>() {
     reduce_packs<1>(stream, LogAdder{Results<float>(y)}, terms.data<T>(), r.outer, r.length, r.inner);
+  });
+}
+
+void Prod::cuda(Stream stream) {
+  if (y.numel() == 0) return;
+  const Reduction r(x.shape(), axes);
+  if (is_float(x.dtype())) return multiply_floats(stream, y, nullptr, x, r);
+  const Tensor factors = arranged_as(DType::int64, x, r);
+  reduce_packs<1>(stream, Multiplier<Index>{Results<Index>(y)}, factors.data<Index>(), r.outer, r.length, r.inner);
+}
+
+void Prod::cuda_vjp(Stream stream) {
+  if (x.numel() == 0) return;
+  const Reduction r(x.shape(), axes);
+  const Tensor cotangent = y.grad.reshaped(r.result(true));
+  const Buffer least = empty(cotangent.shape(), x.options(DType::fp32)), rest = empty(least.shape(), least.options());
+  multiply_floats(stream, rest, least.data<float>(), x, r);
+  with_float(x.dtype(), [&]<class T>() {
+    map<T>(stream, x.grad, ProductGradient{}, Source<T>{cotangent}, Source<T>{x}, Source<float>{least},
+           Source<float>{rest});
   });
 }
 
