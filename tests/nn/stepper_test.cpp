@@ -144,6 +144,39 @@ DEVICE_TEST_CASE("running statistics count a stepper's steps, and not its dry ru
   }
 }
 
+DEVICE_TEST_CASE("running statistics count a batch once, though its step runs out of memory and is tried again") {
+  for (const bool accumulate : {false, true}) {
+    const BatchNorm norm(2, {.device = device}, {.momentum = 0.5});
+    Sgd optimizer(norm.parameters());
+    Index short_of_rows = 0;
+    const auto loss = [&](std::span<const Tensor> in) {
+      const Tensor y = recompute([&, x = in[0]] { return norm(x); });
+      if (y.size(0) == short_of_rows) {
+        short_of_rows = 0;
+        fail<OutOfMemory>("no room");
+      }
+      return mse_loss(y, in[0]);
+    };
+    Stepper stepper(norm, optimizer, loss, {.accumulate = accumulate, .graph = true});
+    int batches = 0;
+    for (const Index count : {3, 3, 3, 5}) {  // with graphs, the last follows a replay
+      std::vector<MicroBatch> parts(accumulate ? 1 : 0, {{full({4, 2}, 8)}, 4});
+      parts.push_back({{full({count, 2}, 8)}, count});
+      if (batches == 0 || count == 5) short_of_rows = count;
+      try {
+        stepper.step(parts);
+      } catch (const OutOfMemory&) {  // only a stepper that has graphs to free tries again by itself
+        stepper.step(parts);
+      }
+      batches += static_cast<int>(parts.size());
+      CHECK_EQ(short_of_rows, 0);
+      CHECK_EQ(norm.num_batches_tracked.item(), batches);
+      CHECK_LT(relative_error(norm.running_mean, full({2}, 8 - std::ldexp(8, -batches))), 1e-6);
+      CHECK_LT(relative_error(norm.running_var, full({2}, std::ldexp(1, -batches))), 1e-6);
+    }
+  }
+}
+
 TEST_CASE("a stepper refuses what it cannot do") {
   Training run({}, 0, {});
   CHECK_ERROR(run.stepper.step(std::array{rows(2), rows(2)}), "accumulate", "got 2");

@@ -7,6 +7,7 @@
 #include <pullback/ops/matmul.h>
 #include <pullback/ops/norm.h>
 #include <pullback/ops/random.h>
+#include <pullback/ops/running_state.h>
 
 #include <cmath>
 
@@ -114,7 +115,7 @@ Tensor BatchNorm::operator()(const Located& x) const {
   return detail::called_at(x.where, [&] {
     Tensor y = batch_norm(x, running_mean, running_var, weight, bias, {is_training(), momentum, eps}, x.where);
     const Untaped untaped;
-    if (is_training() && updates_state()) assign(num_batches_tracked, num_batches_tracked + 1, x.where);
+    if (is_training()) update_state(num_batches_tracked, num_batches_tracked + 1, x.where);
     return y;
   });
 }

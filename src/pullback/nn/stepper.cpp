@@ -85,7 +85,7 @@ void Stepper::retrying(const std::function<void()>& work) {
   constexpr int most_retries = 8;
   for (const Generator start = generator();; generator() = start) {
     try {
-      return work();
+      return rollback_.attempt(work);
     } catch (const OutOfMemory&) {
       if (graphs_.empty() || has_sent_) throw;
     }
@@ -93,7 +93,11 @@ void Stepper::retrying(const std::function<void()>& work) {
   }
 }
 
-void Stepper::run_eagerly(const std::function<void()>& work) const { pool_ ? pool_->lend(work) : work(); }
+void Stepper::run_eagerly(const std::function<void()>& work) {
+  if (!pool_) return work();
+  rollback_.save_known();  // outside the pool, where the copies would keep graphs from being replayed
+  pool_->lend(work);
+}
 
 Stepper::GraphKey Stepper::key_of(std::span<const Tensor> inputs) const {
   GraphKey key{{}, trainable(), {}, deterministic(), tf32_allowed(), Unfused::active(), kernel_limit()};
@@ -138,7 +142,9 @@ void Stepper::run(const MicroBatch& part, bool sends) {
   if (!cached.graph || !cached.graph->can_replay()) {
     cached.graph = Graph([&] { compute(cached.inputs, part.count, false); }, *pool_);
   }
-  accumulates() ? accumulator_->replay(*cached.graph, part.count) : optimizer_.replay(*cached.graph);
+  if (!accumulates()) return optimizer_.replay(*cached.graph);
+  rollback_.save_known();  // the rest of the step may yet run out of memory
+  accumulator_->replay(*cached.graph, part.count);
 }
 
 void Stepper::compute(std::span<const Tensor> inputs, Index count, bool sends) {

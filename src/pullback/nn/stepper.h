@@ -6,6 +6,7 @@
 #include <pullback/nn/accumulator.h>
 #include <pullback/nn/module.h>
 #include <pullback/nn/optimizer.h>
+#include <pullback/ops/running_state.h>
 
 namespace pb {
 
@@ -77,7 +78,7 @@ class Stepper : Pinned {
   GraphKey key_of(std::span<const Tensor> inputs) const;
   std::vector<Tensor> on_device(std::span<const Tensor> inputs) const;
   void retrying(const std::function<void()>& work);
-  void run_eagerly(const std::function<void()>& work) const;
+  void run_eagerly(const std::function<void()>& work);
   void run(const MicroBatch& part, bool sends);
   void compute(std::span<const Tensor> inputs, Index count, bool sends);
   std::vector<bool> trainable() const;
@@ -95,6 +96,7 @@ class Stepper : Pinned {
   bool has_sent_ = false;          ///< Whether the other ranks may have seen a part of this step.
   std::optional<GraphPool> pool_;
   std::map<GraphKey, CachedGraph> graphs_;
+  detail::StateRollback rollback_;
   int retries_ = 0;
 };
 

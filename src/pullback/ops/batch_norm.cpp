@@ -3,6 +3,7 @@
 #include <pullback/ops/batch_norm.h>
 #include <pullback/ops/copy.h>
 #include <pullback/ops/detail/checks.h>
+#include <pullback/ops/running_state.h>
 #include <pullback/ops/statistics.h>
 #include <pullback/ops/unary.h>
 #include <pullback/ops/view.h>
@@ -125,7 +126,7 @@ Tensor batch_norm(const Tensor& x, const Tensor& running_mean, const Tensor& run
   const Tensor is_finite = op.variance < HUGE_VAL;
   const auto update = [&](const Tensor& running, const Tensor& batch, double share) {
     const Tensor old = to(running, promoted(running.dtype(), batch.dtype()));
-    assign(running, pb::where(is_finite, old * (1 - options.momentum) + batch * share, old), where);
+    update_state(running, pb::where(is_finite, old * (1 - options.momentum) + batch * share, old), where);
   };
   const auto count = static_cast<double>((Shape{x.size(0)} + x.shape().slice(2, x.rank())).numel());
   update(running_mean, op.mean, options.momentum);
