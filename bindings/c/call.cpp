@@ -184,7 +184,7 @@ void Call::forward() {
         }
       });
     }
-    Saved saved = pb::forward(op, from_c);
+    Saved saved = forward_for_any_order(op);
     outputs_ = outputs_of(op);
     saved_tensors_ = saved_tensors(saved);
     op_ = AnyOp(op.def());

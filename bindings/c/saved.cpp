@@ -10,16 +10,27 @@ bool is_rerun(const Saved& saved) {
          detail::KernelChoice::Kind::composed;
 }
 
-/// The fields that the VJP reads, if they are defined.
+/// Whether only `compose` can give the op's higher derivatives, for which it needs every input. A nested tape keeps
+/// them, but a caller from C does not say in advance whether it will differentiate twice.
+bool reruns_for_higher(const OpDef& def) {
+  return def.compose != nullptr && def.vjp.portable == nullptr && !def.is_linear &&
+         std::ranges::none_of(def.fields, [](const FieldDef& field) { return field.has(Flag::reused); });
+}
+
+bool is_read_at_first_order(const Saved& saved, const FieldDef& def) {
+  if (is_rerun(saved)) return def.role == Role::input || def.has(Flag::held);
+  return def.role == Role::aux || def.has(Flag::saved) ||
+         (def.has(Flag::saved_for) && saved.op.field(def.linked).wants_grad());
+}
+
+/// The fields that VJPs of any order read, if they are defined.
 std::vector<FieldRef> read_fields(const Saved& saved) {
   std::vector<FieldRef> fields = saved.op.fields();
   if (std::ranges::none_of(fields, [](const FieldRef& field) { return field->wants_grad(); })) return {};
-  const bool reruns = is_rerun(saved);
+  const bool reruns = reruns_for_higher(saved.op.def());
   std::erase_if(fields, [&](const FieldRef& field) {
     const FieldDef& def = *field.def;
-    if (reruns) return def.role != Role::input && !def.has(Flag::held);
-    return def.role != Role::aux && !def.has(Flag::saved) &&
-           !(def.has(Flag::saved_for) && saved.op.field(def.linked).wants_grad());
+    return !is_read_at_first_order(saved, def) && !(reruns && (def.role == Role::input || def.has(Flag::held)));
   });
   return fields;
 }
@@ -54,6 +65,18 @@ Saved outline(OpRef op) {
   return made;
 }
 
+Saved forward_for_any_order(OpRef op) {
+  Saved saved = forward(op, from_c);
+  const std::vector<FieldRef> originals = op.fields();
+  for (const FieldRef& field : read_fields(saved)) {
+    if (!field->defined() || !field->is_placeholder()) continue;
+    field->set(**std::ranges::find(originals, field.name(), &FieldRef::name));
+    field->state.version = field->storage().version();
+    field->state.given = field.def->has(Flag::held);
+  }
+  return saved;
+}
+
 TensorList saved_tensors(const Saved& saved) {
   TensorList tensors;
   for (const FieldRef& field : read_fields(saved)) {
@@ -67,7 +90,7 @@ void restore(const Saved& outline, NamedTensors tensors) {
     const FieldDef& def = *field.def;
     if (!field->defined() && !is_kernels_choice(def)) continue;
     auto given = tensors.extract(field.name());
-    if (given.empty() && is_kernels_choice(def)) continue;
+    if (given.empty() && (is_kernels_choice(def) || !is_read_at_first_order(outline, def))) continue;
     require<InputError>(!given.empty(), "the VJP reads ", field, ", which was not set in PB_SAVED");
     Tensor tensor = std::move(given.mapped());
     require<InputError>(tensor.device() == outline.options.device, "the saved ", field, " must be on ",

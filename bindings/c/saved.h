@@ -14,10 +14,14 @@ using TensorList = std::vector<std::pair<std::string, Tensor>>;
 /// What `forward` would return for `op`, with a placeholder for every tensor. Optional aux are left undefined.
 Saved outline(OpRef op);
 
-/// The tensors that the VJP reads.
+/// `forward`, which also saves what only higher derivatives read.
+Saved forward_for_any_order(OpRef op);
+
+/// The tensors that VJPs read.
 TensorList saved_tensors(const Saved& saved);
 
-/// Fills an outline with those tensors. Throws if one is missing, unknown, or not as the forward made it.
+/// Fills an outline with those tensors. Throws if one is unknown or not as the forward made it, or if the first VJP
+/// reads one that is missing.
 void restore(const Saved& outline, NamedTensors tensors);
 
 }  // namespace pb::c_api

@@ -1,6 +1,9 @@
 // Every op through the C API, held to the same call in C++.
 #include <pullback/check/draw.h>
 #include <pullback/check/execute.h>
+#include <pullback/check/second_order.h>
+#include <pullback/ops/arithmetic.h>
+#include <pullback/ops/copy.h>
 
 #include <nlohmann/json.hpp>
 
@@ -92,6 +95,35 @@ class Comparer {
     check_vjp(call);
   }
 
+  /// Holds the VJP of the VJP to nested tapes. The gradients serve as their own cotangents.
+  void check_second_order() const {
+    const CCall first(case_.op->name, attrs_);
+    prepare(first, inputs(), 0);
+    ok(pb_call_forward(first));
+    const auto pull_back = [&, saved = first.get_all(PB_SAVED)](const NamedTensors& cotangents) {
+      const CCall restored(case_.op->name, attrs_);
+      prepare(restored, inputs(), PB_SHAPE_ONLY);
+      restored.set_all(PB_SAVED, saved);
+      restored.set_all(PB_COTANGENT, cotangents);
+      ok(pb_call_vjp(restored));
+      return restored.get_all(PB_GRADIENT);
+    };
+    NamedTensors cotangents = cotangents_;
+    for (const auto& [name, gradient] : gradients) cotangents["2:" + name] = gradient;
+    const NamedTensors direct = pull_back(cotangents);
+    NamedTensors of_outputs = direct;
+    std::erase_if(of_outputs, [&](const auto& x) { return !outputs.contains(x.first); });
+    const NamedTensors indirect = pull_back(of_outputs);
+    for (const auto& [name, expected] : by_nested_tapes()) {
+      INFO(name);
+      Tensor got = zeros(expected.shape(), expected.options());
+      for (const NamedTensors* part : {&direct, &indirect}) {
+        if (part->contains(name)) got = got + part->at(name);
+      }
+      CHECK_LE(relative_error(got + 1, expected + 1), 1e-9);  // some are 0 but for rounding
+    }
+  }
+
   NamedTensors outputs, gradients;
 
  private:
@@ -102,6 +134,32 @@ class Comparer {
     for (const auto& [name, source] : case_.inputs)
       made[name] = source.copy({case_.input_dtype(name, options_.dtype), options_.device});
     return made;
+  }
+
+  /// By the names that the C API gives them.
+  NamedTensors by_nested_tapes() const {
+    const Scoped seeded(generator(), Generator{.seed = seed});
+    const AnyOp op = case_.make_op(options_.dtype);
+    NamedTensors variables;
+    Tape outer;
+    Tape inner;
+    for (const auto& [name, input] : inputs()) {
+      if (wanted_.contains(name)) variables[name] = input.set_wants_grad();
+      op.set(name, clone(input));  // the op may work in place
+    }
+    call(op, Location());
+    std::vector<Seed> seeds, second_seeds;
+    for (const auto& [name, output] : op.tensors(Role::output)) {
+      if (inner.tracks(output))
+        seeds.push_back({output, variables["1:" + name] = cotangents_.at(name).copy().set_wants_grad()});
+    }
+    const Gradients first = inner.backward(std::move(seeds));
+    for (const std::string& name : wanted_) {
+      if (first.contains(variables.at(name))) second_seeds.push_back({first[variables.at(name)], gradients.at(name)});
+    }
+    const Gradients second = outer.backward(std::move(second_seeds));
+    for (auto& [name, x] : variables) x = second.contains(x) ? second[x] : zeros(x.shape(), x.options());
+    return variables;
   }
 
   void prepare(const CCall& call, const NamedTensors& given, std::uint32_t flags) const {
@@ -172,6 +230,23 @@ DEVICE_TEST_CASE("C API: every op's samples give the bits that C++ gives") {
       if (wanted.size() > 1) Comparer(subject, options, {*wanted.rbegin()}).check();
     }
   }
+}
+
+TEST_CASE("C API: every op that has second derivatives in C++ has the same here") {
+  const TensorOptions options{DType::fp64};
+  int compared = 0;
+  for (const OpDef* op : all_ops().ops()) {
+    if (!detail::has_higher_derivatives(*op)) continue;
+    const Samples samples = samples_of(*op);
+    const Sample& sample = *std::ranges::find(samples.all, Sample::Kind::test, &Sample::kind);
+    INFO(text(op->name, ' ', sample.spec));
+    const Case subject = draw_case(*op, sample, options, 0);
+    const std::set<std::string> wanted = detail::differentiable_inputs(subject);
+    CHECK_NOTHROW(Comparer(subject, options, wanted).check_second_order());
+    if (wanted.size() > 1) CHECK_NOTHROW(Comparer(subject, options, {*wanted.rbegin()}).check_second_order());
+    ++compared;
+  }
+  CHECK(compared > 0);
 }
 
 TEST_CASE("C API: the ops are listed and described") {

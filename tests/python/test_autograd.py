@@ -91,6 +91,19 @@ class OnCpu(TestCase):
             derivatives(ours()), derivatives(theirs()), rtol=1e-3, atol=1e-4
         )
 
+    def test_create_graph_works_where_the_vjp_reads_no_input(self) -> None:
+        x, w = self.randn(6, 4), self.randn(5, 4)
+        targets = torch.tensor([0, 4, -100, 2, 2, 1], device=self.device)
+
+        def penalty_gradients(loss: Tensor) -> tuple[Tensor, ...]:
+            slopes = grad(loss, (x, w), create_graph=True)
+            return grad(sum(g.square().sum() for g in slopes), (x, w))
+
+        torch.testing.assert_close(
+            penalty_gradients(pb.linear_cross_entropy(x, w, targets)),
+            penalty_gradients(torch.nn.functional.cross_entropy(x @ w.T, targets)),
+        )
+
     def test_a_detached_alias_stays_constant_in_a_second_derivative(self) -> None:
         x = self.randn(3)
         (slope,) = grad(pb.multiply(x.detach(), x).sum(), x, create_graph=True)
