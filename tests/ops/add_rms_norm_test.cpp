@@ -37,6 +37,39 @@ DEVICE_TEST_CASE("add_rms_norm has the bits of add and rms_norm, whether or not 
   }
 }
 
+DEVICE_TEST_CASE("add_rms_norm with a norm of the residual has the bits of the separate ops") {
+  seed(1);
+  const Index many = device == Device::cuda ? 2500 : 9;
+  for (const DType dtype : {DType::fp32, DType::bf16}) {
+    for (const Shape& shape : {Shape{5, 7}, Shape{many, 1152}, Shape{3, 4099}, Shape{3, 20008}}) {
+      const auto draw = [&](const Shape& sizes) { return normal(sizes, {dtype, device}); };
+      const auto leaf = [&](const Shape& sizes) { return draw(sizes).set_wants_grad(); };
+      const Tensor x = leaf(shape), residual = leaf(shape), weight = leaf({shape[1]}), inner = leaf({shape[1]});
+      const Tensor dy = draw(shape), dsum = draw(shape);
+      for (const bool scaled : {true, false}) {
+        INFO(text(x, scaled ? " scaled" : " zero-centered, with no cotangent of the sum"));
+        const AddRmsNormOptions options{{.zero_centered = !scaled}, inner, scaled ? draw({1}) : Tensor()};
+        const auto by_parts = [&] {
+          Tensor sum = x + rms_norm(residual, inner, options.norms);
+          if (scaled) sum = sum * options.scale;
+          return AddRmsNormResult{rms_norm(sum, weight, options.norms), sum};
+        };
+        const auto results = [&](bool fused) {
+          Tape tape;
+          const AddRmsNormResult out = fused ? add_rms_norm(x, residual, weight, options) : by_parts();
+          std::vector<Seed> seeds{{out.y, dy}};
+          if (scaled) seeds.push_back({out.sum, dsum});
+          const Gradients gradients = tape.backward(std::move(seeds));
+          return std::vector{out.y, out.sum, gradients[x], gradients[residual], gradients[weight], gradients[inner]};
+        };
+        const std::vector<Tensor> whole = results(true), parts = results(false);
+        for (std::size_t i = 0; i < whole.size(); ++i)
+          CHECK_MESSAGE(testing::identical(whole[i].copy(x.options()), parts[i].copy(x.options())), i);
+      }
+    }
+  }
+}
+
 DEVICE_TEST_CASE("add_rms_norm keeps only the sum") {
   const Tensor x = normal({64, 256}, {DType::fp32, device}).set_wants_grad(), weight = ones({256}, x.options());
   const Index before = memory_stats(device).live;

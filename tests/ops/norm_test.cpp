@@ -1,5 +1,11 @@
 #include <pullback/autograd/tape.h>
+#include <pullback/core/generator.h>
+#include <pullback/ops/arithmetic.h>
+#include <pullback/ops/copy.h>
 #include <pullback/ops/norm.h>
+#include <pullback/ops/random.h>
+#include <pullback/ops/unary.h>
+#include <pullback/ops/view.h>
 
 #include "testing.h"
 
@@ -20,4 +26,36 @@ DEVICE_TEST_CASE("rms_norm of a zero row is zero, with a gradient of 1 / sqrt(ep
   const Tensor y = rms_norm(x, one);
   CHECK(y.to_vector() == std::vector(8, 0.0));
   CHECK(relative_error(tape.backward({{y, one}})[x], full({8}, 1000)) < 1e-6);
+}
+
+DEVICE_TEST_CASE("a zero-centered rms_norm adds the 1 in fp32") {
+  // 1 + 3 / 1024 is 1 in bf16. Times 1.5, the norm of this row's first elements, it rounds up to 1.5 + 1 / 128.
+  const TensorOptions options{DType::bf16, device};
+  const Tensor x = tensor({3, 3, 3, 3, 0, 0, 0, 0, 0}).copy(options), weight = full({9}, 3.0 / 1024, options);
+  CHECK(rms_norm(x, weight, {.eps = 0, .zero_centered = true}).to_vector()[0] == 1.5 + 1.0 / 128);
+}
+
+DEVICE_TEST_CASE("gated_rms_norm takes a SiLU gate from a wider matrix, and an fp32 weight in bf16") {
+  seed(1);
+  const TensorOptions narrow{DType::bf16, device};
+  for (const auto& [size, first] : {std::pair{128, 24}, {128, 3}, {6, 8}}) {
+    INFO(text("heads of ", size, " from column ", first));
+    const Shape shape{2, 37, 4, size};
+    const Tensor x = normal(shape, narrow).set_wants_grad(), dy = normal(shape, narrow);
+    const Tensor stacked = normal({2, 37, 4 * size + 40}, narrow).set_wants_grad();
+    const Tensor weight = normal({size}, {DType::fp32, device}).set_wants_grad();
+    const auto results = [&, first = first, size = size](bool fused) {
+      Tape tape;
+      const Tensor gate = reshape(slice(stacked, 2, first, first + 4 * size), shape), z = widened(gate);
+      const Tensor y = fused ? gated_rms_norm(x, gate, weight, {.eps = 0.1, .silu = true})
+                             : to(rms_norm(widened(x), weight, 0.1) * z * sigmoid(z), DType::bf16);
+      const Gradients gradients = tape.backward({{y, dy}});
+      return std::vector{y, gradients[x].copy(narrow), gradients[stacked].copy(narrow), gradients[weight]};
+    };
+    const std::vector<Tensor> whole = results(true), parts = results(false);
+    // Rounding the weight, or the norm before its gate, would cost 2e-3.
+    for (std::size_t i = 0; i < whole.size(); ++i) CHECK_MESSAGE(relative_error(whole[i], parts[i]) < 5e-4, i);
+  }
+  const Tensor row = ones({4}, {DType::fp32, device});
+  CHECK_ERROR(gated_rms_norm(row, row, ones({4}, narrow)), "weight must be fp32 (as is x), got bf16[4]");
 }

@@ -1,28 +1,41 @@
 // A residual connection and the norm that follows it.
 #pragma once
 
-#include <pullback/autograd/call.h>
+#include <pullback/ops/norm.h>
 
 namespace pb {
 namespace ops {
 
-/// sum = x + residual, and y = rms_norm(sum, weight). Results and gradients have the bits of those two ops.
+/// sum = x + residual, and y = rms_norm(sum, weight). With `residual_weight`, as in Gemma, what is added to x is
+/// rms_norm(residual, residual_weight). With `scale`, the sum is multiplied by it. `eps` and `zero_centered` hold for
+/// both norms. Results and gradients have the bits of the separate ops.
 struct AddRmsNorm {
   In<"*N D", own_grad> x, residual;
   In<"D", saved, wide_grad> weight;
   double eps = 1e-6;
+  In<"D", saved, optional, wide_grad> residual_weight{};
+  In<"1", saved, optional, frozen> scale{};
+  bool zero_centered = false;
   Out<"*N D"> y{};
   Out<"*N D", saved, optional_grad> sum{};
-  PB_OP("add_rms_norm", x, residual, weight, eps, y, sum);
+  Aux<"*N D", optional> kept{};  ///< `residual` itself, which only the VJP of its norm needs.
+  PB_OP("add_rms_norm", x, residual, weight, eps, residual_weight, scale, zero_centered, y, sum, kept);
 
   void shapes(Dims& d) const;
   void compose();
+  bool cuda_applies() const;
   void cuda(Stream stream);
   void cuda_vjp(Stream stream);
   static void samples(Samples& s);
 };
 
 }  // namespace ops
+
+struct AddRmsNormOptions {
+  RmsNormOptions norms{};
+  Tensor residual_weight{};  ///< [D]: `residual` is normalised with it before it is added.
+  Tensor scale{};            ///< [1]: a constant factor of the sum.
+};
 
 struct AddRmsNormResult {
   Tensor y, sum;
@@ -31,5 +44,7 @@ struct AddRmsNormResult {
 /// x and `residual` have one shape.
 AddRmsNormResult add_rms_norm(const Tensor& x, const Tensor& residual, const Tensor& weight, double eps = 1e-6,
                               Location where = {});
+AddRmsNormResult add_rms_norm(const Tensor& x, const Tensor& residual, const Tensor& weight,
+                              const AddRmsNormOptions& options, Location where = {});
 
 }  // namespace pb

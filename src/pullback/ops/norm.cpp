@@ -31,20 +31,21 @@ void zero_first_row(Draw& d) {
 }
 
 /// The VJP of n weight, with n = c / sqrt(sum(c^2) / count + eps) and c = x, or x less its mean. Returns n.
-Tensor pull_back_norm(Field& x, Field* weight, const Tensor& cotangent, double eps, Index count, bool centred) {
+Tensor pull_back_norm(Field& x, Field* weight, const Tensor& cotangent, double eps, Index count, bool centred,
+                      bool zero_centered = false) {
   const auto share = [&](const Tensor& terms) { return sum(terms, -1, true) / std::max<Index>(count, 1); };
   const auto centre = [&](const Tensor& rows) { return centred ? rows - share(rows) : rows; };
   const Tensor c = centre(widened(x)), scale = rsqrt(share(c * c) + eps);
   Tensor n = c * scale, g = widened(cotangent);
   if (weight != nullptr && weight->wants_grad()) weight->grad = sum_to(g * n, weight->shape());
-  if (weight != nullptr && weight->defined()) g = g * *weight;
+  if (weight != nullptr && weight->defined()) g = g * (zero_centered ? widened(*weight) + 1 : Tensor(*weight));
   if (x.wants_grad()) x.grad = scale * (centre(g) - n * share(g * n));
   return n;
 }
 
 }  // namespace
 
-void RmsNorm::vjp() { pull_back_norm(x, &weight, y.grad, eps, x.cols(), false); }
+void RmsNorm::vjp() { pull_back_norm(x, &weight, y.grad, eps, x.cols(), false, zero_centered); }
 
 void LayerNorm::vjp() {
   pull_back_norm(x, &weight, y.grad, eps, x.cols(), true);
@@ -55,8 +56,8 @@ void L2Norm::vjp() { pull_back_norm(x, nullptr, y.grad, eps, 1, false); }
 
 void GatedRmsNorm::vjp() {
   const Tensor z = widened(gate), opened = y.grad * sigmoid(z);
-  const Tensor n = pull_back_norm(x, &weight, opened, eps, x.cols(), false);
-  if (gate.wants_grad()) gate.grad = opened * sigmoid(-z) * n * weight;
+  const Tensor n = pull_back_norm(x, &weight, silu ? opened * z : opened, eps, x.cols(), false);
+  if (gate.wants_grad()) gate.grad = opened * (silu ? 1 + z * sigmoid(-z) : sigmoid(-z)) * n * weight;
 }
 
 void RmsNorm::shapes(Dims& /*d*/) const { detail::check_eps(eps); }
@@ -65,6 +66,9 @@ void RmsNorm::samples(Samples& s) {
   norm_samples(s, "");
   s.test("N=3 D=1 eps=0.5");
   s.test("N=2 D=8 eps=0.01", zero_first_row);
+  s.test("N=2x3 D=7 zero_centered=true");
+  s.test("N=5 D=136 zero_centered=true");
+  s.large("N=700 D=20008 zero_centered=true");
   s.bench("rms_norm", "N=32768 D=4096").work({.bytes = 2 * bench_bytes}, {.bytes = 3 * bench_bytes});
 }
 
@@ -88,7 +92,11 @@ void L2Norm::samples(Samples& s) {
   s.bench("l2_norm", bench_heads).work({.bytes = 2 * bench_head_bytes}, {.bytes = 3 * bench_head_bytes});
 }
 
-void GatedRmsNorm::shapes(Dims& /*d*/) const { detail::check_eps(eps); }
+void GatedRmsNorm::shapes(Dims& /*d*/) const {
+  require(weight.dtype() == x.dtype() || weight.dtype() == widened(x.dtype()), "weight must be ", x.dtype(),
+          " (as is x)", x.dtype() == DType::bf16 ? " or fp32" : "", ", got ", weight);
+  detail::check_eps(eps);
+}
 
 void GatedRmsNorm::samples(Samples& s) {
   norm_samples(s, "");
@@ -97,13 +105,22 @@ void GatedRmsNorm::samples(Samples& s) {
   s.test("N=4 D=8", [](Draw& d) { d.uniform("gate", -16, -8); });
   s.test("N=4 D=8", [](Draw& d) { d.uniform("gate", 12, 20); }).no_gradcheck("the slope is below a step's rounding");
   s.test("N=4 D=16", [](Draw& d) { d.map("gate", [](Index i, double gate) { return i % 2 ? gate : 500 * gate; }); });
+  s.test("N=2x3 D=7 silu=true");
+  s.test("N=2x3x2 D=64 silu=true");
+  s.test("N=4 D=8 silu=true", [](Draw& d) { d.uniform("gate", -16, -8); });
+  s.large("N=2x1001x32 D=128 silu=true");
+  s.large("N=700 D=20008 silu=true");
   s.bench("gated_rms_norm", bench_heads).work({.bytes = 3 * bench_head_bytes}, {.bytes = 5 * bench_head_bytes});
 }
 
 }  // namespace ops
 
 Tensor rms_norm(const Tensor& x, const Tensor& weight, double eps, Location where) {
-  return call(ops::RmsNorm{.x = x, .weight = weight, .eps = eps}, where).y;
+  return rms_norm(x, weight, RmsNormOptions{eps}, where);
+}
+
+Tensor rms_norm(const Tensor& x, const Tensor& weight, const RmsNormOptions& options, Location where) {
+  return call(ops::RmsNorm{x, weight, options.eps, options.zero_centered}, where).y;
 }
 
 Tensor layer_norm(const Tensor& x, const Tensor& weight, const Tensor& bias, double eps, Location where) {
@@ -113,7 +130,12 @@ Tensor layer_norm(const Tensor& x, const Tensor& weight, const Tensor& bias, dou
 Tensor l2_norm(const Tensor& x, double eps, Location where) { return call(ops::L2Norm{.x = x, .eps = eps}, where).y; }
 
 Tensor gated_rms_norm(const Tensor& x, const Tensor& gate, const Tensor& weight, double eps, Location where) {
-  return call(ops::GatedRmsNorm{.x = x, .gate = gate, .weight = weight, .eps = eps}, where).y;
+  return gated_rms_norm(x, gate, weight, GatedRmsNormOptions{eps}, where);
+}
+
+Tensor gated_rms_norm(const Tensor& x, const Tensor& gate, const Tensor& weight, const GatedRmsNormOptions& options,
+                      Location where) {
+  return call(ops::GatedRmsNorm{x, gate, weight, options.eps, options.silu}, where).y;
 }
 
 }  // namespace pb

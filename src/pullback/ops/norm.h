@@ -7,12 +7,14 @@ namespace pb {
 namespace ops {
 
 /// y = x / sqrt(mean(x^2) + eps) * weight. Zhang and Sennrich, "Root mean square layer normalization".
+/// If `zero_centered`, as in Gemma, the factor is 1 + weight, which is formed in at least fp32.
 struct RmsNorm {
   In<"*N D", saved> x;
   In<"D", saved, wide_grad> weight;
   double eps = 1e-6;
+  bool zero_centered = false;
   Out<"*N D", cheap> y{};
-  PB_OP("rms_norm", x, weight, eps, y);
+  PB_OP("rms_norm", x, weight, eps, zero_centered, y);
   static constexpr bool native_fp32 = true;
 
   void shapes(Dims& d) const;
@@ -60,13 +62,17 @@ struct L2Norm {
   static void samples(Samples& s);
 };
 
-/// y = rms_norm(x, weight) * sigmoid(gate). Kimi Team, "Kimi Linear".
+/// y = rms_norm(x, weight) * sigmoid(gate). Kimi Team, "Kimi Linear". With `silu`, as in Gated DeltaNet, the factor is
+/// silu(gate). `weight` has the dtype of x, or is fp32 for bf16. `gate` may be some columns of a wider matrix: the GPU
+/// reads it where it lies.
 struct GatedRmsNorm {
-  In<"*N D", saved> x, gate;
-  In<"D", saved, wide_grad> weight;
+  In<"*N D", saved> x;
+  In<"*N D", saved, strided> gate;
+  In<"D", saved, wide_grad, free_dtype> weight;
   double eps = 1e-5;
+  bool silu = false;
   Out<"*N D", cheap> y{};
-  PB_OP("gated_rms_norm", x, gate, weight, eps, y);
+  PB_OP("gated_rms_norm", x, gate, weight, eps, silu, y);
   static constexpr bool native_fp32 = true;
 
   void shapes(Dims& d) const;
@@ -80,11 +86,24 @@ struct GatedRmsNorm {
 
 }  // namespace ops
 
+struct RmsNormOptions {
+  double eps = 1e-6;
+  bool zero_centered = false;  ///< The factor is 1 + weight.
+};
+
+struct GatedRmsNormOptions {
+  double eps = 1e-5;
+  bool silu = false;  ///< The gate passes through SiLU, and not through the sigmoid.
+};
+
 Tensor rms_norm(const Tensor& x, const Tensor& weight, double eps = 1e-6, Location where = {});
+Tensor rms_norm(const Tensor& x, const Tensor& weight, const RmsNormOptions& options, Location where = {});
 Tensor layer_norm(const Tensor& x, const Tensor& weight = {}, const Tensor& bias = {}, double eps = 1e-5,
                   Location where = {});
 Tensor l2_norm(const Tensor& x, double eps = 1e-6, Location where = {});
 Tensor gated_rms_norm(const Tensor& x, const Tensor& gate, const Tensor& weight, double eps = 1e-5,
+                      Location where = {});
+Tensor gated_rms_norm(const Tensor& x, const Tensor& gate, const Tensor& weight, const GatedRmsNormOptions& options,
                       Location where = {});
 
 }  // namespace pb

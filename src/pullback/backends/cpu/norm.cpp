@@ -13,6 +13,7 @@ struct Norm {
   double eps;
   bool centered = false;
   bool averaged = true;  ///< If not, the squares are summed.
+  bool zero_centered = false, silu = false;
 
   template <class Terms>
   auto pooled(const Terms& terms) const {
@@ -32,20 +33,32 @@ struct Norm {
   template <class T>
   RowArray<T> values_or(const Field& parameter, T absent) const {
     if (!parameter.defined()) return RowArray<T>::Constant(x.cols(), absent);
-    return rows_of<T>(parameter).row(0);
+    const Tensor values = parameter.dtype() == x.dtype() ? Tensor(parameter) : parameter.copy(x.options());
+    return rows_of<T>(values).row(0);
   }
+
+  template <class T>
+  RowArray<T> weights() const {
+    RowArray<T> w = values_or<T>(weight, 1);
+    if (zero_centered) w += 1;
+    return w;
+  }
+
+  Tensor dense_gate() const { return gate.defined() ? gate.dense() : Tensor(); }
 
   void forward() const {
     if (x.numel() == 0) return;
+    const Tensor gates = dense_gate();
     cpu::with_real(x.dtype(), [&]<class T>() {
-      const RowArray<T> w = values_or<T>(weight, 1), b = values_or<T>(bias, 0);
+      const RowArray<T> w = weights<T>(), b = values_or<T>(bias, 0);
       auto out = rows_of<T>(Buffer(y));
       cpu::parallel_for(x.rows(), cpu::row_grain(x.cols()), [&](Index begin, Index end) {
         RowArray<T> unit;
         for (Index r = begin; r < end; ++r) {
           normalize(unit, r);
           out.row(r) = unit * w + b;
-          if (gate.defined()) out.row(r) *= cpu::logistic(rows_of<T>(gate).row(r));
+          if (gate.defined()) out.row(r) *= cpu::logistic(rows_of<T>(gates).row(r));
+          if (silu) out.row(r) *= rows_of<T>(gates).row(r);
         }
       });
     });
@@ -55,18 +68,22 @@ struct Norm {
   void backward() const {
     if (x.numel() == 0) return;
     const Index grain = std::max(cpu::row_grain(x.cols()), ceil_div(x.rows(), 256));
+    const Tensor gates = dense_gate();
     cpu::with_real(x.dtype(), [&]<class T>() {
-      const RowArray<T> w = values_or<T>(weight, 1);
+      const RowArray<T> w = weights<T>();
       cpu::Array<T> dweight = cpu::Array<T>::Zero(ceil_div(x.rows(), grain), x.cols()), dbias = dweight;
       cpu::parallel_for(x.rows(), grain, [&](Index begin, Index end) {
-        RowArray<T> g, unit, dunit;
+        RowArray<T> g, unit, dunit, slope;
         for (Index r = begin; r < end; ++r) {
           const T scale = normalize(unit, r);
           g = rows_of<T>(y.grad).row(r);
           if (gate.defined()) {
-            const auto z = rows_of<T>(gate).row(r);
+            const auto z = rows_of<T>(gates).row(r);
             g *= cpu::logistic(z);
-            if (gate.grad.defined()) rows_of<T>(gate.grad).row(r) = g * cpu::logistic(-z) * unit * w;
+            slope = cpu::logistic(-z);
+            if (silu) slope = 1 + z * slope;
+            if (gate.grad.defined()) rows_of<T>(gate.grad).row(r) = g * slope * unit * w;
+            if (silu) g *= z;
           }
           if (weight.grad.defined()) dweight.row(begin / grain) += g * unit;
           if (bias.grad.defined()) dbias.row(begin / grain) += g;
@@ -83,9 +100,9 @@ struct Norm {
 
 }  // namespace
 
-void RmsNorm::cpu() { Norm{x, {}, weight, {}, y, eps}.forward(); }
+void RmsNorm::cpu() { Norm{x, {}, weight, {}, y, eps, false, true, zero_centered}.forward(); }
 
-void RmsNorm::cpu_vjp() { Norm{x, {}, weight, {}, y, eps}.backward(); }
+void RmsNorm::cpu_vjp() { Norm{x, {}, weight, {}, y, eps, false, true, zero_centered}.backward(); }
 
 void LayerNorm::cpu() { Norm{x, {}, weight, bias, y, eps, true}.forward(); }
 
@@ -95,8 +112,8 @@ void L2Norm::cpu() { Norm{x, {}, {}, {}, y, eps, false, false}.forward(); }
 
 void L2Norm::cpu_vjp() { Norm{x, {}, {}, {}, y, eps, false, false}.backward(); }
 
-void GatedRmsNorm::cpu() { Norm{x, gate, weight, {}, y, eps}.forward(); }
+void GatedRmsNorm::cpu() { Norm{x, gate, weight, {}, y, eps, false, true, false, silu}.forward(); }
 
-void GatedRmsNorm::cpu_vjp() { Norm{x, gate, weight, {}, y, eps}.backward(); }
+void GatedRmsNorm::cpu_vjp() { Norm{x, gate, weight, {}, y, eps, false, true, false, silu}.backward(); }
 
 }  // namespace pb::ops

@@ -16,8 +16,9 @@ using namespace cuda;
 
 constexpr int most_threads = 512;
 
-/// `added` is `rms` of a sum. The two must cut and reduce their rows alike, so that they give the same bits.
-enum class Kind : std::uint8_t { rms, layer, l2, gated, added };
+/// `added` is `rms` of a sum, and `sandwich` also takes `rms` of the sum's second term. The three must cut and reduce
+/// their rows alike, so that they give the same bits.
+enum class Kind : std::uint8_t { rms, layer, l2, gated, added, sandwich };
 
 /// Packs of each row that a thread holds. Four loads in flight hide the latency of memory. Backward has two rows or
 /// three, and the gated forward has two.
@@ -29,6 +30,14 @@ struct Problem {
   Index rows, cols;
   Team team;
   float eps, per_col;  ///< 1 / cols, or 1 where the squares are summed.
+  float offset;        ///< Of the weights: 1, or -0, which changes no bit.
+  bool silu, wide_weight;
+  Index gate_run, gate_stride;  ///< The gates lie in dense runs of this many rows, which start this far apart.
+
+  __device__ Index gate_start(Index row) const {
+    const Index run = row < gate_run ? 0 : row / gate_run;
+    return run * gate_stride + (row - run * gate_run) * cols;
+  }
 };
 
 /// The columns that one thread takes: every team.size-th pack, or none if its team has no row. Only a team that
@@ -63,6 +72,7 @@ struct Share {
 /// A thread's share of one row. If nothing reads it, the compiler drops its loads.
 template <class T, int N, int Slots>
 struct Row {
+  __device__ explicit Row(const T* data) : data(data) {}
   __device__ Row(const Share<N, Slots>& share, const T* data) : data(data) {
     share.for_each_held([&](int slot, Index column) { held[slot] = Pack<T, N>::load(data + column); });
   }
@@ -80,17 +90,21 @@ __device__ Pack<T, N> add_packs(const Pack<T, N>& a, const Pack<T, N>& b) {
   return make_pack<T, N>([&](int i) { return __fadd_rn(a[i], b[i]); });
 }
 
-/// The rounded sum of two rows, which it stores.
-template <class T, int N, int Slots>
-__device__ Row<T, N, Slots> stored_sum(const Share<N, Slots>& share, Row<T, N, Slots> a, const Row<T, N, Slots>& b,
-                                       T* to) {
+template <class T, int N>
+__device__ Pack<T, N> scale_pack(const Pack<T, N>& a, float factor) {
+  return make_pack<T, N>([&](int i) { return __fmul_rn(a[i], factor); });
+}
+
+/// The row of `f(slot, column)`, which it stores.
+template <class T, int N, int Slots, class F>
+__device__ Row<T, N, Slots> stored(const Share<N, Slots>& share, T* to, F f) {
+  Row<T, N, Slots> row(to);
   share.for_each([&](int slot, Index column) {
-    const auto sum = add_packs(a(slot, column), b(slot, column));
-    if (slot < Slots) a.held[slot] = sum;
-    store_whole(to + column, sum);
+    const Pack<T, N> made = f(slot, column);
+    if (slot < Slots) row.held[slot] = made;
+    store_whole(to + column, made);
   });
-  a.data = to;
-  return a;
+  return row;
 }
 
 /// The L2 norm has no parameters, and the layer norm may lack either.
@@ -98,6 +112,16 @@ template <Kind K, int N, class T>
 __device__ Pack<T, N> load_or(float absent, const T* parameter, Index column) {
   const bool lacks = K == Kind::l2 || (K == Kind::layer && !parameter);
   return lacks ? make_pack<T, N>([&](int) { return absent; }) : Pack<T, N>::load(parameter + column);
+}
+
+/// The factors that a norm's weight stands for.
+template <Kind K, int N, class T>
+__device__ Pack<float, N> load_weight(const Problem& problem, const T* weight, Index column) {
+  if (K == Kind::gated && !std::is_same_v<T, float> && problem.wide_weight)
+    return Pack<float, N>::load(reinterpret_cast<const float*>(weight) + column);
+  constexpr bool has_offset = K == Kind::rms || K == Kind::added || K == Kind::sandwich;
+  const auto w = load_or<K, N>(1, weight, column);
+  return make_pack<float, N>([&](int i) { return has_offset ? w[i] + problem.offset : static_cast<float>(w[i]); });
 }
 
 /// Subtracted before anything is squared, so that a large mean does not cancel the variance away.
@@ -113,29 +137,49 @@ __device__ float center_of(const Row<T, N, Slots>& x, const Share<N, Slots>& sha
   return total.over(problem.team).of[0] * problem.per_col;
 }
 
-/// `others` are the gates, or what is added to x.
-template <class T, int N, Kind K, bool Centered = K == Kind::layer>
-__global__ void __launch_bounds__(most_threads, 2)
-    norm_forward(Problem problem, const T* __restrict__ xs, const T* __restrict__ others, const T* __restrict__ weight,
-                 const T* __restrict__ bias, T* __restrict__ y, T* sum) {
-  const Index row = problem.team.index(), start = row * problem.cols;
-  const Share<N, forward_slots<K>> share(problem, row < problem.rows);
-  const Row given(share, xs + start), other(share, (K == Kind::gated || K == Kind::added ? others : xs) + start);
-  const Row x = K == Kind::added ? stored_sum(share, given, other, sum + start) : given;
-  const float center = center_of<Centered>(x, share, problem);
+/// What normalises x - center.
+template <class T, int N, int Slots>
+__device__ float scale_of(const Row<T, N, Slots>& x, float center, const Share<N, Slots>& share,
+                          const Problem& problem) {
   Sums<1> squares{};
   share.for_each([&](int slot, Index column) {
     const auto values = x(slot, column);
 #pragma unroll
     for (int i = 0; i < N; ++i) squares.of[0] += (values[i] - center) * (values[i] - center);
   });
-  const float scale = rsqrtf(squares.over(problem.team).of[0] * problem.per_col + problem.eps);
+  return rsqrtf(squares.over(problem.team).of[0] * problem.per_col + problem.eps);
+}
+
+/// `others` are the gates, or what is added to x. `second` is the bias, or the weight of the norm of `others`.
+template <class T, int N, Kind K, bool Centered = K == Kind::layer>
+__global__ void __launch_bounds__(most_threads, blocks_to_fit(2, K == Kind::sandwich ? 1 : 2))
+    norm_forward(Problem problem, const T* __restrict__ xs, const T* __restrict__ others, const T* __restrict__ weight,
+                 const T* __restrict__ second, const T* __restrict__ sum_scale, T* __restrict__ y, T* sum) {
+  constexpr bool adds = K == Kind::added || K == Kind::sandwich;
+  const Index row = problem.team.index(), start = row * problem.cols;
+  const Share<N, forward_slots<K>> share(problem, row < problem.rows);
+  Row x(share, xs + start);
+  const Row other(share, K == Kind::gated ? others + problem.gate_start(row) : (adds ? others : xs) + start);
+  if constexpr (K == Kind::added) {
+    x = stored(share, sum + start,
+               [&](int slot, Index column) { return add_packs(x(slot, column), other(slot, column)); });
+  } else if constexpr (K == Kind::sandwich) {
+    const float factor = sum_scale ? static_cast<float>(*sum_scale) : 1, scale = scale_of(other, 0, share, problem);
+    x = stored(share, sum + start, [&](int slot, Index column) {
+      const auto values = other(slot, column);
+      const auto w = load_weight<K, N>(problem, second, column);
+      const auto term = make_pack<T, N>([&](int i) { return values[i] * scale * w[i]; });
+      return scale_pack(add_packs(x(slot, column), term), factor);
+    });
+  }
+  const float center = center_of<Centered>(x, share, problem), scale = scale_of(x, center, share, problem);
   share.for_each([&](int slot, Index column) {
-    const auto values = x(slot, column), w = load_or<K, N>(1, weight, column);
-    const auto b = Centered ? load_or<K, N>(0, bias, column) : w, z = other(slot, column);
+    const auto values = x(slot, column);
+    const auto w = load_weight<K, N>(problem, weight, column);
+    const auto b = Centered ? load_or<K, N>(0, second, column) : values, z = other(slot, column);
     const auto result = make_pack<T, N>([&](int i) {
       const float scaled = (values[i] - center) * scale * w[i];
-      if (K == Kind::gated) return scaled * fast_sigmoid(z[i]);
+      if (K == Kind::gated) return scaled * fast_sigmoid(z[i]) * (problem.silu ? static_cast<float>(z[i]) : 1);
       return Centered ? scaled + b[i] : scaled;
     });
     store_whole(y + start + column, result);
@@ -185,15 +229,64 @@ struct BlockSums {
   Pack<float, N> held[Slots] = {};
 };
 
+/// The VJP of one row's norm. With c = x - center and h = dy weight: dx = scale (h - mean(h) - c scale^2 mean(h c)),
+/// without mean(h) if the norm is not centred. `dy(slot, column)` gives a pack.
+template <Kind K, class T, int N, class Cotangent>
+struct RowVjp {
+  static constexpr bool centered = K == Kind::layer;
+
+  __device__ RowVjp(const Problem& problem, const Share<N, backward_slots>& share, const Row<T, N, backward_slots>& x,
+                    const T* weight, Cotangent dy)
+      : problem(problem), x(x), weight(weight), dy(dy), center(center_of<centered>(x, share, problem)) {
+    Sums<centered ? 3 : 2> sums{};  // of c^2, h c and h
+    share.for_each([&](int slot, Index column) {
+      const auto values = x(slot, column);
+      const auto w = load_weight<K, N>(problem, weight, column);
+      const auto g = dy(slot, column);
+#pragma unroll
+      for (int i = 0; i < N; ++i) {
+        const float c = values[i] - center, h = g[i] * w[i];
+        sums.of[0] += c * c;
+        sums.of[1] += h * c;
+        if constexpr (centered) sums.of[2] += h;
+      }
+    });
+    sums = sums.over(problem.team);
+    scale = rsqrtf(sums.of[0] * problem.per_col + problem.eps);
+    slope = sums.of[1] * problem.per_col * scale;
+    if constexpr (centered) mean_h = sums.of[2] * problem.per_col;
+  }
+
+  __device__ float unit(float value) const { return (value - center) * scale; }
+
+  /// A pack of dx. It adds that pack's terms to `dweight`.
+  __device__ Pack<T, N> operator()(int slot, Index column, BlockSums<N, backward_slots>& dweight) const {
+    const auto values = x(slot, column);
+    const auto w = load_weight<K, N>(problem, weight, column);
+    const auto g = dy(slot, column);
+    dweight.add(slot, column, [&](int i) { return g[i] * unit(values[i]); });
+    return make_pack<T, N>([&](int i) { return scale * __fmaf_rn(-unit(values[i]), slope, g[i] * w[i] - mean_h); });
+  }
+
+  const Problem& problem;
+  const Row<T, N, backward_slots>& x;
+  const T* weight;
+  Cotangent dy;
+  float center, scale = 0, slope = 0, mean_h = 0;
+};
+
 /// A second set of sums, or a gate, leaves registers for only one block.
 constexpr int backward_blocks(Kind kind, int pack) {
   return (kind == Kind::layer || kind == Kind::gated) && pack > 1 ? 1 : 2;
 }
 
-/// With c = x - center and h = dy weight: dx = scale (h - mean(h) - c scale^2 mean(h c)), without mean(h) if the norm
-/// is not centred. `others` are the gates, which scale dy first; or a sum's own cotangent, if it has one, which is
-/// added to the rounded dx. The blocks are persistent, so that the parameters' partial sums are few; `teams` counts
-/// those of the whole grid.
+/// A block goes on for as long as its first team has a row.
+__device__ bool block_has_row(const Problem& problem, Index row) {
+  return (row & ~Index{most_threads / problem.team.size - 1}) < problem.rows;
+}
+
+/// `others` are the gates, which scale dy first; or a sum's own cotangent, if it has one, which is added to the rounded
+/// dx. The blocks are persistent, so that the parameters' partial sums are few; `teams` counts those of the whole grid.
 template <class T, int N, Kind K, bool Centered = K == Kind::layer>
 __global__ void __launch_bounds__(most_threads, blocks_to_fit(backward_blocks(K, N), 1))
     norm_backward(Problem problem, int teams, const T* __restrict__ xs, const T* __restrict__ others,
@@ -201,18 +294,19 @@ __global__ void __launch_bounds__(most_threads, blocks_to_fit(backward_blocks(K,
                   float* dweights, float* dbiases) {
   BlockSums<N, backward_slots> dweight(problem, K == Kind::l2 ? nullptr : dweights),
       dbias(problem, Centered ? dbiases : nullptr);
-  // A block goes on for as long as its first team has a row.
-  const int later_teams = most_threads / problem.team.size - 1;
-  for (Index row = problem.team.index(); (row & ~Index{later_teams}) < problem.rows; row += teams) {
+  for (Index row = problem.team.index(); block_has_row(problem, row); row += teams) {
     const Index start = row * problem.cols;
     const Share<N, backward_slots> share(problem, row < problem.rows);
     const bool reads_other = K == Kind::gated || (K == Kind::added && others);
-    const Row x(share, xs + start), cotangent(share, dy + start), gate(share, (K == Kind::gated ? others : xs) + start);
+    const Row x(share, xs + start), cotangent(share, dy + start),
+        gate(share, K == Kind::gated ? others + problem.gate_start(row) : xs + start);
+    // The gate's factor is its sigmoid times this.
+    const auto linear_part = [&](float z) { return problem.silu ? z : 1; };
     const auto gated_cotangent = [&](int slot, Index column) {
       const auto g = cotangent(slot, column);
       if constexpr (K == Kind::gated) {
         const auto z = gate(slot, column);
-        return make_pack<float, N>([&](int i) { return g[i] * Logistic(z[i]).value(); });
+        return make_pack<float, N>([&](int i) { return g[i] * Logistic(z[i]).value() * linear_part(z[i]); });
       } else {
         return g;
       }
@@ -220,115 +314,204 @@ __global__ void __launch_bounds__(most_threads, blocks_to_fit(backward_blocks(K,
     // Memory would idle while this block computes, if it is alone, or if rows such as 768 leave many slots empty.
     // The sum's cotangent waits in L2 too, since there are no registers to hold it.
     if (backward_blocks(K, N) == 1 || K == Kind::added || (N > 1 && problem.cols < backward_slots * share.step)) {
-      const Index next = row + teams;
+      const Index next = row + teams, other_start = K == Kind::gated ? problem.gate_start(next) : next * problem.cols;
       Share<N, backward_slots>(problem, next < problem.rows).for_each_held([&](int /*slot*/, Index column) {
         ptx::prefetch(xs + next * problem.cols + column);
         ptx::prefetch(dy + next * problem.cols + column);
-        if (reads_other) ptx::prefetch(others + next * problem.cols + column);
+        if (reads_other) ptx::prefetch(others + other_start + column);
       });
     }
-    const float center = center_of<Centered>(x, share, problem);
 
-    Sums<Centered ? 3 : 2> sums{};  // of c^2, h c and h
+    const RowVjp<K, T, N, decltype(gated_cotangent)> vjp(problem, share, x, weight, gated_cotangent);
     share.for_each([&](int slot, Index column) {
-      const auto values = x(slot, column), w = load_or<K, N>(1, weight, column);
-      const auto g = gated_cotangent(slot, column);
-#pragma unroll
-      for (int i = 0; i < N; ++i) {
-        const float c = values[i] - center, h = g[i] * w[i];
-        sums.of[0] += c * c;
-        sums.of[1] += h * c;
-        if constexpr (Centered) sums.of[2] += h;
-      }
-    });
-    sums = sums.over(problem.team);
-    const float scale = rsqrtf(sums.of[0] * problem.per_col + problem.eps);
-    const float slope = sums.of[1] * problem.per_col * scale;
-    float mean_h = 0;
-    if constexpr (Centered) mean_h = sums.of[2] * problem.per_col;
-
-    share.for_each([&](int slot, Index column) {
-      const auto values = x(slot, column), w = load_or<K, N>(1, weight, column);
-      const auto g = gated_cotangent(slot, column);
-      const auto unit = [&](int i) { return (values[i] - center) * scale; };
-      dweight.add(slot, column, [&](int i) { return g[i] * unit(i); });
+      auto result = vjp(slot, column, dweight);
+      const auto g = cotangent(slot, column);
       if (Centered) dbias.add(slot, column, [&](int i) { return static_cast<float>(g[i]); });
-      auto result = make_pack<T, N>([&](int i) { return scale * __fmaf_rn(-unit(i), slope, g[i] * w[i] - mean_h); });
       if (K == Kind::added && reads_other) result = add_packs(result, Pack<T, N>::load(others + start + column));
+      if (K == Kind::gated && dgate) {
+        const auto values = x(slot, column), z = gate(slot, column);
+        const auto w = load_weight<K, N>(problem, weight, column);
+        const auto for_gate = make_pack<T, N>([&](int i) {
+          const Logistic sigmoid(z[i]);
+          const float rest = fmaf(linear_part(z[i]), sigmoid.complement(), problem.silu ? 1 : 0);
+          return g[i] * sigmoid.value() * rest * vjp.unit(values[i]) * w[i];
+        });
+        store_whole(dgate + start + column, for_gate);
+      }
       if (dx) store_whole(dx + start + column, result);
-      if (K != Kind::gated || !dgate) return;
-      const auto z = gate(slot, column);
-      store_whole(dgate + start + column,
-                  make_pack<T, N>([&](int i) { return g[i] * Logistic(z[i]).complement() * unit(i) * w[i]; }));
     });
   }
   dweight.store(problem);
   dbias.store(problem);
 }
 
-/// Calls `f.operator()<T, N>(problem)`.
+/// `norm_backward` of the sum, and then of its second term, whose cotangent is dx. `dsum`, `sum_scale` and `dterm` may
+/// be null.
+template <class T, int N>
+__global__ void __launch_bounds__(most_threads, 1)
+    sandwich_backward(Problem problem, int teams, const T* __restrict__ sums, const T* __restrict__ terms,
+                      const T* __restrict__ weight, const T* __restrict__ term_weight, const T* __restrict__ sum_scale,
+                      const T* __restrict__ dy, const T* __restrict__ dsum, T* dx, T* __restrict__ dterm,
+                      float* dweights, float* dterm_weights) {
+  using HeldRow = Row<T, N, backward_slots>;
+  using Vjp = RowVjp<Kind::sandwich, T, N, const HeldRow&>;
+  BlockSums<N, backward_slots> dweight(problem, dweights), dterm_weight(problem, dterm_weights);
+  const float factor = sum_scale ? static_cast<float>(*sum_scale) : 1;
+  for (Index row = problem.team.index(); block_has_row(problem, row); row += teams) {
+    const Index start = row * problem.cols, next = row + teams;
+    const Share<N, backward_slots> share(problem, row < problem.rows);
+    const HeldRow sum(share, sums + start), cotangent(share, dy + start), term(share, terms + start);
+    Share<N, backward_slots>(problem, next < problem.rows).for_each_held([&](int /*slot*/, Index column) {
+      ptx::prefetch(sums + next * problem.cols + column);
+      ptx::prefetch(dy + next * problem.cols + column);
+      ptx::prefetch(terms + next * problem.cols + column);
+      if (dsum) ptx::prefetch(dsum + next * problem.cols + column);
+    });
+
+    const Vjp of_sum(problem, share, sum, weight, cotangent);
+    const HeldRow through_sum = stored(share, dx + start, [&](int slot, Index column) {
+      auto result = of_sum(slot, column, dweight);
+      if (dsum) result = add_packs(result, Pack<T, N>::load(dsum + start + column));
+      return scale_pack(result, factor);
+    });
+    const Vjp of_term(problem, share, term, term_weight, through_sum);
+    share.for_each([&](int slot, Index column) {
+      const auto result = of_term(slot, column, dterm_weight);
+      if (dterm) store_whole(dterm + start + column, result);
+    });
+  }
+  dweight.store(problem);
+  dterm_weight.store(problem);
+}
+
+/// One call of any norm. The members are named as `norm_forward` names them.
+struct NormCall {
+  const Field &x, &other, &weight, &second;
+  double eps;
+  bool zero_centered = false, silu = false;
+};
+
+/// The gates as a matrix whose rows are dense, aligned and made of whole rows of the norm: a view if possible.
+Tensor gate_runs(const Tensor& gate) {
+  Index run = 1;
+  for (int axis = gate.rank() - 1; axis >= 0 && (gate.stride(axis) == run || gate.size(axis) == 1); --axis)
+    run *= gate.size(axis);
+  if (run >= gate.cols()) {
+    Tensor runs = gate.reshaped({gate.numel() / run, run});
+    if (runs.is_aligned() && runs.stride(0) * size_of(gate.dtype()) % 16 == 0) return runs;
+  }
+  return gate.dense().reshaped({1, gate.numel()});
+}
+
+/// Calls `f.operator()<T, N>(problem, others, weight)`.
 template <Kind K, class F>
-void with_problem(const Tensor& x, double eps, int slots, const F& f) {
-  if (x.cols() == 0) return;
-  with_row_packs(x.dtype(), x.cols(), [&]<class T, int N>() {
-    f.template operator()<T, N>(Problem{x.rows(), x.cols(), Team::for_row(x.cols() / N, slots, most_threads),
-                                        static_cast<float>(eps), K == Kind::l2 ? 1 : 1 / static_cast<float>(x.cols())});
+void with_problem(const NormCall& c, int slots, const F& f) {
+  const Index cols = c.x.cols();
+  if (cols == 0) return;
+  const bool has_gates = K == Kind::gated && c.x.rows() > 0;
+  const Tensor others = has_gates ? gate_runs(c.other) : Tensor(c.other);
+  const bool wide_weight = K == Kind::gated && c.weight.dtype() != c.x.dtype();
+  with_row_packs(c.x.dtype(), cols, [&]<class T, int N>() {
+    const Problem problem{.rows = c.x.rows(),
+                          .cols = cols,
+                          .team = Team::for_row(cols / N, slots, most_threads),
+                          .eps = static_cast<float>(c.eps),
+                          .per_col = K == Kind::l2 ? 1 : 1 / static_cast<float>(cols),
+                          .offset = c.zero_centered ? 1 : -0.0F,
+                          .silu = c.silu,
+                          .wide_weight = wide_weight,
+                          .gate_run = has_gates ? others.cols() / cols : 1,
+                          .gate_stride = has_gates ? others.stride(0) : 0};
+    const T* weight = wide_weight ? reinterpret_cast<const T*>(c.weight.data<float>()) : c.weight.data<T>();
+    f.template operator()<T, N>(problem, others.data<T>(), weight);
   });
 }
 
 template <Kind K>
-void normalize(Stream stream, const Field& x, const Field& other, const Field& weight, const Field& bias, double eps,
-               const Buffer& y, const Buffer& sum = {}) {
-  with_problem<K>(x, eps, forward_slots<K>, [&]<class T, int N>(const Problem& problem) {
-    launch(norm_forward<T, N, K>, problem.team.grid(problem.rows, 128), stream, problem, x.data<T>(), other.data<T>(),
-           weight.data<T>(), bias.data<T>(), y.data<T>(), sum.data<T>());
+void normalize(Stream stream, const NormCall& c, const Buffer& y, const Buffer& sum = {},
+               const Tensor& sum_scale = {}) {
+  with_problem<K>(c, forward_slots<K>, [&]<class T, int N>(const Problem& problem, const T* others, const T* weight) {
+    launch(norm_forward<T, N, K>, problem.team.grid(problem.rows, 128), stream, problem, c.x.data<T>(), others, weight,
+           c.second.data<T>(), sum_scale.data<T>(), y.data<T>(), sum.data<T>());
   });
 }
 
-template <Kind K>
-void pull_back(Stream stream, const Field& x, const Field& other, const Field& weight, const Field& bias, double eps,
-               const Tensor& dy) {
-  with_problem<K>(x, eps, backward_slots, [&]<class T, int N>(const Problem& problem) {
+/// Calls `run.operator()<T, N>(problem, grid, teams, others, weight, dweights, dseconds)`, and adds up those two.
+template <Kind K, class F>
+void with_backward_grid(Stream stream, const NormCall& c, const F& run) {
+  with_problem<K>(c, backward_slots, [&]<class T, int N>(const Problem& problem, const T* others, const T* weight) {
     Grid grid = problem.team.grid(problem.rows, most_threads);
+    // `sandwich` takes the grid of `rms`, in two waves, so that the weights' gradients are summed in the same order.
     grid.blocks = std::min<Index>(grid.blocks, sm_count() * backward_blocks(K, N));
     const int teams = static_cast<int>(grid.blocks) * (most_threads / problem.team.size);
     const Shape by_block{grid.blocks, problem.cols};
-    const PartialSums dweights(weight.grad, by_block), dbiases(bias.grad, by_block);
-    launch(norm_backward<T, N, K>, grid, stream, problem, teams, x.data<T>(), other.data<T>(), weight.data<T>(),
-           dy.data<T>(), x.grad.data<T>(), other.grad.data<T>(), dweights.data(), dbiases.data());
+    const PartialSums dweights(c.weight.grad, by_block), dseconds(c.second.grad, by_block);
+    run.template operator()<T, N>(problem, grid, teams, others, weight, dweights.data(), dseconds.data());
     dweights.add_up(stream);
-    dbiases.add_up(stream);
+    dseconds.add_up(stream);
   });
+}
+
+template <Kind K>
+void pull_back(Stream stream, const NormCall& c, const Tensor& dy) {
+  with_backward_grid<K>(stream, c,
+                        [&]<class T, int N>(const Problem& problem, Grid grid, int teams, const T* others,
+                                            const T* weight, float* dweights, float* dbiases) {
+                          launch(norm_backward<T, N, K>, grid, stream, problem, teams, c.x.data<T>(), others, weight,
+                                 dy.data<T>(), c.x.grad.data<T>(), c.other.grad.data<T>(), dweights, dbiases);
+                        });
 }
 
 }  // namespace
 
-void RmsNorm::cuda(Stream stream) { normalize<Kind::rms>(stream, x, {}, weight, {}, eps, y); }
+void RmsNorm::cuda(Stream stream) { normalize<Kind::rms>(stream, {x, {}, weight, {}, eps, zero_centered}, y); }
 
-void RmsNorm::cuda_vjp(Stream stream) { pull_back<Kind::rms>(stream, x, {}, weight, {}, eps, y.grad); }
+void RmsNorm::cuda_vjp(Stream stream) { pull_back<Kind::rms>(stream, {x, {}, weight, {}, eps, zero_centered}, y.grad); }
 
-void AddRmsNorm::cuda(Stream stream) { normalize<Kind::added>(stream, x, residual, weight, {}, eps, y, sum); }
+bool AddRmsNorm::cuda_applies() const { return residual_weight.defined() || !scale.defined(); }
+
+void AddRmsNorm::cuda(Stream stream) {
+  const NormCall c{x, residual, weight, residual_weight, eps, zero_centered};
+  if (!residual_weight.defined()) return normalize<Kind::added>(stream, c, y, sum);
+  kept = residual.detached();
+  normalize<Kind::sandwich>(stream, c, y, sum, scale);
+}
 
 void AddRmsNorm::cuda_vjp(Stream stream) {
+  const auto room = [&](bool wanted) { return wanted ? empty(sum.shape(), sum.options()) : Tensor(); };
   Field total, cotangent;
   total.set(sum);
   cotangent.set(sum.grad);
-  total.grad = x.wants_grad() || residual.wants_grad() ? empty(sum.shape(), sum.options()) : Tensor();
-  pull_back<Kind::added>(stream, total, cotangent, weight, {}, eps, y.grad);
+  total.grad = room(x.wants_grad() || residual.wants_grad() || residual_weight.defined());
   if (x.wants_grad()) x.grad = total.grad;
-  if (residual.wants_grad()) residual.grad = total.grad;
+  const NormCall c{total, cotangent, weight, residual_weight, eps, zero_centered};
+  if (!residual_weight.defined()) {
+    if (residual.wants_grad()) residual.grad = total.grad;
+    return pull_back<Kind::added>(stream, c, y.grad);
+  }
+  residual.grad = room(residual.wants_grad());
+  with_backward_grid<Kind::sandwich>(stream, c,
+                                     [&]<class T, int N>(const Problem& problem, Grid grid, int teams, const T* dsum,
+                                                         const T* of_sum, float* dweights, float* dresidual_weights) {
+                                       launch(sandwich_backward<T, N>, grid, stream, problem, teams, sum.data<T>(),
+                                              kept.data<T>(), of_sum, residual_weight.data<T>(), scale.data<T>(),
+                                              y.grad.data<T>(), dsum, total.grad.data<T>(), residual.grad.data<T>(),
+                                              dweights, dresidual_weights);
+                                     });
 }
 
-void LayerNorm::cuda(Stream stream) { normalize<Kind::layer>(stream, x, {}, weight, bias, eps, y); }
+void LayerNorm::cuda(Stream stream) { normalize<Kind::layer>(stream, {x, {}, weight, bias, eps}, y); }
 
-void LayerNorm::cuda_vjp(Stream stream) { pull_back<Kind::layer>(stream, x, {}, weight, bias, eps, y.grad); }
+void LayerNorm::cuda_vjp(Stream stream) { pull_back<Kind::layer>(stream, {x, {}, weight, bias, eps}, y.grad); }
 
-void L2Norm::cuda(Stream stream) { normalize<Kind::l2>(stream, x, {}, {}, {}, eps, y); }
+void L2Norm::cuda(Stream stream) { normalize<Kind::l2>(stream, {x, {}, {}, {}, eps}, y); }
 
-void L2Norm::cuda_vjp(Stream stream) { pull_back<Kind::l2>(stream, x, {}, {}, {}, eps, y.grad); }
+void L2Norm::cuda_vjp(Stream stream) { pull_back<Kind::l2>(stream, {x, {}, {}, {}, eps}, y.grad); }
 
-void GatedRmsNorm::cuda(Stream stream) { normalize<Kind::gated>(stream, x, gate, weight, {}, eps, y); }
+void GatedRmsNorm::cuda(Stream stream) { normalize<Kind::gated>(stream, {x, gate, weight, {}, eps, false, silu}, y); }
 
-void GatedRmsNorm::cuda_vjp(Stream stream) { pull_back<Kind::gated>(stream, x, gate, weight, {}, eps, y.grad); }
+void GatedRmsNorm::cuda_vjp(Stream stream) {
+  pull_back<Kind::gated>(stream, {x, gate, weight, {}, eps, false, silu}, y.grad);
+}
 
 }  // namespace pb::ops
