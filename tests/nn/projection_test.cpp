@@ -257,6 +257,21 @@ DEVICE_TEST_CASE("project_swiglu equals its three projections and swiglu") {
   }
 }
 
+DEVICE_TEST_CASE("project_swiglu takes GeGLU, and gate and up as one projection") {
+  for (const char* traits : {"", "l", "ql", "qld"}) {
+    INFO(traits);
+    const Child<Projection> both = layer_with(traits, 80, device), down = layer_with(traits, 24, device);
+    const Tensor x = normal({70, 40}, {DType::bf16, device}).set_wants_grad();
+    const int calls = check_against_parts(
+        x, {both, down}, [&] { return project_swiglu(x, {both}, down, GluActivation::gelu_tanh); },
+        [&] {
+          const std::vector<Tensor> halves = split(both(x), {40, 40}, -1);
+          return down(swiglu(halves[0], halves[1], GluActivation::gelu_tanh));
+        });
+    CHECK_EQ(calls, device == Device::cuda ? 1 : 0);
+  }
+}
+
 GPU_TEST_CASE("fused dropout repeats for a seed, in recomputation and in a graph, with new masks at each step") {
   for (const char* traits : {"qlod", "qlhd"}) {
     INFO(traits);
@@ -313,5 +328,7 @@ DEVICE_TEST_CASE("project_together and project_swiglu name what does not fit") {
   CHECK_ERROR(project_swiglu(x, layer, layer, {}), "absent");
   CHECK_ERROR(project_swiglu(wider, layer, layer, layer), "have 40 and 40 inputs, but x is bf16[70, 48]");
   CHECK_ERROR(project_swiglu(x, layer, layer, layer), "have 24 and 24 outputs, but down has 40 inputs");
+  CHECK_ERROR(project_swiglu(x, {layer}, layer, GluActivation::silu), "have 24 outputs, but down has 40 inputs");
+  CHECK_ERROR(project_swiglu(x, {layer, layer, layer}, layer, GluActivation::silu), "one projection or two, got 3");
   CHECK_ERROR(layer(wider), "nf4_linear");
 }

@@ -1,6 +1,8 @@
 #include <pullback/autograd/tape.h>
+#include <pullback/ops/arithmetic.h>
 #include <pullback/ops/random.h>
 #include <pullback/ops/swiglu.h>
+#include <pullback/ops/unary.h>
 
 #include <cmath>
 
@@ -13,6 +15,13 @@ DEVICE_TEST_CASE("swiglu gives known values") {
   const float log3 = std::log(3.0F);  // its sigmoid is 3/4
   const Tensor y = swiglu(tensor({0.0F, log3, -log3}, device), tensor({5.0F, 4.0F, 8.0F}, device));
   CHECK(relative_error(y, tensor({0.0F, 3 * log3, -2 * log3})) < 1e-6);
+}
+
+DEVICE_TEST_CASE("each activation of swiglu is the op of that name") {
+  const Tensor gate = normal({5, 67}, {DType::fp32, device}, 0, 3), up = normal(gate.shape(), gate.options());
+  CHECK(relative_error(swiglu(gate, up, GluActivation::silu), silu(gate) * up) < 1e-6);
+  CHECK(relative_error(swiglu(gate, up, GluActivation::gelu_tanh), gelu_tanh(gate) * up) < 1e-6);
+  CHECK(relative_error(swiglu(gate, up, GluActivation::sigmoid), sigmoid(gate) * up) < 1e-6);
 }
 
 DEVICE_TEST_CASE("swiglu reads the halves of one matrix without copying them") {

@@ -25,7 +25,7 @@ struct LinearCall {
     layers.push_back({weight_of(op), nullptr, wanted(op.bias), wanted(op.lora_a), wanted(op.lora_b)});
   }
   explicit LinearCall(ops::StackedLinear& op)
-      : x(op.x), y(op.y), low_rank(&op.low_rank), masks(&op.masks), gated(op.gated) {
+      : x(op.x), y(op.y), low_rank(&op.low_rank), masks(&op.masks), gated(op.gated), activation(op.activation) {
     const auto next = [this](std::vector<Field>& list) { return list.empty() ? nullptr : wanted(list[layers.size()]); };
     for (const LinearWeight& layer : op.layers())
       layers.push_back({layer, next(op.weights), next(op.biases), next(op.lora_a), next(op.lora_b)});
@@ -63,6 +63,7 @@ struct LinearCall {
   Field &x, &y, *low_rank = nullptr, *masks = nullptr;
   std::vector<Layer> layers;
   bool gated = false;
+  GluActivation activation = GluActivation::silu;
 
  private:
   static Buffer* wanted(Field& input) { return input.wants_grad() ? &input.grad : nullptr; }

@@ -11,7 +11,6 @@
 #include <pullback/ops/swiglu.h>
 
 #include <cmath>
-#include <optional>
 
 namespace pb {
 namespace {
@@ -68,9 +67,10 @@ Tensor Projection::operator()(const Located& x) const {
   return detail::called_at(x.where, [&] { return active_weight().with_next_key().apply(x); });
 }
 
-Tensor Projection::stacked(const Tensor& x, std::span<const Child<Projection>> projections, bool gated) {
+Tensor Projection::stacked(const Tensor& x, std::span<const Child<Projection>> projections,
+                           std::optional<GluActivation> gate) {
   const detail::LinearWeight& first = projections[0]->weight_;
-  if (Unfused::active() || !has_width(x, (gated ? 2 : 1) * first.shape()[1])) return {};
+  if (Unfused::active() || !has_width(x, (gate ? 2 : 1) * first.shape()[1])) return {};
   if ((projections.size() > 1 || first.rank() > 0) && !first.is_worth_copying(x)) return {};
   const auto format = [](const detail::LinearWeight& w) {
     const auto* nf4 = get_if<Nf4Tensor>(&w.matrix);
@@ -86,7 +86,7 @@ Tensor Projection::stacked(const Tensor& x, std::span<const Child<Projection>> p
   }
   // In the order of separate calls, so a seed gives the same masks on every path.
   for (detail::LinearWeight& layer : layers) layer = std::move(layer).with_next_key();
-  ops::StackedLinear op{.x = x, .gated = gated};
+  ops::StackedLinear op{.x = x, .gated = gate.has_value(), .activation = gate.value_or(GluActivation::silu)};
   op.set_layers(layers);
   return call(std::move(op)).y;
 }
@@ -99,7 +99,7 @@ Tensor project_together(const Located& x, const std::vector<Child<Projection>>& 
       require(has_width(x, projection->inputs()), "project_together: projection ", i++, " has ", projection->inputs(),
               " inputs, but x is ", x);
     }
-    if (Tensor y = Projection::stacked(x, projections, false); y.defined()) return y;
+    if (Tensor y = Projection::stacked(x, projections); y.defined()) return y;
     std::vector<Tensor> parts;
     parts.reserve(projections.size());
     for (const Child<Projection>& projection : projections) parts.push_back(projection(x));
@@ -108,22 +108,32 @@ Tensor project_together(const Located& x, const std::vector<Child<Projection>>& 
 }
 
 Tensor project_swiglu(const Located& x, const Child<Projection>& gate, const Child<Projection>& up,
-                      const Child<Projection>& down) {
+                      const Child<Projection>& down, GluActivation activation) {
+  return project_swiglu(x, std::vector{gate, up}, down, activation);
+}
+
+Tensor project_swiglu(const Located& x, const std::vector<Child<Projection>>& gate_and_up,
+                      const Child<Projection>& down, GluActivation activation) {
   return detail::called_at(x.where, [&]() -> Tensor {
+    const bool is_joint = gate_and_up.size() == 1;
+    require(is_joint || gate_and_up.size() == 2, "project_swiglu: gate and up must be one projection or two, got ",
+            gate_and_up.size());
+    const Child<Projection>&gate = gate_and_up.front(), &up = gate_and_up.back();
     require(gate && up && down, "project_swiglu: a projection is absent");
     require(has_width(x, gate->inputs()) && has_width(x, up->inputs()), "project_swiglu: gate and up have ",
             gate->inputs(), " and ", up->inputs(), " inputs, but x is ", x);
-    const Index hidden = down->inputs();
-    require(gate->outputs() == hidden && up->outputs() == hidden, "project_swiglu: gate and up have ", gate->outputs(),
-            " and ", up->outputs(), " outputs, but down has ", hidden, " inputs");
-    const Tensor both = Projection::stacked(x, std::array{gate, up}, false);
+    const Index hidden = down->inputs(), outputs = is_joint ? 2 * hidden : hidden;
+    require(gate->outputs() == outputs && up->outputs() == outputs, "project_swiglu: gate and up have ",
+            gate->outputs(), is_joint ? "" : text(" and ", up->outputs()), " outputs, but down has ", hidden,
+            " inputs");
+    const Tensor both = is_joint ? gate(x) : Projection::stacked(x, gate_and_up);
     if (!both.defined()) {
       const Tensor gates = gate(x);  // first, so that dropout draws in one order with every compiler
-      return down(swiglu(gates, up(x)));
+      return down(swiglu(gates, up(x), activation));
     }
-    if (Tensor y = Projection::stacked(both, {&down, 1}, true); y.defined()) return y;
+    if (Tensor y = Projection::stacked(both, {&down, 1}, activation); y.defined()) return y;
     const std::vector<Tensor> halves = split(both, {hidden, hidden}, -1);
-    return down(swiglu(halves[0], halves[1]));
+    return down(swiglu(halves[0], halves[1], activation));
   });
 }
 

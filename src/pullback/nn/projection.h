@@ -2,7 +2,10 @@
 #pragma once
 
 #include <pullback/nn/module.h>
+#include <pullback/ops/glu_activation.h>
 #include <pullback/ops/linear_weight.h>
+
+#include <optional>
 
 namespace pb {
 
@@ -21,8 +24,8 @@ class Projection : public Module {
   void add_lora(Index rank, double scale, double dropout = 0);
 
   Tensor operator()(const Located& x) const;
-  friend Tensor project_swiglu(const Located& x, const Child<Projection>& gate, const Child<Projection>& up,
-                               const Child<Projection>& down);
+  friend Tensor project_swiglu(const Located& x, const std::vector<Child<Projection>>& gate_and_up,
+                               const Child<Projection>& down, GluActivation activation);
   friend Tensor project_together(const Located& x, const std::vector<Child<Projection>>& projections);
 
   Index inputs() const { return weight_.shape()[1]; }
@@ -42,7 +45,9 @@ class Projection : public Module {
   detail::LinearWeight active_weight() const;
   void adopt_bias(Tensor bias);
   /// Undefined where `ops::StackedLinear` would have no kernel, cannot express the projections, or would not pay.
-  static Tensor stacked(const Tensor& x, std::span<const Child<Projection>> projections, bool gated);
+  /// With a `gate`, their input is swiglu of the halves of x.
+  static Tensor stacked(const Tensor& x, std::span<const Child<Projection>> projections,
+                        std::optional<GluActivation> gate = {});
 
   detail::LinearWeight weight_;
   TensorOptions options_;
@@ -54,6 +59,9 @@ Tensor project_together(const Located& x, const std::vector<Child<Projection>>& 
 
 /// `down(swiglu(gate(x), up(x)))`. It is two ops on the same terms, and then the tape keeps no result of swiglu.
 Tensor project_swiglu(const Located& x, const Child<Projection>& gate, const Child<Projection>& up,
-                      const Child<Projection>& down);
+                      const Child<Projection>& down, GluActivation activation = GluActivation::silu);
+/// The same for a list of gate and up, or of one projection that has the rows of both.
+Tensor project_swiglu(const Located& x, const std::vector<Child<Projection>>& gate_and_up,
+                      const Child<Projection>& down, GluActivation activation);
 
 }  // namespace pb

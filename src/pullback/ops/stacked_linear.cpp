@@ -84,6 +84,7 @@ void StackedLinear::shapes(Dims& d) const {
   const std::size_t count = out_features.size();
   require(count > 0, "out_features must hold the size of at least one layer");
   require(!gated || d["X"] % 2 == 0, "a gated x must have two halves, got ", x);
+  require(gated || activation == GluActivation::silu, "an activation needs gated=true");
   require(weights.empty() != packed.empty() && packed.size() == absmax.size(),
           "give either weights, or as many absmax as packed");
   require(lora_a.size() == lora_b.size(), "lora_a and lora_b go together, but have ", lora_a.size(), " and ",
@@ -122,7 +123,7 @@ void StackedLinear::compose() {
   Tensor a = x;
   if (gated) {
     const std::vector<Tensor> halves = split(x, {k, k}, -1);
-    a = swiglu(halves[0], halves[1]);
+    a = swiglu(halves[0], halves[1], activation);
   }
   std::vector<Tensor> parts;
   // Dense weights may train beside their adapters, which `lora_linear` does not allow.
@@ -131,6 +132,7 @@ void StackedLinear::compose() {
 }
 
 bool StackedLinear::cuda_applies() const {
+  if (activation == GluActivation::sigmoid) return false;
   return std::ranges::all_of(layers(), [this](const detail::LinearWeight& layer) { return layer.is_fusable(x); });
 }
 
@@ -151,6 +153,12 @@ void StackedLinear::samples(Samples& s) {
   }
   s.test(Spec{"18", 24, {8}, {5}, 0, false, true, 0.4}.words());
   s.test(Spec{"18", 24, {8, 8}, {16, 3}, 0, false, true, 0.4}.words());
+  for (const Spec& spec :
+       {Spec{"19", 24, {8}, {5}, 32, false, true}, Spec{"9", 16, {8}, {}, 0, false, true},
+        Spec{"18", 24, {8}, {5}, 0, false, true, 0.4}, Spec{"9", 16, {8}, {17}, 0, false, true, 0.4}}) {
+    s.test(spec.words() + " activation=gelu_tanh");
+  }
+  s.test(Spec{"9", 16, {8}, {3}, 0, false, true}.words() + " activation=sigmoid");
   // Ranks above 16 take other kernels on the GPU.
   s.test(Spec{"18", 24, {8}, {17}, 0, false, false, 0.4}.words());
   s.test(Spec{"18", 24, {8, 8}, {35, 8}, 0, false, true, 0.4}.words());
@@ -159,6 +167,7 @@ void StackedLinear::samples(Samples& s) {
   s.large(Spec{"1031", 1536, {1536, 256, 256}, {16, 16, 16}, 64, true}.words());
   s.large(Spec{"300", 520, {2568, 2568}, {16, 16}, 64}.words());
   s.large(Spec{"5000", 1096, {264}, {16}, 4096, false, true}.words());
+  s.large(Spec{"700", 1096, {264}, {16}, 64, false, true}.words() + " activation=gelu_tanh");
   s.large(Spec{"515", 2048, {768}, {}, 0, false, true}.words());
   s.large(Spec{"130", 1024, {2048, 2048}}.words());
   s.large(Spec{"130", 200, {16, 8, 24, 8, 8, 32, 8}, {64, 40, 8, 72, 16, 128, 8}, 0, true, true}.words());
@@ -172,6 +181,7 @@ void StackedLinear::samples(Samples& s) {
   s.refuses("M=2 X=8 weights=8x8", "out_features");
   s.refuses("M=2 X=8 out_features=8", "either weights");
   s.refuses("M=2 X=9 out_features=8 weights=8x4 gated=true", "two halves");
+  s.refuses("M=2 X=8 out_features=8 weights=8x8 activation=sigmoid", "needs gated");
   s.refuses("M=2 X=8 out_features=8,8 weights=8x8,7x8", "weights.1 must have shape");
   s.refuses("M=2 X=8 out_features=8,8 weights=8x8,8x8 biases=8", "biases has 1 items");
   s.refuses("M=2 X=8 out_features=8 packed=31 absmax=1", "packed must be uint8[32]");

@@ -55,7 +55,7 @@ Description ornate() {
                               .fused_qkv = true};
   return {.vocabulary = 11,
           .width = 4,
-          .layers = {{giver, MlpConfig{.inner_width = 3, .activation = Activation::gelu_tanh}, centered, true, true},
+          .layers = {{giver, MlpConfig{.inner_width = 3, .activation = GluActivation::gelu_tanh}, centered, true, true},
                      {GdnConfig{1, 2, 3, 2, 3}, MlpConfig{.inner_width = 3, .fused_gate_up = true}, centered},
                      {taker, MlpConfig{2}, {1e-2}},
                      {fused, MlpConfig{2}, {1e-2}}},

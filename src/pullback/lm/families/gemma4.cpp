@@ -83,7 +83,7 @@ Architecture describe_gemma4_text(const JsonFields& file) {
 
   Architecture model = gemma_like(config, full);
   Description& d = model.description;
-  config.expect(d.layers[0].mlp().activation == Activation::gelu_tanh, "hidden_activation",
+  config.expect(d.layers[0].mlp().activation == GluActivation::gelu_tanh, "hidden_activation",
                 "only gelu_pytorch_tanh is supported");
   if (config.integer("hidden_size_per_layer_input", 0) != 0) {
     d.per_layer_embedding = {size_in(config, "vocab_size_per_layer_input", 262144),

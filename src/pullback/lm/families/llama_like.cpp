@@ -3,11 +3,11 @@
 namespace pb::lm {
 namespace {
 
-Activation read_activation(const JsonFields& config, const std::string& key) {
+GluActivation read_activation(const JsonFields& config, const std::string& key) {
   const std::string name = config.string(key, "silu");
-  if (name == "gelu_pytorch_tanh" || name == "gelu_new") return Activation::gelu_tanh;
+  if (name == "gelu_pytorch_tanh" || name == "gelu_new") return GluActivation::gelu_tanh;
   config.expect(name == "silu" || name == "swish", key, "only silu and gelu_pytorch_tanh are supported");
-  return Activation::silu;
+  return GluActivation::silu;
 }
 
 Index layer_count(const JsonFields& config) { return size_in(config, "num_hidden_layers", {}, 1 << 16); }

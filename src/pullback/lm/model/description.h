@@ -2,6 +2,7 @@
 #pragma once
 
 #include <pullback/core/dtype.h>
+#include <pullback/ops/glu_activation.h>
 
 #include <cfloat>
 #include <compare>
@@ -269,9 +270,6 @@ struct TttConfig {
   bool operator==(const TttConfig&) const = default;
 };
 
-enum class Activation : std::uint8_t { silu, gelu_tanh };
-constexpr auto names_of(Activation /*tag*/) { return std::array{"silu", "gelu_tanh"}; }
-
 /// down_proj(activation(gate_proj(x)) * up_proj(x))
 struct MlpConfig {
   using Module = class GatedMlp;
@@ -279,7 +277,7 @@ struct MlpConfig {
 
   Index inner_width = 0;
   bool bias = false;
-  Activation activation = Activation::silu;
+  GluActivation activation = GluActivation::silu;
   bool fused_gate_up = false;  ///< One `gate_up_proj` has the rows of `gate_proj` and `up_proj`.
 
   void settings(const auto& f) {

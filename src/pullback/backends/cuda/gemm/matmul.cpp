@@ -67,7 +67,7 @@ class Fused {
                           .scale = layer.scale(),
                           .mask = layer.mask});
     }
-    cuda::skinny_gemm(stream_, {x, call_.gated, a.narrowed(1, 0, k_)}, products, copies);
+    cuda::skinny_gemm(stream_, {x, call_.gated, call_.activation, a.narrowed(1, 0, k_)}, products, copies);
     gemm(stream_, call_.y.as_matrix(), a, w.transposed(), {.bias = bias.defined() ? bias.reshaped({n_}) : bias});
   }
 
@@ -117,7 +117,7 @@ class Fused {
       gemm(stream_, dx, g, w.narrowed(0, 0, n_), {.accumulate = r_ > 0 && !defers});
     }
 
-    cuda::SkinnyInput input{x, call_.gated};
+    cuda::SkinnyInput input{x, call_.gated, call_.activation};
     if (call_.gated) {
       input.cotangent = std::exchange(dx, input.gradient = empty(x.shape(), x.options()));
       if (trains(&Layer::d_matrix)) input.copy = empty({x.rows(), k_}, x.options());

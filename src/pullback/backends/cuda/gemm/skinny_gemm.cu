@@ -6,7 +6,7 @@
 #include <pullback/backends/cuda/gemm/skinny_gemm.h>
 
 #include <pullback/backends/cuda/gemm/lora.cuh>
-#include <pullback/backends/cuda/kit/logistic.cuh>
+#include <pullback/backends/cuda/kit/glu.cuh>
 #include <pullback/backends/cuda/kit/overlap.cuh>
 #include <pullback/backends/cuda/kit/tile.cuh>
 
@@ -15,6 +15,7 @@ namespace {
 
 constexpr int warps = 8, threads = 32 * warps, tile_cols = 64 * warps, ranks = most_fused_rank, most_jobs = 8;
 using Eight = Pack<BFloat16>;
+using GeluTanh = GluGate<GluActivation::gelu_tanh>;
 
 struct Strided {
   float* data;
@@ -46,19 +47,19 @@ struct Params {
 constexpr int plain = 1, gated = 2, gated_vjp = 3;
 
 /// Returns G. If `Drops`, that is under the mask `kept`, and so is `share`, which is added to the cotangent.
-template <bool Drops, int Arrays>
+template <bool Drops, class Gate, int Arrays>
 __device__ Eight activate(const Params& p, const Eight (&in)[Arrays], int row, int col, bool writes, unsigned kept,
                           Eight share = {}) {
   Eight g = in[0];
-  if constexpr (Arrays >= gated) g = make_pack<BFloat16, 8>([&](int i) { return Silu(in[0][i]).value * in[1][i]; });
+  if constexpr (Arrays >= gated) g = make_pack<BFloat16, 8>([&](int i) { return Gate(in[0][i]).value * in[1][i]; });
   if (writes && p.copy.data != nullptr) store_whole(p.copy.at(row, col), g);
   if constexpr (Drops) g = masked(g, kept), share = masked(share, kept);
   if constexpr (Arrays == gated_vjp) {
     if (!writes) return g;
     const auto dg = [&](int i) { return Drops ? in[2][i] + share[i] : in[2][i]; };
     BFloat16* to = p.gradient.at(row, col);
-    store_whole(to, make_pack<BFloat16, 8>([&](int i) { return Silu(in[0][i]).slope * in[1][i] * dg(i); }));
-    store_whole(to + p.cols, make_pack<BFloat16, 8>([&](int i) { return Silu(in[0][i]).value * dg(i); }));
+    store_whole(to, make_pack<BFloat16, 8>([&](int i) { return Gate(in[0][i]).slope * in[1][i] * dg(i); }));
+    store_whole(to + p.cols, make_pack<BFloat16, 8>([&](int i) { return Gate(in[0][i]).value * dg(i); }));
   }
   return g;
 }
@@ -68,7 +69,7 @@ __device__ const BFloat16* input_at(const Params& p, int array, int row, int col
 }
 
 /// With no product to take, the queues would only hold memory back: 3.6 TB/s for 4.2.
-template <int Arrays, bool Drops>
+template <int Arrays, bool Drops, class Gate = Silu>
 __global__ void elementwise(const __grid_constant__ Params p) {
   const Index pack = thread_index(), row_packs = p.cols / 8;
   const int row = static_cast<int>(pack / row_packs), col = static_cast<int>(pack % row_packs * 8);
@@ -78,7 +79,7 @@ __global__ void elementwise(const __grid_constant__ Params p) {
   Eight in[Arrays];
 #pragma unroll
   for (int array = 0; array < Arrays; ++array) in[array] = Eight::load(input_at(p, array, row, col));
-  const Eight g = activate<Drops>(p, in, row, col, !Drops || p.jobs[0].writes, Drops ? p.jobs[0].mask[pack] : 0);
+  const Eight g = activate<Drops, Gate>(p, in, row, col, !Drops || p.jobs[0].writes, Drops ? p.jobs[0].mask[pack] : 0);
   if constexpr (Drops) g.store(p.dropped.at(row, col));
 }
 
@@ -88,8 +89,10 @@ struct Queue {
   SharedTile<16, 64> at[warps][steps][Arrays];
 };
 
-template <int Arrays, bool ByRows, bool ByCols, bool Drops>
-__global__ void __launch_bounds__(threads, 2) multiply(const __grid_constant__ Params p) {
+/// GeGLU's VJP under dropout would spill in the registers that two blocks leave it.
+template <int Arrays, bool ByRows, bool ByCols, bool Drops, class Gate = Silu>
+__global__ void __launch_bounds__(threads, Arrays == gated_vjp && Drops && std::is_same_v<Gate, GeluTanh> ? 1 : 2)
+    multiply(const __grid_constant__ Params p) {
   constexpr int steps = Queue<Arrays>::steps;
   constexpr bool adds_share = Arrays == gated_vjp && Drops;
   auto& queue = ptx::shared_memory<Queue<Arrays>>().at[threadIdx.x / 32];
@@ -189,7 +192,7 @@ __global__ void __launch_bounds__(threads, 2) multiply(const __grid_constant__ P
           share.pairs[j] = pack_bf16(c[0], c[1]);
         }
         const bool writes = job.writes && row < end && at < job.count;
-        const Eight g = activate<Drops>(p, in, row, job.first + at, writes, own_kept >> 8 * i, share);
+        const Eight g = activate<Drops, Gate>(p, in, row, job.first + at, writes, own_kept >> 8 * i, share);
         if (Arrays != plain || Drops) own(arrays[0]) = g;
       }
     }
@@ -297,21 +300,25 @@ std::vector<Job> jobs_of(std::span<const SkinnyGemm> all) {
   return jobs;
 }
 
-/// With the bytes of its queue.
-template <bool Drops>
+/// With the bytes of its queue. The activation is a template argument, since `multiply` has no registers to spare.
+template <bool Drops, class Gate = Silu>
 std::pair<void (*)(Params), int> kernel_for(const SkinnyInput& source, bool by_rows, bool by_cols) {
-  if (source.cotangent.defined()) return {multiply<gated_vjp, false, true, Drops>, sizeof(Queue<gated_vjp>)};
-  if (source.gated) return {multiply<gated, true, false, Drops>, sizeof(Queue<gated>)};
+  if (std::is_same_v<Gate, Silu> && source.activation == GluActivation::gelu_tanh)
+    return kernel_for<Drops, GeluTanh>(source, by_rows, by_cols);
+  if (source.cotangent.defined()) return {multiply<gated_vjp, false, true, Drops, Gate>, sizeof(Queue<gated_vjp>)};
+  if (source.gated) return {multiply<gated, true, false, Drops, Gate>, sizeof(Queue<gated>)};
   return {!by_cols  ? multiply<plain, true, false, Drops>
           : by_rows ? multiply<plain, true, true, false>
                     : multiply<plain, false, true, Drops>,
           sizeof(Queue<plain>)};
 }
 
-template <bool Drops>
+template <bool Drops, class Gate = Silu>
 void launch_elementwise(Stream stream, const SkinnyInput& source, const Params& params) {
-  launch_early(source.cotangent.defined() ? elementwise<gated_vjp, Drops>
-               : source.gated             ? elementwise<gated, Drops>
+  if (std::is_same_v<Gate, Silu> && source.activation == GluActivation::gelu_tanh)
+    return launch_elementwise<Drops, GeluTanh>(stream, source, params);
+  launch_early(source.cotangent.defined() ? elementwise<gated_vjp, Drops, Gate>
+               : source.gated             ? elementwise<gated, Drops, Gate>
                                           : elementwise<plain, Drops>,
                per_item(Index{params.rows} * params.cols / 8), stream, params);
 }
@@ -336,8 +343,8 @@ void run(Stream stream, const SkinnyInput& source, Params params, std::span<cons
     if (by_cols) job.col_sums = room(Index{params.slabs} * job.count);
     most_results = std::max(most_results, ranks * ((by_rows ? rows : 0) + (by_cols ? job.count : 0)));
   }
-  const auto [kernel, queue_bytes] =
-      (jobs[0].mask == nullptr ? kernel_for<false> : kernel_for<true>)(source, by_rows, by_cols);
+  const auto [kernel, queue_bytes] = jobs[0].mask == nullptr ? kernel_for<false>(source, by_rows, by_cols)
+                                                             : kernel_for<true>(source, by_rows, by_cols);
   launch_early(kernel, {Index{params.slabs} * params.tiles, threads, queue_bytes}, stream, params);
   overlapped.launch(stream, true);
   launch_early(reduce_split_k, {ceil_div(most_results, threads) * params.job_count, threads}, stream, params);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <pullback/backends/cuda/gemm/batched_copy.h>
+#include <pullback/ops/glu_activation.h>
 
 namespace pb::cuda {
 
@@ -12,7 +13,8 @@ inline constexpr int most_fused_rank = 16;
 struct SkinnyInput {
   Tensor x;  ///< G itself; or, if `gated`, [M, 2 C], and G is swiglu of its halves.
   bool gated = false;
-  Tensor copy{};       ///< If defined, [M, C], which is set to G.
+  GluActivation activation = GluActivation::silu;  ///< Or gelu_tanh.
+  Tensor copy{};                                   ///< If defined, [M, C], which is set to G.
   Tensor cotangent{};  ///< If defined, that of a gated G. Then `gradient` is set to that of x.
   Tensor gradient{};
 };
