@@ -5,6 +5,7 @@
 #include <pullback/ops/reduce.h>
 #include <pullback/ops/scatter.h>
 #include <pullback/ops/softmax.h>
+#include <pullback/ops/unary.h>
 #include <pullback/ops/view.h>
 
 #include <cmath>
@@ -106,7 +107,11 @@ void CrossEntropy::samples(Samples& s) {
    }).no_gradcheck("logits holds -inf");
 }
 
-void LinearCrossEntropy::shapes(Dims& d) const { require(d["V"] > 0, "weight has no classes: it is ", weight); }
+void LinearCrossEntropy::shapes(Dims& d) const {
+  require(d["V"] > 0, "weight has no classes: it is ", weight);
+  require(!logit_cap || (*logit_cap > 0 && std::isnormal(static_cast<float>(*logit_cap))),
+          "logit_cap must be positive and within fp32's range, got ", logit_cap.value_or(0));
+}
 
 Tensor LinearCrossEntropy::counted_rows(Index first, Index count) const {
   const auto part = [&](const Tensor& all, Index cols) {
@@ -117,7 +122,8 @@ Tensor LinearCrossEntropy::counted_rows(Index first, Index count) const {
 
 void LinearCrossEntropy::compose() {
   const Index rows = targets.numel();
-  const Tensor logits = call(Matmul{.a = counted_rows(0, rows), .b = transpose(weight), .widen = true}).y;
+  Tensor logits = call(Matmul{.a = counted_rows(0, rows), .b = transpose(weight), .widen = true}).y;
+  if (logit_cap) logits = tanh(logits / *logit_cap) * *logit_cap;
   loss = cross_entropy(logits, reshape(targets, {rows}), ignore_index);
 }
 
@@ -128,12 +134,16 @@ void LinearCrossEntropy::samples(Samples& s) {
   });
   loss_samples(s, "x", " D=8");
   s.test("N=5 V=11 D=3");
+  s.test("N=7 V=11 D=3 logit_cap=1.5", ignore_every(3));
+  s.test("N=3 V=1033 D=8 logit_cap=30");
+  s.refuses("N=2 V=8 D=8 logit_cap=0", "logit_cap must");
   // One channel adds 192 to every logit. Rounding such logits to bf16 would move the gradients by 6%.
   s.test("N=16 V=50 D=16", [](Draw& d) {
     d.map("x", [](Index i, double x) { return i % 16 == 0 ? 16 : x; });
     d.map("weight", [](Index i, double w) { return i % 16 == 0 ? 12 : w; });
   });
   s.large("N=1800 V=151936 D=8", ignore_every(7));  // more than one chunk
+  s.large("N=9 V=262144 D=8 logit_cap=3", ignore_every(5));
   constexpr double product = 2.0 * 16384 * 768 * 50304;
   s.bench("linear_cross_entropy", "N=16384 V=50304 D=768").work({.flop = 3 * product}, {});
 }
@@ -152,9 +162,12 @@ Tensor cross_entropy(const Tensor& logits, const Tensor& targets, const CrossEnt
 
 Tensor linear_cross_entropy(const Tensor& x, const Tensor& weight, const Tensor& targets, Index ignore_index,
                             Location where) {
-  return call(ops::LinearCrossEntropy{.x = x, .weight = weight, .targets = targets, .ignore_index = ignore_index},
-              where)
-      .loss;
+  return linear_cross_entropy(x, weight, targets, ignore_index, std::nullopt, where);
+}
+
+Tensor linear_cross_entropy(const Tensor& x, const Tensor& weight, const Tensor& targets, Index ignore_index,
+                            std::optional<double> logit_cap, Location where) {
+  return call(ops::LinearCrossEntropy{x, weight, targets, ignore_index, logit_cap}, where).loss;
 }
 
 }  // namespace pb

@@ -39,16 +39,18 @@ struct CrossEntropy {
 };
 
 /// The cross-entropy of the logits x weight^T, which exist only for a chunk of rows at a time, in at least fp32. The
-/// forward pass turns each chunk into the wanted gradients at once, so the VJP only scales them.
+/// forward pass turns each chunk into the wanted gradients at once, so the VJP only scales them. With a `logit_cap`
+/// c, each logit z is soft-capped to c tanh(z / c), as in Gemma.
 struct LinearCrossEntropy {
   In<"*N D"> x;
   In<"V D", wide_grad> weight;
   In<"*N", DType::int32> targets;
   Index ignore_index = -100;
+  std::optional<double> logit_cap{};
   Out<"", wide> loss{};
   Aux<"*N D", wide, optional> dx{};
   Aux<"V D", wide, optional> dweight{};
-  PB_OP("linear_cross_entropy", x, weight, targets, ignore_index, loss, dx, dweight);
+  PB_OP("linear_cross_entropy", x, weight, targets, ignore_index, logit_cap, loss, dx, dweight);
   static constexpr bool native_fp32 = true;
 
   /// `count` rows of x from `first`, with zeros for the ignored ones, in which a NaN would reach the weight's gradient.
@@ -76,5 +78,7 @@ Tensor cross_entropy(const Tensor& logits, const Tensor& targets, const CrossEnt
                      Location where = {});
 Tensor linear_cross_entropy(const Tensor& x, const Tensor& weight, const Tensor& targets, Index ignore_index = -100,
                             Location where = {});
+Tensor linear_cross_entropy(const Tensor& x, const Tensor& weight, const Tensor& targets, Index ignore_index,
+                            std::optional<double> logit_cap, Location where = {});
 
 }  // namespace pb

@@ -111,17 +111,19 @@ DEVICE_TEST_CASE("LongRoPE follows the longest sequence, in a packed row and as 
   }
 }
 
-DEVICE_TEST_CASE("the loss of capped logits is the same in chunks, and 0 with no targets") {
+DEVICE_TEST_CASE("the fused loss is that of the capped logits, also with trained rows, and 0 with no targets") {
   const Decoder model = lively_decoder(ornate(), {DType::fp32, device});
-  const Tensor hidden = normal({1, 5, 4}, model.options()).set_wants_grad();
+  const Tensor hidden = normal({1, 5, 4}, model.options(), 0, 3).set_wants_grad();
+  const Tensor weight = normal({11, 4}, model.options());
   const Tensor targets = tensor(std::vector{3, no_target, 0, 10, 3}, {1, 5}, device);
-  const auto plain = [&] { return cross_entropy(model.logits(hidden), targets); };
-  const Gradients expected = gradients_from(plain);
-  for (const Index chunk : {1, 2, 8}) {
-    const auto chunked = [&] { return model.head().capped_loss(hidden, targets, no_target, 2, chunk); };
-    CHECK(relative_error(chunked(), plain()) < 1e-5);
-    const Gradients got = gradients_from(chunked);
-    for (const Tensor& x : {hidden, model.parameters().at(embedding_weight)})
+  for (const bool trains_rows : {false, true}) {
+    TokenTable head(weight.copy());
+    if (trains_rows) head.train_rows({3, 7});
+    const auto plain = [&] { return cross_entropy(head.logits(hidden, 2), targets); };
+    const auto fused = [&] { return head.loss(hidden, targets, no_target, 2); };
+    CHECK(relative_error(fused(), plain()) < 1e-5);
+    const Gradients expected = gradients_from(plain), got = gradients_from(fused);
+    for (const Tensor& x : {hidden, trains_rows ? head.rows() : head.parameters().at("weight")})
       CHECK(relative_error(got[x], expected[x]) < 1e-5);
   }
   CHECK(model.loss(some_ids(2, device), tensor(std::vector{no_target, no_target}, {1, 2}, device)).item() == 0);

@@ -12,9 +12,10 @@ using cpu::rows_of;
 /// Checks the targets, and collects each row's loss.
 class RowLosses {
  public:
-  RowLosses(const Tensor& targets, Index classes, const CrossEntropyOptions& options)
+  RowLosses(const Tensor& targets, Index classes, const CrossEntropyOptions& options, std::optional<double> cap = {})
       : targets_(targets.data<std::int32_t>()),
         options_(options),
+        cap_(cap),
         weights_(options.weight.defined() ? options.weight.to_vector() : std::vector<double>()),
         losses_(targets.numel()) {
     double count = 0;
@@ -37,16 +38,19 @@ class RowLosses {
     cpu::RowArray<T> spread(smoothing > 0 ? logits.cols() : 0);  // what smoothing gives each class
     for (Index k = 0; k < spread.size(); ++k)
       spread[k] = static_cast<T>(smoothing * weight(k) / static_cast<double>(logits.cols()));
-    const T spread_total = spread.sum();
+    const T spread_total = spread.sum(), cap = static_cast<T>(cap_.value_or(1));
     cpu::parallel_for(logits.rows(), cpu::row_grain(4 * logits.cols()), [&](Index begin, Index end) {
-      cpu::RowArray<T> e(logits.cols());
+      cpu::RowArray<T> e(logits.cols()), capped;
       for (Index r = begin; r < end; ++r) {
         const Index target = targets_[first + r];
         if (target == options_.ignore_index) {
           if (dlogits.defined()) rows_of<T>(dlogits).row(r).setZero();
           continue;
         }
-        const Eigen::Map<const cpu::RowArray<T>> z(logits.row<T>(r).data(), logits.cols());
+        using Row = Eigen::Map<const cpu::RowArray<T>>;
+        const Row raw(logits.row<T>(r).data(), logits.cols());
+        if (cap_) capped = (raw / cap).tanh() * cap;
+        const Row z(cap_ ? capped.data() : raw.data(), raw.size());
         const T top = z.maxCoeff(), total = cpu::exponentials(e, z, top);
         const auto own = static_cast<T>((1 - smoothing) * weight(target)), mass = own + spread_total;
         losses_[first + r] = mass * std::log(total) + own * (top - z[target]);
@@ -59,6 +63,7 @@ class RowLosses {
         dz = e * (mass * factor / total);
         dz[target] = at_target * (factor / total);
         if (smoothing > 0) dz -= spread * factor;
+        if (cap_) dz *= 1 - (capped / cap).square();
       }
     });
   }
@@ -75,6 +80,7 @@ class RowLosses {
 
   const std::int32_t* targets_;
   CrossEntropyOptions options_;
+  std::optional<double> cap_;
   std::vector<double> weights_, losses_;
   double share_;
 };
@@ -96,7 +102,7 @@ void LinearCrossEntropy::cpu() {
   constexpr Index scratch_elements = 1 << 25;
   const Index rows = x.rows(), classes = weight.size(0);
   const Index chunk = std::max<Index>(std::min(rows, scratch_elements / classes), 1);
-  RowLosses losses(targets, classes, {.ignore_index = ignore_index});
+  RowLosses losses(targets, classes, {.ignore_index = ignore_index}, logit_cap);
   if (x.wants_grad()) dx = empty(x.shape(), x.options());
   if (weight.wants_grad()) dweight = zeros(weight.shape(), x.options());
   const Tensor scratch = empty({chunk, classes}, x.options());

@@ -127,16 +127,13 @@ Tensor Decoder::run_layers(const Tensor& ids, const ForwardOptions& options) con
 
 Tensor Decoder::logits(const Tensor& hidden) const {
   const NameScope scope(head_module);
-  return config_.logit_cap ? head_->capped_logits(hidden, *config_.logit_cap) : head_->logits(hidden);
+  return head_->logits(hidden, config_.logit_cap);
 }
 
 Tensor Decoder::loss(const Tensor& ids, const Tensor& targets, const ForwardOptions& options) const {
   const Tensor hidden = (*this)(ids, options);
   const NameScope scope(head_module);
-  if (!config_.logit_cap) return head_->loss(hidden, targets, no_target);
-  constexpr Index logits_at_once = 1 << 26;
-  return head_->capped_loss(hidden, targets, no_target, *config_.logit_cap,
-                            ceil_div(logits_at_once, config_.vocabulary));
+  return head_->loss(hidden, targets, no_target, config_.logit_cap);
 }
 
 }  // namespace pb::lm

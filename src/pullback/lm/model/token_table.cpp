@@ -33,8 +33,6 @@ double size_over_usual(const Tensor& table) {
   return std::isfinite(size) ? std::max(1.0, std::round(size / initial_deviation)) : 1;
 }
 
-Tensor soft_capped(const Tensor& logits, double cap) { return tanh(widened(logits) / cap) * cap; }
-
 }  // namespace
 
 TokenTable::TokenTable(Tensor weight) : weight_(parameter("weight", std::move(weight))) {}
@@ -76,33 +74,14 @@ Tensor TokenTable::operator()(const Tensor& ids) const {
   return parts[0] + linear(parts[1], transpose(changes()));
 }
 
-Tensor TokenTable::logits(const Tensor& hidden) const { return linear(extended(hidden), operand()); }
-
-Tensor TokenTable::loss(const Tensor& hidden, const Tensor& targets, Index ignore_index) const {
-  return linear_cross_entropy(extended(hidden), operand(), targets, ignore_index);
+Tensor TokenTable::logits(const Tensor& hidden, std::optional<double> cap) const {
+  const Tensor z = linear(extended(hidden), operand());
+  return cap ? to(tanh(widened(z) / *cap) * *cap, z.dtype()) : z;
 }
 
-Tensor TokenTable::capped_logits(const Tensor& hidden, double cap) const {
-  return to(soft_capped(logits(hidden), cap), hidden.dtype());
-}
-
-Tensor TokenTable::capped_loss(const Tensor& hidden, const Tensor& targets, Index ignore_index, double cap,
-                               Index chunk) const {
-  const Index rows = targets.numel();
-  std::vector<Index> sizes(rows / chunk, chunk);
-  if (sizes.empty() || rows % chunk > 0) sizes.push_back(rows % chunk);
-  const std::vector<Tensor> states = split(reshape(hidden, {rows, hidden.cols()}), sizes, 0);
-  const std::vector<Tensor> wanted = split(reshape(targets, {rows}), sizes, 0);
-  Tensor total;
-  for (std::size_t i = 0; i < sizes.size(); ++i) {
-    const auto summed = [table = *this, x = states[i], y = wanted[i], ignore_index, cap] {
-      return cross_entropy(soft_capped(table.logits(x), cap), y,
-                           {.ignore_index = ignore_index, .reduction = LossReduction::sum});
-    };
-    const Tensor part = sizes.size() == 1 ? summed() : recompute(summed);
-    total = i == 0 ? part : total + part;
-  }
-  return total / maximum(sum(to(targets != ignore_index, total.dtype())), 1);
+Tensor TokenTable::loss(const Tensor& hidden, const Tensor& targets, Index ignore_index,
+                        std::optional<double> cap) const {
+  return linear_cross_entropy(extended(hidden), operand(), targets, ignore_index, cap);
 }
 
 }  // namespace pb::lm

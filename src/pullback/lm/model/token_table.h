@@ -25,14 +25,10 @@ class TokenTable : public Module {
 
   /// Integer ids [...] to their rows, [..., width].
   Tensor operator()(const Tensor& ids) const;
-  /// [..., width] to [..., vocabulary].
-  Tensor logits(const Tensor& hidden) const;
+  /// [..., width] to [..., vocabulary]. With a `cap`, the logits z become cap tanh(z / cap).
+  Tensor logits(const Tensor& hidden, std::optional<double> cap) const;
   /// See `linear_cross_entropy`.
-  Tensor loss(const Tensor& hidden, const Tensor& targets, Index ignore_index) const;
-
-  /// The same for the logits cap tanh(z / cap). The loss makes those of `chunk` rows at a time, and again in backward.
-  Tensor capped_logits(const Tensor& hidden, double cap) const;
-  Tensor capped_loss(const Tensor& hidden, const Tensor& targets, Index ignore_index, double cap, Index chunk) const;
+  Tensor loss(const Tensor& hidden, const Tensor& targets, Index ignore_index, std::optional<double> cap) const;
 
  private:
   const Tensor& operand() const { return rows_.defined() ? marked_ : weight_; }

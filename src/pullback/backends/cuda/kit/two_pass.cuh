@@ -8,6 +8,7 @@
 #include <pullback/backends/cuda/pack.cuh>
 
 #include <cfloat>
+#include <functional>
 
 namespace pb::cuda {
 
@@ -104,14 +105,14 @@ class TwoPass {
 struct Normalizer {
   float top, total;
 
-  /// `top` starts finite, so that a run of -inf adds exp(-inf), not exp(-inf + inf).
-  template <class T, int N, class Load>
-  __device__ static Normalizer of(const TwoPass<Pack<T, N>>& passes, Load load) {
+  /// `top` starts finite, so that a run of -inf adds exp(-inf), not exp(-inf + inf). z is `map` of what is loaded.
+  template <class T, int N, class Load, class Map = std::identity>
+  __device__ static Normalizer of(const TwoPass<Pack<T, N>>& passes, Load load, Map map = {}) {
     Normalizer own{-FLT_MAX, 0};
-    passes.first(load, [&](const Pack<T, N>& z) {
-      float top = own.top;
+    passes.first(load, [&](const Pack<T, N>& loaded) {
+      float z[N], top = own.top;
 #pragma unroll
-      for (int i = 0; i < N; ++i) top = fmaxf(top, z[i]);
+      for (int i = 0; i < N; ++i) z[i] = map(loaded[i]), top = fmaxf(top, z[i]);
       own = {top, own.total * fast_exp(own.top - top)};
 #pragma unroll
       for (int i = 0; i < N; ++i) own.total += fast_exp(z[i] - top);

@@ -33,19 +33,36 @@ __global__ void __launch_bounds__(counting_threads) count_targets(Targets target
   if (threadIdx.x == 0) *targets.share = 1 / static_cast<float>(std::max(count, Index{1}));
 }
 
+/// What the softmax sees of a logit z, and the slope of that.
+struct Uncapped {
+  __device__ float operator()(float z) const { return z; }
+  __device__ float slope(float /*z*/) const { return 1; }
+};
+
+struct SoftCap {
+  float cap, inverse;
+
+  /// The columns that pad a row hold -inf, and must not count.
+  __device__ float operator()(float z) const { return __fmul_rn(tanhf(z * inverse), z == -INFINITY ? INFINITY : cap); }
+  __device__ float slope(float z) const {
+    const float t = tanhf(z * inverse);
+    return fmaf(-t, t, 1);
+  }
+};
+
 /// Each row's term of the loss, and the `cotangent` (or 1) times its gradient, unless `dlogits` is null. A
 /// row of `dlogits` may start where that row of `logits` does.
-template <class Z, class T, int N>
+template <class Z, class T, int N, class Cap>
 __global__ void __launch_bounds__(two_pass_threads, 2)
     cross_entropy_rows(TwoPass<Pack<Z, N>> passes, Targets targets, const Z* logits, Index stride, float* losses,
-                       const float* cotangent, T* dlogits, Index dstride) {
+                       const float* cotangent, T* dlogits, Index dstride, Cap cap) {
   const Index row = passes.row(), target = passes.live() ? targets.classes[row] : -1;
   const Z* z = logits + row * stride;
   const bool counts = targets.counts(target), owns_target = counts && passes.owns(target / N);
   const float picked = owns_target ? convert<float>(z[target]) : 0, share = *targets.share;
   const auto load = [&](Index pack) { return Pack<Z, N>::load(z + pack * N); };
-  const Normalizer n = Normalizer::of(passes, load);
-  if (owns_target) losses[row] = (logf(n.total) + (n.top - picked)) * share;
+  const Normalizer n = Normalizer::of(passes, load, cap);
+  if (owns_target) losses[row] = (logf(n.total) + (n.top - cap(picked))) * share;
   if (!counts && passes.live() && passes.owns(0)) losses[row] = 0;
   if (!dlogits) return;
 
@@ -53,10 +70,12 @@ __global__ void __launch_bounds__(two_pass_threads, 2)
   if (counts && targets.reduction == LossReduction::none) cotangent += row;
   const float factor = (cotangent ? *cotangent * share : share) / n.total;
   passes.second(load, [&](Index pack, const Pack<Z, N>& values) {
-    make_pack<T, N>([&](int i) { return counts ? fast_exp(values[i] - n.top) * factor : 0; }).store(dz + pack * N);
+    make_pack<T, N>([&](int i) {
+      return counts ? fast_exp(cap(values[i]) - n.top) * factor * cap.slope(values[i]) : 0;
+    }).store(dz + pack * N);
   });
   __syncwarp();  // keeps the compiler from moving the next store above the pack that it corrects
-  if (owns_target) dz[target] = convert<T>((fast_exp(picked - n.top) - n.total) * factor);
+  if (owns_target) dz[target] = convert<T>((fast_exp(cap(picked) - n.top) - n.total) * factor * cap.slope(picked));
 }
 
 /// The targets of one call, checked and counted on the device.
@@ -72,14 +91,14 @@ class Loss {
   }
 
   /// `logits` and `dlogits` (which may be absent) are matrices for the rows from `first` on.
-  template <class Z, class T, int N>
-  void add(Index first, const Tensor& logits, const Buffer& dlogits, const Tensor& cotangent = {}) const {
+  template <class Z, class T, int N, class Cap = Uncapped>
+  void add(Index first, const Tensor& logits, const Buffer& dlogits, const Tensor& cotangent = {}, Cap cap = {}) const {
     const TwoPass<Pack<Z, N>> passes(logits.rows(), logits.cols() / N);
     Targets targets = targets_;
     targets.classes += first;
-    launch(cross_entropy_rows<Z, T, N>, passes.grid(), stream_, passes, targets, logits.data<Z>(), logits.stride(0),
-           terms_.data<float>() + first, cotangent.data<float>(), dlogits.data<T>(),
-           dlogits.defined() ? dlogits.stride(0) : 0);
+    launch(cross_entropy_rows<Z, T, N, Cap>, passes.grid(), stream_, passes, targets, logits.data<Z>(),
+           logits.stride(0), terms_.data<float>() + first, cotangent.data<float>(), dlogits.data<T>(),
+           dlogits.defined() ? dlogits.stride(0) : 0, cap);
   }
 
   void write(const Buffer& loss) const {
@@ -160,7 +179,11 @@ void LinearCrossEntropy::cuda(Stream stream) {
     const Tensor dz = dx.defined() || dweight.defined() ? z.reinterpreted(x.dtype(), z.shape(), dz_strides) : Tensor();
     gemm(stream, z.narrowed(1, 0, classes), inputs, weight.transposed());
     if (padded > classes) fill(z.narrowed(1, classes, padded - classes), -HUGE_VAL);
-    with_float(x.dtype(), [&]<class T>() { total.add<float, T, pack>(first, z, dz); });
+    with_float(x.dtype(), [&]<class T>() {
+      if (!logit_cap) return total.add<float, T, pack>(first, z, dz);
+      total.add<float, T, pack>(first, z, dz, {},
+                                SoftCap{static_cast<float>(*logit_cap), static_cast<float>(1 / *logit_cap)});
+    });
     if (dx.defined()) gemm(stream, dx.as_matrix().narrowed(0, first, count), dz.narrowed(1, 0, classes), weight);
     if (!dweight.defined()) continue;
     gemm(stream, dweight, dz.narrowed(1, 0, classes).transposed(), counted_rows(first, count),
