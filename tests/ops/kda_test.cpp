@@ -24,6 +24,7 @@ struct Kernel {
   Index k_size, v_size;
   TensorOptions options;
   KernelPath limit = KernelPath::general;
+  Index g_size = k_size;
 
   bool is_bf16() const { return options.dtype == DType::bf16; }
   /// Sound kernels reach 8e-3 with bf16 operands, and about 1e-2 for dg and for repeated keys.
@@ -35,18 +36,22 @@ void for_each_kernel(Device device, const std::function<void(const Kernel&)>& te
     KernelPath limit = kernel_limit();
     ~Restore() { set_kernel_limit(limit); }
   } const saved;
-  std::vector<Kernel> kernels{{8, 5, {DType::fp32, device}}, {72, 40, {DType::bf16, device}}};
+  std::vector<Kernel> kernels{{8, 5, {DType::fp32, device}},
+                              {72, 40, {DType::bf16, device}},
+                              {8, 5, {DType::fp32, device}, KernelPath::general, 1}};
   if (device == Device::cuda) {
     kernels.push_back({128, 128, {DType::fp32, device}});
     for (const KernelPath path : {KernelPath::sm80, KernelPath::sm90}) {
       if (!use_path(path)) continue;
       for (const auto& [k, v] : {std::pair{64, 64}, {128, 128}, {144, 80}}) {
         kernels.push_back({k, v, {DType::bf16, device}, path});
+        if (k > 64) kernels.push_back({k, v, {DType::bf16, device}, path, 1});
       }
     }
   }
   for (const Kernel& kernel : kernels) {
-    INFO(text("K = ", kernel.k_size, " in ", kernel.options.dtype, " up to ", kernel.limit));
+    INFO(text("K = ", kernel.k_size, " with ", kernel.g_size, " decays, in ", kernel.options.dtype, " up to ",
+              kernel.limit));
     set_kernel_limit(kernel.limit);
     test(kernel);
   }
@@ -107,7 +112,7 @@ Tensors draw(const Kernel& kernel, Sizes sizes, double lowest_g = -0.05, double 
   return {.q = unit_rows(keys, narrow),
           .k = unit_rows(keys, narrow),
           .v = normal(values, narrow),
-          .g = uniform({b, t, hv, kernel.k_size}, wide, 0, 1) * (highest_g - lowest_g) + lowest_g,
+          .g = uniform({b, t, hv, kernel.g_size}, wide, 0, 1) * (highest_g - lowest_g) + lowest_g,
           .beta = uniform({b, t, hv}, narrow),
           .o = normal(values, narrow),
           .initial_state = normal(states, wide, 0, 0.3),
@@ -281,6 +286,17 @@ DEVICE_TEST_CASE("kda: each head of each sequence reads its own decays") {
     const Tensors given = draw(kernel, {.tokens = 70, .batch = 2, .key_heads = 2, .value_heads = 4}, -1, -1);
     assign(given.g, tensor(std::vector<float>{0, -1, -0.01F, -3, -0.3F, -0.03F, -10, -0.1F}, {2, 1, 4, 1}));
     check_close(solve(given), reference(given), kernel);
+  });
+}
+
+DEVICE_TEST_CASE("kda: one decay for a head is that decay in each of its channels") {
+  for_each_kernel(device, [](const Kernel& kernel) {
+    if (kernel.g_size > 1) return;
+    const Tensors given = draw(kernel, {.tokens = 150, .batch = 2}, -0.3);
+    const Tensors repeated = solve_with(given, [&](const Tensors& x) {
+      return kda(x.q, x.k, x.v, broadcast_to(x.g, {2, 150, 2, kernel.k_size}), x.beta, {x.initial_state});
+    });
+    check_close(solve(given), repeated, kernel);
   });
 }
 

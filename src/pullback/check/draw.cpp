@@ -89,6 +89,14 @@ class Drawing : public Draw {
       if (word.kind == Word::Kind::axes) dims_.axes(DimName(word.key)) = shape;
       if (word.kind == Word::Kind::axis) dims_[DimName(word.key)] = shape[0];
     }
+    for (const auto& known :
+         vocabulary(def)) {  // an axis that may broadcast is whole, unless the sample says otherwise
+      const std::string_view name = known.first, suffix = "_or_1";
+      if (known.second != Word::Kind::axis || !name.ends_with(suffix) || dims_.find(DimName(name))) continue;
+      if (const Index* whole = dims_.find(DimName(name.substr(0, name.size() - suffix.size())))) {
+        dims_[DimName(name)] = Index{*whole};
+      }
+    }
     // Inputs with shapes of their own go first, since they may settle sizes for the others.
     std::vector<const FieldDef*> from_patterns;
     for (const FieldDef& field : def.fields) {

@@ -80,6 +80,7 @@ void GatedKda::samples(Samples& s) {
     }
   }
   s.test("B=1 T=12 H=4 HV=12 K=64 V=64 Offsets=5 +cu_seqlens scale=0.3", offsets({0, 0, 7, 7, 10}));
+  s.test("B=1 T=9 H=6 HV=12 K=8 K_or_1=1 V=8 Offsets=3 +cu_seqlens", offsets({0, 5, 8}));
   s.test("B=1 T=4 H=12 HV=12 K=128 V=128 lower_bound=-5");
   s.test("B=1 T=5 N=1 H=1 HV=12 K=64 V=64 +initial_state");
   s.test("B=1 T=3 H=1 HV=1 K=64 V=64 Offsets=1 +cu_seqlens").exact();

@@ -10,9 +10,9 @@ namespace ops {
 struct GatedKda {
   In<"B T H K", saved, strided> q, k;
   In<"B T HV V", saved, strided> v;
-  In<"B T HV K", saved> x;
+  In<"B T HV K_or_1", saved> x;
   In<"HV", saved, wide> A_log;
-  In<"HV K", saved, wide> dt_bias;
+  In<"HV K_or_1", saved, wide> dt_bias;
   In<"B T HV", saved> beta;
   In<"N HV K V", saved, optional, wide> initial_state{};
   In<"Offsets", saved, optional, DType::int32> cu_seqlens{};

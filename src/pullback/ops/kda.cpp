@@ -18,6 +18,8 @@ void Kda::shapes(Dims& d) const {
           "the heads of v must be a positive multiple of those of q and k, got ", d["HV"], " and ", d["H"]);
   require(d["K"] >= 1 && d["K"] <= max_head_size, "q and k must have 1 to ", max_head_size, " channels, got ", q);
   require(d["V"] >= 1 && d["V"] <= max_head_size, "v must have 1 to ", max_head_size, " channels, got ", v);
+  require(g.cols() == d["K"] || g.cols() == 1, "the decay must have the ", d["K"],
+          " channels of k, or 1 for a whole head, got ", g);
   require(d["T"] <= max_length, "q can have at most ", max_length, " tokens, got ", q);
   require(chunk_size == 16 || chunk_size == 32 || chunk_size == 64, "chunk_size must be 16, 32 or 64, got ",
           chunk_size);

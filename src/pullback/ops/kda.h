@@ -9,12 +9,13 @@ namespace ops {
 /// A linear attention whose K x V state decays by channel and is corrected by the delta rule (Kimi Team, "Kimi
 /// Linear"). For each sequence and value head, which reads head h / (HV / H) of q and k:
 ///   S = diag(exp g_t) S;   S += beta_t k_t (v_t - S^T k_t)^T;   o_t = scale S^T q_t
+/// With one decay for all channels of a head, it is Gated DeltaNet (Yang et al., "Gated Delta Networks").
 /// `chunk_size` (16, 32 or 64) is a hint for tiling, which a kernel may ignore.
 struct Kda {
   In<"B T H K", saved, strided> q;
   In<"B T H K", saved, strided> k;
   In<"B T HV V", saved, strided> v;
-  In<"B T HV K", saved, wide> g;
+  In<"B T HV K_or_1", saved, wide> g;
   In<"B T HV", saved> beta;
   In<"N HV K V", saved, optional, wide> initial_state{};
   In<"Offsets", saved, optional, DType::int32> cu_seqlens{};
@@ -61,7 +62,7 @@ struct KdaResult {
 };
 
 /// q and k are [B, T, H, K] and v is [B, T, HV, V], where HV is a multiple of H, and K and V are 1 to 256.
-/// g [B, T, HV, K] is the log of the decay: at least fp32, finite and at most 0. beta [B, T, HV] lies in [0, 2].
+/// g [B, T, HV, K or 1] is the log of the decay: at least fp32, finite and at most 0. beta [B, T, HV] lies in [0, 2].
 /// Nothing is normalised here; keys longer than 1 can make the state grow. Results repeat bit for bit.
 KdaResult kda(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& g, const Tensor& beta,
               const KdaOptions& options = {}, Location where = {});

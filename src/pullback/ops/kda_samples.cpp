@@ -11,7 +11,7 @@ namespace {
 using detail::offsets;
 
 /// The usual head sizes, which fill the tiles of the tensor cores.
-constexpr std::array<const char*, 2> tuned_heads{"K=64 V=64", "K=128 V=128"};
+constexpr std::array<const char*, 3> tuned_heads{"K=64 V=64", "K=128 V=128", "K=128 K_or_1=1 V=128"};
 
 /// q and k have a length near 1, and a state lasts for some tens of tokens.
 void usual_inputs(Draw& draw) {
@@ -39,9 +39,10 @@ Filler decays(double low, double high) {
 
 /// A third of the channels never forget, and now and then one of the others forgets everything.
 void mixed_decays(Draw& draw) {
-  const Index size = draw.size("K");
+  const Index size = draw.size("K_or_1");
   draw.uniform("g", 0, 1);
-  draw.map("g", [size](Index i, double unit) { return i % size % 3 == 0 ? 0 : -1000 * std::pow(unit, 40); });
+  draw.map("g",
+           [size](Index i, double unit) { return size > 1 && i % size % 3 == 0 ? 0 : -1000 * std::pow(unit, 40); });
 }
 
 /// Each step reflects the state.
@@ -68,7 +69,7 @@ void layer_inputs(Draw& draw) {
     draw.normal(input, 0, 1);
     normalize_heads(draw, input);
   }
-  const Index size = draw.size("K"), channels = draw.size("HV") * size;
+  const Index size = draw.size("K_or_1"), channels = draw.size("HV") * size;
   std::mt19937 bits;  // NOLINT(cert-msc32-c, cert-msc51-cpp): the same layer every time
   const auto unit = [&] { return static_cast<double>(bits()) / std::mt19937::max(); };
   std::vector<double> rates(channels), steps(channels);
@@ -122,8 +123,10 @@ void add_large(Samples& s, std::string_view heads) {
 /// K of each number of panels and V of several, whose last panel is full or not.
 void add_other_sizes(Samples& s) {
   s.test("B=1 T=9 N=1 H=1 HV=2 K=136 V=72 +initial_state");
-  for (const char* heads : {" K=16 V=16", " K=8 V=256", " K=64 V=128", " K=96 V=192", " K=128 V=48", " K=144 V=80",
-                            " K=192 V=192", " K=208 V=136", " K=256 V=256"}) {
+  for (const char* heads :
+       {" K=16 V=16", " K=8 V=256", " K=64 V=128", " K=96 V=192", " K=128 V=48", " K=144 V=80", " K=192 V=192",
+        " K=208 V=136", " K=256 V=256", " K=16 K_or_1=1 V=16", " K=64 K_or_1=1 V=128", " K=96 K_or_1=1 V=192",
+        " K=144 K_or_1=1 V=80", " K=256 K_or_1=1 V=256"}) {
     s.large(text("B=2 T=200 N=2 H=1 HV=2 +initial_state", heads));
     s.large(text("B=1 T=200 H=2 HV=2 Offsets=5 +cu_seqlens", heads), offsets({0, 0, 130, 131, 190}));
     s.large(text("B=1 T=70 N=1 H=1 HV=1 +initial_state", heads), constant_input("beta", 0));
@@ -137,7 +140,7 @@ void add_long_rows(Samples& s) {
     draw.uniform("g", -1e-3, 0);
     draw.uniform("beta", 0, 0.1);
   };
-  for (const char* heads : {" K=64 V=64", " K=128 V=128", " K=200 V=72"}) {
+  for (const char* heads : {" K=64 V=64", " K=128 V=128", " K=200 V=72", " K=128 K_or_1=1 V=128"}) {
     s.large(text("B=2 T=2049 N=2 H=1 HV=2 +initial_state", heads), lasting);
     s.large(text("B=1 T=5000 N=5 H=1 HV=1 Offsets=6 +cu_seqlens +initial_state", heads), [=](Draw& draw) {
       lasting(draw);
@@ -155,6 +158,7 @@ void add_refusals(Samples& s) {
   s.refuses("B=1 T=3 H=0 HV=2 K=4 V=4", "multiple");
   s.refuses("B=1 T=3 H=1 HV=1 K=257 V=4", "q and k must have 1 to 256 channels");
   s.refuses("B=1 T=3 H=1 HV=1 K=4 V=0", "v must have 1 to 256 channels");
+  s.refuses("B=1 T=3 H=1 HV=1 K=4 K_or_1=2 V=4", "the decay must have the 4 channels of k, or 1");
   s.refuses("B=1 T=3 H=1 HV=1 K=4 V=4 chunk_size=128", "chunk_size must be 16, 32 or 64");
   s.refuses("B=1 T=3 H=1 HV=1 K=4 V=4 scale=1e39", "scale");
   s.refuses("B=2 T=3 N=1 H=1 HV=1 K=4 V=4 +initial_state", "initial_state must hold one state for each of the 2");
@@ -164,10 +168,10 @@ void add_refusals(Samples& s) {
 }
 
 /// The work is that of the chunkwise form, with chunks of 64 tokens.
-Sample& add_bench(Samples& s, std::string name, int b, int t, int heads) {
+Sample& add_bench(Samples& s, std::string name, int b, int t, int heads, const char* rest = "") {
   constexpr int size = 128, chunk = 64;
   const double flop = 1.0 * b * t * heads * (6 * size * size + 3 * chunk * size + chunk * chunk);
-  const std::string spec = text("B=", b, " T=", t, " H=", heads, " HV=", heads, " K=", size, " V=", size);
+  const std::string spec = text("B=", b, " T=", t, " H=", heads, " HV=", heads, " K=", size, " V=", size, rest);
   return s.bench(std::move(name), spec, layer_inputs).work({.flop = flop}, {.flop = 2 * flop});
 }
 
@@ -178,6 +182,7 @@ void Kda::samples(Samples& s) {
   detail::pad_after_sequences(s, {"q", "k", "v", "g", "beta", "o"});
   s.test("B=2 T=5 H=2 HV=2 K=4 V=3");
   s.test("B=2 T=17 N=2 H=2 HV=6 K=3 V=5 +initial_state scale=0.3 chunk_size=16");
+  s.test("B=2 T=17 N=2 H=2 HV=4 K=3 K_or_1=1 V=5 +initial_state");
   s.test("B=3 T=1 N=3 H=1 HV=1 K=1 V=1 +initial_state");
   s.test("B=1 T=12 N=5 H=1 HV=2 K=4 V=4 Offsets=6 +cu_seqlens +initial_state", offsets({0, 0, 5, 5, 9, 10}));
   s.test("B=1 T=140 H=1 HV=1 K=5 V=2 Offsets=4 +cu_seqlens chunk_size=32", offsets({0, 70, 139, 140}));
@@ -193,6 +198,7 @@ void Kda::samples(Samples& s) {
     add_large(s, heads);
   }
   add_large(s, "K=80 V=33");
+  s.large("B=1 T=200 H=2 HV=4 K=80 K_or_1=1 V=33 Offsets=4 +cu_seqlens", offsets({0, 130, 131, 190}));
   s.large("B=1 T=200 N=1 H=1 HV=2 K=255 V=256 +initial_state");
   add_other_sizes(s);
   add_long_rows(s);
@@ -201,6 +207,7 @@ void Kda::samples(Samples& s) {
   add_bench(s, "kda_long", 2, 8192, 32).with_forward();
   add_bench(s, "kda_short", 8, 2048, 16);
   add_bench(s, "kda_row", 1, 32768, 8);
+  add_bench(s, "gdn_long", 2, 8192, 32, " K_or_1=1");
 }
 
 }  // namespace pb::ops

@@ -71,6 +71,7 @@ class Recurrence {
   void advance(Array<T>& state, Index t, Step& step) const {
     const auto k = of_key_head(k_, t);
     step.decay = of_value_head(op_.g, t).unaryExpr([](T g) { return std::exp(g); });
+    if (step.decay.size() == 1) step.decay.setConstant(k.size(), T{step.decay[0]});
     step.residual = of_value_head(v_, t);
     step.decayed.resizeLike(state);
     for (Index c = 0; c < state.rows(); ++c) {
@@ -101,7 +102,8 @@ class Recurrence {
     if (op_.q.wants_grad()) of_key_head(op_.q.grad, t) += dq;
     if (op_.k.wants_grad()) of_key_head(op_.k.grad, t) += dk;
     if (op_.v.wants_grad()) of_value_head(op_.v.grad, t) = beta * y;
-    if (op_.g.wants_grad()) of_value_head(op_.g.grad, t) = dg;
+    if (op_.g.wants_grad() && op_.g.cols() == 1) scalar_in(op_.g.grad, t) = dg.sum();
+    if (op_.g.wants_grad() && op_.g.cols() > 1) of_value_head(op_.g.grad, t) = dg;
     if (op_.beta.wants_grad()) scalar_in(op_.beta.grad, t) = (y * residual).sum();
   }
 

@@ -35,13 +35,7 @@ Tensor GdnMixer::operator()(const Tensor& x, const MixerContext& context) const 
   const std::vector<Tensor> taps = split(squeeze(conv_weight_, 1), {keys, keys, values}, 0);
   const KdaQkvResult heads = convolve_qkv(qkv_proj_(x), taps, m.key_size, m.value_size, context);
 
-  const auto for_each_channel = [&](const Tensor& of_heads) {  // as `kda` takes its decay
-    const Tensor column = unsqueeze(of_heads, -1);
-    Shape shape = column.shape();
-    shape[column.rank() - 1] = m.key_size;
-    return broadcast_to(column, shape);
-  };
-  const KdaGateInputs decay{for_each_channel(a_proj_(x)), a_log_, for_each_channel(dt_bias_)};
+  const KdaGateInputs decay{unsqueeze(a_proj_(x), -1), a_log_, unsqueeze(dt_bias_, -1)};
   const Tensor o = run_delta_rule(heads, decay, sigmoid(b_proj_(x)), context);
 
   const Tensor gate = z_proj_(x);

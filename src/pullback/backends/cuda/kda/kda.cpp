@@ -40,7 +40,8 @@ void Kda::cuda_vjp(Stream stream) {
   cuda::kda_general_vjp(stream, *this);
 }
 
-bool GatedKda::cuda_applies() const { return runs_chunkwise(*this); }
+/// With one decay for each head, g is so small that there is nothing to save.
+bool GatedKda::cuda_applies() const { return x.cols() > 1 && runs_chunkwise(*this); }
 
 void GatedKda::cuda(Stream stream) {
   prepare_forward(stream, *this);

@@ -48,6 +48,7 @@ Problem problem_of(const Call& op) {
           .value_size = size(op.v, 3),
           .key_panels = panels(op.q),
           .value_panels = panels(op.v),
+          .decays_by_head = op.g.cols() == 1,
           .scale = static_cast<float>(op.scale)};
 }
 
@@ -71,7 +72,8 @@ void forward(Stream stream, const Call& op) {
   const Buffer bytes = empty({lay_out(a, op.wants_any_grad, nullptr)}, op.q.options(DType::uint8));
   lay_out(a, op.wants_any_grad, bytes.data<std::uint8_t>());
   if (op.wants_any_grad) op.chunks.set(bytes);
-  Kernels<Path>::make_factors(stream, a, {mappable(op.q), mappable(op.k), {}, op.g, op.beta, op.gate});
+  const auto make_factors = a.decays_by_head ? Kernels<Path>::make_head_factors : Kernels<Path>::make_factors;
+  make_factors(stream, a, {mappable(op.q), mappable(op.k), {}, op.g, op.beta, op.gate});
   Kernels<Path>::scan(stream, a, {false, mappable(op.v), op.initial_state, op.o, op.final_state});
 }
 
@@ -89,7 +91,7 @@ void backward(Stream stream, const Call& op) {
 
   const auto by_value_head = [&](const Buffer& gradient) -> Buffer {
     if (a.group == 1 || !gradient.defined()) return gradient;
-    const Buffer shares = empty(op.g.shape(), gradient.options());
+    const Buffer shares = empty({op.q.size(0), op.q.size(1), a.heads, a.key_size}, gradient.options());
     clear_padding(stream, op.cu_seqlens, shares);
     return shares;
   };

@@ -13,6 +13,9 @@
 // half, times the product up to i in its half. Both are at most 1, and each belongs to one token, so a level is a
 // matrix product. From one level to the next, each takes on the total of the other half.
 //
+// Where all channels of a head share their decay, as in Gated DeltaNet, D_ij leaves the dot products, and no levels
+// are needed: see kda_head_decay.cuh. The walks are the same.
+//
 // K and V are filled up with zeros to multiples of 64, so every matrix is a row of 64 x 64 panels. The kernels pass
 // them on through global memory just as the tensor cores want them in shared memory.
 #pragma once
@@ -48,9 +51,10 @@ struct Problem {
   Segments segments;
   int heads, group;  ///< Of values, and how many of them share a head of q and k.
   int key_size, value_size, key_panels, value_panels;
+  bool decays_by_head;
   float scale;
   Panel* factors;
-  float* scales;  ///< Each item's beta, then its gamma.
+  float* scales;  ///< Each item's beta, then its gamma, and with a decay by head its logs.
   /// What a walk leaves in an item, transposed, for each panel of V: a panel for the tokens, then those of the state.
   /// Forwards these are N and S, and backwards their cotangents Y = M^T dN and dS'.
   Panel *forward, *backward;
@@ -58,10 +62,13 @@ struct Problem {
 
   __host__ __device__ Index items() const { return Index{chunks.slots()} * heads; }
   __device__ Index item(int slot, int head) const { return Index{slot} * heads + head; }
+  __host__ __device__ int logs_in_scales() const { return chunk_size + key_panels * panel_size; }
 
   /// How much comes before an item in `factors`, in `scales`, and in either passage.
   __host__ __device__ Index factors_before(Index item) const { return item * Factors{key_panels}.count(); }
-  __host__ __device__ Index scales_before(Index item) const { return item * (chunk_size + key_panels * panel_size); }
+  __host__ __device__ Index scales_before(Index item) const {
+    return item * (logs_in_scales() + (decays_by_head ? chunk_size : 0));
+  }
   __host__ __device__ Index passages_before(Index item, int value_panel = 0) const {
     return (item * value_panels + value_panel) * (1 + key_panels);
   }
@@ -106,6 +113,7 @@ struct Tensors {
 template <KernelPath>
 struct Kernels {
   static void make_factors(Stream stream, const Problem& a, const Tensors& tensors);
+  static void make_head_factors(Stream stream, const Problem& a, const Tensors& tensors);
   static void scan(Stream stream, const Problem& a, const Walk& walk);
   static void make_gradients(Stream stream, const Problem& a, const Tensors& tensors);
 };

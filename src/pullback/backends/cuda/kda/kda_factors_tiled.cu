@@ -1,4 +1,4 @@
-// The `Factors` of each chunk. See kda_chunkwise.cuh.
+// The `Factors` of each chunk, where each channel has a decay of its own. See kda_chunkwise.cuh.
 //
 // A warp takes 16 tokens, in the layout of mma.sync's operands: so the levels within them never leave the registers,
 // and a shuffle brings the total of the other half. The order of the channels in a dot product is free, so a lane takes
@@ -80,10 +80,6 @@ struct Memory {
     Inputs inputs[stages];
     Loads loads[threads];  ///< The levels leave no registers for them.
   };
-  struct Matrices {
-    Tile<chunk_size, chunk_size> results[3];  ///< The two terms of M^T, and Aqk.
-    Inverse::Memory inverse;
-  };
   struct Passed {
     Pack<BFloat16> keys[warps - 1][2][32];
     Pack<float, 8> totals[warps][4];
@@ -91,7 +87,7 @@ struct Memory {
 
   union {
     Slabs slabs;
-    Matrices matrices;
+    ChunkMatrices matrices;
   };
   Passed passed[2];
 };
@@ -292,7 +288,6 @@ __global__ void __launch_bounds__(threads, blocks_to_fit(3, 2)) factorize(const 
     }
   }
 
-  auto& [results, inverse] = shared.matrices;
   Inverse::Rows l;
   WarpTile<16, chunk_size> aqk;
 #pragma unroll
@@ -306,19 +301,7 @@ __global__ void __launch_bounds__(threads, blocks_to_fit(3, 2)) factorize(const 
       l[c / 4].at[h][c % 4] = beta[h] * dots.kk[c % 2];
     }
   }
-  store(results[2], 16 * warp, rounded(aqk));
-  Inverse::transposed(l, inverse, [&](int block, const Split<16>& terms) {
-    store(results[0], 16 * warp, terms.high, 16 * block);
-    store(results[1], 16 * warp, terms.low, 16 * block);
-  });
-  publish_stores();
-  __syncwarp();
-#pragma unroll
-  for (int i = 0; i < 3; ++i) {  // a warp's rows lie together
-    send<32>(out[f.m_transposed(0) + i].chunk_at(0, 0, 16 * warp, 0),
-             *reinterpret_cast<const SharedTile<16, chunk_size>*>(results[i].chunk_at(0, 0, 16 * warp, 0)));
-  }
-  wait_until_sent();
+  shared.matrices.write(l, aqk, out + f.m_transposed(0));
 }
 
 }  // namespace

@@ -7,6 +7,7 @@
 // given r, y and the states at a chunk's ends, they are independent from chunk to chunk and from row to row. A third
 // kernel finds them so, and no two blocks add to one result.
 #include <pullback/backends/cuda/kda/kda_general.h>
+#include <pullback/backends/cuda/kit/sum.h>
 #include <pullback/backends/heads.h>
 
 #include <pullback/backends/cuda/kit/chunks.cuh>
@@ -27,8 +28,8 @@ struct Inputs {
   const float* g;
   const T* beta;
   Chunks chunks;
-  int heads, group;  ///< Of values, and how many of them share a head of q and k.
-  int k_size, v_size;
+  int heads, group;            ///< Of values, and how many of them share a head of q and k.
+  int k_size, v_size, g_size;  ///< `g_size` is `k_size` or 1.
   float scale;
 
   /// The row of a dense [B, T, HV, ...] tensor for token `t` of a span.
@@ -58,7 +59,8 @@ struct alignas(16) Keys {
     for (int t = thread / Rows; t < Tokens; t += threads / Rows) {
       q[t][c] = in.scale * read(in.q, span, t, head / in.group, row, in.k_size);
       k[t][c] = read(in.k, span, t, head / in.group, row, in.k_size);
-      a[t][c] = t < span.count && row < in.k_size ? expf(in.g[in.row(span, t, head) * in.k_size + row]) : 1;
+      const Index decay = in.row(span, t, head) * in.g_size + std::min(row, in.g_size - 1);
+      a[t][c] = t < span.count && row < in.k_size ? expf(in.g[decay]) : 1;
     }
     if (thread < Tokens) beta[thread] = thread < span.count ? convert<float>(in.beta[in.row(span, thread, head)]) : 0;
   }
@@ -370,6 +372,7 @@ Inputs<T> inputs_of(const ops::Kda& op) {
           .group = size(op.v, 2) / size(op.q, 2),
           .k_size = size(op.q, 3),
           .v_size = size(op.v, 3),
+          .g_size = size(op.g, 3),
           .scale = static_cast<float>(op.query_scale())};
 }
 
@@ -415,6 +418,8 @@ void kda_general_vjp(Stream stream, ops::Kda& op) {
                           op.initial_state.grad.data<float>(), trail});
     if (!needs_trail) return;
 
+    const bool sums_channels = in.g_size < in.k_size && op.g.wants_grad();
+    const Buffer dg = sums_channels ? Buffer(zeros({op.g.numel(), in.k_size}, op.g.options())) : op.g.grad;
     const Index blocks = in.chunks.slots() * op.q.size(2) * ceil_div(in.k_size, side);
     launch(find_gradients<T>, {blocks, threads, sizeof(ChunkMemory)}, stream, in,
            {.forward = {op.checkpoints.data<float>(), op.residuals.data<float>()},
@@ -422,8 +427,9 @@ void kda_general_vjp(Stream stream, ops::Kda& op) {
             .d_o = op.o.grad.data<T>(),
             .q = op.q.grad.data<T>(),
             .k = op.k.grad.data<T>(),
-            .g = op.g.grad.data<float>(),
+            .g = dg.data<float>(),
             .beta = op.beta.grad.data<T>()});
+    if (sums_channels) sum_into(stream, op.g.grad, dg, {dg.shape(), {1}});
   });
 }
 

@@ -92,4 +92,30 @@ class Inverse {
   }
 };
 
+/// The shared memory through which a block of four warps writes a chunk's two terms of M^T, and its Aqk.
+class ChunkMatrices {
+ public:
+  /// From each warp's rows of L = beta Akk and of Aqk. The whole block must call.
+  __device__ __forceinline__ void write(Inverse::Rows& l, const WarpTile<16, chunk_size>& aqk, Panel* to) {
+    const int row = 16 * warp_index();
+    store(results_[2], row, rounded(aqk));
+    Inverse::transposed(l, inverse_, [&](int block, const Split<16>& terms) {
+      store(results_[0], row, terms.high, 16 * block);
+      store(results_[1], row, terms.low, 16 * block);
+    });
+    publish_stores();
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < 3; ++i) {  // a warp's rows lie together
+      send<32>(to[i].chunk_at(0, 0, row, 0),
+               *reinterpret_cast<const SharedTile<16, chunk_size>*>(results_[i].chunk_at(0, 0, row, 0)));
+    }
+    wait_until_sent();
+  }
+
+ private:
+  Tile<chunk_size, chunk_size> results_[3];
+  Inverse::Memory inverse_;
+};
+
 }  // namespace pb::cuda::PB_PATH
