@@ -1,6 +1,7 @@
 // Every family against transformers' answers, which tools/make_case.py writes into tests/cases/tiny-NAME.
 #include <pullback/lm/families/family.h>
 #include <pullback/lm/generate.h>
+#include <pullback/pullback.h>
 
 #include <set>
 
@@ -103,6 +104,33 @@ DEVICE_TEST_CASE("each family works with eval, generate and probe") {
   }
 }
 
+DEVICE_TEST_CASE(
+    "each family's gradient has its fp32 norm in bf16, but for the weights that its case calls ill-conditioned") {
+  for (const fs::path& folder : family_cases()) {
+    INFO(folder.filename().string());
+    const json expected = read_json(folder / "expected.json");
+    const auto left_out = expected.value(json::json_pointer("/ill_conditioned/weights"), Words{});
+    const auto norm_in = [&](DType dtype) {
+      const Model model = load_model({folder}, {dtype, device});
+      Gradients gradients;
+      for (const json& one : expected.at("texts")) {
+        const std::vector<Token> ids = one.at("ids");
+        const Index length = std::ssize(ids) - 1;
+        const Tensor row = tensor(ids, {1, length + 1}, device);
+        Tape tape;
+        tape.backward(model.decoder.loss(row.narrowed(1, 0, length), row.narrowed(1, 1, length)), gradients);
+      }
+      double squares = 0;
+      for (const auto& entry : model.decoder.parameters()) {
+        const auto names_it = [&](const std::string& part) { return entry.first.find(part) != std::string::npos; };
+        if (std::ranges::none_of(left_out, names_it)) squares += sum(square(gradients[entry.second])).item();
+      }
+      return std::sqrt(squares);
+    };
+    CHECK_LT(std::abs(norm_in(DType::bf16) / norm_in(DType::fp32) - 1), 0.05);
+  }
+}
+
 DEVICE_TEST_CASE("each family is fine-tuned in full, with LoRA and with QLoRA, and merged") {
   for (const fs::path& folder : family_cases()) {
     INFO(folder.filename().string());
@@ -113,7 +141,7 @@ DEVICE_TEST_CASE("each family is fine-tuned in full, with LoRA and with QLoRA, a
     for (const auto& [dtype, tolerance] : {std::pair{"fp32", 1e-4}, {"bf16", 0.05}}) {
       const json step = desk.finetune(base + Words{"--full", "--out", dtype}, dtype);
       CHECK_LT(distance(step.at("loss"), loss), tolerance);
-      if (dtype == std::string("bf16") && desk.expected.contains("grad_norm_needs_fp32")) continue;  // it says why
+      if (dtype == std::string("bf16") && desk.expected.contains("ill_conditioned")) continue;  // the test above has it
       CHECK_LT(distance(step.at("grad_norm"), norm) / norm.get<double>(), tolerance);
     }
     CHECK_LT(desk.eval({"--model", "fp32"}).get<double>(), loss.get<double>() - 0.05);

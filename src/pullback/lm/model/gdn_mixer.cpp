@@ -1,9 +1,7 @@
 #include <pullback/lm/gdn_mixer.h>
 #include <pullback/lm/model/delta_rule.h>
 #include <pullback/ops/concat.h>
-#include <pullback/ops/copy.h>
 #include <pullback/ops/norm.h>
-#include <pullback/ops/swiglu.h>
 #include <pullback/ops/unary.h>
 #include <pullback/ops/view.h>
 
@@ -35,11 +33,14 @@ Tensor GdnMixer::operator()(const Tensor& x, const MixerContext& context) const 
   const std::vector<Tensor> taps = split(squeeze(conv_weight_, 1), {keys, keys, values}, 0);
   const KdaQkvResult heads = convolve_qkv(qkv_proj_(x), taps, m.key_size, m.value_size, context);
 
-  const KdaGateInputs decay{unsqueeze(a_proj_(x), -1), a_log_, unsqueeze(dt_bias_, -1)};
-  const Tensor o = run_delta_rule(heads, decay, sigmoid(b_proj_(x)), context);
-
-  const Tensor gate = z_proj_(x);
-  return out_proj_(swiglu(gate, reshape(rms_norm(o, to(norm_weight_, o.dtype()), eps_), gate.shape())));
+  // These have a GEMM of their own, so that splitting its output does not copy the gradient of q, k and v.
+  const std::vector<Tensor> parts =
+      split(project_together(x, {z_proj_, a_proj_, b_proj_}), {values, m.value_heads, m.value_heads}, -1);
+  const Tensor &gate = parts[0], &decay_logits = parts[1], &beta_logits = parts[2];
+  const KdaGateInputs decay{unsqueeze(decay_logits, -1), a_log_, unsqueeze(dt_bias_, -1)};
+  const Tensor o = run_delta_rule(heads, decay, sigmoid(beta_logits), context);
+  const Tensor gated = gated_rms_norm(o, as_heads(gate, m.value_size), norm_weight_, {.eps = eps_, .silu = true});
+  return out_proj_(reshape(gated, gate.shape()));
 }
 
 }  // namespace pb::lm
