@@ -52,8 +52,8 @@ struct Errors {
 Errors errors_of_step(const lm::DecoderConfig& config, Index batch, Index length, TensorOptions tested,
                       TensorOptions precise) {
   const std::vector<lm::Example> examples = random_examples(batch, length, config.vocabulary);
-  const lm::Decoder decoder = lm::random_adapted_decoder(config, lm::Quant::nf4, tested);
-  const lm::Decoder reference = lm::random_adapted_decoder(config, lm::Quant::nf4, precise);
+  const lm::Decoder decoder = lm::random_adapted_decoder(describe(config), lm::Quant::nf4, tested);
+  const lm::Decoder reference = lm::random_adapted_decoder(describe(config), lm::Quant::nf4, precise);
   reference.copy_from(decoder);
   const NamedTensors got = gradients(decoder, examples, examples.size());
   const NamedTensors expected = gradients(reference, examples, 1);
@@ -80,6 +80,20 @@ TEST_CASE("every matrix of a benchmark's adapter gets a gradient") {
   config.head_size = 4;
   config.layers.resize(2);
   CHECK_LE(errors_of_step(config, 2, 9, {DType::fp32}, {DType::fp64}).total, 1e-4);
+}
+
+DEVICE_TEST_CASE("the benchmarks of Gemma 3 and Qwen3.5 train an adapter on every projection") {
+  for (auto [model, layers, projections] : {std::tuple{lm::gemma3_1b(), 26, 14}, {lm::qwen3_5_4b(), 32, 15}}) {
+    CHECK(model.tied);
+    CHECK_EQ(model.layers.size(), layers);
+    model.vocabulary = model.width = 16;
+    model.layers = {model.layers[0], model.layers[11]};  // one of each kind
+    for (lm::LayerDescription& layer : model.layers) layer.mlp().inner_width = 32;
+    const lm::Decoder decoder = lm::random_adapted_decoder(model, lm::Quant::nf4, {DType::fp32, device});
+    const NamedTensors all = gradients(decoder, random_examples(2, 3, model.vocabulary), 2);
+    CHECK_EQ(all.size(), 2 * projections + 1);
+    for (const auto& [name, gradient] : all) CHECK_GT(sum(gradient * gradient).item(), 0);
+  }
 }
 
 LARGE_TEST_CASE("the step of qlora_long has the gradients of fp32") {

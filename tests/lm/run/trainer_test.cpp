@@ -297,7 +297,7 @@ LARGE_TEST_CASE("qlora_7b trains within 10.5 GiB, with a CUDA context of up to 1
     Cap() { set_memory_limit(Device::cuda, Index{9728} << 20); }
     ~Cap() { set_memory_limit(Device::cuda, 0); }
   } const cap;
-  const Decoder decoder = random_adapted_decoder(qwen2_5_7b(), Quant::nf4, {DType::bf16, Device::cuda});
+  const Decoder decoder = random_adapted_decoder(describe(qwen2_5_7b()), Quant::nf4, {DType::bf16, Device::cuda});
   Trainer trainer({decoder, std::make_shared<ByteTokenizer>()},
                   std::make_shared<VariedExamples>(std::vector<Index>{2048}),
                   {.schedule = {2e-4, 0, 6}, .batch = 1, .recompute = true});

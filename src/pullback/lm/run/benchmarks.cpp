@@ -1,3 +1,4 @@
+#include <pullback/lm/families/family.h>
 #include <pullback/lm/model/presets.h>
 #include <pullback/lm/run/benchmarks.h>
 #include <pullback/lm/trainer.h>
@@ -21,7 +22,7 @@ struct DrawnNf4Weights : DrawnWeights {
   }
 };
 
-/// For each token, forward and backward. Causal attention has 7 products over half the row on average, kda is
+/// For each token, forward and backward. Causal attention has 7 products over the keys that it sees, kda is
 /// counted in chunks of 64, and ttt has 32 products with a fast weight.
 Index mixing_flop(const MixerConfig& mixer, Index length) {
   const auto flop = [&]<class Kind>(const Kind& m) -> Index {
@@ -32,6 +33,9 @@ Index mixing_flop(const MixerConfig& mixer, Index length) {
       return 27 * m.heads * 2 * m.head_size * m.head_size * m.inter_multi;
     } else if constexpr (std::is_same_v<Kind, MlaConfig>) {
       return m.heads * (4 * (m.nope_size + m.rope_size) + 3 * m.value_size) * length;
+    } else if constexpr (std::is_same_v<Kind, AttentionConfig>) {
+      const Index window = m.window > 0 ? std::min(m.window, length) : length;
+      return 7 * m.heads * m.head_size * window * (2 * length - window) / length;
     } else {
       return 7 * m.heads * m.head_size * length;
     }
@@ -78,10 +82,10 @@ Benchmark pretraining(std::string name, std::string_view preset_name) {
   return {.name = std::move(name), .phase = "step", .make = make, .device = Device::cuda};
 }
 
-Benchmark finetuning(std::string name, const DecoderConfig& config, Quant quant, Index batch, Index length,
+Benchmark finetuning(std::string name, const Description& description, Quant quant, Index batch, Index length,
                      Device device, const LoraConfig& lora = {}, bool recompute = false) {
   const auto make = [=](TensorOptions options) {
-    return steps(random_adapted_decoder(config, quant, options, lora), length,
+    return steps(random_adapted_decoder(description, quant, options, lora), length,
                  {.schedule = {2e-4, 0, 1000},
                   .batch = batch,
                   .weight_decay = 0,
@@ -91,6 +95,8 @@ Benchmark finetuning(std::string name, const DecoderConfig& config, Quant quant,
   };
   return {.name = std::move(name), .phase = "step", .make = make, .device = device};
 }
+
+Description described(std::string_view config) { return read_architecture({config, "a benchmark"}).description; }
 
 }  // namespace
 
@@ -129,27 +135,44 @@ DecoderConfig smollm2_135m() {
           .rope_theta = 1e5};
 }
 
-Decoder random_adapted_decoder(const DecoderConfig& config, Quant quant, TensorOptions options,
-                               const LoraConfig& lora) {
-  Decoder decoder = quant == Quant::nf4 ? Decoder(config, DrawnNf4Weights(options)) : Decoder(config, options);
+Description gemma3_1b() {
+  return described(R"({"model_type": "gemma3_text", "vocab_size": 262144, "hidden_size": 1152,
+      "intermediate_size": 6912, "num_hidden_layers": 26, "num_attention_heads": 4, "num_key_value_heads": 1,
+      "head_dim": 256, "sliding_window": 512})");
+}
+
+Description qwen3_5_4b() {
+  return described(R"({"model_type": "qwen3_5_text", "vocab_size": 248320, "hidden_size": 2560,
+      "intermediate_size": 9216, "num_hidden_layers": 32, "num_attention_heads": 16, "num_key_value_heads": 4,
+      "head_dim": 256, "linear_num_key_heads": 16, "linear_num_value_heads": 32, "tie_word_embeddings": true})");
+}
+
+Decoder random_adapted_decoder(const Description& description, Quant quant, TensorOptions options, LoraConfig lora) {
+  Decoder decoder =
+      quant == Quant::nf4 ? Decoder(description, DrawnNf4Weights(options)) : Decoder(description, options);
+  lora.targets.clear();
+  for (const auto& [name, projection] : decoder.projections()) lora.targets.push_back(name);
   add_lora(decoder, lora);
   for (const auto& [name, projection] : decoder.projections()) {
     const Tensor& b = projection->lora().b;
-    if (b.defined()) assign(b.detached(), normal(b.shape(), {DType::fp32, options.device}, 0, 1e-3));
+    assign(b.detached(), normal(b.shape(), {DType::fp32, options.device}, 0, 1e-3));
   }
   return decoder;
 }
 
 std::vector<Benchmark> step_benchmarks() {
+  const Description qwen2 = describe(qwen2_1_5b());
   return {pretraining("llama_124m", "llama-124m"),
           pretraining("hybrid_500m", "hybrid-500m"),
-          finetuning("qlora_long", qwen2_1_5b(), Quant::nf4, 4, 2048, Device::cuda),
-          finetuning("qlora_dropout", qwen2_1_5b(), Quant::nf4, 4, 2048, Device::cuda, {.dropout = 0.05}),
-          finetuning("qlora_rank4", qwen2_1_5b(), Quant::nf4, 4, 2048, Device::cuda, {.rank = 4, .alpha = 8}),
-          finetuning("qlora_rank64", qwen2_1_5b(), Quant::nf4, 4, 2048, Device::cuda, {.rank = 64, .alpha = 128}),
-          finetuning("qlora_short", qwen2_1_5b(), Quant::nf4, 1, 512, Device::cuda),
-          finetuning("qlora_7b", qwen2_5_7b(), Quant::nf4, 1, 2048, Device::cuda, {}, true),
-          finetuning("lora_cpu", smollm2_135m(), Quant::none, 1, 256, Device::cpu)};
+          finetuning("qlora_long", qwen2, Quant::nf4, 4, 2048, Device::cuda),
+          finetuning("qlora_dropout", qwen2, Quant::nf4, 4, 2048, Device::cuda, {.dropout = 0.05}),
+          finetuning("qlora_rank4", qwen2, Quant::nf4, 4, 2048, Device::cuda, {.rank = 4, .alpha = 8}),
+          finetuning("qlora_rank64", qwen2, Quant::nf4, 4, 2048, Device::cuda, {.rank = 64, .alpha = 128}),
+          finetuning("qlora_short", qwen2, Quant::nf4, 1, 512, Device::cuda),
+          finetuning("qlora_7b", describe(qwen2_5_7b()), Quant::nf4, 1, 2048, Device::cuda, {}, true),
+          finetuning("gemma3_1b", gemma3_1b(), Quant::nf4, 4, 2048, Device::cuda),
+          finetuning("qwen35_4b", qwen3_5_4b(), Quant::nf4, 4, 2048, Device::cuda),
+          finetuning("lora_cpu", describe(smollm2_135m()), Quant::none, 1, 256, Device::cpu)};
 }
 
 }  // namespace pb::lm
