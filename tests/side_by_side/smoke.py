@@ -21,6 +21,7 @@ from torch.nn.attention import SDPBackend
 
 TINY = {"batch": 2, "length": 128, "heads": 4, "kv_heads": 1, "size": 16, "chunk": 32}
 TINY |= {"width": 64, "ffn": 96, "layers": 3, "vocabulary": 200, "rows": 4, "links": 3}
+TINY |= {"window": 32, "key_heads": 2, "value_heads": 4, "state_size": 8}
 
 
 def tiny(name, phase, **sizes):
@@ -61,21 +62,55 @@ class Peers(unittest.TestCase):
         self.run_all_phases("ttt_vision", 14)
         self.run_all_phases("ttt_lm", 9)
 
-    def test_steps_train_and_compile_one_layer_and_the_loss(self):
-        for name in "llama_124m", "qlora_long":
-            graphs = []
+    def graphs_of_steps(self, name, **sizes):
+        """Checks that the steps train."""
+        graphs = []
 
-            def count(graph, inputs, graphs=graphs):
-                graphs.append(graph)
-                return graph
+        def count(graph, inputs):
+            graphs.append(graph)
+            return graph
 
-            with self.subTest(name), torch.compiler.set_stance(force_backend=count):
-                workload = tiny(name, "step")
-                for _ in range(4):
-                    workload.run()
-                self.assertEqual(workload.verify()["steps"], 4)
-                self.assertEqual(len(graphs), 2)
-                self.assertRaisesRegex(RuntimeError, "no step", workload.verify)
+        torch.compiler.reset()
+        with torch.compiler.set_stance(force_backend=count):
+            workload = tiny(name, "step", **sizes)
+            for _ in range(4):
+                workload.run()
+        self.assertEqual(workload.verify()["steps"], 4)
+        self.assertRaisesRegex(RuntimeError, "no step", workload.verify)
+        return len(graphs)
+
+    def test_steps_train_and_compile_one_layer_of_each_type_and_the_loss(self):
+        self.assertEqual(self.graphs_of_steps("llama_124m"), 2)
+        self.assertEqual(self.graphs_of_steps("qlora_long"), 2)
+        self.assertEqual(self.graphs_of_steps("gemma3_1b", layers=12), 3)
+
+    def test_qwen3_5_calls_fla_between_compiled_parts(self):
+        from fla.ops.gated_delta_rule import chunk_gated_delta_rule
+        from transformers.models.qwen3_5 import modeling_qwen3_5 as modeling
+
+        reference = inspect.unwrap(modeling.torch_chunk_gated_delta_rule)
+
+        def kernel(*inputs, **options):
+            inspect.signature(chunk_gated_delta_rule).bind(*inputs, **options)
+            return reference(*inputs, **options)
+
+        self.enterContext(
+            mock.patch("fla.ops.gated_delta_rule.chunk_gated_delta_rule", kernel)
+        )
+        self.assertEqual(self.graphs_of_steps("qwen35_4b", layers=8), 6)
+
+        workload = tiny("qwen35_4b", "step", layers=1)
+        modeling.torch_chunk_gated_delta_rule = reference
+        with torch.compiler.set_stance("force_eager"):
+            self.assertRaisesRegex(RuntimeError, "FLA ran in 0 of 1", workload.run)
+
+    def test_short_convolution(self):
+        from peers.qlora import short_convolution
+
+        x, weight = torch.randn(2, 5, 9), torch.randn(5, 4)
+        whole = torch.conv1d(x, weight[:, None], padding=3, groups=5)
+        wanted = torch.nn.functional.silu(whole[..., :9])
+        torch.testing.assert_close(short_convolution(x, weight, None, "silu"), wanted)
 
     def test_a_step_that_does_not_train_is_refused(self):
         used, unused = (torch.nn.Parameter(torch.ones(2)) for _ in range(2))
@@ -120,13 +155,18 @@ class Peers(unittest.TestCase):
             rows = (x.unflatten(0, (len(inputs[-1]) - 1, -1)) for x in inputs[:-1])
             return [naive_recurrent_kda(*rows)[0].flatten(0, 1)]
 
+        def by_head(q, k, v, g, *rest):
+            return packed(q, k, v, g[:, :, None].expand_as(q), *rest)
+
         # The interpreter can run the kernels of neither peer.
-        cudnn = {"cudnn.linear_attention.ops": mock.Mock(kimi_delta_attention=packed)}
+        ops = mock.Mock(kimi_delta_attention=packed, gated_delta_net=by_head)
+        cudnn = {"cudnn.linear_attention.ops": ops}
         with (
             mock.patch("fla.ops.kda.chunk_kda", batched),
             mock.patch.dict("sys.modules", cudnn),
         ):
             self.run_all_phases("kda_long", 5, length=192)
+            self.run_all_phases("gdn_long", 5, length=192)
 
     def test_nsa(self):
         from peers import nsa

@@ -58,6 +58,7 @@ FLA_KDA = Peer("FLA, fastest mode", "kda.fla", FLA, BOUNDED_DECAY)
 CUDNN_KDA = Peer(
     "cuDNN", "kda.cudnn", ("torch", "nvidia-cudnn-frontend"), BOUNDED_DECAY
 )
+CUDNN_GDN = Peer("cuDNN", "kda.cudnn_gdn", CUDNN_KDA.packages)
 SHORT_TUNING = "FLA's kernels are tuned over a shortened list of variants."
 NSA = Peer(
     "FLA's selection + FlexAttention",
@@ -76,10 +77,21 @@ TTT_LM = Peer(
 LLAMA = Peer("torch.compile", "llama.pretraining")
 PEFT = Peer(
     "PEFT, unquantised, compiled",
-    "qlora.finetuning",
+    "qlora.qwen2",
     ("torch", "triton", "transformers", "peft"),
     note="pullback's base is NF4. The peer's is bf16, which is faster than bitsandbytes' NF4 and takes more memory. "
     "Unsloth was not timed.",
+)
+PEFT_GEMMA = replace(
+    PEFT,
+    builder="qlora.gemma3",
+    faster="windowed attention in FlashAttention or FlexAttention",
+)
+PEFT_FLA = replace(
+    PEFT,
+    name="PEFT with FLA, unquantised, compiled",
+    builder="qlora.qwen3_5",
+    packages=(*PEFT.packages, "fla-core"),
 )
 
 QWEN2_1_5B = {"width": 1536, "heads": 12, "kv_heads": 2, "ffn": 8960}
@@ -116,6 +128,14 @@ def _step(name: str, peer: Peer, model: dict[str, int], *values: int) -> Case:
 
 
 _LLAMA_124M = _sizes("width heads ffn layers vocabulary", 768, 12, 2048, 12, 50304)
+_DECODER = "width heads kv_heads size ffn layers vocabulary"
+_GEMMA3_1B = _sizes(_DECODER, 1152, 4, 1, 256, 6912, 26, 262144)
+_GEMMA3_1B |= _sizes("window batch length", 512, 4, 2048)
+_QWEN35_4B = _sizes(_DECODER, 2560, 16, 4, 256, 9216, 32, 248320)
+_QWEN35_4B |= _sizes(
+    "key_heads value_heads state_size batch length", 16, 32, 128, 4, 2048
+)
+_GDN = _sizes("batch length heads size", 2, 8192, 32, 128)
 _GLUE = _sizes("batch length heads kv_heads", 8, 4096, 80, 16)
 _GLUE |= _sizes("plain rotary value_size", 128, 64, 128)
 
@@ -125,6 +145,16 @@ CASES = {
         _step("llama_124m", LLAMA, _LLAMA_124M, 16, 1024),
         _step("qlora_long", PEFT, QWEN2_1_5B, 4, 2048),
         _step("qlora_short", PEFT, QWEN2_1_5B, 1, 512),
+        # Warming needs a layer of each type. Six processes cannot each hold the logits.
+        Case("gemma3_1b", (STEP,), PEFT_GEMMA, _GEMMA3_1B, 1, {"layers": 6}),
+        Case(
+            "qwen35_4b",
+            (STEP,),
+            PEFT_FLA,
+            _QWEN35_4B,
+            6,
+            {"layers": 4, "vocabulary": 1024},
+        ),
         Case("hybrid_500m", (STEP,), None),
         _attention("attention_gqa", (BOTH,), 4, 2048, 12, 2, 128, 128),
         _attention("attention_long", (FORWARD, BOTH), 2, 8192, 16, 16, 128, 128),
@@ -134,6 +164,7 @@ CASES = {
         _kda("kda_long", (FORWARD, BOTH), 5, 2, 8192, 32, 128),
         _kda("kda_short", (BOTH,), 1, 8, 2048, 16, 128),
         _kda("kda_row", (BOTH,), 1, 1, 32768, 8, 128),
+        Case("gdn_long", (BOTH,), CUDNN_GDN, _GDN, 1),
         _nsa("nsa_g16", (FORWARD, BOTH), NSA, 32768, 64, 4, 128),
         _nsa("nsa_g4", (FORWARD, BOTH), NSA, 32768, 32, 8, 128),
         _nsa("nsa_select_g16", (FORWARD,), NSA_SELECT, 32768, 64, 4, 128),

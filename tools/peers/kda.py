@@ -1,4 +1,4 @@
-"""Kimi Delta Attention by flash-linear-attention and by cuDNN. Each builder imports its own package alone."""
+"""Kimi Delta Attention and Gated DeltaNet, by flash-linear-attention and by cuDNN. Each builder imports its own package alone."""
 
 import math
 from collections.abc import Callable
@@ -30,11 +30,17 @@ def recurrence(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> Tens
 
 
 def workload(
-    phase: str, mix: Callable[..., list[Tensor]], beta: torch.dtype, *shape: int
+    phase: str,
+    mix: Callable[..., list[Tensor]],
+    beta: torch.dtype,
+    *shape: int,
+    decays: int,
 ) -> Workload:
+    """`decays` is how many each head has."""
     q, k = (normalize(normal(*shape), dim=3) for _ in range(2))
     rates = normal(*shape[:3]).sigmoid().to(beta)
-    inputs = q, k, normal(*shape), new_layer_gates(*shape), rates
+    batch, length, heads, _ = shape
+    inputs = q, k, normal(*shape), new_layer_gates(batch, length, heads, decays), rates
 
     def verify() -> Evidence:
         corner = -1, slice(160), -1
@@ -50,17 +56,31 @@ def fla(phase: str, batch: int, length: int, heads: int, size: int) -> Workload:
     def mix(*leaves: Tensor) -> list[Tensor]:
         return [chunk_kda(*leaves, safe_gate=True)[0]]
 
-    return workload(phase, mix, torch.bfloat16, batch, length, heads, size)
+    return workload(phase, mix, torch.bfloat16, batch, length, heads, size, decays=size)
+
+
+def packed(
+    phase: str, op: Callable[..., list[Tensor]], *shape: int, decays: int
+) -> Workload:
+    """For cuDNN, which takes the rows end to end."""
+    batch, length = shape[:2]
+    offsets = length * torch.arange(batch + 1, dtype=torch.int32)
+
+    def mix(*leaves: Tensor) -> list[Tensor]:
+        o = op(*(x.flatten(0, 1).squeeze(-1) for x in leaves), offsets)[0]
+        return [o.unflatten(0, (batch, length))]
+
+    # Its Hopper backward takes beta in fp32 alone.
+    return workload(phase, mix, torch.float32, *shape, decays=decays)
 
 
 def cudnn(phase: str, batch: int, length: int, heads: int, size: int) -> Workload:
     from cudnn.linear_attention.ops import kimi_delta_attention
 
-    offsets = length * torch.arange(batch + 1, dtype=torch.int32)
+    return packed(phase, kimi_delta_attention, batch, length, heads, size, decays=size)
 
-    def mix(*leaves: Tensor) -> list[Tensor]:
-        o = kimi_delta_attention(*(x.flatten(0, 1) for x in leaves), offsets)[0]
-        return [o.unflatten(0, (batch, length))]
 
-    # Its Hopper backward takes beta in fp32 alone.
-    return workload(phase, mix, torch.float32, batch, length, heads, size)
+def cudnn_gdn(phase: str, batch: int, length: int, heads: int, size: int) -> Workload:
+    from cudnn.linear_attention.ops import gated_delta_net
+
+    return packed(phase, gated_delta_net, batch, length, heads, size, decays=1)
