@@ -75,3 +75,31 @@ DEVICE_TEST_CASE("split_rope without norms lets go of the stacked tensor") {
   const Tensor v = split_rope(clone(x), heads, kv_heads, tables).v;
   CHECK(memory_stats(device).live - before == 4 * v.numel());
 }
+
+TEST_CASE("split_rope has a GPU kernel for the heads of published models in bf16") {
+  struct Published {
+    const char* model;
+    HeadLayout layout;
+    Index size, pairs;
+    bool normed = false, zero_centered = false, value_norm = false;
+  };
+  const auto applies = []<class Op>(const Published& m, Op op) {
+    const auto blank = [](const Shape& shape) { return Tensor::placeholder(shape, {DType::bf16}); };
+    op.heads = m.layout.heads, op.kv_heads = m.layout.kv_heads, op.parts = m.layout.parts;
+    op.zero_centered = m.zero_centered, op.value_norm = m.value_norm;
+    op.x = blank({1, 1, op.all_heads() * m.size});
+    op.cos = blank({1, m.pairs});
+    if (m.normed) op.q_norm = blank({m.size});
+    return op.cuda_applies();
+  };
+  for (const Published& m : {Published{"Phi-3 mini", {32, 32}, 96, 48},
+                             {"Phi-4 mini", {24, 8}, 128, 48},
+                             {"Gemma 3", {8, 4}, 256, 128, true, true},
+                             {"Gemma 4, windowed", {8, 1}, 256, 128, true, false, true},
+                             {"Gemma 4 31B, full", {32, 4, HeadParts::qk}, 512, 256, true, false, true},
+                             {"Gemma 4 E2B, shared", {8, 0, HeadParts::q}, 512, 256, true}}) {
+    CHECK_MESSAGE(applies(m, ops::SplitRope{}), std::string(m.model));
+  }
+  CHECK(applies({"Qwen3.5", {16, 4}, 256, 32, true, true}, ops::GatedSplitRope{}));
+  CHECK_FALSE(applies({"more than a warp", {8, 1}, 512, 64}, ops::SplitRope{}));
+}

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <pullback/lm/mixer.h>
+#include <pullback/ops/split_rope.h>
 
 namespace pb::lm {
 
@@ -11,15 +12,14 @@ class AttentionMixer : public Mixer {
   Tensor operator()(const Tensor& x, const MixerContext& context) const override;
 
  private:
-  struct Heads;
-
-  Heads heads(const Tensor& x, const MixerContext& context) const;
+  /// The gate is undefined unless the layer has one.
+  GatedSplitRopeResult heads(const Tensor& x, const MixerContext& context) const;
 
   AttentionConfig config_;
   std::vector<Child<Projection>> inputs_;  // side by side they give the queries, and any keys and values
   Child<Projection> o_proj_;
   Child<Norm> q_norm_, k_norm_;
-  double eps_;
+  NormConfig norms_;
 };
 
 }  // namespace pb::lm

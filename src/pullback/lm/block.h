@@ -71,7 +71,7 @@ struct Norm : RmsNorm {
       : RmsNorm(width, options, config.eps), zero_centered(config.zero_centered) {}
   Tensor operator()(const Located& x) const;
 
-  bool zero_centered;  ///< If so, no op may take `weight` as a norm's scale.
+  bool zero_centered;
 };
 
 /// A module of a decoder. Each of these functions declares a child.

@@ -1,5 +1,4 @@
 #include <pullback/lm/block.h>
-#include <pullback/ops/arithmetic.h>
 #include <pullback/ops/copy.h>
 #include <pullback/ops/norm.h>
 #include <pullback/ops/random.h>
@@ -29,11 +28,7 @@ Tensor DrawnWeights::weight(const std::string& /*name*/, const Shape& shape, Ini
   return normal(shape, drawn, initial.mean, initial.deviation).copy(kept);
 }
 
-Tensor Norm::operator()(const Located& x) const {
-  if (!zero_centered) return RmsNorm::operator()(x);
-  // In bf16, 1 + weight would lose the weight's low bits.
-  return to(rms_norm(widened(x), widened(weight) + 1, eps, x.where), x.dtype());
-}
+Tensor Norm::operator()(const Located& x) const { return rms_norm(x, weight, {eps, zero_centered}, x.where); }
 
 Child<Projection> Block::input_projection(const Site& site, const std::string& name, Index outputs, bool bias) {
   return projection(site, name, {outputs, site.decoder.width}, initial_deviation, bias);

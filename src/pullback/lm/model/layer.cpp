@@ -1,8 +1,9 @@
+#include <pullback/autograd/unfused.h>
 #include <pullback/lm/model/layer.h>
 #include <pullback/ops/add_rms_norm.h>
 #include <pullback/ops/arithmetic.h>
 #include <pullback/ops/concat.h>
-#include <pullback/ops/unary.h>
+#include <pullback/ops/swiglu.h>
 #include <pullback/ops/view.h>
 
 #include <cmath>
@@ -13,19 +14,39 @@ namespace {
 
 // In transformers the second name is that of the norm before the MLP, unless the layer has `post_norms`.
 constexpr const char *mixer_norm_name = "input_layernorm", *post_attention_name = "post_attention_layernorm";
+constexpr const char *after_mlp_name = "post_feedforward_layernorm", *after_embedded_name = "post_per_layer_input_norm";
 
 }  // namespace
 
-Tensor Residual::total() const { return branch.defined() ? sum + branch : sum; }
+void Residual::add(Tensor part, const char* name, const Child<Norm>& norm) {
+  branch = std::move(part);
+  if (!norm) return;
+  const NameScope scope(name);
+  branch_norm = &*norm;
+  branch_norm_name = NameScope::current();
+}
+
+Tensor Residual::normalized_branch() const {
+  if (branch_norm == nullptr) return branch;
+  const NameScope scope(branch_norm_name);
+  return (*branch_norm)(branch);
+}
+
+Tensor Residual::total() const {
+  const Tensor added = branch.defined() ? sum + normalized_branch() : sum;
+  return scale.defined() ? added * scale : added;
+}
 
 Tensor Residual::normalize(const char* name, const Norm& norm) {
   const NameScope scope(name);
-  if (!branch.defined() || norm.zero_centered) {
-    *this = {total()};
-    return norm(sum);
-  }
-  const AddRmsNormResult made = add_rms_norm(sum, std::exchange(branch, {}), norm.weight, norm.eps);
-  sum = made.sum;
+  if (!branch.defined()) return norm(sum);
+  // With fusions off, the branch's norm appears under its own name.
+  const bool joins = branch_norm != nullptr && branch_norm->eps == norm.eps &&
+                     branch_norm->zero_centered == norm.zero_centered && !Unfused::active();
+  const AddRmsNormResult made =
+      add_rms_norm(sum, joins ? branch : normalized_branch(), norm.weight,
+                   {{norm.eps, norm.zero_centered}, joins ? branch_norm->weight : Tensor(), scale});
+  *this = {made.sum};
   return made.y;
 }
 
@@ -39,27 +60,26 @@ Decoder::Layer::Layer(const Site& site, const LayerDescription& layer)
   feed_forward = child("mlp", make_feed_forward(site.within("mlp"), layer.feed_forward));
   if (layer.post_norms) {
     after_mixer = site_norm(site, post_attention_name, width);
-    after_mlp = site_norm(site, "post_feedforward_layernorm", width);
+    after_mlp = site_norm(site, after_mlp_name, width);
   }
   if (const auto& embedding = site.decoder.per_layer_embedding) {
     embedded_gate = input_projection(site, "per_layer_input_gate", embedding->width);
     embedded_projection = output_projection(site, "per_layer_projection", embedding->width);
-    after_embedded = site_norm(site, "post_per_layer_input_norm", width);
+    after_embedded = site_norm(site, after_embedded_name, width);
   }
   if (layer.scalar) scalar = buffer("layer_scalar", site.source.weight(site.prefix + "layer_scalar", {1}, {.mean = 1}));
 }
 
 Residual Decoder::Layer::operator()(Residual h, const Tensor& embedded, const MixerContext& context,
                                     bool settles) const {
-  h.branch = mixer(h.normalize(mixer_norm_name, *mixer_norm), context);
-  if (after_mixer) h.branch = after_mixer(h.branch);
-  h.branch = feed_forward(h.normalize(mlp_norm_name, *mlp_norm));
-  if (after_mlp) h.branch = after_mlp(h.branch);
+  h.add(mixer(h.normalize(mixer_norm_name, *mixer_norm), context), post_attention_name, after_mixer);
+  h.add(feed_forward(h.normalize(mlp_norm_name, *mlp_norm)), after_mlp_name, after_mlp);
   if (embedded_gate) {
-    h.sum = h.total();
-    h.branch = after_embedded(embedded_projection(gelu_tanh(embedded_gate(h.sum)) * embedded));
+    h = {h.total()};
+    const Tensor gated = swiglu(embedded_gate(h.sum), embedded, GluActivation::gelu_tanh);
+    h.add(embedded_projection(gated), after_embedded_name, after_embedded);
   }
-  if (scalar.defined()) return {h.total() * scalar};
+  h.scale = scalar;
   return settles ? Residual{h.total()} : h;
 }
 

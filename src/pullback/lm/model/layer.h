@@ -6,13 +6,22 @@
 
 namespace pb::lm {
 
-/// The residual stream, which is sum + branch. The addition waits for the next norm, which makes it in the same pass.
+/// The residual stream, which is (sum + branch_norm(branch)) scale. All but `sum` may be absent. That work waits for
+/// the next norm, which does it in the same pass.
 struct Residual {
   Tensor sum, branch{};
+  const Norm* branch_norm = nullptr;
+  ScopeName branch_norm_name{};  ///< In full, since the next norm may be in the next layer.
+  Tensor scale{};
 
+  /// Sets the branch, which must be absent. `norm`, if there is one, is this scope's child `name`.
+  void add(Tensor part, const char* name, const Child<Norm>& norm);
   Tensor total() const;
   /// The norm of the total, which becomes `sum`.
   Tensor normalize(const char* name, const Norm& norm);
+
+ private:
+  Tensor normalized_branch() const;
 };
 
 struct Decoder::Layer : Block {

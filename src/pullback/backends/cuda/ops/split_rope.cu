@@ -6,6 +6,7 @@
 #include <pullback/backends/cuda/kit/sum.h>
 #include <pullback/ops/split_rope.h>
 
+#include <pullback/backends/cuda/kit/occupancy.cuh>
 #include <pullback/backends/cuda/kit/team.cuh>
 #include <pullback/backends/cuda/ops/rotary.cuh>
 
@@ -21,8 +22,15 @@ constexpr int resident_blocks = 3;
 /// The norms' VJP holds x too, and its sums for the weights.
 constexpr int heads_per_team(Pass pass, bool normed) { return pass == Pass::vjp && normed ? 2 : 4; }
 
-template <class T>
+/// `extended` adds to `normed` the gates, the values' norm, keys as values and weights of 1 + w, for which the other
+/// forms pay nothing.
+enum class Form : std::uint8_t { plain, normed, extended };
+
+/// Heads are numbered in the order q, k, v, gate. There are none of v if the keys are the values.
+template <class T, Form F>
 struct Problem {
+  static constexpr bool extended = F == Form::extended;
+
   RotaryTables tables;
   const T *q_norm, *k_norm;
   float eps;
@@ -30,19 +38,41 @@ struct Problem {
   int heads, kv_heads, size;
   Team team;
   int token_teams;
+  int value_heads, gate_heads;
+  float offset;  ///< Of the weights.
+  bool value_norm;
 
-  __device__ bool has(Index token, int head) const { return token < tokens && head < heads + 2 * kv_heads; }
+  __device__ int first_gate() const { return heads + kv_heads + value_heads; }
+  __device__ int all_heads() const { return extended ? first_gate() + gate_heads : heads + 2 * kv_heads; }
+  __device__ bool has(Index token, int head) const { return token < tokens && head < all_heads(); }
   __device__ bool rotates(int head) const { return head < heads + kv_heads; }
+  __device__ bool normalizes(int head) const { return extended && value_norm ? head < first_gate() : rotates(head); }
+  __device__ bool is_also_value(int head) const {
+    return extended && value_heads == 0 && head >= heads && rotates(head);
+  }
   __device__ const T* weight(int head) const { return head < heads ? q_norm : k_norm; }
+  /// What a channel of `weight(head)` stands for.
+  __device__ float factor(int head, float w) const {
+    if constexpr (extended) return rotates(head) ? w + offset : 1;
+    return w;
+  }
   __device__ float scale(float squares) const { return rsqrtf(squares / size + eps); }
 
-  /// A head's first channel in the stacked tensor, and in whichever of q, k and v has it.
-  __device__ Index stacked(Index token, int head) const { return (token * (heads + 2 * kv_heads) + head) * size; }
+  /// A head's first channel in the stacked tensor, and in whichever of q, k, v and the gate has it.
+  __device__ Index stacked(Index token, int head) const {
+    int place = head;
+    if (extended && gate_heads > 0)
+      place = head < heads ? 2 * head : head < first_gate() ? head + heads : 2 * (head - first_gate()) + 1;
+    return (token * all_heads() + place) * size;
+  }
   template <class U>
-  __device__ U* apart(Index token, int head, U* q, U* k, U* v) const {
+  __device__ U* apart(Index token, int head, U* q, U* k, U* v, U* gate) const {
     if (head < heads) return q + (token * heads + head) * size;
+    if (extended && head >= first_gate()) return gate + (token * heads + head - first_gate()) * size;
     return (rotates(head) ? k : v) + (token * kv_heads + head - heads - (rotates(head) ? 0 : kv_heads)) * size;
   }
+  /// The first channel in v of a key that `is_also_value`.
+  __device__ Index as_value(Index token, int head) const { return (token * kv_heads + head - heads) * size; }
 };
 
 /// The channels that one thread has of any head. It reads zeros for those that it lacks.
@@ -51,7 +81,8 @@ struct Share {
   static constexpr int pack = pack_size<T>, count = 2 * pack;
   using Values = Pairs<T, pack, Style>;
 
-  __device__ explicit Share(const Problem<T>& p)
+  template <Form F>
+  __device__ explicit Share(const Problem<T, F>& p)
       : pair(p.team.rank() * pack),
         turns(pair < p.tables.pairs),
         first(turns ? Values::channel(0, pair, p.tables.pairs) : p.tables.pairs + pair),
@@ -69,7 +100,8 @@ struct Share {
     if (any) store_whole(head + first, packs[0]);
     if (turns) store_whole(head + second, packs[1]);
   }
-  __device__ Angles<pack> angles(const Problem<T>& p, Index token) const {
+  template <Form F>
+  __device__ Angles<pack> angles(const Problem<T, F>& p, Index token) const {
     return turns && token < p.tokens ? p.tables.template at<pack>(token, token % p.length, pair) : Angles<pack>{};
   }
 
@@ -85,9 +117,9 @@ struct Share {
   bool any;
 };
 
-template <class T, RopeStyle Style, bool Normed>
+template <class T, RopeStyle Style, Form F, bool Normed = F != Form::plain>
 __global__ void __launch_bounds__(block_threads)
-    split_heads(const Problem<T> p, const T* __restrict__ xs, T* q, T* k, T* v) {
+    split_heads(const Problem<T, F> p, const T* __restrict__ xs, T* q, T* k, T* v, T* gate) {
   using S = Share<T, Style>;
   constexpr int held = heads_per_team(Pass::forward, Normed);
   const S share(p);
@@ -112,10 +144,12 @@ __global__ void __launch_bounds__(block_threads)
       for (int e = 0; e < S::count; ++e) squares.of[0] += S::at(y, e) * S::at(y, e);
       const float scale = p.scale(squares.over(p.team).of[0]);
       const auto w = share.load(p.weight(head));
-      if (p.rotates(head)) y = S::make([&](int e) { return S::at(x[i], e) * scale * S::at(w, e); });
+      const auto unit = [&](int e) { return S::at(x[i], e) * scale; };
+      if (p.normalizes(head)) y = S::make([&](int e) { return unit(e) * p.factor(head, S::at(w, e)); });
+      if (p.is_also_value(head) && p.has(token, head)) share.store(v + p.as_value(token, head), S::make(unit).packs);
     }
     if (p.rotates(head) && share.turns) y = y.template turned<Style>(angles);
-    if (p.has(token, head)) share.store(p.apart(token, head, q, k, v), y.packs);
+    if (p.has(token, head)) share.store(p.apart(token, head, q, k, v, gate), y.packs);
   }
 }
 
@@ -124,7 +158,8 @@ template <class T, RopeStyle Style>
 struct WarpSums {
   using S = Share<T, Style>;
 
-  __device__ void store(const Problem<T>& p, const S& share, float* all) {
+  template <Form F>
+  __device__ void store(const Problem<T, F>& p, const S& share, float* all) {
     if (!all) return;
     for (int distance = p.team.size; distance < 32; distance *= 2) {
 #pragma unroll
@@ -139,10 +174,12 @@ struct WarpSums {
 
 /// The norms' VJP is that of norm.cu. A grid may be smaller than the problem, so that the weights' partial sums are
 /// few.
-template <class T, RopeStyle Style, bool Normed>
-__global__ void __launch_bounds__(block_threads, Normed ? resident_blocks : 5)
-    join_heads(const Problem<T> p, const T* __restrict__ xs, const T* dq, const T* dk, const T* dv, T* __restrict__ dx,
-               float* dq_norms, float* dk_norms) {
+template <class T, RopeStyle Style, Form F, bool Normed = F != Form::plain>
+__global__ void __launch_bounds__(block_threads,
+                                  Normed ? blocks_to_fit(resident_blocks, F == Form::extended ? 2 : resident_blocks)
+                                         : 5)
+    join_heads(const Problem<T, F> p, const T* __restrict__ xs, const T* dq, const T* dk, const T* dv, const T* dgate,
+               T* __restrict__ dx, float* dq_norms, float* dk_norms) {
   using S = Share<T, Style>;
   constexpr int held = heads_per_team(Pass::vjp, Normed);
   const S share(p);
@@ -156,8 +193,8 @@ __global__ void __launch_bounds__(block_threads, Normed ? resident_blocks : 5)
 #pragma unroll
     for (int i = 0; i < held; ++i) {
       const int head = first_head + i * p.token_teams;
-      cotangent[i] = share.load(p.apart(token, head, dq, dk, dv), p.has(token, head));
-      if (Normed) x[i] = share.load(xs + p.stacked(token, head), p.has(token, head) && p.rotates(head));
+      cotangent[i] = share.load(p.apart(token, head, dq, dk, dv, dgate), p.has(token, head));
+      if (Normed) x[i] = share.load(xs + p.stacked(token, head), p.has(token, head) && p.normalizes(head));
     }
     const auto angles = share.angles(p, token);
 
@@ -168,22 +205,28 @@ __global__ void __launch_bounds__(block_threads, Normed ? resident_blocks : 5)
       if (p.rotates(head) && share.turns) g = g.template turned<Style>(angles);
       if constexpr (Normed) {
         const auto w = share.load(p.weight(head));
+        // A key that is also a value has one norm, with a cotangent from each.
+        const auto of_value = share.load(dv + p.as_value(token, head), p.is_also_value(head) && p.has(token, head));
+        const auto dunit = [&](int e) {
+          const float own = S::at(g, e) * p.factor(head, S::at(w, e));
+          return F == Form::extended ? own + S::at(of_value, e) : own;
+        };
         Sums<2> sums{};
 #pragma unroll
         for (int e = 0; e < S::count; ++e) {
           sums.of[0] += S::at(x[i], e) * S::at(x[i], e);
-          sums.of[1] += S::at(g, e) * S::at(w, e) * S::at(x[i], e);
+          sums.of[1] += dunit(e) * S::at(x[i], e);
         }
         sums = sums.over(p.team);
-        if (p.has(token, head) && p.rotates(head)) {
+        if (p.has(token, head) && p.normalizes(head)) {
           const float scale = p.scale(sums.of[0]), slope = sums.of[1] / p.size * scale;
           const auto unit = [&](int e) { return S::at(x[i], e) * scale; };
 #pragma unroll
           for (int e = 0; e < S::count; ++e) {
             if (head < p.heads) dq_norm[e] += S::at(g, e) * unit(e);
-            if (head >= p.heads) dk_norm[e] += S::at(g, e) * unit(e);
+            if (head >= p.heads && (F != Form::extended || p.rotates(head))) dk_norm[e] += S::at(g, e) * unit(e);
           }
-          g = S::make([&](int e) { return scale * (S::at(g, e) * S::at(w, e) - unit(e) * slope); });
+          g = S::make([&](int e) { return scale * (dunit(e) - unit(e) * slope); });
         }
       }
       if (dx && p.has(token, head)) share.store(dx + p.stacked(token, head), g.packs);
@@ -195,30 +238,38 @@ __global__ void __launch_bounds__(block_threads, Normed ? resident_blocks : 5)
   }
 }
 
-Index threads_per_head(const SplitRope& op) { return (op.head_size() - op.cos.cols()) * size_of(op.x.dtype()) / 16; }
-
-/// Calls `f.operator()<T, Style, Normed>(problem, grid)`.
-template <class F>
-void with_problem(const SplitRope& op, Pass pass, const F& f) {
+/// Calls `f.operator()<T, Style, F>(problem, grid)`.
+template <class Op, class Launch>
+void with_problem(const Op& op, Pass pass, const Launch& f) {
   const bool normed = op.q_norm.defined();
-  with_float(op.x.dtype(), [&]<class T>() {
-    const Problem<T> p{
+  const auto run = [&]<class T, RopeStyle Style, Form F>() {
+    const Tensor &q_norm = op.q_norm,
+                 &k_norm = op.k_norm.defined() ? op.k_norm : op.q_norm;  // read by idle threads too
+    const Problem<T, F> p{
         .tables = rotary_tables(op.cos, op.sin, op.positions, pass == Pass::forward ? 1 : -1,
-                                "split_rope: positions holds {0}, outside [0, {1})"),
-        .q_norm = op.q_norm.data<T>(),
-        .k_norm = op.k_norm.data<T>(),
+                                op.gate_heads() > 0 ? "gated_split_rope: positions holds {0}, outside [0, {1})"
+                                                    : "split_rope: positions holds {0}, outside [0, {1})"),
+        .q_norm = q_norm.data<T>(),
+        .k_norm = k_norm.data<T>(),
         .eps = static_cast<float>(op.eps),
         .tokens = op.x.rows(),
         .length = op.x.size(1),
         .heads = static_cast<int>(op.heads),
         .kv_heads = static_cast<int>(op.kv_heads),
         .size = static_cast<int>(op.head_size()),
-        .team = Team::for_row(threads_per_head(op), 1, 32),
-        .token_teams = static_cast<int>(ceil_div(op.heads + 2 * op.kv_heads, heads_per_team(pass, normed)))};
-    const Grid grid = p.team.grid(p.tokens * p.token_teams, block_threads);
+        .team = Team::for_row(op.threads_per_head(), 1, 32),
+        .token_teams = static_cast<int>(ceil_div(op.all_heads(), heads_per_team(pass, normed))),
+        .value_heads = static_cast<int>(op.value_heads()),
+        .gate_heads = static_cast<int>(op.gate_heads()),
+        .offset = op.zero_centered ? 1.0F : 0.0F,
+        .value_norm = op.value_norm};
+    f.template operator()<T, Style, F>(p, p.team.grid(p.tokens * p.token_teams, block_threads));
+  };
+  with_float(op.x.dtype(), [&]<class T>() {
     const auto in_style = [&]<RopeStyle Style>() {
-      normed ? f.template operator()<T, Style, true>(p, grid) : f.template operator()<T, Style, false>(p, grid);
+      normed ? run.template operator()<T, Style, Form::normed>() : run.template operator()<T, Style, Form::plain>();
     };
+    if (op.is_extended()) return run.template operator()<T, RopeStyle::half, Form::extended>();
     op.style == RopeStyle::half ? in_style.template operator()<RopeStyle::half>()
                                 : in_style.template operator()<RopeStyle::interleaved>();
   });
@@ -226,30 +277,34 @@ void with_problem(const SplitRope& op, Pass pass, const F& f) {
 
 }  // namespace
 
-bool SplitRope::cuda_applies() const {
-  const Index pack = 16 / size_of(x.dtype());
-  return head_size() % pack == 0 && cos.cols() % pack == 0 && threads_per_head(*this) <= 32 && x.cols() <= INT32_MAX;
-}
-
-void SplitRope::cuda(Stream stream) {
+template <bool Gated>
+void HeadSplit<Gated>::cuda(Stream stream) {
   if (q_norm.defined()) kept = x.detached();
-  with_problem(*this, Pass::forward, [&]<class T, RopeStyle Style, bool Normed>(const Problem<T>& p, Grid grid) {
-    launch(split_heads<T, Style, Normed>, grid, stream, p, x.data<T>(), q.data<T>(), k.data<T>(), v.data<T>());
+  with_problem(*this, Pass::forward, [&]<class T, RopeStyle Style, Form F>(const Problem<T, F>& p, Grid grid) {
+    launch(split_heads<T, Style, F>, grid, stream, p, x.template data<T>(), q.template data<T>(), k.template data<T>(),
+           v.template data<T>(), gate.template data<T>());
   });
 }
 
-void SplitRope::cuda_vjp(Stream stream) {
-  with_problem(*this, Pass::vjp, [&]<class T, RopeStyle Style, bool Normed>(const Problem<T>& p, Grid grid) {
+template <bool Gated>
+void HeadSplit<Gated>::cuda_vjp(Stream stream) {
+  with_problem(*this, Pass::vjp, [&]<class T, RopeStyle Style, Form F>(const Problem<T, F>& p, Grid grid) {
     if (q_norm.wants_grad() || k_norm.wants_grad()) {
       grid.blocks = std::min<Index>(grid.blocks, sm_count() * resident_blocks);
     }
     const Shape by_warp{grid.blocks * (block_threads / 32), p.size};
     const PartialSums dq_norms(q_norm.grad, by_warp), dk_norms(k_norm.grad, by_warp);
-    launch(join_heads<T, Style, Normed>, grid, stream, p, kept.data<T>(), q.grad.data<T>(), k.grad.data<T>(),
-           v.grad.data<T>(), x.grad.data<T>(), dq_norms.data(), dk_norms.data());
+    const auto grad = [](const Field& field) { return field.grad.data<T>(); };
+    launch(join_heads<T, Style, F>, grid, stream, p, kept.template data<T>(), grad(q), grad(k), grad(v), grad(gate),
+           grad(x), dq_norms.data(), dk_norms.data());
     dq_norms.add_up(stream);
     dk_norms.add_up(stream);
   });
 }
+
+template void SplitRope::cuda(Stream);
+template void SplitRope::cuda_vjp(Stream);
+template void GatedSplitRope::cuda(Stream);
+template void GatedSplitRope::cuda_vjp(Stream);
 
 }  // namespace pb::ops
