@@ -18,12 +18,14 @@ constexpr int most_threads = 512;
 
 /// `added` is `rms` of a sum, and `sandwich` also takes `rms` of the sum's second term. The three must cut and reduce
 /// their rows alike, so that they give the same bits.
-enum class Kind : std::uint8_t { rms, layer, l2, gated, added, sandwich };
+enum class Kind : std::uint8_t { rms, layer, l2, gated, silu_gated, added, sandwich };
+
+constexpr bool is_gated(Kind kind) { return kind == Kind::gated || kind == Kind::silu_gated; }
 
 /// Packs of each row that a thread holds. Four loads in flight hide the latency of memory. Backward has two rows or
 /// three, and the gated forward has two.
 template <Kind K>
-constexpr int forward_slots = K == Kind::gated ? 2 : 4;
+constexpr int forward_slots = is_gated(K) ? 2 : 4;
 constexpr int backward_slots = 2;
 
 struct Problem {
@@ -31,7 +33,7 @@ struct Problem {
   Team team;
   float eps, per_col;  ///< 1 / cols, or 1 where the squares are summed.
   float offset;        ///< Of the weights: 1, or -0, which changes no bit.
-  bool silu, wide_weight;
+  bool wide_weight;
   Index gate_run, gate_stride;  ///< The gates lie in dense runs of this many rows, which start this far apart.
 
   __device__ Index gate_start(Index row) const {
@@ -117,7 +119,7 @@ __device__ Pack<T, N> load_or(float absent, const T* parameter, Index column) {
 /// The factors that a norm's weight stands for.
 template <Kind K, int N, class T>
 __device__ Pack<float, N> load_weight(const Problem& problem, const T* weight, Index column) {
-  if (K == Kind::gated && !std::is_same_v<T, float> && problem.wide_weight)
+  if (is_gated(K) && !std::is_same_v<T, float> && problem.wide_weight)
     return Pack<float, N>::load(reinterpret_cast<const float*>(weight) + column);
   constexpr bool has_offset = K == Kind::rms || K == Kind::added || K == Kind::sandwich;
   const auto w = load_or<K, N>(1, weight, column);
@@ -159,7 +161,7 @@ __global__ void __launch_bounds__(most_threads, blocks_to_fit(2, K == Kind::sand
   const Index row = problem.team.index(), start = row * problem.cols;
   const Share<N, forward_slots<K>> share(problem, row < problem.rows);
   Row x(share, xs + start);
-  const Row other(share, K == Kind::gated ? others + problem.gate_start(row) : (adds ? others : xs) + start);
+  const Row other(share, is_gated(K) ? others + problem.gate_start(row) : (adds ? others : xs) + start);
   if constexpr (K == Kind::added) {
     x = stored(share, sum + start,
                [&](int slot, Index column) { return add_packs(x(slot, column), other(slot, column)); });
@@ -179,7 +181,8 @@ __global__ void __launch_bounds__(most_threads, blocks_to_fit(2, K == Kind::sand
     const auto b = Centered ? load_or<K, N>(0, second, column) : values, z = other(slot, column);
     const auto result = make_pack<T, N>([&](int i) {
       const float scaled = (values[i] - center) * scale * w[i];
-      if (K == Kind::gated) return scaled * fast_sigmoid(z[i]) * (problem.silu ? static_cast<float>(z[i]) : 1);
+      if (K == Kind::gated) return scaled * fast_sigmoid(z[i]);
+      if (K == Kind::silu_gated) return scaled * fast_sigmoid(z[i]) * z[i];
       return Centered ? scaled + b[i] : scaled;
     });
     store_whole(y + start + column, result);
@@ -277,7 +280,7 @@ struct RowVjp {
 
 /// A second set of sums, or a gate, leaves registers for only one block.
 constexpr int backward_blocks(Kind kind, int pack) {
-  return (kind == Kind::layer || kind == Kind::gated) && pack > 1 ? 1 : 2;
+  return (kind == Kind::layer || is_gated(kind)) && pack > 1 ? 1 : 2;
 }
 
 /// A block goes on for as long as its first team has a row.
@@ -297,16 +300,16 @@ __global__ void __launch_bounds__(most_threads, blocks_to_fit(backward_blocks(K,
   for (Index row = problem.team.index(); block_has_row(problem, row); row += teams) {
     const Index start = row * problem.cols;
     const Share<N, backward_slots> share(problem, row < problem.rows);
-    const bool reads_other = K == Kind::gated || (K == Kind::added && others);
+    const bool reads_other = is_gated(K) || (K == Kind::added && others);
     const Row x(share, xs + start), cotangent(share, dy + start),
-        gate(share, K == Kind::gated ? others + problem.gate_start(row) : xs + start);
-    // The gate's factor is its sigmoid times this.
-    const auto linear_part = [&](float z) { return problem.silu ? z : 1; };
+        gate(share, is_gated(K) ? others + problem.gate_start(row) : xs + start);
     const auto gated_cotangent = [&](int slot, Index column) {
       const auto g = cotangent(slot, column);
-      if constexpr (K == Kind::gated) {
+      if constexpr (is_gated(K)) {
         const auto z = gate(slot, column);
-        return make_pack<float, N>([&](int i) { return g[i] * Logistic(z[i]).value() * linear_part(z[i]); });
+        return make_pack<float, N>([&](int i) {
+          return g[i] * Logistic(z[i]).value() * (K == Kind::silu_gated ? static_cast<float>(z[i]) : 1);
+        });
       } else {
         return g;
       }
@@ -314,7 +317,7 @@ __global__ void __launch_bounds__(most_threads, blocks_to_fit(backward_blocks(K,
     // Memory would idle while this block computes, if it is alone, or if rows such as 768 leave many slots empty.
     // The sum's cotangent waits in L2 too, since there are no registers to hold it.
     if (backward_blocks(K, N) == 1 || K == Kind::added || (N > 1 && problem.cols < backward_slots * share.step)) {
-      const Index next = row + teams, other_start = K == Kind::gated ? problem.gate_start(next) : next * problem.cols;
+      const Index next = row + teams, other_start = is_gated(K) ? problem.gate_start(next) : next * problem.cols;
       Share<N, backward_slots>(problem, next < problem.rows).for_each_held([&](int /*slot*/, Index column) {
         ptx::prefetch(xs + next * problem.cols + column);
         ptx::prefetch(dy + next * problem.cols + column);
@@ -328,17 +331,15 @@ __global__ void __launch_bounds__(most_threads, blocks_to_fit(backward_blocks(K,
       const auto g = cotangent(slot, column);
       if (Centered) dbias.add(slot, column, [&](int i) { return static_cast<float>(g[i]); });
       if (K == Kind::added && reads_other) result = add_packs(result, Pack<T, N>::load(others + start + column));
-      if (K == Kind::gated && dgate) {
-        const auto values = x(slot, column), z = gate(slot, column);
-        const auto w = load_weight<K, N>(problem, weight, column);
-        const auto for_gate = make_pack<T, N>([&](int i) {
-          const Logistic sigmoid(z[i]);
-          const float rest = fmaf(linear_part(z[i]), sigmoid.complement(), problem.silu ? 1 : 0);
-          return g[i] * sigmoid.value() * rest * vjp.unit(values[i]) * w[i];
-        });
-        store_whole(dgate + start + column, for_gate);
-      }
+      const auto values = x(slot, column), z = gate(slot, column);
+      const auto w = load_weight<K, N>(problem, weight, column);
+      const auto for_gate = make_pack<T, N>([&](int i) {
+        const Logistic sigmoid(z[i]);
+        const float rest = K == Kind::silu_gated ? fmaf(z[i], sigmoid.complement(), 1) : sigmoid.complement();
+        return g[i] * sigmoid.value() * rest * vjp.unit(values[i]) * w[i];
+      });
       if (dx) store_whole(dx + start + column, result);
+      if (is_gated(K) && dgate) store_whole(dgate + start + column, for_gate);
     });
   }
   dweight.store(problem);
@@ -388,7 +389,7 @@ __global__ void __launch_bounds__(most_threads, 1)
 struct NormCall {
   const Field &x, &other, &weight, &second;
   double eps;
-  bool zero_centered = false, silu = false;
+  bool zero_centered = false;
 };
 
 /// The gates as a matrix whose rows are dense, aligned and made of whole rows of the norm: a view if possible.
@@ -408,9 +409,9 @@ template <Kind K, class F>
 void with_problem(const NormCall& c, int slots, const F& f) {
   const Index cols = c.x.cols();
   if (cols == 0) return;
-  const bool has_gates = K == Kind::gated && c.x.rows() > 0;
+  const bool has_gates = is_gated(K) && c.x.rows() > 0;
   const Tensor others = has_gates ? gate_runs(c.other) : Tensor(c.other);
-  const bool wide_weight = K == Kind::gated && c.weight.dtype() != c.x.dtype();
+  const bool wide_weight = is_gated(K) && c.weight.dtype() != c.x.dtype();
   with_row_packs(c.x.dtype(), cols, [&]<class T, int N>() {
     const Problem problem{.rows = c.x.rows(),
                           .cols = cols,
@@ -418,7 +419,6 @@ void with_problem(const NormCall& c, int slots, const F& f) {
                           .eps = static_cast<float>(c.eps),
                           .per_col = K == Kind::l2 ? 1 : 1 / static_cast<float>(cols),
                           .offset = c.zero_centered ? 1 : -0.0F,
-                          .silu = c.silu,
                           .wide_weight = wide_weight,
                           .gate_run = has_gates ? others.cols() / cols : 1,
                           .gate_stride = has_gates ? others.stride(0) : 0};
@@ -508,10 +508,16 @@ void L2Norm::cuda(Stream stream) { normalize<Kind::l2>(stream, {x, {}, {}, {}, e
 
 void L2Norm::cuda_vjp(Stream stream) { pull_back<Kind::l2>(stream, {x, {}, {}, {}, eps}, y.grad); }
 
-void GatedRmsNorm::cuda(Stream stream) { normalize<Kind::gated>(stream, {x, gate, weight, {}, eps, false, silu}, y); }
+void GatedRmsNorm::cuda(Stream stream) {
+  const Field absent;
+  const NormCall c{x, gate, weight, absent, eps};
+  silu ? normalize<Kind::silu_gated>(stream, c, y) : normalize<Kind::gated>(stream, c, y);
+}
 
 void GatedRmsNorm::cuda_vjp(Stream stream) {
-  pull_back<Kind::gated>(stream, {x, gate, weight, {}, eps, false, silu}, y.grad);
+  const Field absent;
+  const NormCall c{x, gate, weight, absent, eps};
+  silu ? pull_back<Kind::silu_gated>(stream, c, y.grad) : pull_back<Kind::gated>(stream, c, y.grad);
 }
 
 }  // namespace pb::ops
