@@ -40,8 +40,7 @@ template <class Op, bool HasSlopes>
     Op& op = static_cast<Op&>(*this);
     const Tensor& cotangent = pointwise::output_of(op).grad;
     const auto pull_back = [&](auto*... kept) {
-      using Step = formula::Backward<pointwise::count_of<pointwise::Fields::differentiable_inputs, Op>>;
-      return pointwise::run_as_ops<Step>(op, cotangent.options(), cotangent, *kept...);
+      return pointwise::run_as_ops<pointwise::Vjp<Op>>(op, cotangent.options(), cotangent, *kept...);
     };
     const auto gradients = std::apply(pull_back, pointwise::fields_of<pointwise::Fields::saved>(op));
     auto gradient = gradients.begin();

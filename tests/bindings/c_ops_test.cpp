@@ -120,7 +120,8 @@ class Comparer {
       for (const NamedTensors* part : {&direct, &indirect}) {
         if (part->contains(name)) got = got + part->at(name);
       }
-      CHECK_LE(relative_error(got + 1, expected + 1), 1e-9);  // some are 0 but for rounding
+      CHECK_LE(relative_error(got + 1, expected + 1),
+               options_.dtype == DType::fp64 ? 1e-9 : 1e-4);  // some are 0 but for rounding
     }
   }
 
@@ -232,8 +233,8 @@ DEVICE_TEST_CASE("C API: every op's samples give the bits that C++ gives") {
   }
 }
 
-TEST_CASE("C API: every op that has second derivatives in C++ has the same here") {
-  const TensorOptions options{DType::fp64};
+DEVICE_TEST_CASE("C API: every op that has second derivatives in C++ has the same here") {
+  const TensorOptions options{device == Device::cpu ? DType::fp64 : DType::fp32, device};
   int compared = 0;
   for (const OpDef* op : all_ops().ops()) {
     if (!detail::has_higher_derivatives(*op)) continue;

@@ -9,7 +9,7 @@ namespace pb {
 /// shape. An undefined one stands for a constant, with strides of 0.
 template <std::size_t MostOperands>
 struct JointLayout {
-  explicit JointLayout(std::span<const Tensor* const> operands) {
+  explicit JointLayout(std::span<const Tensor* const> operands) : count(operands.size()) {
     const Index numel = operands[0]->numel();
     if (std::ranges::all_of(operands,
                             [&](const Tensor* t) { return t->defined() && t->is_dense() && t->numel() == numel; })) {
@@ -29,6 +29,24 @@ struct JointLayout {
     coalesce(shape, {strides.data(), operands.size()});
   }
 
+  /// Calls `f(length, offsets)` for each run along the last axis, among the row-major positions from `begin` to `end`.
+  template <class F>
+  void for_each_run(Index begin, Index end, const F& f) const {
+    const Index run = shape[-1];
+    for (Index row = begin / run, column = begin % run; begin < end; begin += run - column, ++row, column = 0) {
+      std::array<Index, MostOperands> offsets{};
+      const auto advance = [&](int axis, Index position) {
+        for (std::size_t k = 0; k < count; ++k) offsets[k] += position * strides[k][axis];
+      };
+      Index rest = row;
+      for (int axis = shape.rank() - 2; axis > 0; rest /= shape[axis--]) advance(axis, rest % shape[axis]);
+      advance(0, rest);
+      advance(shape.rank() - 1, column);
+      f(std::min(end - begin, run - column), offsets.data());
+    }
+  }
+
+  std::size_t count;
   Shape shape;
   std::array<Shape, MostOperands> strides;
 };

@@ -65,7 +65,8 @@ void Binary<F>::vjp() {
   }
 }
 
-void binary::add_samples(Samples& s, std::string_view name) {
+void binary::add_samples(Samples& s, const OpDef& def) {
+  const std::string_view name = def.name;
   if (name.ends_with("equal") || name == "less" || name == "greater") {
     s.fill([](Draw& d) {
       d.integers("a", -2, 3);
@@ -74,12 +75,9 @@ void binary::add_samples(Samples& s, std::string_view name) {
   } else if (name != "add" && name != "subtract" && name != "multiply") {
     s.fill([positive = name == "pow"](Draw& d) { keep_apart(d, positive); });
   }
-  s.test("a=3x43 b=3x43");
-  s.test("a=2x5x16 b=16");
-  s.test("a=4x1x9 b=5x1");
+  pointwise::add_samples(s, def);
   s.test("a=3x8 number=2");
   s.test("number=0.75 b=11");
-  s.refuses("a=2x3 b=2", "do not broadcast");
   s.refuses("number=1", "both missing");
   s.refuses("a=3", "b is missing");
   s.refuses("a=3 b=3 number=0", "both are given");

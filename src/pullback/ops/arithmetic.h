@@ -62,9 +62,15 @@ struct Remainder : Kind<saved, saved, true, true> {
   static PB_FORMULA slopes(auto a, auto b) { return std::tuple{1, round((remainder(a, b) - a) / b)}; }
 };
 
+/// `F::value`, in the form that `map` takes on either device.
+template <class F>
+struct Function {
+  PB_FORMULA operator()(auto... operands) const { return F::value(operands...); }
+};
+
 /// The shape that the operands broadcast to. Throws unless two of the three are given, in dtypes that agree.
 Shape shape_of(const Field& a, const Field& b, std::optional<double> number);
-void add_samples(Samples& s, std::string_view name);
+void add_samples(Samples& s, const OpDef& def);
 
 }  // namespace binary
 
@@ -80,7 +86,7 @@ struct Binary : Pointwise<Binary<F>, F::by_slopes>, F {
   double absent() const { return number.value_or(0); }
   void shapes(Dims& d) const;
   void vjp();
-  static void samples(Samples& s) { binary::add_samples(s, F::name); }
+  static void samples(Samples& s) { binary::add_samples(s, op_def<Binary>()); }
 };
 
 /// The same with a bool y. The CPU does not widen the operands, for a number must be rounded to their own dtype.
@@ -96,7 +102,7 @@ struct Compare {
   void shapes(Dims& d) const { d.axes("S") = binary::shape_of(a, b, number); }
   void cpu();
   void cuda(Stream stream);
-  static void samples(Samples& s) { binary::add_samples(s, F::name); }
+  static void samples(Samples& s) { binary::add_samples(s, op_def<Compare>()); }
 };
 
 using Add = Binary<binary::Add>;
@@ -126,6 +132,7 @@ struct Where {
   PB_OP("where", condition, a, b, y);
   static constexpr bool native_fp32 = true;
 
+  static PB_FORMULA value(bool holds, auto u, auto v) { return holds ? u : v; }
   void shapes(Dims& d) const;
   void cpu();
   void cuda(Stream stream);

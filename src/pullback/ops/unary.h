@@ -10,56 +10,57 @@ namespace ops {
 /// only that tensor.
 namespace unary {
 
-// clang-format off
-#define PB_UNARY(Name, NAME, ARGUMENT, VALUE, SLOPE)                                                \
-  struct Name {                                                                                     \
-    static constexpr const char* name = NAME;                                                       \
-    static constexpr char slope_from = #ARGUMENT[0];                                                \
-    static PB_FORMULA value(auto x) { return VALUE; }                                               \
-    static PB_FORMULA slopes([[maybe_unused]] auto ARGUMENT) { return SLOPE; } /* NOLINT(bugprone-macro-parentheses) */ \
-  }
-PB_UNARY(Exp,      "exp",      y, exp(x),      y);
-PB_UNARY(Expm1,    "expm1",    x, expm1(x),    exp(x));
-PB_UNARY(Log,      "log",      x, log(x),      1 / x);
-PB_UNARY(Log1p,    "log1p",    x, log1p(x),    1 / (1 + x));
-PB_UNARY(Sqrt,     "sqrt",     y, sqrt(x),     1 / (2 * y));
-PB_UNARY(Rsqrt,    "rsqrt",    x, 1 / sqrt(x), -1 / (2 * x * sqrt(x)));
-PB_UNARY(Square,   "square",   x, x * x,       2 * x);
-PB_UNARY(Abs,      "abs",      x, abs(x),      sign(x));
-PB_UNARY(Sin,      "sin",      x, sin(x),      cos(x));
-PB_UNARY(Cos,      "cos",      x, cos(x),      -sin(x));
-PB_UNARY(Erf,      "erf",      x, erf(x),      1.1283791670955126 * exp(-x * x));
-PB_UNARY(Relu,     "relu",     y, where(x < 0, 0, x), y > 0);
-// Near saturation, a bf16 y has no digits left of 1 - y, so these two go back to x.
-PB_UNARY(Tanh,     "tanh",     x, tanh(x),     4 * sigmoid_slope(2 * x));
-PB_UNARY(Sigmoid,  "sigmoid",  x, sigmoid(x),  sigmoid_slope(x));
-PB_UNARY(Softplus, "softplus", x, where(x < 0, 0, x) + log1p(exp(-abs(x))), sigmoid(x));
-PB_UNARY(Silu,     "silu",     x, x * sigmoid(x), sigmoid(x) * (1 + x * sigmoid(-x)));
-PB_UNARY(Gelu,     "gelu",     x, x * 0.5 * erfc(x * -0.7071067811865476),
-         0.5 * erfc(x * -0.7071067811865476) + x * 0.3989422804014327 * exp(x * x * -0.5));
-// Steps, which have no gradient.
-PB_UNARY(Floor,    "floor",    none, floor(x), 0);
-PB_UNARY(Round,    "round",    none, round(x), 0);
-PB_UNARY(Sign,     "sign",     none, sign(x),  0);
-#undef PB_UNARY
-// clang-format on
-
 /// x/2 (1 + tanh(u)) = x sigmoid(2u), with u = sqrt(2/pi) (x + 0.044715 x^3) (Hendrycks and Gimpel, 2016).
-struct GeluTanh {
-  static constexpr const char* name = "gelu_tanh";
-  static constexpr char slope_from = 'x';
+struct TanhForm {
   static constexpr double linear = 1.5957691216057308, cubic = linear * 0.044715;
 
-  static PB_FORMULA value(auto x) { return x * sigmoid(x * (linear + cubic * x * x)); }
-  static PB_FORMULA slopes(auto any) {
+  static PB_FORMULA logit(auto x) { return x * (linear + cubic * x * x); }
+  static PB_FORMULA slope(auto any) {
     // Beyond 30 the slope is 0 or 1 to the last bit, and the cube could overflow.
-    const auto x = where(abs(any) > 30, 30 * sign(any), any), z = x * (linear + cubic * x * x);
+    const auto x = where(abs(any) > 30, 30 * sign(any), any), z = logit(x);
     return sigmoid(z) + sigmoid_slope(z) * x * (linear + 3 * cubic * x * x);
   }
 };
 
+// Near saturation, a bf16 y has no digits left of 1 - y, so tanh and sigmoid go back to x. Steps have no gradient.
+// clang-format off
+#define PB_EACH_UNARY(X)                                                                                          \
+  X(Exp,      exp,       y,    exp(x),                                   y)                                       \
+  X(Expm1,    expm1,     x,    expm1(x),                                 exp(x))                                  \
+  X(Log,      log,       x,    log(x),                                   1 / x)                                   \
+  X(Log1p,    log1p,     x,    log1p(x),                                 1 / (1 + x))                             \
+  X(Sqrt,     sqrt,      y,    sqrt(x),                                  1 / (2 * y))                             \
+  X(Rsqrt,    rsqrt,     x,    1 / sqrt(x),                              -1 / (2 * x * sqrt(x)))                  \
+  X(Square,   square,    x,    x * x,                                    2 * x)                                   \
+  X(Abs,      abs,       x,    abs(x),                                   sign(x))                                 \
+  X(Sin,      sin,       x,    sin(x),                                   cos(x))                                  \
+  X(Cos,      cos,       x,    cos(x),                                   -sin(x))                                 \
+  X(Erf,      erf,       x,    erf(x),                                   1.1283791670955126 * exp(-x * x))        \
+  X(Relu,     relu,      y,    where(x < 0, 0, x),                       y > 0)                                   \
+  X(Tanh,     tanh,      x,    tanh(x),                                  4 * sigmoid_slope(2 * x))                \
+  X(Sigmoid,  sigmoid,   x,    sigmoid(x),                               sigmoid_slope(x))                        \
+  X(Softplus, softplus,  x,    where(x < 0, 0, x) + log1p(exp(-abs(x))), sigmoid(x))                              \
+  X(Silu,     silu,      x,    x * sigmoid(x),                           sigmoid(x) * (1 + x * sigmoid(-x)))      \
+  X(Gelu,     gelu,      x,    x * 0.5 * erfc(x * -0.7071067811865476),                                           \
+                               0.5 * erfc(x * -0.7071067811865476) + x * 0.3989422804014327 * exp(x * x * -0.5))  \
+  X(GeluTanh, gelu_tanh, x,    x * sigmoid(TanhForm::logit(x)),          TanhForm::slope(x))                      \
+  X(Floor,    floor,     none, floor(x),                                 0)                                       \
+  X(Round,    round,     none, round(x),                                 0)                                       \
+  X(Sign,     sign,      none, sign(x),                                  0)
+
+#define PB_UNARY(Name, NAME, ARGUMENT, VALUE, SLOPE)                                                \
+  struct Name {                                                                                     \
+    static constexpr const char* name = #NAME;                                                      \
+    static constexpr char slope_from = #ARGUMENT[0];                                                \
+    static PB_FORMULA value(auto x) { return VALUE; }                                               \
+    static PB_FORMULA slopes([[maybe_unused]] auto ARGUMENT) { return SLOPE; } /* NOLINT(bugprone-macro-parentheses) */ \
+  };
+// clang-format on
+PB_EACH_UNARY(PB_UNARY)
+#undef PB_UNARY
+
 /// Draws x from the function's domain, away from any kink.
-void add_samples(Samples& s, std::string_view name);
+void add_samples(Samples& s, const OpDef& def);
 
 }  // namespace unary
 
@@ -69,7 +70,7 @@ struct Unary : Pointwise<Unary<F>, F::slope_from != 'n'>, F {
   Out<"*S", strided, F::slope_from == 'y' ? saved : Flag::none> y{};
   PB_OP(F::name, x, y);
 
-  static void samples(Samples& s) { unary::add_samples(s, F::name); }
+  static void samples(Samples& s) { unary::add_samples(s, op_def<Unary>()); }
 };
 
 using Exp = Unary<unary::Exp>;
@@ -93,12 +94,6 @@ using GeluTanh = Unary<unary::GeluTanh>;
 using Floor = Unary<unary::Floor>;
 using Round = Unary<unary::Round>;
 using Sign = Unary<unary::Sign>;
-
-/// For the backends, which instantiate their kernels for each function.
-// clang-format off
-#define PB_EACH_UNARY(X) X(Exp) X(Expm1) X(Log) X(Log1p) X(Sqrt) X(Rsqrt) X(Square) X(Abs) X(Sin) X(Cos) X(Erf) \
-  X(Relu) X(Tanh) X(Sigmoid) X(Softplus) X(Silu) X(Gelu) X(GeluTanh) X(Floor) X(Round) X(Sign)
-// clang-format on
 
 }  // namespace ops
 

@@ -14,13 +14,13 @@ template <class F>
 void Compare<F>::cpu() {
   with_type<double, float, BFloat16, std::int64_t, std::int32_t>(operand_dtype(), [&]<class T>() {
     const T constant = convert<T>(number.value_or(0));
-    cpu::map<bool>(y, [](T u, T v) { return F::value(u, v); }, Source<T>{a, constant}, Source<T>{b, constant});
+    cpu::map<bool>(y, binary::Function<F>{}, Source<T>{a, constant}, Source<T>{b, constant});
   });
 }
 
 void Where::cpu() {
   with_any_type(y.dtype(), [&]<class T>() {
-    cpu::map<T>(y, [](bool c, T u, T v) { return c ? u : v; }, Source<bool>{condition}, Source<T>{a}, Source<T>{b});
+    cpu::map<T>(y, binary::Function<Where>{}, Source<bool>{condition}, Source<T>{a}, Source<T>{b});
   });
 }
 
@@ -29,7 +29,7 @@ PB_EACH_COMPARE(PB_INSTANTIATE_COMPARE)
 
 }  // namespace ops
 
-#define PB_INSTANTIATE(Op)                                                    \
+#define PB_INSTANTIATE(Op, ...)                                               \
   template void Pointwise<ops::Op, ops::Op::has_slopes>::shapes(Dims&) const; \
   template void Pointwise<ops::Op, ops::Op::has_slopes>::samples(Samples&);   \
   template void Pointwise<ops::Op, ops::Op::has_slopes>::cpu();               \

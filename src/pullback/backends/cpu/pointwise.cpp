@@ -9,18 +9,10 @@ namespace {
 template <class T>
 void gather_piece(T* to, const Tensor& source, const Tensor& like, Index first, Index count) {
   const JointLayout<2> layout(std::array{&like, &source});
-  const Shape& strides = layout.strides[1];
-  const Index run = layout.shape[-1], step = strides[-1];
+  const Index step = layout.strides[1][-1];
   const T* const data = source.data<T>();
-  for (Index row = first / run, column = first % run; count > 0; ++row, column = 0) {
-    const T* from = data + column * step;
-    Index rest = row;
-    for (int axis = layout.shape.rank() - 2; axis > 0; --axis) {
-      from += rest % layout.shape[axis] * strides[axis];
-      rest /= layout.shape[axis];
-    }
-    from += rest * strides[0];
-    const Index length = std::min(count, run - column);
+  layout.for_each_run(first, first + count, [&](Index length, const Index* offsets) {
+    const T* from = data + offsets[1];
     if (step == 1) {
       std::copy_n(from, length, to);
     } else if (step == 0) {
@@ -29,8 +21,7 @@ void gather_piece(T* to, const Tensor& source, const Tensor& like, Index first, 
       for (Index i = 0; i < length; ++i) to[i] = from[i * step];
     }
     to += length;
-    count -= length;
-  }
+  });
 }
 
 template <class T>

@@ -1,7 +1,6 @@
 // The CPU kernels of pointwise ops. fp32 runs on blocks of SIMD packets; fp64 and integers run one element at a time.
 #pragma once
 
-#include <pullback/ops/detail/formula.h>
 #include <pullback/ops/detail/pointwise_fields.h>
 
 namespace pb {
@@ -35,15 +34,14 @@ template <class Step, class Op, class T, std::size_t... K>
   }
 }
 
-/// Runs `Step` of the op's formulas in the one of `Types` that the operands have.
-template <class Step, class... Types, class Op, std::size_t To, std::size_t From>
+template <class Step, class Op, std::size_t To, std::size_t From>
 void run_formula(const Op& op, const pointwise::Operands<To, From>& operands) {
-  PieceKernel kernel = nullptr;
-  const auto choose = [&]<class T, std::size_t... K>(T /*type*/, std::index_sequence<K...> /*sources*/) {
-    if (operands.like.dtype() == dtype_of<T>()) kernel = piece_kernel<Step, Op, T, K...>;
-  };
-  (choose(Types{}, std::make_index_sequence<From>()), ...);
-  for_each_piece(kernel, &op, {operands.to.data(), Step::results}, operands.from, operands.like, operands.absent);
+  pointwise::with_element<Step, Op, double, float>(operands.like.dtype(), [&]<class T>() {
+    const PieceKernel kernel = []<std::size_t... K>(std::index_sequence<K...> /*sources*/) -> PieceKernel {
+      return piece_kernel<Step, Op, T, K...>;
+    }(std::make_index_sequence<From>());
+    for_each_piece(kernel, &op, {operands.to.data(), Step::results}, operands.from, operands.like, op.absent());
+  });
 }
 
 }  // namespace cpu
@@ -51,11 +49,7 @@ void run_formula(const Op& op, const pointwise::Operands<To, From>& operands) {
 template <class Op, bool HasSlopes>
 [[gnu::noinline]] void Pointwise<Op, HasSlopes>::cpu() {
   Op& op = static_cast<Op&>(*this);
-  if constexpr (pointwise::count_of<pointwise::Fields::integer_inputs, Op> > 0) {
-    cpu::run_formula<formula::Forward, double, float, std::int64_t, std::int32_t>(op, pointwise::forward_operands(op));
-  } else {
-    cpu::run_formula<formula::Forward, double, float>(op, pointwise::forward_operands(op));
-  }
+  cpu::run_formula<formula::Forward>(op, pointwise::forward_operands(op));
 }
 
 template <class Op, bool HasSlopes>
@@ -65,9 +59,9 @@ template <class Op, bool HasSlopes>
     pointwise::run_vjp(op, [&]<std::size_t To, std::size_t From>(const pointwise::Operands<To, From>& operands) {
       // The later inputs are often constants, such as an exponent or a target, and their slopes are then left out.
       if (std::any_of(operands.to.begin() + 1, operands.to.end(), [](const Tensor* to) { return to->defined(); })) {
-        cpu::run_formula<formula::Backward<To>, double, float>(op, operands);
+        cpu::run_formula<formula::Backward<To>>(op, operands);
       } else {
-        cpu::run_formula<formula::Backward<1>, double, float>(op, operands);
+        cpu::run_formula<formula::Backward<1>>(op, operands);
       }
     });
   }

@@ -10,6 +10,8 @@
 #include <pullback/backends/cuda/launch.cuh>
 #include <pullback/backends/cuda/pack.cuh>
 
+#include <tuple>
+
 namespace pb::cuda {
 
 /// The type that a function sees for elements of T.
@@ -25,18 +27,26 @@ struct Source {
 
 namespace mapping {
 
-struct Extents {
-  int rank;
-  Index sizes[max_rank];
-  Index packs_in_row, packs;
+/// The elements that a thread takes.
+template <class Out>
+inline constexpr int width = sizeof(Out) <= 2 ? 8 : 4;
+
+struct Operand {
+  void* data;
+  std::uint64_t constant;  // the bytes of a `Computed<T>`
+  bool packed;
+  Index strides[max_rank];  // the innermost first, as in `Plan`
 };
 
-template <class T>
-struct Operand {
-  T* data;
-  Computed<T> constant;
-  bool packed;
-  Index strides[max_rank];  // the innermost first, as in `Extents`
+/// The results share one layout, and one that has no data is not wanted.
+template <std::size_t To, std::size_t From>
+struct Plan {
+  int rank;
+  bool all_packed;  // of `from`
+  Index sizes[max_rank];
+  Index packs_in_row, packs;
+  std::array<Operand, To> to;
+  std::array<Operand, From> from;
 };
 
 template <class T, int N>
@@ -44,106 +54,85 @@ struct Values {
   Computed<T> items[N];
 };
 
-/// Where a thread's elements are.
-struct Place {
-  Index row, column;
-  int count;
-
-  template <class T>
-  __device__ T* in(const Operand<T>& operand, const Extents& extents) const {
-    Index offset = column * operand.strides[0], rest = row;
-#pragma unroll 1
-    for (int axis = 1; axis < extents.rank - 1; ++axis) {
-      offset += rest % extents.sizes[axis] * operand.strides[axis];
-      rest /= extents.sizes[axis];
-    }
-    return operand.data + offset + rest * operand.strides[extents.rank - 1];
-  }
-};
-
-template <int N>
-__device__ Place place_of(Index pack, const Extents& extents) {
-  Place place{extents.rank > 1 ? pack / extents.packs_in_row : 0};
-  place.column = (pack - place.row * extents.packs_in_row) * N;
-  place.count = static_cast<int>(std::min(extents.sizes[0] - place.column, Index{N}));
-  return place;
-}
-
-template <int N, class T>
-__device__ Values<T, N> load(const Operand<T>& operand, const T* from, Place place) {
+template <class T, int N>
+__device__ Values<T, N> load_pack(const Operand& operand, Index offset) {
+  const auto pack = Pack<T, N>::load(static_cast<const T*>(operand.data) + offset);
   Values<T, N> values;
-  if (operand.packed && place.count == N) {
-    const auto pack = Pack<T, N>::load(from);
 #pragma unroll
-    for (int i = 0; i < N; ++i) values.items[i] = pack[i];
-  } else {
-#pragma unroll
-    for (int i = 0; i < N; ++i) {
-      values.items[i] =
-          operand.data != nullptr && i < place.count ? Computed<T>(from[i * operand.strides[0]]) : operand.constant;
-    }
-  }
+  for (int i = 0; i < N; ++i) values.items[i] = pack[i];
   return values;
 }
 
-template <int N, class T>
-__device__ void store(const Operand<T>& operand, T* to, Place place, const Pack<T, N>& results) {
-  if (operand.packed && place.count == N) return store_whole(to, results);
+template <class T, int N>
+__device__ Values<T, N> load(const Operand& operand, Index offset, int count) {
+  if (operand.packed && count == N) return load_pack<T, N>(operand, offset);
+  const T* from = static_cast<const T*>(operand.data) + offset;
+  Computed<T> constant;
+  memcpy(&constant, &operand.constant, sizeof(constant));
+  Values<T, N> values;
+#pragma unroll
+  for (int i = 0; i < N; ++i)
+    values.items[i] = operand.data != nullptr && i < count ? Computed<T>(from[i * operand.strides[0]]) : constant;
+  return values;
+}
+
+template <class T, int N>
+__device__ void store(const Operand& operand, Index offset, int count, const Pack<T, N>& results) {
+  T* to = static_cast<T*>(operand.data) + offset;
+  if (operand.packed && count == N) return store_whole(to, results);
 #pragma unroll
   for (int i = 0; i < N; ++i) {
-    if (i < place.count) to[i * operand.strides[0]] = convert<T>(results[i]);
+    if (i < count) to[i * operand.strides[0]] = convert<T>(results[i]);
   }
 }
 
-/// A list of operands. `apply` loads each, then packs `f` of their values.
-template <class... In>
-struct Inputs {
-  template <class Out, int N, class F, class... Loaded>
-  __device__ Pack<Out, N> apply(const F& f, const Extents& /*extents*/, Place /*place*/,
-                                const Loaded&... loaded) const {
-    return make_pack<Out, N>([&](int i) { return f(loaded.items[i]...); });
+template <class Out, class... In, class F, std::size_t To, std::size_t... K>
+__device__ void map_pack(const F& f, const Plan<To, sizeof...(K)>& plan, std::index_sequence<K...> /*sources*/) {
+  constexpr int N = width<Out>;
+  const Index row = plan.rank > 1 ? thread_index() / plan.packs_in_row : 0;
+  const Index column = (thread_index() - row * plan.packs_in_row) * N;
+  const int count = static_cast<int>(std::min(plan.sizes[0] - column, Index{N}));
+
+  // Those of the sources, and then that of the results.
+  Index offsets[] = {column * plan.from[K].strides[0]..., column * plan.to[0].strides[0]};
+  const auto advance = [&](int axis, Index position) {
+    ((offsets[K] += position * plan.from[K].strides[axis]), ...);
+    offsets[sizeof...(K)] += position * plan.to[0].strides[axis];
+  };
+  Index rest = row;
+#pragma unroll 1
+  for (int axis = 1; axis < plan.rank - 1; rest /= plan.sizes[axis++]) advance(axis, rest % plan.sizes[axis]);
+  advance(plan.rank - 1, rest);
+
+  // With no branch between them, the loads of all the operands are in flight together.
+  using Loaded = std::tuple<Values<In, N>...>;
+  [[maybe_unused]] const Loaded loaded = sizeof...(K) > 1 && plan.all_packed && count == N
+                                             ? Loaded{load_pack<In, N>(plan.from[K], offsets[K])...}
+                                             : Loaded{load<In, N>(plan.from[K], offsets[K], count)...};
+  const auto results_at = [&]([[maybe_unused]] int i) { return std::array{f(std::get<K>(loaded).items[i]...)}; };
+  decltype(results_at(0)) results[N];
+#pragma unroll
+  for (int i = 0; i < N; ++i) results[i] = results_at(i);
+#pragma unroll
+  for (std::size_t k = 0; k < To; ++k) {
+    if (To > 1 && plan.to[k].data == nullptr) continue;
+    store(plan.to[k], offsets[sizeof...(K)], count, make_pack<Out, N>([&](int i) { return results[i][k]; }));
   }
-};
-
-template <class First, class... Rest>
-struct Inputs<First, Rest...> {
-  Inputs(const Operand<First>& first, const Operand<Rest>&... rest) : first(first), rest{rest...} {}
-
-  template <class Out, int N, class F, class... Loaded>
-  __device__ Pack<Out, N> apply(const F& f, const Extents& extents, Place place, const Loaded&... loaded) const {
-    return rest.template apply<Out, N>(f, extents, place, loaded..., load<N>(first, place.in(first, extents), place));
-  }
-
-  Operand<First> first;
-  Inputs<Rest...> rest;
-};
-
-template <int N, class F, class Out, class In>
-__global__ void __launch_bounds__(256)
-    map_kernel(F f, const __grid_constant__ Extents extents, const __grid_constant__ Operand<Out> out,
-               const __grid_constant__ In in) {
-  const Index pack = thread_index();
-  if (pack >= extents.packs) return;
-  const Place place = place_of<N>(pack, extents);
-  const Pack<Out, N> results = in.template apply<Out, N>(f, extents, place);
-  store(out, place.in(out, extents), place, results);
 }
 
-template <int N>
-Extents extents_of(const Shape& shape) {
-  Extents extents{shape.rank()};
-  std::reverse_copy(shape.begin(), shape.end(), extents.sizes);
-  extents.packs_in_row = ceil_div(extents.sizes[0], N);
-  extents.packs = shape.numel() / extents.sizes[0] * extents.packs_in_row;
-  return extents;
+template <int FewestBlocks, std::size_t To, class F, class Out, class... In>
+__global__ void __launch_bounds__(256, FewestBlocks)
+    map_kernel(const __grid_constant__ F f, const __grid_constant__ Plan<To, sizeof...(In)> plan) {
+  if (thread_index() < plan.packs) map_pack<Out, In...>(f, plan, std::index_sequence_for<In...>{});
 }
 
 template <int N, class T>
-Operand<T> operand_of(const Tensor& tensor, Computed<T> constant, const Shape& strides) {
+Operand operand_of(const Source<T>& source, const Shape& strides) {
   constexpr Index alignment = alignof(Pack<T, N>);
-  Operand<T> operand{const_cast<T*>(tensor.data<T>()), constant};
+  Operand operand{const_cast<T*>(source.tensor.template data<T>())};
+  std::memcpy(&operand.constant, &source.constant, sizeof(source.constant));
   operand.packed =
-      tensor.defined() && strides[-1] == 1 && reinterpret_cast<std::uintptr_t>(operand.data) % alignment == 0;
+      source.tensor.defined() && strides[-1] == 1 && reinterpret_cast<std::uintptr_t>(operand.data) % alignment == 0;
   for (int axis = 0; axis < strides.rank(); ++axis) {
     operand.strides[axis] = strides[-1 - axis];
     operand.packed &= axis == 0 || operand.strides[axis] * Index{sizeof(T)} % alignment == 0;
@@ -151,21 +140,30 @@ Operand<T> operand_of(const Tensor& tensor, Computed<T> constant, const Shape& s
   return operand;
 }
 
-template <class Out, class In>
-struct Plan {
-  Extents extents;
-  Operand<Out> out;
-  In in;
-};
-
 /// Not inlined, so that all functions of the same types share one copy.
-template <int N, class Out, std::size_t... I, class... In>
-[[gnu::noinline]] Plan<Out, Inputs<In...>> plan_of(const Tensor& out, std::index_sequence<I...> /*operands*/,
-                                                   const Source<In>&... sources) {
-  const JointLayout<sizeof...(In) + 1> layout(std::array<const Tensor*, sizeof...(In) + 1>{&out, &sources.tensor...});
-  return {extents_of<N>(layout.shape),
-          operand_of<N, Out>(out, {}, layout.strides[0]),
-          {operand_of<N, In>(sources.tensor, sources.constant, layout.strides[I + 1])...}};
+template <class Out, std::size_t To, class... In>
+[[gnu::noinline]] Plan<To, sizeof...(In)> plan_of(const std::array<const Tensor*, To>& to, const Source<In>&... from) {
+  constexpr int N = width<Out>;
+  Plan<To, sizeof...(In)> plan{};
+  const auto wanted = std::ranges::find_if(to, &Tensor::defined);
+  if (wanted == to.end() || (*wanted)->numel() == 0) return plan;
+  const JointLayout<sizeof...(In) + 1> layout(std::array<const Tensor*, sizeof...(In) + 1>{*wanted, &from.tensor...});
+  plan.rank = layout.shape.rank();
+  std::reverse_copy(layout.shape.begin(), layout.shape.end(), plan.sizes);
+  plan.packs_in_row = ceil_div(plan.sizes[0], N);
+  plan.packs = layout.shape.numel() / plan.sizes[0] * plan.packs_in_row;
+  for (std::size_t k = 0; k < To; ++k) plan.to[k] = operand_of<N>(Source<Out>{*to[k]}, layout.strides[0]);
+  [[maybe_unused]] auto strides = layout.strides.begin();
+  plan.from = {operand_of<N>(from, *++strides)...};
+  plan.all_packed = std::ranges::all_of(plan.from, &Operand::packed);
+  return plan;
+}
+
+/// `map` for an `f` that returns a std::array, with a value for each of `to`. `FewestBlocks` is a launch bound, or 0.
+template <class Out, int FewestBlocks, std::size_t To, class F, class... In>
+void map_several(Stream stream, const std::array<const Tensor*, To>& to, const F& f, const Source<In>&... from) {
+  const auto plan = plan_of<Out>(to, from...);
+  launch(map_kernel<FewestBlocks, To, F, Out, In...>, per_item(plan.packs), stream, f, plan);
 }
 
 }  // namespace mapping
@@ -173,11 +171,7 @@ template <int N, class Out, std::size_t... I, class... In>
 /// out = f(sources...), element by element. `f` is a struct with a `__device__` call operator.
 template <class Out, class F, class... In>
 void map(Stream stream, const Tensor& out, F f, const Source<In>&... sources) {
-  constexpr int width = sizeof(Out) <= 2 ? 8 : 4;
-  if (out.numel() == 0) return;
-  const auto plan = mapping::plan_of<width, Out>(out, std::index_sequence_for<In...>{}, sources...);
-  launch(mapping::map_kernel<width, F, Out, mapping::Inputs<In...>>, per_item(plan.extents.packs), stream, f,
-         plan.extents, plan.out, plan.in);
+  mapping::map_several<Out, 0>(stream, std::array{&out}, f, sources...);
 }
 
 /// Calls `f.operator()<T>()` with the element type of any dtype that the GPU has.

@@ -1,6 +1,7 @@
 // Finding the tensors of a pointwise op, and the steps that do not depend on its formulas or its device.
 #pragma once
 
+#include <pullback/ops/detail/formula.h>
 #include <pullback/ops/pointwise.h>
 
 namespace pb::pointwise {
@@ -47,6 +48,19 @@ template <Fields Which, class Op>
 inline constexpr std::size_t count_of = std::tuple_size_v<decltype(fields_of<Which>(std::declval<Op&>()))>;
 
 template <class Op>
+using Vjp = formula::Backward<count_of<Fields::differentiable_inputs, Op>>;
+
+/// Calls `f.operator()<T>()` with one of a device's `Floats` or, where this step of the op takes them, an integer type.
+template <class Step, class Op, class... Floats, class F>
+void with_element(DType dtype, const F& f) {
+  if constexpr (std::is_same_v<Step, formula::Forward> && count_of<Fields::integer_inputs, Op> > 0) {
+    with_type<Floats..., std::int64_t, std::int32_t>(dtype, f);
+  } else {
+    with_type<Floats...>(dtype, f);
+  }
+}
+
+template <class Op>
 Field& output_of(Op& op) {
   static_assert(count_of<Fields::outputs, Op> == 1, "a pointwise op must have one output, and no Aux");
   return *fields_of<Fields::outputs>(op)[0];
@@ -65,19 +79,18 @@ void add_samples(Samples& s, const OpDef& def);
 void set_gradient(Field& input, const Tensor& full);
 
 /// The tensors of one pass of a kernel. Those in `to` are dense and of one shape, or undefined if they are not wanted.
-/// Those in `from` broadcast to that shape, or are undefined and stand for `absent`.
+/// Those in `from` broadcast to that shape, or are undefined and stand for the op's `absent()`.
 template <std::size_t To, std::size_t From>
 struct Operands {
   std::array<const Tensor*, To> to;
   std::array<const Tensor*, From> from;
   const Tensor& like;  ///< It has the shape and dtype of the results.
-  double absent;
 };
 
 template <class Op>
 auto forward_operands(Op& op) {
   const Field& output = output_of(op);
-  Operands<1, count_of<Fields::inputs, Op>> operands{{&output}, {}, output, op.absent()};
+  Operands<1, count_of<Fields::inputs, Op>> operands{{&output}, {}, output};
   std::ranges::copy(fields_of<Fields::inputs>(op), operands.from.begin());
   return operands;
 }
@@ -88,8 +101,7 @@ template <class Op, class Kernel>
 void run_vjp(Op& op, const Kernel& kernel) {
   const auto inputs = fields_of<Fields::differentiable_inputs>(op);
   const Tensor& cotangent = output_of(op).grad;
-  Operands<count_of<Fields::differentiable_inputs, Op>, 1 + count_of<Fields::saved, Op>> operands{
-      {}, {&cotangent}, cotangent, op.absent()};
+  Operands<Vjp<Op>::results, 1 + count_of<Fields::saved, Op>> operands{{}, {&cotangent}, cotangent};
   std::ranges::copy(fields_of<Fields::saved>(op), operands.from.begin() + 1);
   for (std::size_t k = 0; k < inputs.size(); ++k) {
     if (inputs[k]->wants_grad()) inputs[k]->grad = empty(cotangent.shape(), cotangent.options());

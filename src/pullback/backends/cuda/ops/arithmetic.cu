@@ -5,36 +5,19 @@
 #include <pullback/backends/cuda/pointwise.cuh>
 
 namespace pb::ops {
-namespace {
-
-template <class F>
-struct Value {
-  template <class T>
-  __device__ auto operator()(T a, T b) const {
-    return F::value(a, b);
-  }
-};
-
-struct Select {
-  template <class T>
-  __device__ T operator()(bool condition, T a, T b) const {
-    return condition ? a : b;
-  }
-};
-
-}  // namespace
 
 template <class F>
 void Compare<F>::cuda(Stream stream) {
   with_type<float, BFloat16, std::int64_t, std::int32_t>(operand_dtype(), [&]<class T>() {
     const auto constant = convert<cuda::Computed<T>>(convert<T>(number.value_or(0)));
-    cuda::map<bool>(stream, y, Value<F>{}, cuda::Source<T>{a, constant}, cuda::Source<T>{b, constant});
+    cuda::map<bool>(stream, y, binary::Function<F>{}, cuda::Source<T>{a, constant}, cuda::Source<T>{b, constant});
   });
 }
 
 void Where::cuda(Stream stream) {
   cuda::with_element(y.dtype(), [&]<class T>() {
-    cuda::map<T>(stream, y, Select{}, cuda::Source<bool>{condition}, cuda::Source<T>{a}, cuda::Source<T>{b});
+    cuda::map<T>(stream, y, binary::Function<Where>{}, cuda::Source<bool>{condition}, cuda::Source<T>{a},
+                 cuda::Source<T>{b});
   });
 }
 
