@@ -71,8 +71,8 @@ __device__ Values<T, N> load(const Operand& operand, Index offset, int count) {
   memcpy(&constant, &operand.constant, sizeof(constant));
   Values<T, N> values;
 #pragma unroll
-  for (int i = 0; i < N; ++i)
-    values.items[i] = operand.data != nullptr && i < count ? Computed<T>(from[i * operand.strides[0]]) : constant;
+  for (int i = 0; i < N; ++i, from += operand.strides[0])
+    values.items[i] = operand.data != nullptr && i < count ? Computed<T>(*from) : constant;
   return values;
 }
 
@@ -81,8 +81,8 @@ __device__ void store(const Operand& operand, Index offset, int count, const Pac
   T* to = static_cast<T*>(operand.data) + offset;
   if (operand.packed && count == N) return store_whole(to, results);
 #pragma unroll
-  for (int i = 0; i < N; ++i) {
-    if (i < count) to[i * operand.strides[0]] = convert<T>(results[i]);
+  for (int i = 0; i < N; ++i, to += operand.strides[0]) {
+    if (i < count) *to = convert<T>(results[i]);
   }
 }
 
@@ -105,10 +105,12 @@ __device__ void map_pack(const F& f, const Plan<To, sizeof...(K)>& plan, std::in
   advance(plan.rank - 1, rest);
 
   // With no branch between them, the loads of all the operands are in flight together.
-  using Loaded = std::tuple<Values<In, N>...>;
-  [[maybe_unused]] const Loaded loaded = sizeof...(K) > 1 && plan.all_packed && count == N
-                                             ? Loaded{load_pack<In, N>(plan.from[K], offsets[K])...}
-                                             : Loaded{load<In, N>(plan.from[K], offsets[K], count)...};
+  [[maybe_unused]] std::tuple<Values<In, N>...> loaded;
+  if (sizeof...(K) > 1 && plan.all_packed && count == N) {
+    ((std::get<K>(loaded) = load_pack<In, N>(plan.from[K], offsets[K])), ...);
+  } else {
+    ((std::get<K>(loaded) = load<In, N>(plan.from[K], offsets[K], count)), ...);
+  }
   const auto results_at = [&]([[maybe_unused]] int i) { return std::array{f(std::get<K>(loaded).items[i]...)}; };
   decltype(results_at(0)) results[N];
 #pragma unroll
