@@ -45,6 +45,12 @@ list(JOIN op_includes "\n" op_includes)
 file(CONFIGURE OUTPUT include/pullback/ops.h CONTENT "// Every built-in op.\n#pragma once\n\n${op_includes}\n")
 list(PREPEND op_headers ${CMAKE_CURRENT_SOURCE_DIR}/pullback/autograd/stop_gradient.h)
 pullback_find_ops(ops ${op_headers})
+foreach(table unary arithmetic) # each row of their tables is an op too
+  file(READ pullback/ops/${table}.h code)
+  string(REGEX MATCHALL "\n  X\\([A-Za-z0-9]+" rows "${code}")
+  list(TRANSFORM rows REPLACE "\n  X\\(" "pb::ops::")
+  list(APPEND ops ${rows})
+endforeach()
 pullback_register_ops(pullback pb::add_builtin_ops "${op_headers}" "${ops}")
 
 if(PULLBACK_CUDA)

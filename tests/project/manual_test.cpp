@@ -25,7 +25,7 @@ struct Declaration {
   std::string comment;  ///< Indented. Ops that share a template over a function, such as `exp` and `add`, have none.
 };
 
-/// By each quoted word on a line that names an op.
+/// By each quoted word on a line that names an op, and by the second column of each table of ops.
 std::map<std::string, Declaration> read_declarations() {
   std::map<std::string, Declaration> found;
   for (const char* folder : {"src/pullback/autograd", "src/pullback/ops"}) {
@@ -39,6 +39,9 @@ std::map<std::string, Declaration> read_declarations() {
         } else if (!line.starts_with("template ")) {
           above.clear();
         }
+        std::string type, name;
+        if (line.starts_with("  X(") && std::istringstream(line) >> type >> name)
+          found[name.substr(0, name.find(','))] = {header, ""};
         const bool own_struct = line.starts_with("  PB_OP(");
         if (!own_struct && !line.starts_with("PB_") && !has(line, "const char* name = ")) continue;
         std::istringstream parts(line);

@@ -83,7 +83,7 @@ void binary::add_samples(Samples& s, const OpDef& def) {
   s.refuses("a=3 b=3 number=0", "both are given");
 }
 
-#define PB_INSTANTIATE(Op)                               \
+#define PB_INSTANTIATE(Op, ...)                          \
   template void Binary<binary::Op>::shapes(Dims&) const; \
   template void Binary<binary::Op>::vjp();
 PB_EACH_BINARY(PB_INSTANTIATE)
@@ -131,29 +131,19 @@ Tensor apply(const Operand& a, const Operand& b) {
   };
   std::optional<double> number;
   if (a.tensor == nullptr || b.tensor == nullptr) number = a.tensor == nullptr ? a.number : b.number;
-  std::conditional_t<std::is_base_of_v<ops::binary::Predicate, F>, ops::Compare<F>, ops::Binary<F>> op{
-      .a = converted(a), .b = converted(b), .number = number};
+  ops::BinaryOp<F> op{.a = converted(a), .b = converted(b), .number = number};
   call(op_ref(op), a.where);
   return std::move(op.y);
 }
 
 }  // namespace
 
-Tensor operator+(const Operand& a, const Operand& b) { return apply<ops::binary::Add>(a, b); }
-Tensor operator-(const Operand& a, const Operand& b) { return apply<ops::binary::Subtract>(a, b); }
-Tensor operator*(const Operand& a, const Operand& b) { return apply<ops::binary::Multiply>(a, b); }
-Tensor operator/(const Operand& a, const Operand& b) { return apply<ops::binary::Divide>(a, b); }
+#define PB_DEFINE_BINARY(Op, name, function, ...) \
+  Tensor function(const Operand& a, const Operand& b) { return apply<ops::binary::Op>(a, b); }
+PB_EACH_BINARY(PB_DEFINE_BINARY)
+PB_EACH_COMPARE(PB_DEFINE_BINARY)
+
 Tensor operator-(const Operand& x) { return x * -1; }
-Tensor pow(const Operand& a, const Operand& b) { return apply<ops::binary::Pow>(a, b); }
-Tensor remainder(const Operand& a, const Operand& b) { return apply<ops::binary::Remainder>(a, b); }
-Tensor maximum(const Operand& a, const Operand& b) { return apply<ops::binary::Maximum>(a, b); }
-Tensor minimum(const Operand& a, const Operand& b) { return apply<ops::binary::Minimum>(a, b); }
-Tensor operator<(const Operand& a, const Operand& b) { return apply<ops::binary::Less>(a, b); }
-Tensor operator<=(const Operand& a, const Operand& b) { return apply<ops::binary::LessEqual>(a, b); }
-Tensor operator>(const Operand& a, const Operand& b) { return apply<ops::binary::Greater>(a, b); }
-Tensor operator>=(const Operand& a, const Operand& b) { return apply<ops::binary::GreaterEqual>(a, b); }
-Tensor operator==(const Operand& a, const Operand& b) { return apply<ops::binary::Equal>(a, b); }
-Tensor operator!=(const Operand& a, const Operand& b) { return apply<ops::binary::NotEqual>(a, b); }
 
 Tensor where(const Tensor& condition, const Operand& a, const Operand& b) {
   const DType of_numbers = a.is_whole && b.is_whole ? DType::int64 : DType::fp32;

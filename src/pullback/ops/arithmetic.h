@@ -25,42 +25,45 @@ struct Predicate {
   static constexpr bool integers = true;
 };
 
-// clang-format off
-#define PB_BINARY(Name, NAME, Base, VALUE)                     \
-  struct Name : Base {                                         \
-    static constexpr const char* name = NAME;                  \
-    static PB_FORMULA value(auto a, auto b) { return VALUE; }  \
-  }
-PB_BINARY(Add,          "add",           Additive,  a + b);
-PB_BINARY(Subtract,     "subtract",      Additive,  a - b);
-PB_BINARY(Multiply,     "multiply",      Bilinear,  a * b);
-PB_BINARY(Divide,       "divide",        Quotient,  a / b);
-PB_BINARY(Maximum,      "maximum",       Choice,    maximum(a, b));
-PB_BINARY(Minimum,      "minimum",       Choice,    minimum(a, b));
-PB_BINARY(Less,         "less",          Predicate, a < b);
-PB_BINARY(LessEqual,    "less_equal",    Predicate, a <= b);
-PB_BINARY(Greater,      "greater",       Predicate, a > b);
-PB_BINARY(GreaterEqual, "greater_equal", Predicate, a >= b);
-PB_BINARY(Equal,        "equal",         Predicate, a == b);
-PB_BINARY(NotEqual,     "not_equal",     Predicate, a != b);
-#undef PB_BINARY
-// clang-format on
-
-struct Pow : Kind<saved, saved, false, true> {
-  static constexpr const char* name = "pow";
-  static PB_FORMULA value(auto a, auto b) { return pow(a, b); }
+struct Power : Kind<saved, saved, false, true> {
   /// a^0 is constant in a, and 0^b in b. Replacing the operands there keeps 0 * inf out of every derivative.
   static PB_FORMULA slopes(auto a, auto b) {
     const auto lowered = where(b == 0 && !(abs(a) > 1e-37), 0, b - 1), base = where(a == 0, 1, a);
     return std::array{b * pow(a, lowered), pow(base, b) * log(base)};
   }
 };
-
-struct Remainder : Kind<saved, saved, true, true> {
-  static constexpr const char* name = "remainder";
-  static PB_FORMULA value(auto a, auto b) { return remainder(a, b); }
+struct Modular : Kind<saved, saved, true, true> {
   static PB_FORMULA slopes(auto a, auto b) { return std::tuple{1, round((remainder(a, b) - a) / b)}; }
 };
+
+// A row is an op: its type, its name, its C++ function, its kind and its value.
+// clang-format off
+#define PB_EACH_BINARY(X)                                                \
+  X(Add,          add,           operator+,  Additive,  a + b)           \
+  X(Subtract,     subtract,      operator-,  Additive,  a - b)           \
+  X(Multiply,     multiply,      operator*,  Bilinear,  a * b)           \
+  X(Divide,       divide,        operator/,  Quotient,  a / b)           \
+  X(Pow,          pow,           pow,        Power,     pow(a, b))       \
+  X(Remainder,    remainder,     remainder,  Modular,   remainder(a, b)) \
+  X(Maximum,      maximum,       maximum,    Choice,    maximum(a, b))   \
+  X(Minimum,      minimum,       minimum,    Choice,    minimum(a, b))
+#define PB_EACH_COMPARE(X)                                               \
+  X(Less,         less,          operator<,  Predicate, a < b)           \
+  X(LessEqual,    less_equal,    operator<=, Predicate, a <= b)          \
+  X(Greater,      greater,       operator>,  Predicate, a > b)           \
+  X(GreaterEqual, greater_equal, operator>=, Predicate, a >= b)          \
+  X(Equal,        equal,         operator==, Predicate, a == b)          \
+  X(NotEqual,     not_equal,     operator!=, Predicate, a != b)
+// clang-format on
+
+#define PB_BINARY(Name, NAME, function, Base, VALUE)          \
+  struct Name : Base {                                        \
+    static constexpr const char* name = #NAME;                \
+    static PB_FORMULA value(auto a, auto b) { return VALUE; } \
+  };
+PB_EACH_BINARY(PB_BINARY)
+PB_EACH_COMPARE(PB_BINARY)
+#undef PB_BINARY
 
 /// `F::value`, in the form that `map` takes on either device.
 template <class F>
@@ -105,24 +108,12 @@ struct Compare {
   static void samples(Samples& s) { binary::add_samples(s, op_def<Compare>()); }
 };
 
-using Add = Binary<binary::Add>;
-using Subtract = Binary<binary::Subtract>;
-using Multiply = Binary<binary::Multiply>;
-using Divide = Binary<binary::Divide>;
-using Pow = Binary<binary::Pow>;
-using Remainder = Binary<binary::Remainder>;
-using Maximum = Binary<binary::Maximum>;
-using Minimum = Binary<binary::Minimum>;
-using Less = Compare<binary::Less>;
-using LessEqual = Compare<binary::LessEqual>;
-using Greater = Compare<binary::Greater>;
-using GreaterEqual = Compare<binary::GreaterEqual>;
-using Equal = Compare<binary::Equal>;
-using NotEqual = Compare<binary::NotEqual>;
-
-/// For the files that instantiate a member for each function.
-#define PB_EACH_BINARY(X) X(Add) X(Subtract) X(Multiply) X(Divide) X(Pow) X(Remainder) X(Maximum) X(Minimum)
-#define PB_EACH_COMPARE(X) X(Less) X(LessEqual) X(Greater) X(GreaterEqual) X(Equal) X(NotEqual)
+template <class F>
+using BinaryOp = std::conditional_t<std::is_base_of_v<binary::Predicate, F>, Compare<F>, Binary<F>>;
+#define PB_BINARY(Name, ...) using Name = BinaryOp<binary::Name>;  // NOLINT(bugprone-macro-parentheses)
+PB_EACH_BINARY(PB_BINARY)
+PB_EACH_COMPARE(PB_BINARY)
+#undef PB_BINARY
 
 /// y = a where the condition holds, and b elsewhere.
 struct Where {

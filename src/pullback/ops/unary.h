@@ -22,6 +22,7 @@ struct TanhForm {
   }
 };
 
+// A row is an op: its type, its name, what its slope reads, its value and its slope.
 // Near saturation, a bf16 y has no digits left of 1 - y, so tanh and sigmoid go back to x. Steps have no gradient.
 // clang-format off
 #define PB_EACH_UNARY(X)                                                                                          \
@@ -73,27 +74,9 @@ struct Unary : Pointwise<Unary<F>, F::slope_from != 'n'>, F {
   static void samples(Samples& s) { unary::add_samples(s, op_def<Unary>()); }
 };
 
-using Exp = Unary<unary::Exp>;
-using Expm1 = Unary<unary::Expm1>;
-using Log = Unary<unary::Log>;
-using Log1p = Unary<unary::Log1p>;
-using Sqrt = Unary<unary::Sqrt>;
-using Rsqrt = Unary<unary::Rsqrt>;
-using Square = Unary<unary::Square>;
-using Abs = Unary<unary::Abs>;
-using Sin = Unary<unary::Sin>;
-using Cos = Unary<unary::Cos>;
-using Erf = Unary<unary::Erf>;
-using Relu = Unary<unary::Relu>;
-using Tanh = Unary<unary::Tanh>;
-using Sigmoid = Unary<unary::Sigmoid>;
-using Softplus = Unary<unary::Softplus>;
-using Silu = Unary<unary::Silu>;
-using Gelu = Unary<unary::Gelu>;
-using GeluTanh = Unary<unary::GeluTanh>;
-using Floor = Unary<unary::Floor>;
-using Round = Unary<unary::Round>;
-using Sign = Unary<unary::Sign>;
+#define PB_UNARY(Name, ...) using Name = Unary<unary::Name>;  // NOLINT(bugprone-macro-parentheses)
+PB_EACH_UNARY(PB_UNARY)
+#undef PB_UNARY
 
 }  // namespace ops
 

@@ -24,7 +24,7 @@ void Where::cpu() {
   });
 }
 
-#define PB_INSTANTIATE_COMPARE(Op) template void Compare<binary::Op>::cpu();
+#define PB_INSTANTIATE_COMPARE(Op, ...) template void Compare<binary::Op>::cpu();
 PB_EACH_COMPARE(PB_INSTANTIATE_COMPARE)
 
 }  // namespace ops

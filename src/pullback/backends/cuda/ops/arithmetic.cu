@@ -21,12 +21,12 @@ void Where::cuda(Stream stream) {
   });
 }
 
-#define PB_INSTANTIATE_COMPARE(Op) template void Compare<binary::Op>::cuda(Stream);
+#define PB_INSTANTIATE_COMPARE(Op, ...) template void Compare<binary::Op>::cuda(Stream);
 PB_EACH_COMPARE(PB_INSTANTIATE_COMPARE)
 
 }  // namespace pb::ops
 
-#define PB_INSTANTIATE(Op) template struct pb::Pointwise<pb::ops::Op, pb::ops::Op::has_slopes>;
+#define PB_INSTANTIATE(Op, ...) template struct pb::Pointwise<pb::ops::Op, pb::ops::Op::has_slopes>;
 PB_EACH_BINARY(PB_INSTANTIATE)
 PB_INSTANTIATE(Clamp)
 PB_INSTANTIATE(Huber)
