@@ -39,17 +39,14 @@ void HeadSplit<Gated>::compose() {
   const Index batch = x.size(0), length = x.size(1), size = head_size();
   const std::vector<Tensor> cut =
       split(reshape(x, {batch, length, all_heads(), size}), {heads + gate_heads(), kv_heads, value_heads()}, 2);
-  Tensor queries = cut[0];
-  if constexpr (Gated) {
-    const std::vector<Tensor> halves = split(reshape(queries, {batch, length, heads, 2 * size}), {size, size}, 3);
-    queries = halves[0];
-    gate = clone(halves[1]);
-  }
+  const std::vector<Tensor> halves =
+      Gated ? split(reshape(cut[0], {batch, length, heads, 2 * size}), {size, size}, 3) : std::vector{cut[0]};
+  if (Gated) gate = clone(halves[1]);
   const auto normalized = [&](const Tensor& part, const Tensor& weight, const char* name) {
     const NameScope scope(name);
     return weight.defined() ? rms_norm(part, weight, {eps, zero_centered}) : part;
   };
-  q = rope(normalized(queries, q_norm, "q_norm"), {cos, sin}, {positions, style});
+  q = rope(normalized(halves[0], q_norm, "q_norm"), {cos, sin}, {positions, style});
   k = rope(normalized(cut[1], k_norm, "k_norm"), {cos, sin}, {positions, style});
   const Tensor& values = cut[parts == HeadParts::qk ? 1 : 2];
   v = value_norm ? normalized(values, full({size}, zero_centered ? 0 : 1, x.options()), "v_norm") : clone(values);
