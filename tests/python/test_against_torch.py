@@ -14,9 +14,22 @@ from support import TestCase
 
 NOT_IN_PYTORCH = {
     *("add_rms_norm", "gated_rms_norm", "l2_norm", "swiglu", "causal_conv1d"),
-    *("rope", "rope_", "split_rope", "gated_split_rope", "lora_linear", "stacked_linear"),
+    *(
+        "rope",
+        "rope_",
+        "split_rope",
+        "gated_split_rope",
+        "lora_linear",
+        "stacked_linear",
+    ),
     *("kda", "gated_kda", "kda_gate", "kda_qkv", "nsa", "nsa_select", "ttt"),
-    *("mla_attention", "mla_kv_assemble", "mla_q_rope", "mla_q_rope_"),
+    *(
+        "gated_attention",
+        "mla_attention",
+        "mla_kv_assemble",
+        "mla_q_rope",
+        "mla_q_rope_",
+    ),
     *("nf4_quantize", "nf4_dequantize", "nf4_linear"),
 }
 

@@ -7,8 +7,8 @@ namespace pb {
 namespace {
 
 /// For the other ops, the general kernel is the fast one.
-constexpr std::array<std::string_view, 7> tuned_ops{"attention", "mla_attention", "kda", "gated_kda",
-                                                    "nsa",       "nsa_select",    "ttt"};
+constexpr std::array<std::string_view, 8> tuned_ops{
+    "attention", "gated_attention", "mla_attention", "kda", "gated_kda", "nsa", "nsa_select", "ttt"};
 
 bool has_tuned_kernels(const OpEvent& event) {
   return event.depth == 0 && std::ranges::count(tuned_ops, event.op.def().name) > 0;

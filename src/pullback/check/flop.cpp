@@ -1,6 +1,7 @@
 #include <pullback/check/flop.h>
 #include <pullback/ops/attention.h>
 #include <pullback/ops/cross_entropy.h>
+#include <pullback/ops/gated_attention.h>
 #include <pullback/ops/gated_kda.h>
 #include <pullback/ops/kda.h>
 #include <pullback/ops/matmul.h>
@@ -70,6 +71,7 @@ Flop flop_of(OpRef call) {
     return Flop{6 * real(op.x.rows()) * real(op.weight.numel())};
   });
   when<Attention>(call, flop, [](const auto& op) { return attending(op, op.k.size(1)); });
+  when<GatedAttention>(call, flop, [](const auto& op) { return attending(op, op.k.size(1)); });
   when<MlaAttention>(call, flop, [](const auto& op) { return attending(op, op.kv_latent.size(1)); });
   when<Kda>(call, flop, [](const auto& op) { return delta_rule(op.k, op.v); });
   when<GatedKda>(call, flop, [](const auto& op) { return delta_rule(op.k, op.v); });

@@ -47,9 +47,10 @@ Tensor append_to_kv_cache(Tensor& kept, const Tensor& fresh, Index start);
 KeysValues join_kv_cache(const KeysValues& fresh, const MixerContext& context);
 
 /// Causal attention over these keys and values, and those in the context's KV cache, which they join. A query looks
-/// back over `window` tokens, or all if that is 0. The result is [B, T, Hq Dv].
+/// back over `window` tokens, or all if that is 0. The result is [B, T, Hq Dv], times the sigmoid of any `gate`
+/// [B, T, Hq, Dv].
 Tensor attend(const Tensor& q, const Tensor& k, const Tensor& v, const MixerContext& context, Index window,
-              std::optional<double> scale = {}, double dropout = 0);
+              std::optional<double> scale = {}, double dropout = 0, const Tensor& gate = {});
 
 std::shared_ptr<Mixer> make_mixer(const Site& site, const MixerConfig& config);
 

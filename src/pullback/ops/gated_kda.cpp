@@ -1,9 +1,7 @@
-#include <pullback/ops/arithmetic.h>
-#include <pullback/ops/cumsum.h>
+#include <pullback/ops/detail/padding.h>
 #include <pullback/ops/detail/samples.h>
 #include <pullback/ops/gated_kda.h>
 #include <pullback/ops/kda_gate.h>
-#include <pullback/ops/view.h>
 
 #include <cmath>
 
@@ -15,13 +13,6 @@ using detail::offsets;
 
 Kda kda_of(const GatedKda& op, const Tensor& g) {
   return {op.q, op.k, op.v, g, op.beta, op.initial_state, op.cu_seqlens, op.scale, op.chunk_size};
-}
-
-/// `kda_gate` knows no padding, and sums its parameters' gradients over all tokens.
-Tensor with_zero_padding(const Tensor& x, const Tensor& cu_seqlens) {
-  if (!cu_seqlens.defined()) return x;
-  const Tensor numbers = cumsum(ones({x.size(1)}, cu_seqlens.options()), 0);
-  return where(reshape(numbers <= slice(cu_seqlens, 0, -1, cu_seqlens.numel()), {x.size(1), 1, 1}), x, 0);
 }
 
 /// q and k have a length near 1, and in either form a state lasts for tens or hundreds of tokens.
@@ -63,7 +54,9 @@ void GatedKda::shapes(Dims& d) const {
 }
 
 void GatedKda::compose() {
-  const Kda parts = call(kda_of(*this, kda_gate(with_zero_padding(x, cu_seqlens), A_log, dt_bias, lower_bound)));
+  // `kda_gate` sums its parameters' gradients over all tokens.
+  const Kda parts =
+      call(kda_of(*this, kda_gate(detail::with_zero_padding(x, cu_seqlens), A_log, dt_bias, lower_bound)));
   o = parts.o;
   final_state = parts.final_state;
 }

@@ -42,8 +42,7 @@ DEVICE_TEST_CASE("a layer of each family makes the passes that Llama's does") {
        {"llama", "qwen2", "qwen3", "mistral", "phi3", "smollm3", "gemma3", "gemma3_text", "gemma4_text"}) {
     CHECK_MESSAGE(passes_of(family, 1, device).ops == llama, std::string(family));
   }
-  // The output gate is one more.
-  CHECK_EQ(passes_of("qwen3_5", 2, device).ops, "add_rms_norm gated_split_rope attention swiglu add_rms_norm swiglu");
+  CHECK_EQ(passes_of("qwen3_5", 2, device).ops, "add_rms_norm gated_split_rope gated_attention add_rms_norm swiglu");
   // The per-layer input reads the residual stream with no norm before it, so the MLP's norm has none to join.
   for (int layer = 1; layer < 4; ++layer)
     CHECK_EQ(passes_of("gemma4", layer, device).ops, llama + " rms_norm add swiglu");

@@ -1,7 +1,5 @@
 #include <pullback/lm/attention_mixer.h>
 #include <pullback/ops/split_rope.h>
-#include <pullback/ops/swiglu.h>
-#include <pullback/ops/view.h>
 
 namespace pb::lm {
 namespace {
@@ -52,9 +50,8 @@ Tensor AttentionMixer::operator()(const Tensor& x, const MixerContext& context) 
   const auto [q, k, v, gate] = heads(x, context);
   const KeysValues all = c.kv_source ? *context.shared : join_kv_cache({k, v}, context);
   if (context.shared) *context.shared = all;
-  const Tensor mixed =
-      attend(q, all.k, all.v, {.packing = context.packing}, c.window, c.scale, is_training() ? c.dropout : 0);
-  return o_proj_(c.output_gate ? swiglu(reshape(gate, mixed.shape()), mixed, GluActivation::sigmoid) : mixed);
+  return o_proj_(
+      attend(q, all.k, all.v, {.packing = context.packing}, c.window, c.scale, is_training() ? c.dropout : 0, gate));
 }
 
 }  // namespace pb::lm

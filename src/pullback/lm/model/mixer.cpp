@@ -4,7 +4,7 @@
 #include <pullback/lm/mla_mixer.h>
 #include <pullback/lm/nsa_mixer.h>
 #include <pullback/lm/ttt_mixer.h>
-#include <pullback/ops/attention.h>
+#include <pullback/ops/gated_attention.h>
 #include <pullback/ops/view.h>
 
 namespace pb::lm {
@@ -33,14 +33,15 @@ KeysValues join_kv_cache(const KeysValues& fresh, const MixerContext& context) {
 }
 
 Tensor attend(const Tensor& q, const Tensor& k, const Tensor& v, const MixerContext& context, Index window,
-              std::optional<double> scale, double dropout) {
+              std::optional<double> scale, double dropout, const Tensor& gate) {
   const KeysValues all = join_kv_cache({k, v}, context);
-  const Tensor mixed = attention(q, all.k, all.v,
-                                 {.causal = true,
-                                  .window = all.k.size(1) > window ? window : 0,
-                                  .scale = scale,
-                                  .cu_seqlens = context.packing.cu_seqlens,
-                                  .dropout = dropout});
+  const AttentionOptions options{.causal = true,
+                                 .window = all.k.size(1) > window ? window : 0,
+                                 .scale = scale,
+                                 .cu_seqlens = context.packing.cu_seqlens,
+                                 .dropout = dropout};
+  const Tensor mixed =
+      gate.defined() ? gated_attention(q, all.k, all.v, gate, options) : attention(q, all.k, all.v, options);
   return reshape(mixed, {q.size(0), q.size(1), q.size(2) * v.cols()});
 }
 

@@ -2,9 +2,11 @@
 #include <pullback/backends/cuda/kit/offsets.h>
 #include <pullback/backends/cuda/kit/sum.h>
 #include <pullback/backends/cuda/kit/tensor_map_sm90.h>
+#include <pullback/ops/gated_attention.h>
 #include <pullback/ops/mla_attention.h>
 
 #include <pullback/backends/cuda/attention/attention.cuh>
+#include <pullback/backends/cuda/kit/logistic.cuh>
 #include <pullback/backends/cuda/pack.cuh>
 
 namespace pb::cuda {
@@ -56,10 +58,18 @@ BiasPlane bias_plane(Stream stream, const ops::Attention& op, bool by_key, Buffe
 
 constexpr int lanes_per_query = 8;
 
+/// With an output gate, where dO and the gate's gradient go. The second may be null.
+template <class T>
+struct GateCotangents {
+  Heads<T> d_o, dgate;
+};
+
 /// The padded length is a multiple of the queries in a block, so the grid is exact. The kernel mostly waits for its
-/// loads, so it clears the workspace of the later ones on the way.
-template <class T, int N>
-__global__ void find_statistics(const AttentionArguments<T> a, float4* workspace, Index count, float* dsinks) {
+/// loads, so it clears the workspace of the later ones on the way. If `Gated`, a.o and a.d_o are those after
+/// the gate: see output_gate.cuh.
+template <class T, int N, bool Gated = false>
+__global__ void find_statistics(const AttentionArguments<T> a, float4* workspace, Index count, float* dsinks,
+                                GateCotangents<T> to) {
 #pragma unroll 1
   for (Index i = thread_index(); i < count; i += Index{gridDim.x} * blockDim.x) workspace[i] = {};
   const Index row = thread_index() / lanes_per_query, query = row % a.statistics.padded_length;
@@ -73,6 +83,13 @@ __global__ void find_statistics(const AttentionArguments<T> a, float4* workspace
       const auto d_o = Pack<T, N>::load(a.d_o.at(batch, query, head) + c * a.d_o.channel_stride);
 #pragma unroll
       for (int i = 0; i < N; ++i) delta = fmaf(o[i], d_o[i], delta);
+      if constexpr (Gated) {
+        const auto gate = Pack<T, N>::load(a.gate.at(batch, query, head) + c);
+        store_whole(to.d_o.at(batch, query, head) + c,
+                    make_pack<T, N>([&](int i) { return d_o[i] * Logistic(gate[i]).value(); }));
+        const auto dgate = make_pack<T, N>([&](int i) { return d_o[i] * o[i] * Logistic(gate[i]).complement(); });
+        if (to.dgate.data) store_whole(to.dgate.at(batch, query, head) + c, dgate);
+      }
     }
   }
   delta = warp_reduce<Sum, lanes_per_query>(delta);
@@ -103,10 +120,12 @@ Tensor channels_of(const Tensor& heads, Index first, Index count) {
 /// One call: its path, and the tensors that must outlive the launches.
 class Call {
  public:
-  /// With a `tail`, which only Hopper's kernels take, op.k is the front of the keys.
-  Call(Stream stream, const ops::Attention& op, const KeyTail& tail = {})
+  /// With a `tail`, which only Hopper's kernels take, op.k is the front of the keys. With a `gate`, which only the
+  /// fused kernels take, op.o is the gated output.
+  Call(Stream stream, const ops::Attention& op, const KeyTail& tail = {}, const Field* gate = nullptr)
       : stream_(stream),
         op_(op),
+        gate_(gate),
         path_(tail.k.defined() ? KernelPath::sm90 : path_of(op)),
         q_(readable(op.q)),
         k_(readable(op.k)),
@@ -135,7 +154,9 @@ class Call {
   template <class T>
   void backward() {
     AttentionArguments<T> a = arguments<T>();
-    const Tensor d_o = readable(op_.o.grad);
+    const Tensor cotangent = readable(op_.o.grad);
+    const Buffer ungated = gate_ ? empty(cotangent.shape(), cotangent.options()) : Tensor();
+    const Tensor d_o = gate_ ? Tensor(ungated) : cotangent;
     const Index length = RowStatistics::length_for(q_.size(1));
     const Index rows = q_.size(0) * q_.size(2) * length;
     const Buffer statistics = empty({2, rows}, q_.options(DType::fp32));
@@ -147,9 +168,13 @@ class Call {
     a.bias_by_key = bias_plane(stream_, op_, true, bias_by_key_);
     const auto prepare = [&](float* workspace, Index size) {
       const PartialSums dsinks(op_.sinks.grad, {q_.size(0), q_.size(2), length}, {0, 2});
-      with_pack<T>(has_aligned_heads(op_.o) && has_aligned_heads(d_o), [&]<int N>() {
-        launch(find_statistics<T, N>, per_item(rows * lanes_per_query), stream_, a,
-               reinterpret_cast<float4*>(workspace), size / 4, dsinks.data());
+      AttentionArguments<T> given = a;
+      given.d_o = heads_of<const T>(cotangent);
+      const GateCotangents<T> to{heads_of<T>(ungated), gate_ ? heads_of<T>(gate_->grad) : Heads<T>()};
+      with_pack<T>(has_aligned_heads(op_.o) && has_aligned_heads(cotangent), [&]<int N>() {
+        constexpr bool can_gate = std::is_same_v<T, BFloat16> && N > 1;
+        launch(gate_ ? find_statistics<T, N, can_gate> : find_statistics<T, N>, per_item(rows * lanes_per_query),
+               stream_, given, reinterpret_cast<float4*>(workspace), size / 4, dsinks.data(), to);
       });
       dsinks.add_up(stream_);
       if (op_.bias.wants_grad()) find_bias_gradient(a);
@@ -183,7 +208,7 @@ class Call {
   /// A copy costs far less than leaving the tensor cores.
   Tensor readable(const Tensor& tensor) const {
     if (path_ == KernelPath::sm90) return mappable(tensor);
-    return path_ == KernelPath::general || has_aligned_heads(tensor) ? tensor : tensor.copy();
+    return (path_ == KernelPath::general && !gate_) || has_aligned_heads(tensor) ? tensor : tensor.copy();
   }
 
   template <class T>
@@ -194,11 +219,13 @@ class Call {
     a.bias_by_query = bias_plane(stream_, op_, false, bias_by_query_);
     a.dropout = ScoreDropout(op_);
     a.sinks = op_.sinks.data<float>();
+    if (gate_) a.gate = heads_of<const T>(*gate_);
     return a;
   }
 
   Stream stream_;
   const ops::Attention& op_;
+  const Field* gate_;
   KernelPath path_;
   Tensor q_, k_, v_;
   Buffer sequences_, bias_by_query_, bias_by_key_;
@@ -219,6 +246,18 @@ ops::Attention sliced(const ops::MlaAttention& op) {
   return whole;
 }
 
+/// The same call but for the gate.
+ops::Attention without_gate(const ops::GatedAttention& op) {
+  ops::Attention plain{op.q, op.k, op.v, op.cu_seqlens, op.causal, op.window, op.scale};
+  plain.o = op.o;
+  plain.lse = op.lse;
+  plain.o.grad = op.o.grad;
+  plain.q.grad = op.q.grad;
+  plain.k.grad = op.k.grad;
+  plain.v.grad = op.v.grad;
+  return plain;
+}
+
 Tensor as_one_head(const Tensor& k_pe) { return k_pe.reshaped({k_pe.size(0), k_pe.size(1), 1, k_pe.cols()}); }
 
 }  // namespace
@@ -233,6 +272,21 @@ void Attention::cuda(Stream stream) {
 
 void Attention::cuda_vjp(Stream stream) {
   cuda::with_float(q.dtype(), [&]<class T>() { cuda::Call(stream, *this).backward<T>(); });
+}
+
+bool GatedAttention::cuda_applies() const {
+  const Attention plain{q, k, v};
+  return q.numel() > 0 && k.numel() > 0 && !cuda::is_wide(plain) && cuda::path_of(plain) != KernelPath::general;
+}
+
+void GatedAttention::cuda(Stream stream) {
+  cuda::check_offsets(stream, *this, q.size(1));
+  cuda::Call(stream, cuda::without_gate(*this), {}, &gate).forward<BFloat16>();
+}
+
+void GatedAttention::cuda_vjp(Stream stream) {
+  cuda::clear_padding(stream, cu_seqlens, gate.grad);
+  cuda::Call(stream, cuda::without_gate(*this), {}, &gate).backward<BFloat16>();
 }
 
 bool MlaAttention::cuda_applies() const {

@@ -56,6 +56,7 @@ struct AttentionArguments {
   BiasPlane bias_by_query, bias_by_key;
   ScoreDropout dropout;
   const float* sinks;
+  Heads<const T> gate;  ///< Only for the fused forward kernels: see output_gate.cuh.
 
   // Backward only.
   Heads<const T> d_o;

@@ -1,5 +1,6 @@
 // Attention's forward on mma.sync.
 #include <pullback/backends/cuda/attention/attention_sm80.cuh>
+#include <pullback/backends/cuda/attention/output_gate.cuh>
 
 namespace pb::cuda {
 namespace sm80 {
@@ -12,7 +13,7 @@ struct Memory {
   Reaches reaches;
 };
 
-template <class T, Edits E>
+template <class T, Edits E, bool Gated = false>
 __global__ void __launch_bounds__(threads) attend(const __grid_constant__ Arguments a, const TileOrder order) {
   auto& shared = ptx::shared_memory<Memory<T>>();
   const TileOrder::Job job = order.job(static_cast<int>(blockIdx.x));
@@ -55,6 +56,7 @@ __global__ void __launch_bounds__(threads) attend(const __grid_constant__ Argume
     factor[r] = normalizer;
   }
   o.scale_rows(factor);
+  if constexpr (Gated) apply_gates(o, gates_of(a, job.batch, job.head, reach.first));
   cuda::store(rows_of(a.o, job.batch, job.head, queries, a.v_size).from(reach.first), o, shared.q, strip.offset());
 }
 
@@ -68,10 +70,19 @@ void run(Stream stream, const Arguments& a) {
   });
 }
 
+/// A few sizes serve all heads.
+void run_gated(Stream stream, const Arguments& a) {
+  with_tiling<Tiling<64, 64, 32, 64>, Tiling<128, 128, 32, 48>, Tiling<256, 256, 16, 64, 1>>(a, [&]<class T>() {
+    const TileOrder order = TileOrder::of_queries(a, T::rows);
+    launch(attend<T, Edits::none, true>, {order.jobs(), threads, sizeof(Memory<T>)}, stream, a, order);
+  });
+}
+
 }  // namespace
 }  // namespace sm80
 
 void attention_sm80(Stream stream, const sm80::Arguments& a) {
+  if (a.gate.data) return sm80::run_gated(stream, a);
   with_edits(a, [&]<Edits E>() { sm80::run<E>(stream, a); });
 }
 

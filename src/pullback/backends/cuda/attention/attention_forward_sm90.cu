@@ -4,6 +4,7 @@
 // of keys together with P V of the tile before. The maxima are found while P V runs, and the exponentials while the
 // other warpgroup has the tensor cores. The steps run on across jobs, so the pipeline does not drain between them.
 #include <pullback/backends/cuda/attention/attention_sm90.cuh>
+#include <pullback/backends/cuda/attention/output_gate.cuh>
 
 namespace pb::cuda::sm90 {
 namespace {
@@ -78,7 +79,7 @@ __device__ __forceinline__ void feed(const Forward<Dqk, Dv>& p, Memory<Dqk, Dv>&
   send_job({});
 }
 
-template <Edits E, int Dqk, int Dv>
+template <Edits E, bool Gated, int Dqk, int Dv>
 __device__ __forceinline__ void work(const Forward<Dqk, Dv>& p, Memory<Dqk, Dv>& shared, int row) {
   const Arguments& a = p.a;
   unsigned jobs = 0, n = 0;
@@ -98,7 +99,10 @@ __device__ __forceinline__ void work(const Forward<Dqk, Dv>& p, Memory<Dqk, Dv>&
   // Masks them, and sets the factor for what `o` holds of earlier keys.
   const auto take_scores = [&] {
     shared.k_ring.release(n++);
-    if (key + step<Dqk> >= job.walk.end) shared.q_ring.release(jobs++);
+    if (key + step<Dqk> >= job.walk.end) {
+      shared.q_ring.release(jobs++);
+      if constexpr (Gated) prefetch_gates<Dv>(gates_of(a, job.batch, job.head, job.first + row));
+    }
     mask.hide(scores, key);
 #pragma unroll
     for (int r = 0; r < 2; ++r) factor[r] = softmax[r].rescale(scores.at[r], a.scale2);
@@ -121,7 +125,18 @@ __device__ __forceinline__ void work(const Forward<Dqk, Dv>& p, Memory<Dqk, Dv>&
       normalizer[r] = result.normalizer;
     }
     o.scale_rows(normalizer);
-    store(rows_of(a.o, rows.batch, rows.head, a.by_query.rows, a.v_size).from(first), rounded(o), shared.scratch, row);
+    const auto to = rows_of(a.o, rows.batch, rows.head, a.by_query.rows, a.v_size).from(first);
+    const Fragments<Dv> result = rounded(o);
+    if constexpr (Gated) {
+#pragma unroll
+      for (int col = 0; col < Dv; col += 64) {  // in parts, to spare registers
+        WarpTile<16, 64> part = widened(result.template cols<64>(col));
+        apply_gates(part, gates_of(a, rows.batch, rows.head, first), col);
+        store({to.data + col, to.stride, to.count, to.cols - col}, rounded(part), shared.scratch, row);
+      }
+    } else {
+      store(to, result, shared.scratch, row);
+    }
   };
 
   shared.k_ring.wait(n);
@@ -165,10 +180,10 @@ __device__ __forceinline__ void work(const Forward<Dqk, Dv>& p, Memory<Dqk, Dv>&
   }
 }
 
-template <int Dqk, int Dv, Edits E>
+template <int Dqk, int Dv, Edits E, bool Gated = false>
 __global__ void __launch_bounds__(block_threads, 1) attend(const __grid_constant__ Forward<Dqk, Dv> p) {
   auto& shared = ptx::shared_memory<Memory<Dqk, Dv>>();
-  divide_roles(shared, [&] { feed(p, shared); }, [&](int row) { work<E>(p, shared, row); });
+  divide_roles(shared, [&] { feed(p, shared); }, [&](int row) { work<E, Gated>(p, shared, row); });
 }
 
 }  // namespace
@@ -180,8 +195,8 @@ void attention(Stream stream, const Arguments& a, const AttentionTensors& tensor
     const Maps<Dqk, Dv> maps{tensors.q, KeyMap<step<Dqk>, Dqk>(tensors), tensors.v};
     Buffer shortened;
     with_edits(a, [&]<Edits E>() {
-      launch_jobs<Memory<Dqk, Dv>>(attend<Dqk, Dv, instance_for(E, Dqk)>, stream,
-                                   {a, schedule, {stream, maps, a.by_query, shortened}});
+      const auto kernel = a.gate.data ? attend<Dqk, Dv, Edits::none, true> : attend<Dqk, Dv, instance_for(E, Dqk)>;
+      launch_jobs<Memory<Dqk, Dv>>(kernel, stream, {a, schedule, {stream, maps, a.by_query, shortened}});
     });
   };
   if (const int size = qk_tile_for(a.qk_size, a.v_size); size == 64) {
