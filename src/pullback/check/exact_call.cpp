@@ -61,21 +61,46 @@ NamedTensors run(const ExactCall& call) {
   return results;
 }
 
+/// Changes each element of a tensor by a relative `step`, up or down.
+class Shaker : public Observer {
+ public:
+  static constexpr double step = 0x1p-7;
+
+  Tensor shaken(const Tensor& x) {
+    std::vector<double> values = x.to_vector();
+    for (double& value : values) value *= (random_() & 1U) != 0 ? 1 + step : 1 - step;
+    return tensor(values, x.shape());
+  }
+
+  /// A composition runs again in its VJP, and so reads no saved outputs but those of its parts.
+  void after(const OpEvent& event) override {
+    if (event.pass != Pass::forward || event.depth != 1) return;
+    for (const FieldRef& field : event.op.fields()) {
+      if (field.def->role != Role::output || !field.def->has(Flag::saved) || !field->defined()) continue;
+      if (field->dtype() != DType::fp64 || !field->is_dense()) continue;
+      std::ranges::copy(shaken(field->detached()).to_vector(), Buffer(*field).data<double>());
+    }
+  }
+
+ private:
+  std::mt19937_64 random_;  // NOLINT(bugprone-random-generator-seed): a verdict must repeat
+};
+
 /// How far each element of a gradient moves for a relative change in each element of the saved outputs.
 Tensor sensitivity(const ExactCall& call, const std::string& name) {
   constexpr int draws = 4;
-  constexpr double step = 0x1p-7;
-  std::mt19937_64 random;  // NOLINT(bugprone-random-generator-seed): a verdict must repeat
+  constexpr double step = Shaker::step;
+  const OpDef& def = *call.subject.op;
+  const bool is_composed = def.vjp.cpu == nullptr && def.vjp.portable == nullptr;
+  Shaker shaker;
   const Tensor& exact = call.subject.expected.at(name);
   const std::vector<double> centre = exact.to_vector();
   std::vector<double> sums(centre.size());
   for (int draw = 0; draw < draws; ++draw) {
     ExactCall shaken = call;
-    for (auto& [output_name, output] : shaken.saved_outputs) {
-      std::vector<double> values = output.to_vector();
-      for (double& value : values) value *= (random() & 1U) != 0 ? 1 + step : 1 - step;
-      output = tensor(values, output.shape());
-    }
+    for (auto& [output_name, output] : shaken.saved_outputs) output = shaker.shaken(output);
+    std::optional<ObserverScope> shaking;
+    if (is_composed) shaking.emplace(shaker);
     const std::vector<double> moved = run(shaken).at(name).to_vector();
     for (std::size_t i = 0; i < sums.size(); ++i) sums[i] += std::pow((moved[i] - centre[i]) / step, 2);
   }

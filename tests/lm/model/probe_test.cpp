@@ -10,6 +10,7 @@
 #include <pullback/ops/arithmetic.h>
 #include <pullback/ops/attention.h>
 #include <pullback/ops/cross_entropy.h>
+#include <pullback/ops/gated_attention.h>
 #include <pullback/ops/gather.h>
 #include <pullback/ops/matmul.h>
 #include <pullback/ops/norm.h>
@@ -253,6 +254,34 @@ DEVICE_TEST_CASE("a gradient that cancels is allowed its rounding, and no more")
     const auto lose_last_key = [](ops::Attention& op) { fill(op.k.grad.narrowed(1, 32, 1), 0); };
     CHECK(probe(dtype, offset, lose_last_key).failure().starts_with("FAIL attention (vjp)\n  grad.k"));
   }
+}
+
+DEVICE_TEST_CASE("so is that of a fused op whose reference is a composition") {
+  const auto probe = [&](double factor) {
+    seed(4);
+    const Shape shape{1, 33, 2, 64};
+    const TensorOptions bf16{DType::bf16, device};
+    const Tensor q = normal(shape, bf16).set_wants_grad(), k = normal(shape, bf16), v = normal(shape, bf16, 30);
+    const Tensor gate = normal(shape, bf16);
+    // The CPU has no fused kernels. These stand for them, and read a rounded output as the GPU's do.
+    const auto parts = [&] { return swiglu(gate, attention(q, k, v, {.causal = true}), GluActivation::sigmoid); };
+    const auto fused = replace_kernel<ops::GatedAttention>(Device::cpu, Pass::forward,
+                                                           [&](ops::GatedAttention& op) { assign(op.o, parts()); });
+    const auto planted = replace_kernel<ops::GatedAttention>(device, Pass::vjp, [&](ops::GatedAttention& op) {
+      if (device == Device::cuda) {
+        op_def<ops::GatedAttention>().vjp.cuda(&op);
+      } else {
+        Tape tape;
+        const Tensor y = parts();
+        op.q.grad = tape.backward({{y, op.o.grad.copy(bf16)}})[q].copy(op.q.options());
+      }
+      op.q.grad = Tensor(op.q.grad) * factor;
+    });
+    return probe_run([&] { return gated_attention(q, k, v, gate, {.causal = true}); });
+  };
+  const ProbeReport sound = probe(1);
+  CHECK_MESSAGE(sound.passed(), sound.failure());
+  CHECK(probe(0.7).failure().starts_with("FAIL gated_attention (vjp)\n  grad.q"));
 }
 
 DEVICE_TEST_CASE("with fusions off, the probe shows the parts and runs no fused kernel") {
