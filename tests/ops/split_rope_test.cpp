@@ -101,5 +101,5 @@ TEST_CASE("split_rope has a GPU kernel for the heads of published models in bf16
     CHECK_MESSAGE(applies(m, ops::SplitRope{}), std::string(m.model));
   }
   CHECK(applies({"Qwen3.5", {16, 4}, 256, 32, true, true}, ops::GatedSplitRope{}));
-  CHECK_FALSE(applies({"more than a warp", {8, 1}, 512, 64}, ops::SplitRope{}));
+  CHECK_FALSE(applies({"more than a warp", {8, 1}, 528, 64}, ops::SplitRope{}));
 }

@@ -40,8 +40,8 @@ struct HeadSplit {
   Index value_heads() const { return parts == HeadParts::qkv ? kv_heads : 0; }
   Index all_heads() const { return heads + gate_heads() + kv_heads + value_heads(); }
   Index head_size() const { return x.cols() / all_heads(); }
-  /// On the GPU, a thread takes 16 bytes that do not turn, or twice that of pairs.
-  Index threads_per_head() const { return (head_size() - cos.cols()) * size_of(x.dtype()) / 16; }
+  /// On the GPU, a thread takes 32 bytes.
+  Index threads_per_head() const { return ceil_div(head_size() * size_of(x.dtype()), 32); }
   /// Whether the GPU needs the kernels that serve Gemma and Qwen3.5.
   bool is_extended() const { return Gated || zero_centered || value_norm || parts == HeadParts::qk; }
 

@@ -1,7 +1,7 @@
 // split_rope, in one pass over memory each way.
 //
 // A team, which is at most a warp, takes a few heads of one token, so that it reads its row of the tables once and has
-// several loads in flight. Of each head a thread holds two packs that make whole pairs, or one pack that does not turn.
+// several loads in flight. Of each head a thread holds two packs that make whole pairs, or two that do not turn.
 // Values are rounded wherever the separate ops would round them.
 #include <pullback/backends/cuda/kit/sum.h>
 #include <pullback/ops/split_rope.h>
@@ -47,6 +47,8 @@ struct Problem {
   __device__ bool has(Index token, int head) const { return token < tokens && head < all_heads(); }
   __device__ bool rotates(int head) const { return head < heads + kv_heads; }
   __device__ bool normalizes(int head) const { return extended && value_norm ? head < first_gate() : rotates(head); }
+  /// Whether any team of the warp does, all of which must call. Only gates are many enough to pay for the vote.
+  __device__ bool warp_normalizes(int head) const { return !extended || __any_sync(~0U, normalizes(head)); }
   __device__ bool is_also_value(int head) const {
     return extended && value_heads == 0 && head >= heads && rotates(head);
   }
@@ -86,19 +88,26 @@ struct Share {
       : pair(p.team.rank() * pack),
         turns(pair < p.tables.pairs),
         first(turns ? Values::channel(0, pair, p.tables.pairs) : p.tables.pairs + pair),
-        second(Values::channel(1, pair, p.tables.pairs)),
-        any(first < p.size) {}
+        second(turns ? Values::channel(1, pair, p.tables.pairs) : first + half_of_rest(p)),
+        any(turns || first < 2 * p.tables.pairs + half_of_rest(p)),
+        both(any && second < p.size) {}
+
+  /// Of the channels that do not turn, in whole packs.
+  template <Form F>
+  __device__ static int half_of_rest(const Problem<T, F>& p) {
+    return (p.size - 2 * static_cast<int>(p.tables.pairs) + count - 1) / count * pack;
+  }
 
   __device__ Values load(const T* head, bool exists = true) const {
     Values values{};
     if (exists && any) values.packs[0] = Pack<T>::load(head + first);
-    if (exists && turns) values.packs[1] = Pack<T>::load(head + second);
+    if (exists && both) values.packs[1] = Pack<T>::load(head + second);
     return values;
   }
   template <class U>
   __device__ void store(U* head, const Pack<U, pack> (&packs)[2]) const {
     if (any) store_whole(head + first, packs[0]);
-    if (turns) store_whole(head + second, packs[1]);
+    if (both) store_whole(head + second, packs[1]);
   }
   template <Form F>
   __device__ Angles<pack> angles(const Problem<T, F>& p, Index token) const {
@@ -114,7 +123,7 @@ struct Share {
   int pair;
   bool turns;
   int first, second;
-  bool any;
+  bool any, both;
 };
 
 template <class T, RopeStyle Style, Form F, bool Normed = F != Form::plain>
@@ -138,7 +147,7 @@ __global__ void __launch_bounds__(block_threads)
   for (int i = 0; i < held; ++i) {
     const int head = first_head + i * p.token_teams;
     auto y = x[i];
-    if constexpr (Normed) {
+    if (Normed && p.warp_normalizes(head)) {
       Sums<1> squares{};
 #pragma unroll
       for (int e = 0; e < S::count; ++e) squares.of[0] += S::at(y, e) * S::at(y, e);
@@ -203,7 +212,7 @@ __global__ void __launch_bounds__(block_threads,
       const int head = first_head + i * p.token_teams;
       auto g = cotangent[i];
       if (p.rotates(head) && share.turns) g = g.template turned<Style>(angles);
-      if constexpr (Normed) {
+      if (Normed && p.warp_normalizes(head)) {
         const auto w = share.load(p.weight(head));
         // A key that is also a value has one norm, with a cotangent from each.
         const auto of_value = share.load(dv + p.as_value(token, head), p.is_also_value(head) && p.has(token, head));
