@@ -2,6 +2,7 @@
 #include <pullback/ops/arithmetic.h>
 #include <pullback/ops/attention.h>
 #include <pullback/ops/copy.h>
+#include <pullback/ops/gated_attention.h>
 #include <pullback/ops/matmul.h>
 #include <pullback/ops/random.h>
 #include <pullback/ops/reduce.h>
@@ -42,12 +43,14 @@ struct Results {
 struct Problem {
   Tensor q, k, v, cotangent;
   AttentionOptions options;
+  Tensor gate{};
 
   Results solve() const {
     const Tensor leaf_q = q.detached().set_wants_grad(), leaf_k = k.detached().set_wants_grad(),
                  leaf_v = v.detached().set_wants_grad();
     Tape tape;
-    const Tensor o = attention(leaf_q, leaf_k, leaf_v, options);
+    const Tensor o = gate.defined() ? gated_attention(leaf_q, leaf_k, leaf_v, gate, options)
+                                    : attention(leaf_q, leaf_k, leaf_v, options);
     const Gradients gradients = tape.backward({{o, cotangent}});
     return {o, gradients[leaf_q], gradients[leaf_k], gradients[leaf_v]};
   }
@@ -63,6 +66,7 @@ struct Problem {
     const TensorOptions fp64{DType::fp64, Device::cpu};
     Problem exact{q.copy(fp64), k.copy(fp64), v.copy(fp64), cotangent.copy(fp64), options};
     if (options.cu_seqlens.defined()) exact.options.cu_seqlens = options.cu_seqlens.copy({DType::int32, Device::cpu});
+    if (gate.defined()) exact.gate = gate.copy(fp64);
     if (options.mask.defined()) exact.options.mask = options.mask.copy({DType::boolean, Device::cpu});
     if (options.bias.defined()) exact.options.bias = options.bias.copy(fp64);
     if (options.sinks.defined()) exact.options.sinks = options.sinks.copy(fp64);
@@ -236,6 +240,15 @@ GPU_TEST_CASE("races: attention with more jobs than processors, and several step
     CAPTURE(kernel.qk_size);
     const auto [first, second] = draw(Device::cuda, kernel, 260, 260, {.causal = true}, 1, 23).solve_in_both_modes();
     CHECK_LE(worst_error(first, second), 1e-3);
+  }
+}
+
+GPU_TEST_CASE("races: attention with an output gate") {
+  for (const Index size : {64, 256}) {
+    CAPTURE(size);
+    Problem problem = draw(Device::cuda, {size, size, DType::bf16}, 140, 150, {.causal = true});
+    problem.gate = normal(problem.cotangent.shape(), problem.cotangent.options());
+    CHECK_LE(worst_error(problem.solve(), problem.reference()), 1e-2);
   }
 }
 

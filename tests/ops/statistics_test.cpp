@@ -44,6 +44,14 @@ DEVICE_TEST_CASE("the gradient of prod is the product of the other elements, zer
   const Tensor small = tensor({0x1p-100F, 0x1p-100F, 2.0F}, device).set_wants_grad();
   Tape second;
   CHECK(second.backward(prod(small))[small].to_vector() == Values{0x1p-99, 0x1p-99, 0});
+
+  // The other factors alone would overflow.
+  const Tensor large =
+      tensor(std::array{0.0F, 0x1p70F, 0x1p70F, 0x1p-100F, 0x1p70F, 0x1p70F}, {2, 3}, device).set_wants_grad();
+  Tape third;
+  const Tensor products = prod(large, 1);
+  CHECK(products.to_vector() == Values{0, 0x1p40});
+  CHECK(third.backward(sum(products))[large].to_vector() == Values{HUGE_VAL, 0, 0, HUGE_VAL, 0x1p-30, 0x1p-30});
 }
 
 DEVICE_TEST_CASE("any and all count NaN as true, and hold for no elements as in logic") {

@@ -121,32 +121,54 @@ struct LogAdder {
   __device__ void finish(Index at, State state) const { y.set(at, state.top + logf(state.total)); }
 };
 
-/// Keeps the factor nearest to 0 apart from the product of the rest, which gives every slope even if that factor is 0.
-template <class A>
-struct Multiplier {
-  struct State {
-    A least, rest;
-  };
-  Results<A> y;
-  A* least = nullptr;  ///< If given, that factor goes here, and is left out of y.
+struct IntegerMultiplier {
+  using State = Index;
+  Results<Index> y;
 
-  __device__ static State identity() { return {1, 1}; }
-  __device__ static State lift(A value, Index /*position*/) { return {value, 1}; }
-  __device__ static State lift(State state, Index /*position*/) { return state; }
-  __device__ static State combine(State a, State b) {
-    const bool keeps_a = std::abs(a.least) <= std::abs(b.least);
-    return {keeps_a ? a.least : b.least, a.rest * b.rest * (keeps_a ? b.least : a.least)};
+  __device__ static Index identity() { return 1; }
+  __device__ static Index lift(Index value, Index /*position*/) { return value; }
+  __device__ static Index combine(Index a, Index b) { return a * b; }
+  __device__ void finish(Index at, Index total) const { y.set(at, total); }
+};
+
+/// fraction 2^exponent, times so many zeros. No order of the factors overflows it, and any one can be divided out.
+struct alignas(16) Product {
+  float fraction, exponent, zeros;
+
+  __device__ static Product of(float x) {
+    if (x == 0) return {copysignf(1, x), 0, 1};
+    int exponent = 0;
+    const float fraction = frexpf(x, &exponent);
+    return {fraction, static_cast<float>(exponent), 0};
   }
-  __device__ void finish(Index at, State state) const {
-    if (least) least[at] = state.least;
-    y.set(at, least ? state.rest : state.least * state.rest);
+  __device__ float value() const {
+    return zeros > 0 ? 0 * fraction : ldexpf(fraction, static_cast<int>(fminf(fmaxf(exponent, -300), 300)));
   }
 };
 
-/// The cotangent times the product of all factors but x. If x is 0, then so is `least`.
+struct Multiplier {
+  using State = Product;
+  Results<float> y;
+  Product* whole = nullptr;  ///< If given, the results go here.
+
+  __device__ static Product identity() { return {1, 0, 0}; }
+  __device__ static Product lift(float value, Index /*position*/) { return Product::of(value); }
+  __device__ static Product lift(Product state, Index /*position*/) { return state; }
+  __device__ static Product combine(Product a, Product b) {
+    const Product both = Product::of(a.fraction * b.fraction);
+    return {both.fraction, a.exponent + b.exponent + both.exponent, a.zeros + b.zeros};
+  }
+  __device__ void finish(Index at, Product state) const {
+    if (!whole) return y.set(at, state.value());
+    whole[at] = state;
+  }
+};
+
+/// The cotangent times the product of all factors but x.
 struct ProductGradient {
-  __device__ float operator()(float cotangent, float x, float least, float rest) const {
-    return cotangent * (x == least ? rest : rest * (least / x));
+  __device__ float operator()(float cotangent, float x, float fraction, float exponent, float zeros) const {
+    const Product own = Product::of(x);
+    return cotangent * Product{fraction / own.fraction, exponent - own.exponent, zeros - own.zeros}.value();
   }
 };
 
@@ -261,10 +283,10 @@ Tensor arranged_as(DType dtype, const Tensor& x, const Reduction& r) {
   return dtype == x.dtype() ? view.dense() : view.copy(x.options(dtype));
 }
 
-void multiply_floats(Stream stream, const Buffer& y, float* least, const Tensor& x, const Reduction& r) {
+void multiply_floats(Stream stream, const Buffer& y, Product* whole, const Tensor& x, const Reduction& r) {
   const Tensor factors = arranged_as(x.dtype(), x, r);
   with_float(x.dtype(), [&]<class T>() {
-    reduce_packs<1>(stream, Multiplier<float>{Results<float>(y), least}, factors.data<T>(), r.outer, r.length, r.inner);
+    reduce_packs<1>(stream, Multiplier{Results<float>(y), whole}, factors.data<T>(), r.outer, r.length, r.inner);
   });
 }
 
@@ -356,18 +378,19 @@ void Prod::cuda(Stream stream) {
   const Reduction r(x.shape(), axes);
   if (is_float(x.dtype())) return multiply_floats(stream, y, nullptr, x, r);
   const Tensor factors = arranged_as(DType::int64, x, r);
-  reduce_packs<1>(stream, Multiplier<Index>{Results<Index>(y)}, factors.data<Index>(), r.outer, r.length, r.inner);
+  reduce_packs<1>(stream, IntegerMultiplier{Results<Index>(y)}, factors.data<Index>(), r.outer, r.length, r.inner);
 }
 
 void Prod::cuda_vjp(Stream stream) {
   if (x.numel() == 0) return;
   const Reduction r(x.shape(), axes);
   const Tensor cotangent = y.grad.reshaped(r.result(true));
-  const Buffer least = empty(cotangent.shape(), x.options(DType::fp32)), rest = empty(least.shape(), least.options());
-  multiply_floats(stream, rest, least.data<float>(), x, r);
+  const Buffer products = empty({cotangent.numel(), sizeof(Product) / sizeof(float)}, x.options(DType::fp32));
+  multiply_floats(stream, products, static_cast<Product*>(products.address()), x, r);
+  const auto member = [&](Index i) { return products.narrowed(1, i, 1).reshaped(cotangent.shape()); };
   with_float(x.dtype(), [&]<class T>() {
-    map<T>(stream, x.grad, ProductGradient{}, Source<T>{cotangent}, Source<T>{x}, Source<float>{least},
-           Source<float>{rest});
+    map<T>(stream, x.grad, ProductGradient{}, Source<T>{cotangent}, Source<T>{x}, Source<float>{member(0)},
+           Source<float>{member(1)}, Source<float>{member(2)});
   });
 }
 
