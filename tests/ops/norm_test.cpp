@@ -20,6 +20,42 @@ DEVICE_TEST_CASE("the norms give known values") {
   CHECK(relative_error(layer_norm(x, weight, x, 16), tensor({-5, 19})) < 1e-6);
 }
 
+DEVICE_TEST_CASE("rms_norm with a residual has the bits of the separate ops, whichever inputs are frozen") {
+  seed(1);
+  const Index many = device == Device::cuda ? 2500 : 9;  // more than a grid takes at once
+  for (const DType dtype : {DType::fp32, DType::bf16}) {
+    for (const Shape& shape : {Shape{5, 7}, Shape{many, 1152}, Shape{3, 4099}, Shape{3, 20008}, Shape{0, 8}}) {
+      const auto draw = [&](const Shape& sizes) { return normal(sizes, {dtype, device}); };
+      for (const int wanted : {1, 2, 4, 3, 7}) {  // a bit for each input
+        const std::vector inputs{draw(shape), draw(shape), draw({shape[1]})};
+        const Tensor &residual = inputs[0], &x = inputs[1], &weight = inputs[2], dy = draw(shape);
+        std::vector<Tensor> leaves;
+        for (int i = 0; i < 3; ++i) {
+          if ((wanted >> i & 1) != 0) leaves.push_back(Tensor(inputs[i]).set_wants_grad());
+        }
+        for (const Tensor& scale : {draw({1}), Tensor()}) {
+          INFO(text(x, " wanted ", wanted, scale.defined() ? " scaled" : ""));
+          const RmsNormOptions options{.zero_centered = !scale.defined()};
+          const auto results = [&](bool fused) {
+            Tape tape;
+            Tensor y = fused ? residual_rms_norm(residual, x, weight, options, scale)
+                             : residual + rms_norm(x, weight, options);
+            if (!fused && scale.defined()) y = y * scale;
+            const Gradients gradients = tape.backward({{y, dy}});
+            std::vector all{y};
+            for (const Tensor& leaf : leaves) all.push_back(gradients[leaf].copy(x.options()));
+            return all;
+          };
+          const std::vector<Tensor> whole = results(true), parts = results(false);
+          for (std::size_t i = 0; i < whole.size(); ++i) CHECK_MESSAGE(testing::identical(whole[i], parts[i]), i);
+        }
+      }
+    }
+  }
+  const Tensor row = ones({8}, {DType::bf16, device});
+  CHECK_ERROR(residual_rms_norm(ones({8}, {DType::fp32, device}), row, row), "residual must be bf16 (as is x)");
+}
+
 DEVICE_TEST_CASE("rms_norm of a zero row is zero, with a gradient of 1 / sqrt(eps)") {
   const Tensor x = zeros({8}, {DType::bf16, device}).set_wants_grad(), one = ones({8}, x.options());
   Tape tape;

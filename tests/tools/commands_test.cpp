@@ -103,7 +103,8 @@ TEST_CASE("the program says when there is no GPU" * doctest::skip(has_cuda())) {
 
 TEST_CASE("ops lists the registry") {
   const Shell shell;
-  shell.expect({"ops"}, 0, {"rms_norm(x[*N, D], weight[D]; eps, zero_centered) -> y[*N, D]\n"});
+  shell.expect({"ops"}, 0,
+               {"rms_norm(x[*N, D], weight[D], residual?[*N, D], scale?[1]; eps, zero_centered) -> y[*N, D]\n"});
   shell.expect({"ops", "rms_norm"}, 0, {"defaults:", "sample: N="});
   CHECK(shell.rows({"ops"}).size() == builtin_ops().ops().size());
 }

@@ -45,7 +45,11 @@ Tensor pull_back_norm(Field& x, Field* weight, const Tensor& cotangent, double e
 
 }  // namespace
 
-void RmsNorm::vjp() { pull_back_norm(x, &weight, y.grad, eps, x.cols(), false, zero_centered); }
+void RmsNorm::vjp() {
+  const Tensor cotangent = scale.defined() ? y.grad * scale : y.grad;
+  if (residual.wants_grad()) residual.grad = cotangent;
+  pull_back_norm(x, &weight, cotangent, eps, x.cols(), false, zero_centered);
+}
 
 void LayerNorm::vjp() {
   pull_back_norm(x, &weight, y.grad, eps, x.cols(), true);
@@ -60,7 +64,11 @@ void GatedRmsNorm::vjp() {
   if (gate.wants_grad()) gate.grad = opened * (silu ? 1 + z * sigmoid(-z) : sigmoid(-z)) * n * weight;
 }
 
-void RmsNorm::shapes(Dims& /*d*/) const { detail::check_eps(eps); }
+void RmsNorm::shapes(Dims& /*d*/) const {
+  detail::check_eps(eps);
+  if (!residual.defined()) return require(!scale.defined(), "scale is a factor of the sum, so it needs residual");
+  require(residual.dtype() == x.dtype(), "residual must be ", x.dtype(), " (as is x), got ", residual);
+}
 
 void RmsNorm::samples(Samples& s) {
   norm_samples(s, "");
@@ -69,6 +77,13 @@ void RmsNorm::samples(Samples& s) {
   s.test("N=2x3 D=7 zero_centered=true");
   s.test("N=5 D=136 zero_centered=true");
   s.large("N=700 D=20008 zero_centered=true");
+  for (const char* sizes : {"N=2x3 D=7 +scale", "N=67 D=16 eps=0.1", "N=3 D=264 +scale zero_centered=true", "N=0 D=8",
+                            "N=0 D=8 +scale", "N=3 D=0 +scale"})
+    s.test(text(sizes, " +residual"));
+  for (const char* sizes :
+       {"N=4099 D=1152 zero_centered=true", "N=4099 D=1536 +scale", "N=700 D=4099 +scale", "N=700 D=20008 +scale"})
+    s.large(text(sizes, " +residual"));
+  s.refuses("N=2 D=8 +scale", "needs residual");
   s.bench("rms_norm", "N=32768 D=4096").work({.bytes = 2 * bench_bytes}, {.bytes = 3 * bench_bytes});
 }
 
@@ -121,6 +136,11 @@ Tensor rms_norm(const Tensor& x, const Tensor& weight, double eps, Location wher
 
 Tensor rms_norm(const Tensor& x, const Tensor& weight, const RmsNormOptions& options, Location where) {
   return call(ops::RmsNorm{x, weight, options.eps, options.zero_centered}, where).y;
+}
+
+Tensor residual_rms_norm(const Tensor& residual, const Tensor& x, const Tensor& weight, const RmsNormOptions& options,
+                         const Tensor& scale, Location where) {
+  return call(ops::RmsNorm{x, weight, options.eps, options.zero_centered, residual, scale}, where).y;
 }
 
 Tensor layer_norm(const Tensor& x, const Tensor& weight, const Tensor& bias, double eps, Location where) {

@@ -8,13 +8,17 @@ namespace ops {
 
 /// y = x / sqrt(mean(x^2) + eps) * weight. Zhang and Sennrich, "Root mean square layer normalization".
 /// If `zero_centered`, as in Gemma, the factor is 1 + weight, which is formed in at least fp32.
+/// With `residual`, of x's dtype, y is residual plus that norm, times any `scale`. Results and gradients have the bits
+/// of the separate ops.
 struct RmsNorm {
   In<"*N D", saved> x;
   In<"D", saved, wide_grad> weight;
   double eps = 1e-6;
   bool zero_centered = false;
+  In<"*N D", saved, optional, own_grad, free_dtype> residual{};  ///< Not widened, so that the CPU can round to it.
+  In<"1", saved, optional, frozen> scale{};
   Out<"*N D", cheap> y{};
-  PB_OP("rms_norm", x, weight, eps, zero_centered, y);
+  PB_OP("rms_norm", x, weight, eps, zero_centered, residual, scale, y);
   static constexpr bool native_fp32 = true;
 
   void shapes(Dims& d) const;
@@ -98,6 +102,9 @@ struct GatedRmsNormOptions {
 
 Tensor rms_norm(const Tensor& x, const Tensor& weight, double eps = 1e-6, Location where = {});
 Tensor rms_norm(const Tensor& x, const Tensor& weight, const RmsNormOptions& options, Location where = {});
+/// (residual + rms_norm(x, weight)) scale, in one pass. `scale` is a constant [1], or absent.
+Tensor residual_rms_norm(const Tensor& residual, const Tensor& x, const Tensor& weight,
+                         const RmsNormOptions& options = {}, const Tensor& scale = {}, Location where = {});
 Tensor layer_norm(const Tensor& x, const Tensor& weight = {}, const Tensor& bias = {}, double eps = 1e-5,
                   Location where = {});
 Tensor l2_norm(const Tensor& x, double eps = 1e-6, Location where = {});

@@ -27,12 +27,12 @@ struct Passes : Observer {
   std::set<std::string> norms;  ///< The modules that ran an `rms_norm`, at any depth.
 };
 
-Passes passes_of(const std::string& family, int layer, Device device) {
+Passes passes_of(const std::string& family, int layer, Device device, const ForwardOptions& options = {}) {
   const Model model = load_model({"tests/cases/tiny-" + family}, {DType::fp32, device});
   const Tensor ids = randint({1, 5}, 0, 100, device);
   Passes passes(layer);
   const ObserverScope observing(passes);
-  model.decoder(ids);
+  model.decoder(ids, options);
   return passes;
 }
 
@@ -43,9 +43,17 @@ DEVICE_TEST_CASE("a layer of each family makes the passes that Llama's does") {
     CHECK_MESSAGE(passes_of(family, 1, device).ops == llama, std::string(family));
   }
   CHECK_EQ(passes_of("qwen3_5", 2, device).ops, "add_rms_norm gated_split_rope gated_attention add_rms_norm swiglu");
-  // The per-layer input reads the residual stream with no norm before it, so the MLP's norm has none to join.
-  for (int layer = 1; layer < 4; ++layer)
-    CHECK_EQ(passes_of("gemma4", layer, device).ops, llama + " rms_norm add swiglu");
+  // The per-layer input reads the residual stream with no norm before it, so the MLP's norm makes the sum.
+  for (int layer = 1; layer < 4; ++layer) CHECK_EQ(passes_of("gemma4", layer, device).ops, llama + " rms_norm swiglu");
+}
+
+DEVICE_TEST_CASE("with gradient checkpointing, a layer of each family ends in one pass, as Llama's does") {
+  const auto ops_of = [&](const char* family) { return passes_of(family, 1, device, {.recompute = true}).ops; };
+  const std::string body = "rms_norm split_rope attention add_rms_norm swiglu ";
+  CHECK_EQ(ops_of("llama"), body + "add");
+  for (const char* family : {"gemma3", "gemma3_text", "gemma4_text"})
+    CHECK_MESSAGE(ops_of(family) == body + "rms_norm", std::string(family));
+  CHECK_EQ(ops_of("gemma4"), body + "rms_norm swiglu rms_norm");
 }
 
 DEVICE_TEST_CASE("with fusions off, each norm runs under its own name") {

@@ -1,4 +1,5 @@
 #include <pullback/backends/cpu/logistic.h>
+#include <pullback/ops/arithmetic.h>
 #include <pullback/ops/norm.h>
 
 namespace pb::ops {
@@ -98,11 +99,28 @@ struct Norm {
   }
 };
 
+Tensor in_dtype_of(const Tensor& model, const Tensor& values) {
+  return values.dtype() == model.dtype() ? values : values.copy(model.options());
+}
+
 }  // namespace
 
-void RmsNorm::cpu() { Norm{x, {}, weight, {}, y, eps, false, true, zero_centered}.forward(); }
+void RmsNorm::cpu() {
+  Norm{x, {}, weight, {}, y, eps, false, true, zero_centered}.forward();
+  if (!residual.defined() || x.numel() == 0) return;
+  const Tensor sum = residual + in_dtype_of(residual, y);
+  backend(Device::cpu).copy(y, scale.defined() ? sum * in_dtype_of(residual, scale) : sum);
+}
 
-void RmsNorm::cpu_vjp() { Norm{x, {}, weight, {}, y, eps, false, true, zero_centered}.backward(); }
+void RmsNorm::cpu_vjp() {
+  if (!residual.defined()) return Norm{x, {}, weight, {}, y, eps, false, true, zero_centered}.backward();
+  Tensor cotangent = in_dtype_of(residual, y.grad);
+  if (scale.defined()) cotangent = cotangent * in_dtype_of(residual, scale);
+  if (residual.wants_grad()) residual.grad = cotangent;
+  Field normalized;
+  normalized.grad = in_dtype_of(x, cotangent);
+  Norm{x, {}, weight, {}, normalized, eps, false, true, zero_centered}.backward();
+}
 
 void LayerNorm::cpu() { Norm{x, {}, weight, bias, y, eps, true}.forward(); }
 

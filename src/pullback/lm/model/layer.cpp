@@ -33,6 +33,10 @@ Tensor Residual::normalized_branch() const {
 }
 
 Tensor Residual::total() const {
+  if (branch_norm != nullptr && !Unfused::active()) {
+    const NameScope scope(branch_norm_name);
+    return residual_rms_norm(sum, branch, branch_norm->weight, {branch_norm->eps, branch_norm->zero_centered}, scale);
+  }
   const Tensor added = branch.defined() ? sum + normalized_branch() : sum;
   return scale.defined() ? added * scale : added;
 }

@@ -153,6 +153,7 @@ __device__ float scale_of(const Row<T, N, Slots>& x, float center, const Share<N
 }
 
 /// `others` are the gates, or what is added to x. `second` is the bias, or the weight of the norm of `others`.
+/// `sandwich` stops at the sum if `y` is null.
 template <class T, int N, Kind K, bool Centered = K == Kind::layer>
 __global__ void __launch_bounds__(most_threads, blocks_to_fit(2, K == Kind::sandwich ? 1 : 2))
     norm_forward(Problem problem, const T* __restrict__ xs, const T* __restrict__ others, const T* __restrict__ weight,
@@ -173,6 +174,7 @@ __global__ void __launch_bounds__(most_threads, blocks_to_fit(2, K == Kind::sand
       const auto term = make_pack<T, N>([&](int i) { return values[i] * scale * w[i]; });
       return scale_pack(add_packs(x(slot, column), term), factor);
     });
+    if (!y) return;
   }
   const float center = center_of<Centered>(x, share, problem), scale = scale_of(x, center, share, problem);
   share.for_each([&](int slot, Index column) {
@@ -347,7 +349,7 @@ __global__ void __launch_bounds__(most_threads, blocks_to_fit(backward_blocks(K,
 }
 
 /// `norm_backward` of the sum, and then of its second term, whose cotangent is dx. `dsum`, `sum_scale` and `dterm` may
-/// be null.
+/// be null. If `weight` is, the sum has no norm: `dy` is its cotangent, and `sums` is loaded but not used.
 template <class T, int N>
 __global__ void __launch_bounds__(most_threads, 1)
     sandwich_backward(Problem problem, int teams, const T* __restrict__ sums, const T* __restrict__ terms,
@@ -369,12 +371,18 @@ __global__ void __launch_bounds__(most_threads, 1)
       if (dsum) ptx::prefetch(dsum + next * problem.cols + column);
     });
 
-    const Vjp of_sum(problem, share, sum, weight, cotangent);
-    const HeldRow through_sum = stored(share, dx + start, [&](int slot, Index column) {
-      auto result = of_sum(slot, column, dweight);
-      if (dsum) result = add_packs(result, Pack<T, N>::load(dsum + start + column));
-      return scale_pack(result, factor);
-    });
+    HeldRow through_sum(dx + start);
+    if (weight) {
+      const Vjp of_sum(problem, share, sum, weight, cotangent);
+      through_sum = stored(share, dx + start, [&](int slot, Index column) {
+        auto result = of_sum(slot, column, dweight);
+        if (dsum) result = add_packs(result, Pack<T, N>::load(dsum + start + column));
+        return scale_pack(result, factor);
+      });
+    } else {
+      through_sum = stored(share, dx + start,
+                           [&](int slot, Index column) { return scale_pack(cotangent(slot, column), factor); });
+    }
     const Vjp of_term(problem, share, term, term_weight, through_sum);
     share.for_each([&](int slot, Index column) {
       const auto result = of_term(slot, column, dterm_weight);
@@ -464,9 +472,27 @@ void pull_back(Stream stream, const NormCall& c, const Tensor& dy) {
 
 }  // namespace
 
-void RmsNorm::cuda(Stream stream) { normalize<Kind::rms>(stream, {x, {}, weight, {}, eps, zero_centered}, y); }
+void RmsNorm::cuda(Stream stream) {
+  if (!residual.defined()) return normalize<Kind::rms>(stream, {x, {}, weight, {}, eps, zero_centered}, y);
+  normalize<Kind::sandwich>(stream, {residual, x, {}, weight, eps, zero_centered}, /*y=*/{}, /*sum=*/y, scale);
+}
 
-void RmsNorm::cuda_vjp(Stream stream) { pull_back<Kind::rms>(stream, {x, {}, weight, {}, eps, zero_centered}, y.grad); }
+void RmsNorm::cuda_vjp(Stream stream) {
+  if (!scale.defined()) {
+    if (residual.wants_grad()) residual.grad = y.grad;
+    return pull_back<Kind::rms>(stream, {x, {}, weight, {}, eps, zero_centered}, y.grad);
+  }
+  const Buffer scaled = empty(x.shape(), x.options());
+  if (residual.wants_grad()) residual.grad = scaled;
+  with_backward_grid<Kind::sandwich>(
+      stream, {x, {}, {}, weight, eps, zero_centered},
+      [&]<class T, int N>(const Problem& problem, Grid grid, int teams, const T* no_dsum, const T* no_weight,
+                          float* no_dweights, float* dweights) {
+        const T* dy = y.grad.data<T>();  // also in place of the sums, whose loads then cost no memory traffic
+        launch(sandwich_backward<T, N>, grid, stream, problem, teams, dy, x.data<T>(), no_weight, weight.data<T>(),
+               scale.data<T>(), dy, no_dsum, scaled.data<T>(), x.grad.data<T>(), no_dweights, dweights);
+      });
+}
 
 bool AddRmsNorm::cuda_applies() const { return residual_weight.defined() || !scale.defined(); }
 
