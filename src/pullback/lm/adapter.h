@@ -73,6 +73,8 @@ class Adapter {
   Lora load(std::string_view projection) const;
   /// The trained rows of `embedding_module` or `head_module`, in the same way.
   Tensor load_rows(std::string_view table) const;
+  /// Its tensors for modules that never run, such as `k_proj` in a layer that shares another's keys.
+  const std::set<std::string>& unused_tensors() const { return unused_; }
   /// Its tensors outside the text model, such as those of a vision tower.
   const std::set<std::string>& foreign_tensors() const { return foreign_; }
   /// What it changes there: modules whose B is not zero, and tensors that
@@ -97,7 +99,7 @@ class Adapter {
   std::map<std::string, std::string> stored_names_;  // by the name that a text-only model would give each tensor
   Safetensors file_;                                 // `open` fills the members above
   Overlay overlay_;
-  std::set<std::string> foreign_;  // tensors, without PEFT's prefix
+  std::set<std::string> foreign_, unused_;  // tensors, without PEFT's prefix
 };
 
 }  // namespace pb::lm

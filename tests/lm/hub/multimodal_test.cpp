@@ -136,6 +136,31 @@ TEST_CASE("what an adapter does to a vision tower is merged, or refused by name"
   CHECK(!fs::exists(desk.path / "refused"));
 }
 
+TEST_CASE("an adapter's matrices for the keys of a layer that shares another's change nothing, and are left out") {
+  const FolderCopy base(tiny("gemma4"));
+  const DataDesk desk;
+  desk.run(finetune_words(base.path, "first") + Words{"--quant", "none"});
+  const FolderCopy adapter(desk.path / "first");
+  adapter.edit(adapter_file, [](NamedTensors& all) {
+    const auto name = [](int layer, char matrix) {
+      return text("base_model.model.model.language_model.layers.", layer, ".self_attn.k_proj.lora_", matrix, ".weight");
+    };
+    for (const char matrix : {'A', 'B'}) all[name(2, matrix)] = ones(all.at(name(0, matrix)).shape());
+  });
+  CHECK(loss_under({base.path, adapter.path}) == loss_under({base.path, desk.path / "first"}));
+  const Result result = desk.run(finetune_words(base.path, "out") + Words{"--adapter", adapter.path});
+  CHECK((result.out + result.errors).find("2 tensors for modules that the model never runs") != std::string::npos);
+  CHECK(Safetensors(desk.path / "out" / adapter_file).names() ==
+        Safetensors(desk.path / "first" / adapter_file).names());
+
+  base.edit(model_file, [](NamedTensors& all) {  // as transformers saves it
+    REQUIRE(all.erase("model.language_model.layers.2.self_attn.k_proj.weight") == 1);
+  });
+  merge({base.path, adapter.path}, desk.path / "merged");
+  merge({base.path, desk.path / "first"}, desk.path / "expected");
+  CHECK(read_file(desk.path / "merged" / model_file) == read_file(desk.path / "expected" / model_file));
+}
+
 TEST_CASE("a vision tower that bitsandbytes quantised is decoded in a merged folder") {
   const FolderCopy base(tiny("gemma3"));
   base.patch("config.json",

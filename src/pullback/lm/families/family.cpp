@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <ranges>
+#include <set>
 
 namespace pb::lm {
 namespace {
@@ -25,9 +26,12 @@ Architecture read_architecture(const JsonFields& config) {
 }
 
 JsonFields with_defaults(JsonFields config, const std::map<std::string, JsonFields::Value>& defaults) {
+  // To transformers, null here means no window, a key head for each query head, whole heads, and false.
+  static const std::set<std::string> nullable{"sliding_window", "num_key_value_heads", "partial_rotary_factor",
+                                              "tie_word_embeddings", "truncate"};
   const std::vector<std::string> given = config.keys();
   for (const auto& [key, value] : defaults) {
-    if (std::ranges::count(given, key) == 0) config.set(key, value);
+    if (nullable.contains(key) ? std::ranges::count(given, key) == 0 : !config.has(key)) config.set(key, value);
   }
   return config;
 }
@@ -44,12 +48,18 @@ double positive_in(const JsonFields& fields, const std::string& key, std::option
   return value;
 }
 
-JsonFields text_config_of(const JsonFields& file) {
+Architecture text_model_of(const JsonFields& file, Architecture (*describe)(const JsonFields&), bool tied) {
   file.expect(file.has_object("text_config"), "text_config", "it must describe the text model");
-  JsonFields config = file.object("text_config");
+  const JsonFields config = file.object("text_config");
   expect_causal(config);
-  if (file.has("tie_word_embeddings")) config.set("tie_word_embeddings", file.flag("tie_word_embeddings"));
-  return config;
+  Architecture model = describe(config);
+  // In transformers the multimodal class heeds the outer key and the text class the inner. Neither ties a head that
+  // is stored and differs from the embedding.
+  constexpr const char* key = "tie_word_embeddings";
+  const bool outer = with_defaults(file, {{key, tied}}).flag(key);
+  if (tied && !outer) model.description.tied = false;  // set on purpose, so a head that is not stored is missing
+  model.tie_is_disputed = outer != model.description.tied;
+  return model;
 }
 
 }  // namespace pb::lm

@@ -18,6 +18,8 @@ namespace pb::lm {
 struct Architecture {
   Description description;
   TensorNames names;
+  /// The config says both that the head is tied and that it is not. It is then tied unless the files hold one.
+  bool tie_is_disputed = false;
 };
 
 /// By `model_type`.
@@ -29,7 +31,8 @@ Architecture read_architecture(const JsonFields& config);
 
 // For the families.
 
-/// Adds the keys that `config` lacks, with the values that transformers gives them. A key that is null stays so.
+/// Adds the keys that `config` lacks, with the values that transformers gives them. Null counts as lacking,
+/// except where it is a setting of its own, as for `sliding_window`.
 JsonFields with_defaults(JsonFields config, const std::map<std::string, JsonFields::Value>& defaults);
 
 /// Numbers that are refused by name unless they are from 1 to `limit`, or positive.
@@ -37,8 +40,8 @@ Index size_in(const JsonFields& fields, const std::string& key, std::optional<In
               Index limit = Range::max_size);
 double positive_in(const JsonFields& fields, const std::string& key, std::optional<double> fallback = {});
 
-/// The text model's keys in the config of a multimodal model, whose own `tie_word_embeddings` comes first.
-JsonFields text_config_of(const JsonFields& file);
+/// `describe` of a multimodal model's `text_config`. `tied` is the default of the outer `tie_word_embeddings`.
+Architecture text_model_of(const JsonFields& file, Architecture (*describe)(const JsonFields&), bool tied);
 
 /// The heads and the dropout.
 AttentionConfig read_attention(const JsonFields& config);

@@ -37,10 +37,10 @@ Architecture describe_gemma3_text(const JsonFields& file) {
 }
 
 Architecture describe_gemma3(const JsonFields& file) {
-  const JsonFields config = text_config_of(file);
-  config.expect(!config.has("final_logit_softcapping"), "final_logit_softcapping",
-                "transformers ignores it in a multimodal Gemma 3");
-  Architecture model = describe_gemma3_text(config);
+  Architecture model = text_model_of(file, describe_gemma3_text, /*tied=*/true);
+  file.object("text_config")
+      .expect(!model.description.logit_cap, "final_logit_softcapping",
+              "transformers ignores it in a multimodal Gemma 3");
   model.names.prefixes = {"language_model.model.", "model.language_model."};
   model.names.adapter_prefixes = {"model.language_model.", "language_model.model."};
   model.names.foreign = {"vision_tower.", "multi_modal_projector.", "model.vision_tower.",

@@ -47,10 +47,8 @@ void share_gemma4_keys(const JsonFields& config, const std::vector<bool>& full, 
     LayerDescription& layer = model.description.layers[i];
     layer.attention().kv_source = sources[full[i]];
     if (config.flag("use_double_wide_mlp")) layer.mlp().inner_width *= 2;
-    for (const std::string& prefix : model.names.prefixes) {
-      for (const char* unused : {"k_proj.", "v_proj.", "k_norm."}) {  // which the published files hold all the same
-        model.names.foreign.push_back(text(prefix, "layers.", i, ".self_attn.", unused));
-      }
+    for (const char* module : {"k_proj.", "v_proj.", "k_norm."}) {  // which the published files hold all the same
+      model.names.unused.push_back(text("model.layers.", i, ".self_attn.", module));
     }
   }
 }
@@ -105,7 +103,7 @@ Architecture describe_gemma4_text(const JsonFields& file) {
 }
 
 Architecture describe_gemma4(const JsonFields& file) {
-  Architecture model = describe_gemma4_text(text_config_of(file));
+  Architecture model = text_model_of(file, describe_gemma4_text, /*tied=*/true);
   model.names.adapter_prefixes = {"model.language_model.", "model."};
   for (const char* part : {"vision_tower.", "embed_vision.", "audio_tower.", "embed_audio."}) {
     model.names.foreign.insert(model.names.foreign.end(), {text("model.", part), part});

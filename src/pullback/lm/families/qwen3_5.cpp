@@ -55,6 +55,8 @@ Architecture describe_qwen3_5_text(const JsonFields& file) {
   return model;
 }
 
-Architecture describe_qwen3_5(const JsonFields& file) { return describe_qwen3_5_text(text_config_of(file)); }
+Architecture describe_qwen3_5(const JsonFields& file) {
+  return text_model_of(file, describe_qwen3_5_text, /*tied=*/false);
+}
 
 }  // namespace pb::lm

@@ -7,12 +7,11 @@
 namespace pb::lm {
 namespace {
 
-constexpr const char* partial_key = "partial_rotary_factor";
+constexpr const char *partial_key = "partial_rotary_factor", *original_key = "original_max_position_embeddings";
 
 Index read_original_context(const JsonFields& config, const JsonFields& rope) {
-  constexpr const char* key = "original_max_position_embeddings";
-  if (config.has(key)) return size_in(config, key);
-  return rope.has(key) ? size_in(rope, key) : size_in(config, "max_position_embeddings");
+  if (config.has(original_key)) return size_in(config, original_key);
+  return rope.has(original_key) ? size_in(rope, original_key) : size_in(config, "max_position_embeddings");
 }
 
 RopeScaling read_llama3(const JsonFields& rope, Index original_context) {
@@ -104,7 +103,9 @@ Rope read_rope(const JsonFields& config, Index head_size, bool may_be_partial) {
 }
 
 Rope read_layer_rope(const JsonFields& config, const JsonFields& rope, Index head_size, double theta) {
-  return read_rope_object(config, rope, head_size, theta, false);
+  JsonFields shared = config;
+  shared.erase(original_key);  // which transformers heeds only where all layers have one RoPE
+  return read_rope_object(shared, rope, head_size, theta, false);
 }
 
 }  // namespace pb::lm

@@ -13,6 +13,10 @@ std::string stored_head(std::string_view prefix) {
   return text(prefix.ends_with(".model.") ? prefix.substr(0, prefix.size() - our_prefix.size()) : "", head_weight);
 }
 
+bool starts_with_any(std::string_view name, const std::vector<std::string>& starts) {
+  return std::ranges::any_of(starts, [&](const std::string& start) { return name.starts_with(start); });
+}
+
 }  // namespace
 
 void TensorNames::choose_prefix(const std::function<bool(const std::string&)>& is_stored) {
@@ -36,7 +40,7 @@ bool TensorNames::skips(std::string_view stored) const {
 }
 
 bool TensorNames::is_foreign(std::string_view stored) const {
-  return std::ranges::any_of(foreign, [&](const std::string& start) { return stored.starts_with(start); });
+  return starts_with_any(stored, foreign) || starts_with_any(ours(stored), unused);
 }
 
 }  // namespace pb::lm

@@ -15,6 +15,9 @@ struct TensorNames {
   /// A stored tensor whose name starts with one of these belongs to another part of the model, such as a vision tower.
   /// It is not loaded, and a saved folder carries it along unchanged.
   std::vector<std::string> foreign{};
+  /// The starts of our names for modules of the text model that never run. Their tensors may be stored or not, and
+  /// count as foreign there. An adapter's tensors for them are ignored.
+  std::vector<std::string> unused{};
   /// What may stand for "model." in an adapter, after PEFT's "base_model.model.". PEFT follows transformers' modules,
   /// not the files. The first is written.
   std::vector<std::string> adapter_prefixes{"model."};

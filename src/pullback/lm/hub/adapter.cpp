@@ -278,6 +278,8 @@ void Adapter::fit_to(const ModelFolder& model) {
     if (is_copy) continue;
     if (names_foreign(unwrapped(name), model.names())) {
       foreign_.insert(name.substr(peft_prefix.size()));
+    } else if (names_unused(unwrapped(name), model.names())) {
+      unused_.insert(name.substr(peft_prefix.size()));
     } else if (!overlay_.names.contains(unwrapped(name))) {
       stored[name] = Tensor::placeholder(file_.shape(in_file), {file_.dtype(in_file)});
     }

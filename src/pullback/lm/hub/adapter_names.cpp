@@ -16,6 +16,11 @@ std::string without_level(std::string_view name, std::string_view level) {
   return dotted.substr(1);
 }
 
+bool lies_under(std::string_view name, const std::vector<std::string>& starts) {
+  const std::string plain = without_wrappers(name);
+  return std::ranges::any_of(starts, [&](const auto& start) { return plain.starts_with(without_wrappers(start)); });
+}
+
 }  // namespace
 
 std::string as_text_model(std::string_view name) { return without_level(name, "language_model"); }
@@ -28,10 +33,8 @@ std::string without_wrappers(std::string_view name) {
   return under_prefix(without_level(as_text_model(name), "vision_model"), "");
 }
 
-bool names_foreign(std::string_view name, const TensorNames& names) {
-  const std::string plain = without_wrappers(name);
-  return std::ranges::any_of(names.foreign,
-                             [&](const auto& start) { return plain.starts_with(without_wrappers(start)); });
-}
+bool names_foreign(std::string_view name, const TensorNames& names) { return lies_under(name, names.foreign); }
+
+bool names_unused(std::string_view name, const TensorNames& names) { return lies_under(name, names.unused); }
 
 }  // namespace pb::lm

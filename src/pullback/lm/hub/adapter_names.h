@@ -15,5 +15,7 @@ std::string under_prefix(std::string_view ours, std::string_view prefix);
 std::string without_wrappers(std::string_view name);
 /// Whether a name in any nesting is that of another part than the text model.
 bool names_foreign(std::string_view name, const TensorNames& names);
+/// Whether it is that of a module of the text model that never runs.
+bool names_unused(std::string_view name, const TensorNames& names);
 
 }  // namespace pb::lm

@@ -79,6 +79,7 @@ struct ModelFolder::Survey : WeightSource {
 ModelFolder::ModelFolder(const fs::path& name, Overlay overlay)
     : path_(find_folder(name)), overlay_(std::move(overlay)), shards_(open()) {
   names_.choose_prefix([&](const std::string& stored) { return shards_.contains(stored); });
+  if (tie_is_disputed_) config_.tied = !shards_.contains(names_.stored(head_weight));
   fit_overlay();
   const Decoder outline(config_, Survey(*this));
   find_foreign();
@@ -110,6 +111,7 @@ Shards ModelFolder::open() {
   Architecture architecture = read_architecture(fields);
   config_ = std::move(architecture.description);
   names_ = std::move(architecture.names);
+  tie_is_disputed_ = architecture.tie_is_disputed;
   naming((path_ / "config.json").native(), [&] { check(config_); });
   constexpr const char* length_key = "max_position_embeddings";
   max_length_ = std::max<Index>(holder_of(fields, length_key).integer(length_key, 0), 0);
@@ -124,7 +126,9 @@ void ModelFolder::fit_overlay() {
                         ": an adapter that replaces whole weights needs a Hugging Face folder as its base");
     overlay_ = {};
   }
-  std::erase_if(overlay_.names, [&](const auto& entry) { return names_foreign(entry.first, names_); });
+  std::erase_if(overlay_.names, [&](const auto& entry) {
+    return names_foreign(entry.first, names_) || names_unused(entry.first, names_);
+  });
   was_untied_ = config_.tied && overlay_.unties;
   config_.tied = config_.tied && !overlay_.unties;
   if (config_.tied && overlay_.names.contains(embedding_weight)) overlay_.names.erase(head_weight);  // a second copy

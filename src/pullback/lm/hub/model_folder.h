@@ -45,6 +45,8 @@ class ModelFolder {
   bool is_quantized() const { return is_quantized_; }
   /// Whether the overlay has parted a head from its embedding.
   bool was_untied() const { return was_untied_; }
+  /// config.json contradicts itself on `tie_word_embeddings`, so the stored tensors have decided.
+  bool tie_is_disputed() const { return tie_is_disputed_; }
   /// bf16 if the folder's own weights are, and else fp32, which holds F16 exactly too.
   DType dtype() const;
 
@@ -85,7 +87,7 @@ class ModelFolder {
   TensorNames names_;
   std::vector<Token> stop_tokens_;
   Index max_length_ = 0;
-  bool is_quantized_ = false, was_untied_ = false;
+  bool is_quantized_ = false, was_untied_ = false, tie_is_disputed_ = false;
   Shards shards_;  // `open` fills the members above
   std::shared_ptr<const Tokenizer> tokenizer_;
   Shapes tensors_, projections_;

@@ -70,7 +70,8 @@ std::string config_json(const ModelFolder& base, DType dtype) {
   const std::string dtype_name = dtype == DType::bf16 ? "bfloat16" : "float32";
   if (config.has("dtype")) config.set("dtype", dtype_name);
   if (config.has("torch_dtype") || !config.has("dtype")) config.set("torch_dtype", dtype_name);
-  if (base.was_untied()) config.set("tie_word_embeddings", false);
+  const bool states_tie = base.was_untied() || base.tie_is_disputed();
+  if (states_tie) config.set("tie_word_embeddings", base.config().tied);
   if (!config.has_object("text_config")) {
     config.set("vocab_size", base.config().vocabulary);
     return config.dump();
@@ -80,7 +81,7 @@ std::string config_json(const ModelFolder& base, DType dtype) {
     if (inner.has(key)) inner.set(key, dtype_name);
   }
   inner.set("vocab_size", base.config().vocabulary);
-  if (base.was_untied()) inner.set("tie_word_embeddings", false);
+  if (states_tie) inner.set("tie_word_embeddings", base.config().tied);
   config.set_object("text_config", inner);
   return config.dump();
 }

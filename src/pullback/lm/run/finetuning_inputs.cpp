@@ -69,12 +69,16 @@ std::string public_name(const std::string& model, bool was_typed) {
   return was_typed || name.is_relative() ? name : (name / "").parent_path().filename();
 }
 
-/// The result holds only matrices of the text model.
+/// The result holds only matrices that the text model uses.
 void leave_foreign(const Adapter& adapter, std::vector<std::string>& warnings) {
   if (const std::vector<std::string> changed = adapter.foreign_changes(); !changed.empty()) {
     fail<InputError>(adapter.path().native(), ": the adapter changes ", changed[0],
                      ", which is outside the text model, and the result would lose that",
                      "\n  merge the adapter, and fine-tune the merged model");
+  }
+  if (const std::set<std::string>& unused = adapter.unused_tensors(); !unused.empty()) {
+    warnings.push_back(text("the adapter's ", unused.size(), " tensors for modules that the model never runs, such as ",
+                            *unused.begin(), ", change nothing and are left out"));
   }
   const std::set<std::string>& idle = adapter.foreign_tensors();
   if (idle.empty()) return;
