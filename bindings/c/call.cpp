@@ -184,7 +184,7 @@ void Call::forward() {
         }
       });
     }
-    Saved saved = forward_for_any_order(op);
+    Saved saved = pb::forward(op, from_c);
     outputs_ = outputs_of(op);
     saved_tensors_ = saved_tensors(saved);
     op_ = AnyOp(op.def());
@@ -249,6 +249,7 @@ void Call::vjp() {
       const NamedTensors gradients = pb::vjp(std::move(last), std::move(cotangents));
       for (const std::string& name : wanted) gradients_.emplace_back(name, gradients.at(name));
     } else {
+      checking(op_, [&] { complete_inputs(last); });
       gradients_ = higher_vjp(last, cotangents, higher);
     }
     stage_ = Stage::finished;

@@ -2,6 +2,8 @@
 
 #include <nlohmann/json.hpp>
 
+#include "saved.h"
+
 namespace pb::c_api {
 namespace {
 
@@ -44,7 +46,7 @@ const char* type_of(const AttrDef& attr) {
 }  // namespace
 
 std::string describe(const OpDef& def) {
-  Json op{{"name", def.name}, {"differentiable", def.differentiable()}};
+  Json op{{"name", def.name}, {"differentiable", def.differentiable()}, {"composes_higher", composes_higher(def)}};
   constexpr std::array roles{"inputs", "outputs", "aux"};
   for (const char* role : roles) op[role] = Json::array();
   for (const FieldDef& field : def.fields)

@@ -10,27 +10,21 @@ bool is_rerun(const Saved& saved) {
          detail::KernelChoice::Kind::composed;
 }
 
-/// Whether only `compose` can give the op's higher derivatives, for which it needs every input. A nested tape keeps
-/// them, but a caller from C does not say in advance whether it will differentiate twice.
-bool reruns_for_higher(const OpDef& def) {
-  return def.compose != nullptr && def.vjp.portable == nullptr && !def.is_linear &&
-         std::ranges::none_of(def.fields, [](const FieldDef& field) { return field.has(Flag::reused); });
-}
+bool is_read_by_compose(const FieldDef& def) { return def.role == Role::input || def.has(Flag::held); }
 
-bool is_read_at_first_order(const Saved& saved, const FieldDef& def) {
-  if (is_rerun(saved)) return def.role == Role::input || def.has(Flag::held);
+bool is_read_by_vjp(const Saved& saved, const FieldDef& def) {
+  if (is_rerun(saved)) return is_read_by_compose(def);
   return def.role == Role::aux || def.has(Flag::saved) ||
          (def.has(Flag::saved_for) && saved.op.field(def.linked).wants_grad());
 }
 
-/// The fields that VJPs of any order read, if they are defined.
-std::vector<FieldRef> read_fields(const Saved& saved) {
+/// The fields that the VJP reads, if they are defined; with `any_order`, also those that its own VJPs may.
+std::vector<FieldRef> read_fields(const Saved& saved, bool any_order) {
   std::vector<FieldRef> fields = saved.op.fields();
   if (std::ranges::none_of(fields, [](const FieldRef& field) { return field->wants_grad(); })) return {};
-  const bool reruns = reruns_for_higher(saved.op.def());
+  const bool composes = any_order && composes_higher(saved.op.def());
   std::erase_if(fields, [&](const FieldRef& field) {
-    const FieldDef& def = *field.def;
-    return !is_read_at_first_order(saved, def) && !(reruns && (def.role == Role::input || def.has(Flag::held)));
+    return !is_read_by_vjp(saved, *field.def) && !(composes && is_read_by_compose(*field.def));
   });
   return fields;
 }
@@ -65,32 +59,20 @@ Saved outline(OpRef op) {
   return made;
 }
 
-Saved forward_for_any_order(OpRef op) {
-  Saved saved = forward(op, from_c);
-  const std::vector<FieldRef> originals = op.fields();
-  for (const FieldRef& field : read_fields(saved)) {
-    if (!field->defined() || !field->is_placeholder()) continue;
-    field->set(**std::ranges::find(originals, field.name(), &FieldRef::name));
-    field->state.version = field->storage().version();
-    field->state.given = field.def->has(Flag::held);
-  }
-  return saved;
-}
-
 TensorList saved_tensors(const Saved& saved) {
   TensorList tensors;
-  for (const FieldRef& field : read_fields(saved)) {
+  for (const FieldRef& field : read_fields(saved, false)) {
     if (field->defined()) tensors.emplace_back(field.name(), *field);
   }
   return tensors;
 }
 
 void restore(const Saved& outline, NamedTensors tensors) {
-  for (const FieldRef& field : read_fields(outline)) {
+  for (const FieldRef& field : read_fields(outline, true)) {
     const FieldDef& def = *field.def;
     if (!field->defined() && !is_kernels_choice(def)) continue;
     auto given = tensors.extract(field.name());
-    if (given.empty() && (is_kernels_choice(def) || !is_read_at_first_order(outline, def))) continue;
+    if (given.empty() && (is_kernels_choice(def) || !is_read_by_vjp(outline, def))) continue;
     require<InputError>(!given.empty(), "the VJP reads ", field, ", which was not set in PB_SAVED");
     Tensor tensor = std::move(given.mapped());
     require<InputError>(tensor.device() == outline.options.device, "the saved ", field, " must be on ",
@@ -111,6 +93,27 @@ void restore(const Saved& outline, NamedTensors tensors) {
   }
   if (!tensors.empty())
     fail<InputError>("the VJP reads no \"", tensors.begin()->first, "\", but it was set in PB_SAVED");
+}
+
+bool composes_higher(const OpDef& def) {
+  return def.compose != nullptr && def.vjp.portable == nullptr && !def.is_linear &&
+         std::ranges::none_of(def.fields, [](const FieldDef& field) { return field.has(Flag::reused); });
+}
+
+// A VJP can depend on an input that it does not read only through an output or aux that it does. If there is none, as
+// in a frozen linear layer, any values give the same derivatives.
+void complete_inputs(const Saved& saved) {
+  if (!composes_higher(saved.op.def())) return;
+  const std::vector<FieldRef> fields = saved.op.fields();
+  const bool reads_results = std::ranges::any_of(fields, [](const FieldRef& field) {
+    return field.def->role != Role::input && field->defined() && !field->is_placeholder();
+  });
+  for (const FieldRef& field : fields) {
+    if (field.def->role != Role::input || !field->defined() || !field->is_placeholder()) continue;
+    require(!reads_results, "a VJP of order 2 or more reads ", field, "; restore the call with it in PB_SAVED too");
+    field->set(zeros(field->shape(), field->options()));
+    field->state.version = field->storage().version();
+  }
 }
 
 }  // namespace pb::c_api

@@ -14,14 +14,17 @@ using TensorList = std::vector<std::pair<std::string, Tensor>>;
 /// What `forward` would return for `op`, with a placeholder for every tensor. Optional aux are left undefined.
 Saved outline(OpRef op);
 
-/// `forward`, which also saves what only higher derivatives read.
-Saved forward_for_any_order(OpRef op);
-
-/// The tensors that VJPs read.
+/// The tensors that the VJP reads.
 TensorList saved_tensors(const Saved& saved);
 
-/// Fills an outline with those tensors. Throws if one is unknown or not as the forward made it, or if the first VJP
-/// reads one that is missing.
+/// Fills an outline with those tensors, and with any inputs that are given for higher derivatives. Throws if one is
+/// missing, unknown, or not as the forward made it.
 void restore(const Saved& outline, NamedTensors tensors);
+
+/// Whether the op's higher derivatives come from running its `compose` again, which takes every input.
+bool composes_higher(const OpDef& def);
+
+/// Gives such an op the inputs that were not saved. Throws if its higher derivatives depend on their values.
+void complete_inputs(const Saved& saved);
 
 }  // namespace pb::c_api

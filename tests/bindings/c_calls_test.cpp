@@ -249,6 +249,18 @@ TEST_CASE("C API: steps out of order, and wrong saved tensors and cotangents") {
   CHECK_STATUS(pb_call_vjp(restored), PB_BAD_INPUT, "reads no \"y\"");
 }
 
+TEST_CASE("C API: inputs that only higher derivatives read are not saved, and are asked for by name") {
+  const CCall call("linear_cross_entropy", "{}");
+  call.set(PB_INPUT, "x", ones({1, 2}), PB_WANTS_GRAD);
+  call.set(PB_INPUT, "weight", ones({3, 2}));
+  call.set(PB_INPUT, "targets", zeros({1}, {DType::int32}));
+  ok(pb_call_forward(call));
+  CHECK(!call.get_all(PB_SAVED).contains("x"));
+  call.set(PB_COTANGENT, "loss", ones({}));
+  call.set(PB_COTANGENT, "2:x", ones({1, 2}));
+  CHECK_STATUS(pb_call_vjp(call), PB_BAD_INPUT, "order 2 or more reads x");
+}
+
 TEST_CASE("C API: null arguments are errors") {
   const CCall call("cube");
   const char* name = nullptr;

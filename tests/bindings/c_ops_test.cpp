@@ -100,7 +100,13 @@ class Comparer {
     const CCall first(case_.op->name, attrs_);
     prepare(first, inputs(), 0);
     ok(pb_call_forward(first));
-    const auto pull_back = [&, saved = first.get_all(PB_SAVED)](const NamedTensors& cotangents) {
+    NamedTensors saved = first.get_all(PB_SAVED);
+    const char* description = nullptr;
+    ok(pb_op_describe(case_.op->name, &description));
+    if (nlohmann::json::parse(description).at("composes_higher") &&
+        std::ranges::any_of(saved, [given = inputs()](const auto& x) { return !given.contains(x.first); }))
+      saved.merge(inputs());
+    const auto pull_back = [&](const NamedTensors& cotangents) {
       const CCall restored(case_.op->name, attrs_);
       prepare(restored, inputs(), PB_SHAPE_ONLY);
       restored.set_all(PB_SAVED, saved);

@@ -104,6 +104,72 @@ class OnCpu(TestCase):
             penalty_gradients(torch.nn.functional.cross_entropy(x @ w.T, targets)),
         )
 
+    def test_only_create_graph_minds_an_input_that_the_vjp_does_not_read(self) -> None:
+        leaf, w = self.randn(3, 4), self.randn(5, 4)
+        targets = torch.tensor([0, 4, 2], device=self.device, dtype=torch.int32)
+        wanted = grad(pb.linear_cross_entropy(leaf, w, targets), (leaf, w))
+        for name in "x", "targets":
+            for fault in "inplace operation", "inference mode":
+                inputs = {"x": leaf * 1, "targets": targets.clone()}
+                if fault == "inference mode":
+                    with torch.inference_mode():
+                        inputs[name] = inputs[name].clone()
+                loss = pb.linear_cross_entropy(inputs["x"], w, inputs["targets"])
+                if fault == "inplace operation":
+                    inputs[name].zero_()
+                self.assert_same(grad(loss, w, retain_graph=True), wanted[1:])
+                with self.assertRaisesRegex(RuntimeError, f"needs {name}, .*{fault}"):
+                    grad(loss, w, create_graph=True)
+
+    def test_inputs_kept_for_create_graph_are_freed(self) -> None:
+        leaf, w = self.randn(3, 4), self.randn(5, 4)
+        targets = torch.tensor([0, 4, 2], device=self.device)
+        memory = []
+
+        def forward(overwrites: bool = False) -> Tensor:
+            x = leaf * 1
+            memory.append(weakref.ref(x.untyped_storage()))
+            loss = pb.linear_cross_entropy(x, w, targets)
+            return x.add_(loss) if overwrites else loss
+
+        loss = forward()
+        loss.backward(retain_graph=True)
+        self.assertIsNotNone(memory[-1]())
+        loss.backward()
+        self.assertIsNone(memory[-1]())
+        forward(overwrites=True)
+        self.assertIsNone(memory[-1]())
+        loss = checkpoint(forward, use_reentrant=False)
+        self.assertIsNone(memory[-1]())
+
+        def second(loss: Tensor) -> tuple[Tensor, ...]:
+            (slope,) = grad(loss, w, create_graph=True)
+            return grad(slope.square().sum(), (leaf, w))
+
+        plain = torch.nn.functional.cross_entropy(leaf @ w.T, targets)
+        torch.testing.assert_close(second(loss), second(plain))
+
+    def test_a_frozen_linear_layer_does_not_keep_its_input(self) -> None:
+        leaf, w = self.randn(3, 64), self.randn(64, 64).detach() / 8
+        packed, absmax = pb.nf4_quantize(w)
+        w = pb.nf4_dequantize(packed, absmax, shape=[64, 64])
+        derivatives = []
+        for layer in (
+            lambda x: x @ w.T,
+            lambda x: pb.lora_linear(x, w),
+            lambda x: pb.nf4_linear(x, packed, absmax, out_features=64),
+        ):
+            x = leaf * 1
+            memory = weakref.ref(x.untyped_storage())
+            x += layer(x)
+            x = x * 1
+            self.assertIsNone(memory())
+            (slope,) = grad(x.sin().sum(), leaf, create_graph=True)
+            derivatives.append((slope, *grad(slope.square().sum(), leaf)))
+            torch.testing.assert_close(
+                derivatives[-1], derivatives[0], rtol=1e-3, atol=1e-3
+            )
+
     def test_a_detached_alias_stays_constant_in_a_second_derivative(self) -> None:
         x = self.randn(3)
         (slope,) = grad(pb.multiply(x.detach(), x).sum(), x, create_graph=True)
@@ -235,3 +301,16 @@ class OnCpu(TestCase):
 @needs_gpu
 class OnGpu(OnCpu):
     device = "cuda"
+
+    def test_the_inputs_of_fused_kernels_may_be_overwritten(self) -> None:
+        leaf, weight = self.randn(1, 3, 192), self.randn(192)
+        angles = torch.rand(3, 32, device=self.device)
+        for op in (
+            lambda x: pb.add_rms_norm(x, x, weight),
+            lambda x: pb.split_rope(x, angles.cos(), angles.sin(), heads=1, kv_heads=1),
+        ):
+            wanted = grad(op(leaf * 1)[0].sum(), leaf)
+            x = leaf * 1
+            y = op(x)[0]
+            x.zero_()
+            self.assert_same(grad(y.sum(), leaf), wanted)

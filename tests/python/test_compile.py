@@ -35,6 +35,19 @@ class OnCpu(TestCase):
             (wanted, torch.autograd.grad(wanted, leaves, seed)),
         )
 
+    def test_nothing_is_saved_for_higher_derivatives(self) -> None:
+        leaf, w = self.randn(3, 4), self.randn(5, 4)
+        targets = torch.tensor([0, 4, 2], device=self.device)
+        wanted = torch.autograd.grad(pb.linear_cross_entropy(leaf, w, targets), w)
+        compiled = torch.compile(
+            pb.linear_cross_entropy, backend="aot_eager", fullgraph=True
+        )
+        x = leaf.detach().clone()
+        loss = compiled(x, w, targets)
+        x.zero_()
+        targets.zero_()
+        torch.testing.assert_close(torch.autograd.grad(loss, w), wanted)
+
     def test_new_batches_and_lengths_share_one_graph(self) -> None:
         counter = CompileCounterWithBackend("inductor")
         compiled = torch.compile(kda_loss, backend=counter, fullgraph=True)

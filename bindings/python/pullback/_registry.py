@@ -35,6 +35,7 @@ class Attr:
 class Op:
     name: str
     differentiable: bool
+    composes_higher: bool
     inputs: list[Field]
     outputs: list[Field]
     attrs: list[Attr]
@@ -63,6 +64,7 @@ def _parse(description: str) -> Op:
     return Op(
         op["name"],
         op["differentiable"],
+        op["composes_higher"],
         known(Field, "inputs"),
         known(Field, "outputs"),
         known(Attr, "attrs"),

@@ -62,7 +62,7 @@ pb_status pb_op_name(size_t index, const char** name);
 
 /* A JSON object, which may gain keys. Lists are in the order of declaration.
  *
- *   {"name": "rms_norm", "differentiable": true,
+ *   {"name": "rms_norm", "differentiable": true, "composes_higher": false,
  *    "inputs": [FIELD...], "outputs": [FIELD...], "aux": [FIELD...], "attrs": [ATTR...]}
  *   FIELD: {"name": "x", "pattern": "*N D", "dtype": null or "int32"..., "list": false, "optional": false,
  *           "differentiable": true, "frozen": false, "mutated": false, "held": false, "wide": false, "saved": true,
@@ -71,6 +71,7 @@ pb_status pb_op_name(size_t index, const char** name);
  *           "type": "bool", "int", "float", "optional_float", "string", "ints" or "choice"}
  *
  * "aux" tensors are made by the forward for the VJP alone. Infinities and NaN travel as "inf", "-inf" and "nan".
+ * With "composes_higher", higher derivatives may read inputs that the VJP does not; see docs/c-api.md.
  */
 pb_status pb_op_describe(const char* op, const char** json);
 

@@ -34,12 +34,69 @@ _MOST_PLANS = 1024  # an attribute may change with every call
 _plans: dict[bytes | None, _Plan] = {}
 
 
+class PullbackAlias(torch.autograd.Function):  # type: ignore[misc, unused-ignore]
+    """The same memory, version counters and histories, in tensors whose histories no in-place op can change."""
+
+    @staticmethod
+    def forward(ctx: Any, *tensors: Tensor) -> tuple[Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        return tuple(x.detach() for x in tensors)
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Any) -> tuple[Tensor | None, ...]:
+        return cotangents
+
+
+class _Held:
+    """The inputs that only higher derivatives read.
+
+    `save_for_backward` would forbid a first-order program to overwrite them, or to make them in inference mode. They
+    are aliases, since after `x += op(x)` the op's node would own x, and x the node.
+    """
+
+    def __init__(self, call: Call, inputs: Tensors) -> None:
+        self.op = call.op.name
+        self.inference = [name for name, x in inputs.items() if x.is_inference()]
+        usable = {n: x for n, x in inputs.items() if n not in self.inference}
+        self.tensors = {
+            n: x.detach() for n, x in usable.items() if n not in call.wanted
+        }
+        if wanted := {n: x for n, x in usable.items() if n in call.wanted}:
+            self.tensors.update(zip(wanted, _alias(*wanted.values())))
+        self.versions = {name: x._version for name, x in self.tensors.items()}
+
+    def release(self) -> Tensors:
+        tensors, self.tensors = self.tensors, {}
+        return tensors
+
+    def checked(self) -> Tensors:
+        faults = [(name, "was made in inference mode") for name in self.inference]
+        for name, x in self.tensors.items():
+            if x._version != self.versions[name]:
+                faults.append((name, "has been modified by an inplace operation"))
+        if faults:
+            name, fault = faults[0]
+            raise RuntimeError(
+                f"backward: with create_graph, {self.op} needs {name}, which {fault}\n"
+                "  pass the op a clone"
+            )
+        return self.tensors
+
+
+def _hold(call: Call, tensors: list[Tensor], saved: Tensors) -> _Held | None:
+    """A VJP depends on the inputs that it does not read only through the outputs and aux that it does."""
+    if all(name in call.inputs for name in saved):
+        return None
+    unsaved = {name: x for name, x in zip(call.inputs, tensors) if name not in saved}
+    return _Held(call, unsaved) if unsaved else None
+
+
 class PullbackOp(torch.autograd.Function):  # type: ignore[misc, unused-ignore]
-    """Its arguments are the inputs, then a tuple: the call, its results unless it is traced, and a list for the outputs' names."""
+    """Its arguments are the inputs, then a tuple: the call, its results unless it is traced, any `_Held`, and a list for the outputs' names."""
 
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:
-        call, results, names = arguments[-1]
+        call, results, held, names = arguments[-1]
         outputs, saved, shapes = results or _traced.forward(call, list(arguments[:-1]))
         names += outputs
         if results:
@@ -49,7 +106,11 @@ class PullbackOp(torch.autograd.Function):  # type: ignore[misc, unused-ignore]
                     saved[name] = arguments[call.inputs.index(name)]
                 elif name in outputs:
                     saved[name] = outputs[name]
-        ctx.record = _eager if results else _traced, call, shapes, tuple(saved), names
+        # Checkpointing and offloading must be able to free these too. With hooks, autograd checks no versions.
+        if held and torch._C._autograd._top_saved_tensors_default_hooks(False):
+            saved |= held.release()
+        runner = _eager if results else _traced
+        ctx.record = runner, call, shapes, tuple(saved), held, names
         ctx.save_for_backward(*saved.values())
         ctx.set_materialize_grads(False)
         if call.written:
@@ -62,18 +123,21 @@ class PullbackOp(torch.autograd.Function):  # type: ignore[misc, unused-ignore]
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Any) -> tuple[Tensor | None, ...]:
-        runner, call, shapes, saved, outputs = ctx.record
+        runner, call, shapes, saved, held, outputs = ctx.record
         tensors = dict(zip(saved, ctx.saved_tensors))
         given = {n: _readable(x) for n, x in zip(outputs, cotangents) if x is not None}
         if not torch.is_grad_enabled():
             gradients = runner.vjp(call, shapes, tensors, given)
         elif runner is _eager:
+            tensors |= held.checked() if held else {}
             tensors |= {f"1:{name}": x for name, x in given.items()}
             gradients = _recorded_vjp(call, shapes, 1, tensors)
         else:
             raise RuntimeError(
                 f"backward: {call.op.name} was traced, so create_graph must be False"
             )
+        if held and not torch._C._autograd._get_current_graph_task_keep_graph():
+            held.release()
         return *map(gradients.get, call.inputs), None
 
 
@@ -119,6 +183,7 @@ def _recorded_vjp(call: Call, shapes: Any, order: int, tensors: Tensors) -> Tens
 
 # Function.apply adds only what torch.func needs.
 _apply: Any = super(torch.autograd.Function, PullbackOp).apply  # type: ignore[misc, unused-ignore]
+_alias: Any = super(torch.autograd.Function, PullbackAlias).apply  # type: ignore[misc, unused-ignore]
 
 
 def _readable(cotangent: Tensor) -> Tensor:
@@ -251,7 +316,10 @@ def run(name: str, arguments: tuple[Any, ...], attrs: tuple[Any, ...]) -> Sequen
     op = call.op
     if call.wanted:
         names: list[str] = []
-        values = _apply(*tensors, (call, results, names))
+        held = (
+            _hold(call, tensors, results[1]) if results and op.composes_higher else None
+        )
+        values = _apply(*tensors, (call, results, held, names))
         outputs = dict(zip(names, values))
     else:
         outputs = (results or _traced.forward(call, tensors))[0]
