@@ -1,8 +1,10 @@
 #include <pullback/nn/layers.h>
+#include <pullback/nn/muon.h>
 #include <pullback/nn/stepper.h>
 #include <pullback/ops/arithmetic.h>
 #include <pullback/ops/loss.h>
 #include <pullback/ops/random.h>
+#include <pullback/ops/reduce.h>
 #include <pullback/ops/unary.h>
 
 #include <cmath>
@@ -175,6 +177,101 @@ DEVICE_TEST_CASE("running statistics count a batch once, though its step runs ou
       CHECK_LT(relative_error(norm.running_var, full({2}, std::ldexp(1, -batches))), 1e-6);
     }
   }
+}
+
+DEVICE_TEST_CASE("a skipped step leaves running statistics as they were") {
+  for (const bool accumulate : {false, true}) {
+    const BatchNorm norm(2, {.device = device}, {.momentum = 0.5});
+    const Tensor own = zeros({2}, {.device = device});
+    Sgd optimizer(norm.parameters(), {.lr = 0});
+    const auto loss = [&](std::span<const Tensor> in) {
+      const Tensor y = norm(in[0]), first = own.narrowed(0, 0, 1);
+      update_state(first, first + mean(y) + 1);  // y is 0, and has a history
+      return mse_loss(y, in[1]);
+    };
+    Stepper stepper(norm, optimizer, loss, {.accumulate = accumulate, .graph = true});
+    int taken = 0;
+    for (const bool finite : {false, true, false, true, false}) {
+      stepper.step({full({4, 2}, 8), full({4, 2}, finite ? 1 : std::nan(""))});
+      taken += finite ? 1 : 0;
+      CHECK_EQ(norm.num_batches_tracked.item(), taken);
+      CHECK_EQ(mean(norm.running_mean).item(), doctest::Approx(8 - std::ldexp(8, -taken)));
+      CHECK_EQ(sum(own).item(), doctest::Approx(taken).epsilon(1e-3));
+    }
+  }
+}
+
+TEST_CASE("overlapping views of a state are rolled back at every attempt") {
+  const Linear layer(2, 2, {});
+  Sgd optimizer(layer.parameters());
+  const Tensor whole = zeros({2}), part = whole.narrowed(0, 0, 1);
+  std::array order{part, whole};
+  Stepper stepper(layer, optimizer, [&](auto /*in*/) -> Tensor {
+    for (const Tensor& state : order) update_state(state, state + 1);
+    fail<OutOfMemory>("no room");
+  });
+  for (int attempt = 0; attempt < 3; ++attempt) {
+    CHECK_THROWS_AS(stepper.step({whole}), OutOfMemory);
+    CHECK(identical(whole, zeros({2})));
+    std::ranges::reverse(order);
+  }
+}
+
+TEST_CASE("a step of merged optimisers that runs out of memory, at any limit, has changed nothing") {
+  for (const DType dtype : {DType::fp32, DType::bf16}) {
+    const Linear layer(48, 64, {dtype});
+    AdamW optimizer({{"bias", layer.bias}}, {.clip_norm = 1});
+    optimizer.merge(std::make_unique<Muon>(NamedTensors{{"weight", layer.weight}}));
+    Stepper stepper(layer, optimizer, [&](auto in) { return mean(square(layer(in[0]))); });
+    const Tensor x = ones({2, 48}, {dtype});
+    NamedTensors state = optimizer.state(), before;
+    state.merge(layer.parameters());
+    for (const auto& [name, tensor] : state) before[name] = tensor.copy();
+    const auto fits = [&](Index bytes) {
+      set_memory_limit(Device::cpu, memory_stats(Device::cpu).live + bytes);
+      std::string error;
+      bool ran_out = false;
+      try {
+        stepper.step({x});
+      } catch (const Error& thrown) {
+        ran_out = dynamic_cast<const OutOfMemory*>(&thrown) != nullptr;
+        if (!ran_out) error = thrown.what();
+      }
+      set_memory_limit(Device::cpu, 0);
+      CHECK_EQ(error, "");
+      return !ran_out;
+    };
+    Index bytes = 1024;
+    for (; !fits(bytes); bytes += 1024) {
+      CHECK(std::ranges::all_of(state, [&](const auto& x) { return identical(x.second, before.at(x.first)); }));
+    }
+    CHECK_GT(bytes, layer.weight.bytes());
+    CHECK_EQ(state.at("steps.1.weight").item(), 1);
+  }
+}
+
+DEVICE_TEST_CASE("a rule that runs out of memory after a write says so, and is not tried again") {
+  struct Halving : Optimizer {
+    explicit Halving(const NamedTensors& parameters) : Optimizer(1, 0, {}) { add_group(parameters); }
+    void apply(const Update& update, Location /*where*/) override {
+      for (int i = 0; i < 2; ++i) {
+        if (i == fails_at) fail<OutOfMemory>("no room");
+        assign(update.weights[i], update.weights[i] / 2);
+      }
+    }
+    int fails_at = 0;
+  };
+  const Linear layer(2, 2, {.device = device});
+  fill(layer.bias, 8);
+  Halving optimizer(layer.parameters());
+  Stepper stepper(layer, optimizer, [&](auto in) { return mean(layer(in[0])); }, {.graph = true});
+  CHECK_THROWS_AS(stepper.step({ones({1, 2})}), OutOfMemory);
+  CHECK_EQ(optimizer.state().at("steps.0.bias").item(), 0);
+  optimizer.fails_at = -1;
+  stepper.step({ones({1, 2})});
+  optimizer.fails_at = 1;
+  CHECK_ERROR(stepper.step({ones({3, 2})}), "partly applied", "no room");
+  CHECK_EQ(mean(layer.bias).item(), 2);
 }
 
 TEST_CASE("a stepper refuses what it cannot do") {

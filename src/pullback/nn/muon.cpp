@@ -23,6 +23,24 @@ double rate_factor(MuonScale scale, const Shape& shape) {
                                       : 0.2 * std::sqrt(std::max(rows, columns));
 }
 
+/// The indices of the matrices, in batches of one shape.
+std::vector<std::vector<std::size_t>> batches_of(const std::vector<Tensor>& matrices) {
+  constexpr Index most_batch_elements = 1 << 25;  // enough to fill a GPU, and a bound on the temporaries
+  std::vector<std::vector<std::size_t>> batches;
+  std::map<std::pair<Index, Index>, std::size_t> latest;
+  for (std::size_t i = 0; i < matrices.size(); ++i) {
+    const Tensor& w = matrices[i];
+    if (w.numel() == 0) continue;
+    std::size_t& at = latest.try_emplace({w.size(0), w.size(1)}, batches.size()).first->second;
+    if (at == batches.size() || std::ssize(batches[at]) >= most_batch_elements / w.numel()) {
+      at = batches.size();
+      batches.emplace_back();
+    }
+    batches[at].push_back(i);
+  }
+  return batches;
+}
+
 }  // namespace
 
 Muon::Muon(const NamedTensors& matrices, const MuonOptions& options)
@@ -39,20 +57,18 @@ void Muon::require_supported(const std::string& name, const Tensor& parameter) c
           "\n  give such parameters to an AdamW, and merge that");
 }
 
+// A Newton-Schulz step holds up to eight tensors of a batch's size, and an op may copy or widen its three operands.
+Index Muon::temporary_bytes(const Update& update) const {
+  Index elements = 0;
+  for (const std::vector<std::size_t>& items : batches_of(update.weights))
+    elements = std::max(elements, std::ssize(items) * update.weights[items[0]].numel());
+  const Index workspaces = update.lr.device() == Device::cuda ? 64 << 20 : 4 << 10;
+  return elements * (8 * size_of(update.dtype) + 3 * size_of(update.lr.dtype())) + workspaces;
+}
+
 void Muon::apply(const Update& update, Location where) {
-  constexpr Index most_batch_elements = 1 << 25;  // enough to fill a GPU, and a bound on the temporaries
-  std::map<std::pair<Index, Index>, std::vector<std::vector<std::size_t>>> batches;
-  for (std::size_t i = 0; i < update.weights.size(); ++i) {
-    const Tensor& w = update.weights[i];
-    if (w.numel() == 0) continue;
-    auto& alike = batches[{w.size(0), w.size(1)}];
-    if (alike.empty() || std::ssize(alike.back()) >= most_batch_elements / w.numel()) alike.emplace_back();
-    alike.back().push_back(i);
-  }
   detail::called_at(where, [&] {
-    for (const auto& [shape, alike] : batches) {
-      for (const std::vector<std::size_t>& items : alike) apply_to_batch(update, items, where);
-    }
+    for (const std::vector<std::size_t>& items : batches_of(update.weights)) apply_to_batch(update, items, where);
   });
 }
 

@@ -32,6 +32,7 @@ class Muon : public Optimizer {
 
  private:
   void require_supported(const std::string& name, const Tensor& parameter) const final;
+  Index temporary_bytes(const Update& update) const final;
   void apply(const Update& update, Location where) final;
   void apply_to_batch(const Update& update, std::span<const std::size_t> items, Location where) const;
 

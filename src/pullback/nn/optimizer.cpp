@@ -130,7 +130,7 @@ void Optimizer::replay(const Graph& graph) {
 Tensor Optimizer::step(const Gradients& gradients, Location where) {
   require(!groups_.empty(), "optimizer: it has no parameters");
   const Untaped untaped;
-  std::vector<std::pair<Optimizer*, Update>> updates;
+  Updates updates;
   std::vector<Slot*> stepped;
   DType widest = DType::fp32;
   for (Group& group : groups_) {
@@ -143,7 +143,7 @@ Tensor Optimizer::step(const Gradients& gradients, Location where) {
       stepped.push_back(&slot);
       update.weights.push_back(slot.weight);
       update.steps.push_back(slot.steps);
-      update.gradients.push_back(as(gradients[slot.weight], group.lr.dtype()));
+      update.gradients.push_back(as(gradients[slot.weight], group.lr.dtype()).dense());
       if (slot.master.defined()) update.masters.push_back(slot.master);
       for (std::size_t i = 0; i < slot.moments.size(); ++i) update.moments[i].push_back(slot.moments[i]);
     }
@@ -163,23 +163,64 @@ Tensor Optimizer::step(const Gradients& gradients, Location where) {
     for (const Tensor& gradient : update.gradients) all.push_back(as(gradient, widest));
   }
   Tensor norm = global_norm(all, where);
+  all.clear();
+  for (auto& [rule, update] : updates) update.norm = as(norm, update.lr.dtype());
+  std::erase_if(updates, [](const auto& entry) {
+    return !entry.first->is_fused_ && !is_capturing() && !std::isfinite(entry.second.norm.item());
+  });
   for (auto& [rule, update] : updates) {
-    update.norm = as(norm, update.lr.dtype());
-    rule->is_fused_ ? rule->apply(update, where) : rule->apply_guarded(update, where);
+    if (!rule->is_fused_) rule->clip(update);
   }
+  apply_all(updates, where);
   for (Slot* slot : stepped) slot->version = slot->weight.storage().version();
   return norm;
 }
 
+void Optimizer::clip(Update& update) const {
+  if (clip_norm_ == 0) return;
+  const Tensor scale = minimum(clip_norm_ / update.norm, 1);
+  for (Tensor& gradient : update.gradients) gradient = gradient * scale;
+  update.norm = update.norm * scale;
+}
+
+// A caller may repeat a step that threw `OutOfMemory`, so that must come before the first write. A capture writes
+// nothing.
+void Optimizer::apply_all(const Updates& updates, Location where) {
+  if (updates.empty()) return;
+  constexpr Index scalars_per_weight = 64;  // in bytes: a new count, or AdamW's bias corrections
+  Index room = 0;
+  for (const auto& [rule, update] : updates)
+    room = std::max(room, rule->temporary_bytes(update) + std::ssize(update.weights) * scalars_per_weight);
+  const Update& first = updates[0].second;
+  if (!is_capturing()) empty({room}, first.lr.options(DType::uint8));
+
+  const auto writes_so_far = [&] {
+    std::uint32_t count = 0;
+    const auto add = [&](const std::vector<Tensor>& tensors) {
+      for (const Tensor& tensor : tensors) count += tensor.storage().version();
+    };
+    add(first.masters.empty() ? first.weights : first.masters);
+    add(first.steps);
+    std::ranges::for_each(first.moments, add);
+    return count;
+  };
+  const std::uint32_t earlier_writes = writes_so_far();
+  for (const auto& [rule, update] : updates) {
+    try {
+      rule->is_fused_ ? rule->apply(update, where) : rule->apply_guarded(update, where);
+    } catch (const OutOfMemory& error) {
+      // A fused rule allocates before it writes.
+      if (is_capturing() || (&update == &first && (rule->is_fused_ || writes_so_far() == earlier_writes))) throw;
+      fail("optimizer: the update was partly applied, so do not repeat this step; resume from a checkpoint\n  ",
+           error.what());
+    }
+  }
+}
+
 void Optimizer::apply_guarded(const Update& raw, Location where) {
-  if (!is_capturing() && !std::isfinite(raw.norm.item())) return;
   Update update = raw;
   if (!raw.masters.empty()) update.weights = std::exchange(update.masters, {});
-  if (clip_norm_ > 0) {
-    const Tensor scale = minimum(clip_norm_ / raw.norm, 1);
-    for (Tensor& gradient : update.gradients) gradient = gradient * scale;
-    update.norm = raw.norm * scale;
-  }
+  for (Tensor& steps : update.steps) steps = steps + 1;
 
   std::vector<std::pair<Tensor, Tensor>> before;
   const auto keep = [&](const std::vector<Tensor>& written) {
@@ -187,10 +228,11 @@ void Optimizer::apply_guarded(const Update& raw, Location where) {
     for (const Tensor& tensor : written) before.emplace_back(tensor, tensor.copy());
   };
   keep(update.weights);
-  keep(update.steps);
+  keep(raw.steps);
   std::ranges::for_each(update.moments, keep);
-  for (const Tensor& steps : update.steps) assign(steps, steps + 1, where);
   apply(update, where);
+  for (std::size_t i = 0; i < raw.steps.size(); ++i) assign(raw.steps[i], update.steps[i], where);
+  // Clipping turns an infinite norm into NaN, which fails this test too.
   for (const auto& [tensor, old] : before) assign(tensor, pb::where(raw.norm < HUGE_VAL, tensor, old), where);
   for (std::size_t i = 0; i < raw.masters.size(); ++i) assign(raw.weights[i], raw.masters[i], where);
 }

@@ -33,7 +33,8 @@ class Optimizer : Pinned {
   void set_lr(double lr);
 
   /// Updates each parameter that has a gradient and is not frozen. Returns the norm of those gradients before
-  /// clipping, with rank 0. If that is not finite, nothing is updated.
+  /// clipping, with rank 0. If that is not finite, nothing is updated. If it throws `OutOfMemory`, nothing was updated
+  /// either: a rule that runs out of memory after its first write gives an `Error` that says so.
   Tensor step(const Gradients& gradients, Location where = {});
 
   /// Makes any state that is missing, and lets masters follow what else has written to their parameters. `step` does
@@ -65,6 +66,8 @@ class Optimizer : Pinned {
   virtual void apply(const Update& update, Location where) = 0;
   /// Throws if the rule cannot update this parameter.
   virtual void require_supported(const std::string& /*name*/, const Tensor& /*parameter*/) const {}
+  /// At least the bytes that `apply` allocates at any one time. `step` makes sure of them before any rule writes.
+  virtual Index temporary_bytes(const Update& /*update*/) const { return 0; }
 
  private:
   friend class AdamW;
@@ -86,10 +89,13 @@ class Optimizer : Pinned {
   };
   void require_new(const NamedTensors& parameters) const;
   void prepare(Slot& slot) const;
+  using Updates = std::vector<std::pair<Optimizer*, Update>>;
+  static void apply_all(const Updates& updates, Location where);
+  void clip(Update& update) const;
   void apply_guarded(const Update& raw, Location where);
 
   double lr_ = 0, weight_decay_, clip_norm_;
-  /// The rule's op does the work of `apply_guarded` in its one pass over memory, and so gets the raw `Update`.
+  /// The rule's op does the work of `clip` and `apply_guarded` in its one pass over memory, with the raw `Update`.
   bool is_fused_ = false;
   std::vector<std::string> moment_names_;
   std::vector<Group> groups_;

@@ -46,8 +46,8 @@ Index Stepper::step(std::span<const MicroBatch> parts) {
       if (part.count > 0) run(part, options_.world && left == 0);
     }
     has_sent_ = static_cast<bool>(options_.world);
-    assign(grad_norm_, optimizer_.step(accumulator_->finish()));
-    assign(loss_, accumulator_->loss());
+    const Gradients& gradients = accumulator_->finish();
+    update(gradients, accumulator_->loss());
   });
   return total;
 }
@@ -140,7 +140,8 @@ void Stepper::run(const MicroBatch& part, bool sends) {
     if (part.inputs[i].defined()) assign(cached.inputs[i], part.inputs[i]);
   }
   if (!cached.graph || !cached.graph->can_replay()) {
-    cached.graph = Graph([&] { compute(cached.inputs, part.count, false); }, *pool_);
+    const auto work = [&] { compute(cached.inputs, part.count, false); };
+    cached.graph = Graph([&] { accumulates() ? work() : rollback_.capture_step(work); }, *pool_);
   }
   if (!accumulates()) return optimizer_.replay(*cached.graph);
   rollback_.save_known();  // the rest of the step may yet run out of memory
@@ -153,8 +154,18 @@ void Stepper::compute(std::span<const Tensor> inputs, Index count, bool sends) {
   const Tensor loss = loss_of_(inputs);
   has_sent_ = sends;
   if (accumulates()) return accumulator_->add(tape, loss, count);
-  assign(grad_norm_, optimizer_.step(tape.backward(loss)));
-  assign(loss_, loss.detached().reshaped({}));
+  update(tape.backward(loss), loss.detached().reshaped({}));
+}
+
+void Stepper::update(const Gradients& gradients, const Tensor& loss) {
+  assign(grad_norm_, optimizer_.step(gradients));
+  assign(loss_, loss);
+  try {
+    rollback_.undo_unless_finite(grad_norm_);
+  } catch (const OutOfMemory& error) {
+    if (is_capturing()) throw;
+    fail("stepper: the update was applied, so do not repeat this step\n  ", error.what());
+  }
 }
 
 void Stepper::prepare_accumulator() {

@@ -25,8 +25,8 @@ struct StepperOptions {
   Communicator world{};
 };
 
-/// Queues training steps, with gradient accumulation, CUDA graphs and the all-reduce of a job. As in `Optimizer::step`,
-/// a step whose gradient is not finite changes nothing.
+/// Queues training steps, with gradient accumulation, CUDA graphs and the all-reduce of a job. A step whose gradient
+/// is not finite, or that throws `OutOfMemory`, changes no parameter, optimiser state or running statistic.
 ///
 ///   Stepper stepper(model, optimizer, [&](auto in) { return mse_loss(model(in[0]), in[1]); }, {.graph = true});
 ///   stepper.step({x, y});
@@ -81,6 +81,7 @@ class Stepper : Pinned {
   void run_eagerly(const std::function<void()>& work);
   void run(const MicroBatch& part, bool sends);
   void compute(std::span<const Tensor> inputs, Index count, bool sends);
+  void update(const Gradients& gradients, const Tensor& loss);
   std::vector<bool> trainable() const;
   bool accumulates() const { return options_.accumulate || options_.world; }
   void prepare_accumulator();
