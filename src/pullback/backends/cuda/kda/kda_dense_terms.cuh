@@ -70,14 +70,18 @@ __device__ __forceinline__ float diagonal(const Strip& product, int r) {
 /// Sums the four columns that each lane has of a `Block` over the warp's channels. `own` points to the sum of
 /// `Block::col(0)`. Each exchange halves the values that a lane still has to sum.
 __device__ __forceinline__ void sum_over_channels(const float (&values)[4], float* own) {
-  const int lane = lane_index();
-  const bool odd = (lane & 4) != 0, late = (lane & 8) != 0;
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 1000
+  const unsigned thread = ptx::thread_in_block();  // kept in a register, it would spill
+#else
+  const unsigned thread = threadIdx.x;
+#endif
+  const bool odd = (thread & 4) != 0, late = (thread & 8) != 0;
   const auto fold = [](bool keeps_second, float first, float second, int distance) {
     return (keeps_second ? second : first) + __shfl_xor_sync(~0U, keeps_second ? first : second, distance);
   };
   const float sum = fold(late, fold(odd, values[0], values[1], 4), fold(odd, values[2], values[3], 4), 8);
   const float total = sum + __shfl_xor_sync(~0U, sum, 16);
-  if (lane < 16) own[8 * late + odd] = total;
+  if (thread % 32 < 16) own[8 * late + odd] = total;
 }
 
 /// One warp's channels of one chunk.
