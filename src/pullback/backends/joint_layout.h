@@ -29,23 +29,6 @@ struct JointLayout {
     coalesce(shape, {strides.data(), operands.size()});
   }
 
-  /// Calls `f(length, offsets)` for each run along the last axis, among the row-major positions from `begin` to `end`.
-  template <class F>
-  void for_each_run(Index begin, Index end, const F& f) const {
-    const Index run = shape[-1];
-    for (Index row = begin / run, column = begin % run; begin < end; begin += run - column, ++row, column = 0) {
-      std::array<Index, MostOperands> offsets{};
-      const auto advance = [&](int axis, Index position) {
-        for (std::size_t k = 0; k < count; ++k) offsets[k] += position * strides[k][axis];
-      };
-      Index rest = row;
-      for (int axis = shape.rank() - 2; axis > 0; rest /= shape[axis--]) advance(axis, rest % shape[axis]);
-      advance(0, rest);
-      advance(shape.rank() - 1, column);
-      f(std::min(end - begin, run - column), offsets.data());
-    }
-  }
-
   std::size_t count;
   Shape shape;
   std::array<Shape, MostOperands> strides;

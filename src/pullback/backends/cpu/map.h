@@ -6,6 +6,30 @@
 
 namespace pb::cpu {
 
+/// Works on `count` neighbouring elements of each operand.
+using PieceKernel = void (*)(const void* op, void* const* to, const void* const* from, Index count);
+
+/// An elementwise loop. It has the shape of its first defined result, and follows that one's order in memory.
+struct Loop {
+  static constexpr std::size_t most_operands = 128;
+
+  struct Operand {
+    const Tensor* tensor;
+    const void* data;  ///< If the tensor is undefined: a constant for a source, and null for a result.
+    Index element_size;
+  };
+
+  PieceKernel kernel;
+  const void* op;
+  std::span<const Operand> operands;  ///< The results, then the sources.
+  std::size_t results = 1;
+  Index block = 1;  ///< If above 1, the kernel takes whole blocks of so many floats, at most 32.
+};
+
+/// Runs the loop on several threads, a tile at a time. An operand that is not dense within the tile goes through a
+/// buffer, so that each kernel is compiled into a single vectorised loop.
+void run_tiled(const Loop& loop);
+
 /// An operand of `map`: a tensor that broadcasts to the output or, if that is undefined, a constant.
 template <class T>
 struct Source {
@@ -15,31 +39,20 @@ struct Source {
   const T* data() const { return tensor.defined() ? tensor.data<T>() : &constant; }
 };
 
-/// Where a run of `count` elements starts in each operand, and how it steps. Operand 0 is the output.
-using RunBody = std::function<void(Index count, const Index* offsets, const Index* steps)>;
-
-/// Calls `body`, on several threads, for runs that together cover the first operand.
-void for_each_run(std::span<const Tensor* const> operands, const RunBody& body);
-
-template <std::size_t... I, class F, class Out, class... In>
-void map_run(std::index_sequence<I...> /*operands*/, const F& f, Index count, const Index* offsets, const Index* steps,
-             Out* to, const In*... from) {
-  to += offsets[0];
-  ((from += offsets[I + 1]), ...);
-  if (steps[0] == 1 && ((steps[I + 1] == 1) && ...)) {
-    for (Index i = 0; i < count; ++i) to[i] = convert<Out>(f(from[i]...));
-  } else {
-    for (Index i = 0; i < count; ++i) to[i * steps[0]] = convert<Out>(f(from[i * steps[I + 1]]...));
-  }
-}
-
 /// out = f(sources...), element by element.
 template <class Out, class F, class... In>
 void map(const Buffer& out, F f, const Source<In>&... sources) {
-  const auto body = [&](Index count, const Index* offsets, const Index* steps) {
-    map_run(std::index_sequence_for<In...>{}, f, count, offsets, steps, out.data<Out>(), sources.data()...);
+  const PieceKernel kernel = [](const void* op, void* const* to, const void* const* from, Index count) {
+    const auto loop = [count, function = *static_cast<const F*>(op)](Out* y, const In*... x) {
+      for (Index i = 0; i < count; ++i) y[i] = convert<Out>(function(x[i]...));
+    };
+    [&]<std::size_t... K>(std::index_sequence<K...> /*sources*/) {
+      loop(static_cast<Out*>(to[0]), static_cast<const In*>(from[K])...);
+    }(std::index_sequence_for<In...>());
   };
-  for_each_run(std::array<const Tensor*, sizeof...(In) + 1>{&out, &sources.tensor...}, std::cref(body));
+  const Loop::Operand operands[] = {{&out, out.data<Out>(), sizeof(Out)},
+                                    {&sources.tensor, sources.data(), sizeof(In)}...};
+  run_tiled({kernel, &f, operands});
 }
 
 }  // namespace pb::cpu

@@ -1,6 +1,7 @@
 // The CPU kernels of pointwise ops. fp32 runs on blocks of SIMD packets; fp64 and integers run one element at a time.
 #pragma once
 
+#include <pullback/backends/cpu/map.h>
 #include <pullback/ops/detail/pointwise_fields.h>
 
 namespace pb {
@@ -15,11 +16,7 @@ using FloatBlock = formula::Values<float, FloatPacket, 0, 1, 2, 3, 4, 5, 6, 7>;
 #endif
 static_assert(sizeof(FloatBlock) == sizeof(formula::block::Floats));
 
-/// Works on `count` neighbouring elements of each operand. In fp32 they are whole blocks.
-using PieceKernel = void (*)(const void* op, void* const* to, const void* const* from, Index count);
-
-/// Calls `kernel`, on several threads, on pieces that cover the `pointwise::Operands`. A piece of an operand that is
-/// strided, broadcast or too short goes through a buffer, so that each formula is compiled into a single loop.
+/// Runs `kernel` on pieces that cover the `pointwise::Operands`. In fp32 they are whole blocks.
 void for_each_piece(PieceKernel kernel, const void* op, std::span<const Tensor* const> to,
                     std::span<const Tensor* const> from, const Tensor& like, double absent);
 
