@@ -128,6 +128,51 @@ DEVICE_TEST_CASE("pow and remainder follow fp64 for every sign and size") {
   }
 }
 
+TEST_CASE("a remainder is exact where the quotient rounds up to a whole number") {
+  std::vector<float> a, b;
+  for (const float divisor : {0.1F, -0.7F, 3.0F, 1e-40F, 1.1e30F}) {
+    for (int n = 1; n < 1 << 26; n += n / 8 + 1) {
+      const float multiple = static_cast<float>(n) * divisor;
+      for (const float x : {std::nextafter(multiple, 0.0F), multiple, std::nextafter(multiple, 2 * multiple)}) {
+        a.insert(a.end(), {x, -x});
+        b.insert(b.end(), 2, divisor);
+      }
+    }
+  }
+  const Tensor x = tensor(a, {std::ssize(a)}), y = tensor(b, {std::ssize(b)});
+  CHECK_EQ(first_inaccurate(remainder(x, y), remainder(in_fp64(x), in_fp64(y)), 0), "");
+}
+
+TEST_CASE("elementwise loops reach every element of permuted, sliced and broadcast tensors") {
+  const Tensor numbers = arange(1 << 18);  // each element is its own offset
+  const std::pair<Shape, Shape> layouts[] = {
+      {{67, 300}, {1, 70}},    {{2, 75, 49}, {3675, 1, 75}}, {{2, 3, 3001}, {9003, 1, 3}}, {{3001, 3}, {0, 1}},
+      {{3001, 3}, {1, 0}},     {{3, 50, 64}, {64, 192, 1}},  {{9, 4100}, {4103, 1}},       {{5000}, {2}},
+      {{900, 2, 3}, {4, 0, 1}}};
+  for (const auto& layout : layouts) {
+    const Shape &shape = layout.first, &strides = layout.second;
+    Values offsets(shape.numel());
+    for (Index i = 0; i < shape.numel(); ++i) {
+      Index rest = i;
+      for (int axis = shape.rank() - 1; axis >= 0; rest /= shape[axis--]) {
+        offsets[i] += static_cast<double>(rest % shape[axis] * strides[axis]);
+      }
+    }
+    for (const DType dtype : {DType::fp32, DType::fp64}) {
+      CAPTURE(text(shape, " by ", strides, " in ", dtype));
+      const Tensor x = numbers.copy({dtype}).view(shape, strides), dense = x.copy({dtype});
+      CHECK((dense.to_vector() == offsets));
+      CHECK(((2 * x - dense).to_vector() == offsets));
+      if (std::ranges::count(strides, 0) > 0) continue;
+      const Tensor target = zeros(numbers.shape(), {dtype});
+      assign(target.view(shape, strides), dense);
+      Values expected(target.numel());
+      for (const double offset : offsets) expected[static_cast<std::size_t>(offset)] = offset;
+      CHECK((target.to_vector() == expected));
+    }
+  }
+}
+
 TEST_CASE("exact powers are exact on the CPU") {
   CHECK(pow(tensor({2.0F, -3.0F, 10.0F, 49.0F}), tensor({10.0F, 5.0F, 7.0F, 1.5F})).to_vector() ==
         Values{1024, -243, 1e7, 343});

@@ -130,6 +130,23 @@ Packet pow_of(Packet a, Packet b) {
   return result;
 }
 
+/// Exactly `floored_remainder`. Below 2^23 the rounded quotient's floor is right or one too large, and fp64 holds its
+/// product with b. Larger quotients, infinities and NaNs go to the C library.
+Packet remainder_of(Packet a, Packet b) {
+  const Packet dividend = eigen::pabs(a), divisor = eigen::pabs(b),
+               quotient = eigen::pfloor<Packet>(dividend / divisor);
+  const Doubles product = __builtin_convertvector(quotient, Doubles) * __builtin_convertvector(divisor, Doubles);
+  const Packet left = __builtin_convertvector(__builtin_convertvector(dividend, Doubles) - product, Packet);
+  const Packet rest = with_sign_of(left < 0 ? left + divisor : left, a);
+  Packet result = ((rest != 0) & ((rest < 0) != (b < 0))) ? rest + b : rest;
+  const Ints unusual = ~((quotient < 0x1p23F) & (divisor < infinity));
+  if (!eigen::predux_any(from_bits(unusual))) return result;
+  for (int i = 0; i < width; ++i) {
+    if (unusual[i] != 0) result[i] = floored_remainder(a[i], b[i]);
+  }
+  return result;
+}
+
 }  // namespace
 
 Floats exp(const Floats& x) noexcept { return each_packet(exp_of, x); }
@@ -209,10 +226,6 @@ Floats pow(const Floats& a, const Floats& b) noexcept {
   return each_packet(pow_of, a, b);
 }
 
-Floats remainder(const Floats& a, const Floats& b) noexcept {
-  Floats rests;
-  for (int i = 0; i < size; ++i) rests.items[i] = floored_remainder(a.items[i], b.items[i]);
-  return rests;
-}
+Floats remainder(const Floats& a, const Floats& b) noexcept { return each_packet(remainder_of, a, b); }
 
 }  // namespace pb::formula::block
