@@ -5,6 +5,7 @@
 #include <pullback/check/activations.h>
 #include <pullback/check/probe_run.h>
 #include <pullback/check/replay.h>
+#include <pullback/core/settings.h>
 #include <pullback/lm/adapter.h>
 #include <pullback/lm/model.h>
 #include <pullback/ops/arithmetic.h>
@@ -263,12 +264,14 @@ DEVICE_TEST_CASE("so is that of a fused op whose reference is a composition") {
     const TensorOptions bf16{DType::bf16, device};
     const Tensor q = normal(shape, bf16).set_wants_grad(), k = normal(shape, bf16), v = normal(shape, bf16, 30);
     const Tensor gate = normal(shape, bf16);
-    // The CPU has no fused kernels. These stand for them, and read a rounded output as the GPU's do.
+    // Where there are no fused kernels, these stand for them, and read a rounded output as those do.
+    const bool has_kernels = device == Device::cuda && use_path(KernelPath::sm80);
     const auto parts = [&] { return swiglu(gate, attention(q, k, v, {.causal = true}), GluActivation::sigmoid); };
-    const auto fused = replace_kernel<ops::GatedAttention>(Device::cpu, Pass::forward,
-                                                           [&](ops::GatedAttention& op) { assign(op.o, parts()); });
+    const auto fused = replace_kernel<ops::GatedAttention>(device, Pass::forward, [&](ops::GatedAttention& op) {
+      has_kernels ? op_def<ops::GatedAttention>().forward.cuda(&op) : assign(op.o, parts());
+    });
     const auto planted = replace_kernel<ops::GatedAttention>(device, Pass::vjp, [&](ops::GatedAttention& op) {
-      if (device == Device::cuda) {
+      if (has_kernels) {
         op_def<ops::GatedAttention>().vjp.cuda(&op);
       } else {
         Tape tape;
