@@ -48,7 +48,7 @@ class Optimizer : Pinned {
 
  protected:
   /// The parameters of one group and dtype that a step updates. Each list has an item for each.
-  struct Update {
+  struct Update {                              // NOLINT(bugprone-exception-escape): as Tensor's assignment
     std::vector<Tensor> weights;               ///< At least fp32: for a bf16 parameter, its master.
     std::vector<Tensor> gradients;             ///< Finite and clipped, in the dtype of the weights.
     std::vector<std::vector<Tensor>> moments;  ///< One list for each of the optimiser's `moment_names`.
