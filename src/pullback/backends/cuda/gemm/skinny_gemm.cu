@@ -27,13 +27,14 @@ struct Strided {
 /// A `SkinnyGemm`.
 struct Job {
   const BFloat16* right;
-  RowMajor by_rows, by_rows_copy, left, back;
+  RowMajor source, by_rows, by_rows_copy, left, back;
   Strided by_cols;
   float *row_sums, *col_sums;  // [tiles, M, 16] and [slabs, 16, count]
   const std::uint8_t* mask;
   float scale;
   int first, count, rank, tiles;
   bool writes;  // it is the first job with these columns
+  bool right_is_dense;
 };
 
 struct Params {
@@ -94,7 +95,7 @@ template <int Arrays, bool ByRows, bool ByCols, bool Drops, class Gate = Silu>
 __global__ void __launch_bounds__(threads, Arrays == gated_vjp && Drops && std::is_same_v<Gate, GeluTanh> ? 1 : 2)
     multiply(const __grid_constant__ Params p) {
   constexpr int steps = Queue<Arrays>::steps;
-  constexpr bool adds_share = Arrays == gated_vjp && Drops;
+  constexpr bool adds_share = Arrays == gated_vjp && Drops, is_bare = Arrays == plain && !Drops;
   auto& queue = ptx::shared_memory<Queue<Arrays>>().at[threadIdx.x / 32];
   __shared__ float4 shares[2][ByRows ? warps : 1][2][32];
   static_assert(sizeof(Queue<Arrays>) + sizeof(shares) <= ptx::portable_shared_bytes);
@@ -119,7 +120,7 @@ __global__ void __launch_bounds__(threads, Arrays == gated_vjp && Drops && std::
 #pragma unroll
     for (int i = 0; i < 4 * Arrays; ++i) {
       const int row = top + lane / 8 + i % 4 * 4, array = i / 4;
-      const BFloat16* from = input_at(p, array, row, job.first + col);
+      const BFloat16* from = is_bare ? job.source.at(row, job.first + col) : input_at(p, array, row, job.first + col);
       ptx::copy_async(&pack_of(queue[slot][array], i % 4), is_inside(row) ? from : p.x.data, is_inside(row));
     }
     ptx::commit_copies();
@@ -147,7 +148,7 @@ __global__ void __launch_bounds__(threads, Arrays == gated_vjp && Drops && std::
     const int row = min(corner + i % 8 * 8, job.count - 8) + across, rank = i / 8 * 8 + down;
     const int own = min(rank, job.rank - 1);
     std::uint32_t pair;
-    if constexpr (ByCols) {
+    if (is_bare && job.right_is_dense) {
       const auto* from = reinterpret_cast<const std::uint16_t*>(job.right + Index{row} * job.rank) + own;
       pair = __byte_perm(from[0], from[job.rank], 0x5410);
     } else {
@@ -279,10 +280,11 @@ __global__ void __launch_bounds__(threads) reduce_split_k(const __grid_constant_
   }
 }
 
-std::vector<Job> jobs_of(std::span<const SkinnyGemm> all) {
+std::vector<Job> jobs_of(const Tensor& x, std::span<const SkinnyGemm> all) {
   std::vector<Job> jobs;
   for (const SkinnyGemm& t : all) {
-    Job job{.by_rows = row_major(t.by_rows),
+    Job job{.source = row_major(t.source.defined() ? t.source : x),
+            .by_rows = row_major(t.by_rows),
             .by_rows_copy = row_major(t.by_rows_copy),
             .left = row_major(t.left),
             .back = row_major(t.back),
@@ -292,7 +294,8 @@ std::vector<Job> jobs_of(std::span<const SkinnyGemm> all) {
             .count = static_cast<int>(t.count),
             .rank = static_cast<int>(t.rank()),
             .tiles = static_cast<int>(ceil_div(t.count, tile_cols)),
-            .writes = jobs.empty() || jobs.back().first != t.first};
+            .writes = jobs.empty() || jobs.back().first != t.first,
+            .right_is_dense = t.right.defined() && t.right.stride(0) != 1};
     if (const Buffer r = t.right; r.defined()) job.right = r.data<BFloat16>();
     if (const Buffer c = t.by_cols; c.defined()) job.by_cols = {c.data<float>(), c.stride(0), c.stride(1)};
     jobs.push_back(job);
@@ -380,7 +383,7 @@ void run_unfused(Stream stream, const SkinnyInput& source, Params params, std::s
   for (const SkinnyGemm& t : all) {
     params.jobs[0] = {.mask = bytes_of(t.mask), .writes = &t == all.data()};
     if (drops) launch_elementwise<true>(stream, source, params);
-    call_cublas(stream, g.narrowed(1, t.first, t.count), t);
+    call_cublas(stream, (t.source.defined() ? t.source : g).narrowed(1, t.first, t.count), t);
   }
 }
 
@@ -394,7 +397,7 @@ void skinny_gemm(Stream stream, const SkinnyInput& source, std::span<const Skinn
                       row_major(source.gradient), static_cast<int>(rows), static_cast<int>(cols)};
   if (all.empty() || std::ranges::max(all, {}, &SkinnyGemm::rank).rank() > most_fused_rank)
     return run_unfused(stream, source, params, all, overlapped);
-  const std::vector<Job> jobs = jobs_of(all);
+  const std::vector<Job> jobs = jobs_of(source.x, all);
   for (std::size_t first = 0; first < jobs.size(); first += most_jobs) {
     run(stream, source, params, std::span(jobs).subspan(first, std::min<std::size_t>(most_jobs, jobs.size() - first)),
         first == 0 ? overlapped : BatchedCopy());

@@ -23,8 +23,8 @@ struct SkinnyInput {
 /// are padded with zeros to P columns, the next multiple of 8.
 struct SkinnyGemm {
   Index first = 0, count = 0;
-  /// `by_rows` [M, P] = scale G `right`, which is [count, R]: dense if `left` is given, and otherwise the transpose of
-  /// a dense matrix. `by_rows_copy` may be absent.
+  /// `by_rows` [M, P] = scale G `right`, which is [count, R] and the transpose of a dense matrix. It may itself be
+  /// dense if G is neither gated nor masked. `by_rows_copy` may be absent.
   Tensor right{}, by_rows{}, by_rows_copy{};
   float scale = 1;
   /// `by_cols`, fp32 [R, count] and dense or transposed, = `left`^T G, where `left` is [M, P].
@@ -33,12 +33,14 @@ struct SkinnyGemm {
   /// If defined, dense [R, count], and mask(`left` `back`) counts as part of the cotangent. Only in a lone item with a
   /// mask, and with R up to `most_fused_rank`.
   Tensor back{};
+  /// If defined, a matrix of M rows that is G to this item. Only if G is not gated, masked or copied.
+  Tensor source{};
 
   Index rank() const { return right.defined() ? right.cols() : by_cols.size(0); }
 };
 
-/// The items of `all` have the same GEMMs, all have a mask or none, and their columns are the same or disjoint. They
-/// must cover a G that is gated or copied, unless there are none. Sums are in fp32. `overlapped` is launched during the
+/// The items of `all` have the same GEMMs, and all have a mask or none. If G is gated or copied, their columns are the
+/// same or disjoint, and cover it, unless there are no items. Sums are in fp32. `overlapped` is launched during the
 /// pass, and shares no target with it.
 void skinny_gemm(Stream stream, const SkinnyInput& source, std::span<const SkinnyGemm> all,
                  const BatchedCopy& overlapped = {});
