@@ -238,9 +238,9 @@ DEVICE_TEST_CASE("project_swiglu equals its three projections and swiglu") {
     Index rows;
     int stacked_calls;
   };
-  for (const Case& c : {Case{"b", "b", 70, 2}, Case{"qb", "qb", 70, 2}, Case{"ql", "ql", 70, 2},
-                        Case{"bl", "bl", 70, 2}, Case{"qld", "qld", 70, 2}, Case{"ql", "qlod", 70, 2},
-                        Case{"q", "qlh", 70, 2}, Case{"qlhd", "q", 70, 2}, Case{"q", "", 1, 2}, Case{"l", "l", 1, 0}}) {
+  for (const Case& c : {Case{"b", "b", 70, 1}, Case{"qb", "qb", 70, 1}, Case{"ql", "ql", 70, 1},
+                        Case{"bl", "bl", 70, 1}, Case{"qld", "qld", 70, 1}, Case{"ql", "qlod", 70, 2},
+                        Case{"q", "qlh", 70, 1}, Case{"qlhd", "q", 70, 1}, Case{"q", "", 1, 2}, Case{"l", "l", 1, 0}}) {
     for (const bool x_trains : {true, false}) {
       INFO(text(c.traits, " and ", c.down_traits, " on ", c.rows, x_trains ? " rows" : " frozen rows"));
       const Child<Projection> gate = layer_with(c.traits, 40, device), up = layer_with(c.traits, 40, device);

@@ -30,7 +30,7 @@ NOT_IN_PYTORCH = {
         "mla_q_rope",
         "mla_q_rope_",
     ),
-    *("nf4_quantize", "nf4_dequantize", "nf4_linear"),
+    *("nf4_quantize", "nf4_dequantize", "nf4_linear", "fake_quantize"),
 }
 
 N = -1  # in a shape: 3, or 0 for the edge input "empty"

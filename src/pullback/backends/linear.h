@@ -25,7 +25,21 @@ struct LinearCall {
     layers.push_back({weight_of(op), nullptr, wanted(op.bias), wanted(op.lora_a), wanted(op.lora_b)});
   }
   explicit LinearCall(ops::StackedLinear& op)
-      : x(op.x), y(op.y), low_rank(&op.low_rank), masks(&op.masks), gated(op.gated), activation(op.activation) {
+      : x(op.x),
+        y(op.y),
+        low_rank(&op.low_rank),
+        masks(&op.masks),
+        inner(&op.inner),
+        last_low_rank(&op.last_low_rank),
+        last_masks(&op.last_masks),
+        x_fp8(&op.x_fp8),
+        x_scales(&op.x_scales),
+        last_fp8(&op.last_fp8),
+        last_scales(&op.last_scales),
+        gated(op.gated),
+        mlp(op.mlp),
+        fp8(op.fp8),
+        activation(op.activation) {
     const auto next = [this](std::vector<Field>& list) { return list.empty() ? nullptr : wanted(list[layers.size()]); };
     for (const LinearWeight& layer : op.layers())
       layers.push_back({layer, next(op.weights), next(op.biases), next(op.lora_a), next(op.lora_b)});
@@ -61,8 +75,10 @@ struct LinearCall {
   }
 
   Field &x, &y, *low_rank = nullptr, *masks = nullptr;
-  std::vector<Layer> layers;
-  bool gated = false;
+  Field *inner = nullptr, *last_low_rank = nullptr, *last_masks = nullptr;
+  Field *x_fp8 = nullptr, *x_scales = nullptr, *last_fp8 = nullptr, *last_scales = nullptr;
+  std::vector<Layer> layers;  ///< With `mlp`, the last is down.
+  bool gated = false, mlp = false, fp8 = false;
   GluActivation activation = GluActivation::silu;
 
  private:

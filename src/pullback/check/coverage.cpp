@@ -50,7 +50,12 @@ std::string Coverage::fault_of(const AttrDef& attr) const {
   const Json usual = Json::parse(AnyOp(def_).attrs()).at(attr.name);
   const auto with = [&](const Json& value) { return Json{{attr.name, value}}.dump(); };
   Json other = usual;
-  for (Trial* trial : telling_trials()) {
+  std::vector<Trial*> trials = telling_trials();
+  // An attribute may itself rule out gradcheck. The sample then names it first in its reason.
+  for (const auto& trial : trials_) {
+    if (trial->sample().no_gradcheck_reason.starts_with(attr.name + ' ')) trials.push_back(trial.get());
+  }
+  for (Trial* trial : trials) {
     const Json value = Json::parse(trial->subject().attrs).value(attr.name, usual);
     if (value == usual) continue;
     if (trial->depends_on(with(usual)).value_or(true)) return {};

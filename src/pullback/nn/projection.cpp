@@ -11,6 +11,7 @@
 #include <pullback/ops/swiglu.h>
 
 #include <cmath>
+#include <optional>
 
 namespace pb {
 namespace {
@@ -67,14 +68,14 @@ Tensor Projection::operator()(const Located& x) const {
   return detail::called_at(x.where, [&] { return active_weight().with_next_key().apply(x); });
 }
 
-Tensor Projection::stacked(const Tensor& x, std::span<const Child<Projection>> projections,
-                           std::optional<GluActivation> gate) {
-  const detail::LinearWeight& first = projections[0]->weight_;
-  if (Unfused::active() || !has_width(x, (gate ? 2 : 1) * first.shape()[1])) return {};
+Tensor Projection::stacked(const Tensor& x, std::span<const Child<Projection>> projections, Form form,
+                           GluActivation activation) {
+  const detail::LinearWeight first = projections[0]->active_weight();
+  if (Unfused::active() || !has_width(x, (form == Form::gated ? 2 : 1) * first.shape()[1])) return {};
   if ((projections.size() > 1 || first.rank() > 0) && !first.is_worth_copying(x)) return {};
   const auto format = [](const detail::LinearWeight& w) {
     const auto* nf4 = get_if<Nf4Tensor>(&w.matrix);
-    return std::pair(nf4 != nullptr ? nf4->block_size : 0, w.bias.defined());
+    return std::tuple(nf4 != nullptr ? nf4->block_size : 0, w.bias.defined(), w.fp8);
   };
   std::vector<detail::LinearWeight> layers;
   std::optional<std::pair<double, double>> adapter;
@@ -86,7 +87,7 @@ Tensor Projection::stacked(const Tensor& x, std::span<const Child<Projection>> p
   }
   // In the order of separate calls, so a seed gives the same masks on every path.
   for (detail::LinearWeight& layer : layers) layer = std::move(layer).with_next_key();
-  ops::StackedLinear op{.x = x, .gated = gate.has_value(), .activation = gate.value_or(GluActivation::silu)};
+  ops::StackedLinear op{.x = x, .gated = form == Form::gated, .activation = activation, .mlp = form == Form::mlp};
   op.set_layers(layers);
   return call(std::move(op)).y;
 }
@@ -126,12 +127,15 @@ Tensor project_swiglu(const Located& x, const std::vector<Child<Projection>>& ga
     require(gate->outputs() == outputs && up->outputs() == outputs, "project_swiglu: gate and up have ",
             gate->outputs(), is_joint ? "" : text(" and ", up->outputs()), " outputs, but down has ", hidden,
             " inputs");
+    std::vector<Child<Projection>> all = gate_and_up;
+    all.push_back(down);
+    if (Tensor y = Projection::stacked(x, all, Projection::Form::mlp, activation); y.defined()) return y;
     const Tensor both = is_joint ? gate(x) : Projection::stacked(x, gate_and_up);
     if (!both.defined()) {
       const Tensor gates = gate(x);  // first, so that dropout draws in one order with every compiler
       return down(swiglu(gates, up(x), activation));
     }
-    if (Tensor y = Projection::stacked(both, {&down, 1}, activation); y.defined()) return y;
+    if (Tensor y = Projection::stacked(both, {&down, 1}, Projection::Form::gated, activation); y.defined()) return y;
     const std::vector<Tensor> halves = split(both, {hidden, hidden}, -1);
     return down(swiglu(halves[0], halves[1], activation));
   });

@@ -5,8 +5,6 @@
 #include <pullback/ops/glu_activation.h>
 #include <pullback/ops/linear_weight.h>
 
-#include <optional>
-
 namespace pb {
 
 /// y = x W^T + bias, and after `add_lora` also + scale (dropout(x) A^T) B^T. W is [outputs, inputs].
@@ -41,13 +39,15 @@ class Projection : public Module {
   Tensor merged_weight() const;
 
  private:
+  /// As the attributes of `ops::StackedLinear`.
+  enum class Form : std::uint8_t { plain, gated, mlp };
+
   /// Without dropout, unless the module `is_training`.
   detail::LinearWeight active_weight() const;
   void adopt_bias(Tensor bias);
   /// Undefined where `ops::StackedLinear` would have no kernel, cannot express the projections, or would not pay.
-  /// With a `gate`, their input is swiglu of the halves of x.
-  static Tensor stacked(const Tensor& x, std::span<const Child<Projection>> projections,
-                        std::optional<GluActivation> gate = {});
+  static Tensor stacked(const Tensor& x, std::span<const Child<Projection>> projections, Form form = Form::plain,
+                        GluActivation activation = GluActivation::silu);
 
   detail::LinearWeight weight_;
   TensorOptions options_;
@@ -57,7 +57,7 @@ class Projection : public Module {
 /// docs/quantisation.md gives. Otherwise, and under `Unfused`, each runs in its own `NameScope`.
 Tensor project_together(const Located& x, const std::vector<Child<Projection>>& projections);
 
-/// `down(swiglu(gate(x), up(x)))`. It is two ops on the same terms, and then the tape keeps no result of swiglu.
+/// `down(swiglu(gate(x), up(x)))`. It is one op on the same terms, or two if only down differs.
 Tensor project_swiglu(const Located& x, const Child<Projection>& gate, const Child<Projection>& up,
                       const Child<Projection>& down, GluActivation activation = GluActivation::silu);
 /// The same for a list of gate and up, or of one projection that has the rows of both.

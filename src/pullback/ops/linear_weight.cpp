@@ -2,6 +2,7 @@
 #include <pullback/ops/linear_weight.h>
 #include <pullback/ops/matmul.h>
 #include <pullback/ops/random.h>
+#include <pullback/ops/stacked_linear.h>
 
 namespace pb::detail {
 
@@ -25,6 +26,13 @@ void LinearWeight::validate() const {
 }
 
 Tensor LinearWeight::apply(const Tensor& x, Location where) const {
+  if (fp8) {
+    require(x.defined() && x.rank() > 0 && x.cols() == shape()[1], "stacked_linear: x must have ", shape()[1],
+            " columns, as the weight has shape ", shape(), ", got ", x, "\n  called at ", where);
+    ops::StackedLinear op{.x = x};
+    op.set_layers({this, 1});
+    return call(std::move(op), where).y;
+  }
   const auto& [a, b, scale, dropout] = lora;
   if (const auto* w = get_if<Nf4Tensor>(&matrix)) {
     require(w->shape.rank() == 2, "nf4_linear: weight must be a matrix, got the shape ", w->shape, "\n  called at ",
@@ -47,9 +55,10 @@ Tensor LinearWeight::compose(const Tensor& x) const {
 }
 
 bool LinearWeight::is_fusable(const Tensor& x) const {
-  const auto fits = [](Index size, Index unit) { return size > 0 && size % unit == 0 && size <= Index{1} << 30; };
-  return x.options() == TensorOptions{DType::bf16, Device::cuda} && fits(x.rows(), 1) && fits(shape()[0], 8) &&
-         fits(shape()[1], 8) && (rank() == 0 || fits(rank(), 1));
+  const auto fits = [](Index size, Index step) { return size > 0 && size % step == 0 && size <= Index{1} << 30; };
+  const Index unit = fp8 ? 16 : 8;
+  return x.options() == TensorOptions{DType::bf16, Device::cuda} && fits(x.rows(), 1) && fits(shape()[0], unit) &&
+         fits(shape()[1], unit) && (rank() == 0 || fits(rank(), 1));
 }
 
 }  // namespace pb::detail

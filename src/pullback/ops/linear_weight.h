@@ -12,7 +12,8 @@ struct LinearWeight {                      // NOLINT(bugprone-exception-escape):
   std::variant<Tensor, Nf4Tensor> matrix;  ///< W [outputs, inputs], with an alternative for each storage format.
   Tensor bias{};
   Lora lora{};
-  Tensor key{};  ///< Of dropout's mask in one call.
+  Tensor key{};      ///< Of dropout's mask in one call.
+  bool fp8 = false;  ///< Whether its products round their operands to fp8, as `ops::StackedLinear` defines.
 
   const Shape& shape() const { return is_quantized() ? get<Nf4Tensor>(matrix).shape : get<Tensor>(matrix).shape(); }
   bool is_quantized() const { return !holds_alternative<Tensor>(matrix); }
@@ -24,14 +25,14 @@ struct LinearWeight {                      // NOLINT(bugprone-exception-escape):
   /// Checks what an op's patterns cannot.
   void validate() const;
 
-  /// y from the op for this kind of weight, and y from unfused ops.
+  /// y from the op for this kind of weight, and y from unfused ops, without fp8.
   Tensor apply(const Tensor& x, Location where = {}) const;
   Tensor compose(const Tensor& x) const;
 
-  /// Whether the GPU's fused path takes this weight: it needs bf16, and widths that are multiples of 8.
+  /// Whether the GPU's fused path takes this weight: it needs bf16, and widths that are multiples of 8, or 16 in fp8.
   bool is_fusable(const Tensor& x) const;
   /// That path copies W to a workspace, which for a dense W and a generated token would triple the traffic.
-  bool is_worth_copying(const Tensor& x) const { return is_quantized() || x.rows() >= 64; }
+  bool is_worth_copying(const Tensor& x) const { return is_quantized() || fp8 || x.rows() >= 64; }
 };
 
 inline Tensor matrix_of(const ops::LoraLinear& op) { return op.weight; }

@@ -2,6 +2,8 @@
 #include <pullback/ops/stacked_linear.h>
 #include <pullback/ops/swiglu.h>
 
+#include <cmath>
+
 namespace pb::ops {
 namespace {
 
@@ -15,23 +17,34 @@ struct Spec {
   Index block_size = 0;  ///< 0 for dense weights.
   bool biased = false, gated = false;
   double dropout = 0;
+  bool mlp = false;
+
+  /// The same layers as an MLP.
+  std::string mlp_words() const {
+    Spec spec = *this;
+    spec.mlp = true;
+    return spec.words() + " mlp=true";
+  }
 
   std::string words() const {
     std::string all = text("M=", rows, " X=", gated ? 2 * k : k, gated ? " gated=true" : "");
     const auto list = [&](const char* name, const auto& item) {
       for (std::size_t i = 0; i < outputs.size(); ++i) all += (i == 0 ? text(' ', name, '=') : ",") + text(item(i));
     };
+    const auto inputs = [&](std::size_t i) {
+      return mlp && i + 1 == outputs.size() ? outputs[0] / (i == 1 ? 2 : 1) : k;
+    };
     list("out_features", [&](std::size_t i) { return outputs[i]; });
     if (biased) list("biases", [&](std::size_t i) { return outputs[i]; });
     if (block_size == 0) {
-      list("weights", [&](std::size_t i) { return text(outputs[i], 'x', k); });
+      list("weights", [&](std::size_t i) { return text(outputs[i], 'x', inputs(i)); });
     } else {
-      list("packed", [&](std::size_t i) { return ceil_div(outputs[i] * k, 2); });
-      list("absmax", [&](std::size_t i) { return ceil_div(outputs[i] * k, block_size); });
+      list("packed", [&](std::size_t i) { return ceil_div(outputs[i] * inputs(i), 2); });
+      list("absmax", [&](std::size_t i) { return ceil_div(outputs[i] * inputs(i), block_size); });
       all += text(" block_size=", block_size);
     }
     if (ranks.empty()) return all;
-    list("lora_a", [&](std::size_t i) { return text(ranks[i], 'x', k); });
+    list("lora_a", [&](std::size_t i) { return text(ranks[i], 'x', inputs(i)); });
     list("lora_b", [&](std::size_t i) { return text(outputs[i], 'x', ranks[i]); });
     if (dropout > 0) all += text(" lora_dropout=", dropout);
     for (std::size_t i = 0, keys = 0; dropout > 0 && i < ranks.size(); ++i) {
@@ -41,7 +54,71 @@ struct Spec {
   }
 };
 
+void add_mlp_samples(Samples& s) {
+  for (const Index block_size : {0, 32}) {
+    s.test(Spec{"2x5", 16, {24, 24, 8}, {}, block_size}.mlp_words());
+    s.test(Spec{"19", 24, {16, 16, 24}, {8, 8, 8}, block_size, true}.mlp_words());
+    s.test(Spec{"17", 16, {48, 16}, {3, 17}, block_size}.mlp_words() + " activation=gelu_tanh");
+    s.test(Spec{"21", 16, {16, 16, 8}, {4, 0, 5}, block_size, false, false, 0.25}.mlp_words());
+  }
+  s.test(Spec{"9", 16, {32, 8}, {}, 0, true}.mlp_words());
+  s.test(Spec{"9", 16, {16, 16, 8}, {0, 0, 4}}.mlp_words());
+  s.test(Spec{"9", 16, {16, 16, 8}, {0, 4, 0}}.mlp_words());
+  s.test(Spec{"7", 13, {5, 5, 3}, {1, 2, 3}, 0, true}.mlp_words());
+  s.large(Spec{"1031", 520, {1096, 1096, 520}}.mlp_words());
+  s.large(Spec{"1031", 520, {2192, 264}, {}, 0, true}.mlp_words() + " activation=gelu_tanh");
+  s.large(Spec{"1031", 520, {1096, 1096, 520}, {16, 16, 16}, 64}.mlp_words());
+  s.large(Spec{"1031", 520, {1096, 1096, 520}, {64, 64, 64}, 64, true}.mlp_words());
+  s.large(Spec{"300", 520, {2192, 520}, {4, 0}, 64}.mlp_words() + " activation=gelu_tanh");
+  s.large(Spec{"1031", 520, {1096, 1096, 520}, {16, 16, 16}, 64, false, false, 0.05}.mlp_words());
+  s.refuses("M=2 X=8 out_features=8 weights=8x8 mlp=true", "gate and up of one size");
+  s.refuses("M=2 X=8 out_features=7,8 weights=7x8,8x3 mlp=true", "one layer of an even size");
+  s.refuses("M=2 X=8 out_features=8,16,8 weights=8x8,16x8,8x12 mlp=true", "gate and up of one size");
+  s.refuses("M=2 X=8 out_features=16,8 weights=16x8,8x16 mlp=true", "weights.1 must have shape [8, 8]");
+  s.refuses("M=2 X=16 out_features=16,8 weights=16x8,8x8 mlp=true gated=true", "exclude each other");
+}
+
+/// Rows of x from 2^-20 to 2^20, and every seventh all zeros.
+void spread_rows(Draw& d) {
+  const Index width = d.size("X");
+  d.map("x", [width](Index i, double x) {
+    const Index row = i / width;
+    return row % 7 == 3 ? 0 : std::ldexp(x, static_cast<int>(row * 11 % 41) - 20);
+  });
+}
+
+void add_fp8_samples(Samples& s) {
+  const auto test = [&](const std::string& words, const Filler& filler = {}) {
+    s.test(words + " fp8=true", filler).no_gradcheck("fp8 rounds the cotangent too, so the VJP is no derivative");
+  };
+  const auto large = [&](const std::string& words, const Filler& filler = {}) { s.large(words + " fp8=true", filler); };
+  for (const Index block_size : {0, 32}) {
+    test(Spec{"2x9", 32, {48}, {}, block_size}.words());
+    test(Spec{"19", 48, {32, 16, 16}, {8, 0, 3}, block_size, true}.words(), spread_rows);
+    test(Spec{"17", 64, {16}, {5}, block_size, false, true}.words() + " activation=gelu_tanh");
+    test(Spec{"21", 32, {64, 64, 32}, {4, 4, 17}, block_size, true}.mlp_words());
+  }
+  test(Spec{"18", 32, {128, 48}}.mlp_words() + " activation=gelu_tanh");
+  test(Spec{"18", 32, {16, 16}, {4, 0}, 32, true, false, 0.25}.words());
+  test(Spec{"18", 32, {64, 64, 32}, {4, 4, 4}, 0, false, false, 0.25}.mlp_words());
+  test(Spec{"7", 13, {5, 0, 2}, {1, 2, 3}, 0, true}.words());
+  large(Spec{"1031", 528, {528, 144, 144}, {}, 0, true}.words());
+  large(Spec{"1031", 528, {1104}}.words(), spread_rows);
+  large(Spec{"1031", 1536, {1536, 256, 256}, {16, 0, 64}, 64, true}.words(), spread_rows);
+  large(Spec{"700", 1104, {272}, {}, 0, false, true}.words());
+  large(Spec{"700", 1104, {272}, {16}, 64, false, true}.words());
+  large(Spec{"1031", 528, {1104, 1104, 528}}.mlp_words());
+  large(Spec{"1031", 528, {1104, 1104, 528}, {16, 16, 16}, 64}.mlp_words());
+  large(Spec{"300", 528, {2208, 272}, {64, 4}, 64, true}.mlp_words() + " activation=gelu_tanh");
+  large(Spec{"300", 528, {528, 144}, {16, 16}, 64, false, false, 0.05}.words());
+}
+
 }  // namespace
+
+Index StackedLinear::in_features(std::size_t layer) const {
+  if (layer < stacked_count()) return gated ? x.cols() / 2 : x.cols();
+  return layer == 1 ? out_features[0] / 2 : out_features[0];
+}
 
 std::vector<detail::LinearWeight> StackedLinear::layers() const {
   std::vector<detail::LinearWeight> all(out_features.size());
@@ -49,8 +126,8 @@ std::vector<detail::LinearWeight> StackedLinear::layers() const {
     const auto item = [](const std::vector<Field>& list, std::size_t at) {
       return list.empty() ? Tensor() : Tensor(list[at]);
     };
-    all[i] = {item(weights, i), item(biases, i), {.scale = lora_scale, .dropout = lora_dropout}};
-    if (weights.empty()) all[i].matrix = Nf4Tensor{packed[i], absmax[i], {out_features[i], in_features()}, block_size};
+    all[i] = {item(weights, i), item(biases, i), {.scale = lora_scale, .dropout = lora_dropout}, {}, fp8};
+    if (weights.empty()) all[i].matrix = Nf4Tensor{packed[i], absmax[i], {out_features[i], in_features(i)}, block_size};
     if (lora_a.empty() || lora_a[i].size(0) == 0) continue;
     all[i].lora = {lora_a[i], lora_b[i], lora_scale, lora_dropout};
     all[i].key = item(keys, adapters++);
@@ -65,6 +142,7 @@ void StackedLinear::set_layers(std::span<const detail::LinearWeight> all) {
   const bool adapted = std::ranges::any_of(all, &detail::LinearWeight::rank);
   for (const detail::LinearWeight& layer : all) {
     out_features.push_back(layer.shape()[0]);
+    fp8 = layer.fp8;
     if (const auto* nf4 = get_if<Nf4Tensor>(&layer.matrix)) {
       add(packed, nf4->packed), add(absmax, nf4->absmax), block_size = nf4->block_size;
     } else {
@@ -75,7 +153,7 @@ void StackedLinear::set_layers(std::span<const detail::LinearWeight> all) {
       add(lora_a, layer.lora.a), add(lora_b, layer.lora.b), add(keys, layer.key);
       lora_scale = layer.lora.scale, lora_dropout = layer.lora.dropout;
     } else if (adapted) {
-      add(lora_a, empty({0, in_features()}, x.options())), add(lora_b, empty({out_features.back(), 0}, x.options()));
+      add(lora_a, empty({0, layer.shape()[1]}, x.options())), add(lora_b, empty({out_features.back(), 0}, x.options()));
     }
   }
 }
@@ -84,7 +162,12 @@ void StackedLinear::shapes(Dims& d) const {
   const std::size_t count = out_features.size();
   require(count > 0, "out_features must hold the size of at least one layer");
   require(!gated || d["X"] % 2 == 0, "a gated x must have two halves, got ", x);
-  require(gated || activation == GluActivation::silu, "an activation needs gated=true");
+  require(gated || mlp || activation == GluActivation::silu, "an activation needs gated=true or mlp=true");
+  require(!gated || !mlp, "gated and mlp exclude each other");
+  require(!mlp || (count == 2 && out_features[0] % 2 == 0) || (count == 3 && out_features[0] == out_features[1]),
+          "an mlp's layers must be gate and up of one size, or one layer of an even size, and then down; got the "
+          "out_features ",
+          comma_separated(out_features));
   require(weights.empty() != packed.empty() && packed.size() == absmax.size(),
           "give either weights, or as many absmax as packed");
   require(lora_a.size() == lora_b.size(), "lora_a and lora_b go together, but have ", lora_a.size(), " and ",
@@ -94,10 +177,9 @@ void StackedLinear::shapes(Dims& d) const {
     require(size == 0 || size == count, name, " has ", size, " items, but out_features has ", count);
   }
 
-  const Index k = in_features();
   d["N"] = 0;
   for (std::size_t i = 0; i < count; ++i) {
-    const Index n = out_features[i];
+    const Index n = out_features[i], k = in_features(i);
     require(n >= 0 && n <= most_features - d["N"], "out_features must not be negative, nor add up to more than ",
             most_features, ", got ", comma_separated(out_features));
     d["N"] += n;
@@ -111,6 +193,7 @@ void StackedLinear::shapes(Dims& d) const {
     expect("lora_a", lora_a, {lora_a[i].size(0), k});
     expect("lora_b", lora_b, {n, lora_a[i].size(0)});
   }
+  if (mlp) d["N"] = out_features.back();
   const auto adapters = std::ranges::count_if(lora_a, [](const Tensor& a) { return a.size(0) > 0; });
   require(keys.empty() || std::ssize(keys) == adapters, "keys has ", keys.size(), " items, but there are ", adapters,
           " adapters");
@@ -119,20 +202,31 @@ void StackedLinear::shapes(Dims& d) const {
 }
 
 void StackedLinear::compose() {
-  const Index k = in_features();
-  Tensor a = x;
-  if (gated) {
-    const std::vector<Tensor> halves = split(x, {k, k}, -1);
-    a = swiglu(halves[0], halves[1], activation);
-  }
-  std::vector<Tensor> parts;
+  if (fp8) return compose_fp8();
   // Dense weights may train beside their adapters, which `lora_linear` does not allow.
-  for (const auto& layer : layers()) parts.push_back(layer.is_quantized() ? layer.apply(a) : layer.compose(a));
-  y = parts.size() == 1 ? parts[0] : concat(parts, -1);
+  const auto project = [](const detail::LinearWeight& layer, const Tensor& a) {
+    return layer.is_quantized() ? layer.apply(a) : layer.compose(a);
+  };
+  const auto activate = [this](const Tensor& both) {
+    const std::vector<Tensor> halves = split(both, {both.cols() / 2, both.cols() / 2}, -1);
+    return swiglu(halves[0], halves[1], activation);
+  };
+  const std::vector<detail::LinearWeight> all = layers();
+  const Tensor a = gated ? activate(x) : Tensor(x);
+  std::vector<Tensor> parts;
+  for (const auto& layer : std::span(all).first(stacked_count())) parts.push_back(project(layer, a));
+  if (mlp) {
+    y = project(all.back(), parts.size() == 1 ? activate(parts[0]) : swiglu(parts[0], parts[1], activation));
+  } else {
+    y = parts.size() == 1 ? parts[0] : concat(parts, -1);
+  }
 }
 
 bool StackedLinear::cuda_applies() const {
   if (activation == GluActivation::sigmoid) return false;
+  if (mlp) return false;
+
+  if (fp8) return false;
   return std::ranges::all_of(layers(), [this](const detail::LinearWeight& layer) { return layer.is_fusable(x); });
 }
 
@@ -177,6 +271,8 @@ void StackedLinear::samples(Samples& s) {
   s.large(Spec{"300", 520, {1032, 1032}, {256, 64}, 64, false, false, 0.1}.words());
   s.large(Spec{"130", 200, {16, 8, 24, 8, 8, 32, 8, 8, 8, 8}, {16, 1, 0, 9, 16, 15, 8, 2, 7, 4}, 0, true, true, 0.5}
               .words());
+  add_mlp_samples(s);
+  add_fp8_samples(s);
 
   s.refuses("M=2 X=8 weights=8x8", "out_features");
   s.refuses("M=2 X=8 out_features=8", "either weights");

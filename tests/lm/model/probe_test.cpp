@@ -222,7 +222,7 @@ DEVICE_TEST_CASE("the probe names a wrong VJP") {
   check_named<ops::Swiglu>(device, Pass::vjp, "model.layers.1.mlp", swap_halves, Runs::unstacked);
   const auto shrink_gated = [](ops::StackedLinear& op, auto sound) {
     sound();
-    if (op.gated) op.x.grad = Tensor(op.x.grad) * 0.7;
+    if (op.mlp) op.x.grad = Tensor(op.x.grad) * 0.7;
   };
   check_named<ops::StackedLinear>(device, Pass::vjp, "model.layers.1.mlp", shrink_gated, Runs::stacked);
   check_named<ops::Attention>(device, Pass::vjp, "model.layers.1.self_attn", [](ops::Attention& op, auto sound) {
