@@ -1,6 +1,7 @@
 #include "call.h"
 
 #include <pullback/autograd/invocation.h>
+#include <pullback/core/layout.h>
 
 #include "higher.h"
 
@@ -40,11 +41,13 @@ bool is_written(const OpDef& def, std::string_view input) {
   });
 }
 
-TensorList outputs_of(OpRef op) {
+/// `layouts` has the shapes and strides that are allowed beside row-major ones.
+TensorList outputs_of(OpRef op, std::span<const std::pair<Shape, Shape>> layouts = {}) {
   TensorList outputs;
   for (const FieldRef& field : op.fields()) {
     if (field.def->role != Role::output || !field->defined()) continue;
-    const bool as_it_is = field->is_dense() || field.def->has(Flag::view_of) || field.def->has(Flag::reused);
+    const bool as_it_is = field->is_dense() || field.def->has(Flag::view_of) || field.def->has(Flag::reused) ||
+                          std::ranges::count(layouts, std::pair(field->shape(), field->strides())) > 0;
     outputs.emplace_back(field.name(), as_it_is ? Tensor(*field) : field->copy());
   }
   return outputs;
@@ -65,7 +68,8 @@ void Call::set_allocator(pb_allocate_fn allocate, pb_release_fn release, void* c
 void Call::set(pb_group group, std::string_view name, Managed managed, std::uint32_t flags) {
   expect(group == PB_INPUT || group == PB_SAVED || group == PB_COTANGENT,
          "only PB_INPUT, PB_SAVED and PB_COTANGENT can be set, got the group ", group);
-  const std::uint32_t known = PB_VALID_ADDRESS | (group == PB_INPUT ? PB_WANTS_GRAD | PB_SHAPE_ONLY : 0);
+  const std::uint32_t known =
+      PB_VALID_ADDRESS | (group == PB_INPUT ? PB_WANTS_GRAD | PB_SHAPE_ONLY | PB_KEEP_LAYOUT : 0);
   expect((flags & ~known) == 0, name, " cannot have the flags ", flags);
   expect(stage_ < (group == PB_COTANGENT ? Stage::failed : Stage::ran), "cannot set ", name,
          ", since this call has already run");
@@ -82,6 +86,8 @@ void Call::set(pb_group group, std::string_view name, Managed managed, std::uint
   }
   if (group == PB_INPUT) {
     set_input(name, given, (flags & PB_WANTS_GRAD) != 0);
+    if ((flags & PB_KEEP_LAYOUT) != 0 && is_permuted(given.tensor))
+      kept_layouts_.emplace_back(given.tensor.shape(), given.tensor.strides());
   } else {
     (group == PB_SAVED ? restored_ : cotangents_).insert_or_assign(std::string(name), given.tensor);
   }
@@ -185,7 +191,7 @@ void Call::forward() {
       });
     }
     Saved saved = pb::forward(op, from_c);
-    outputs_ = outputs_of(op);
+    outputs_ = outputs_of(op, kept_layouts_);
     saved_tensors_ = saved_tensors(saved);
     op_ = AnyOp(op.def());
     if (saved_tensors_.empty()) {

@@ -49,6 +49,7 @@ class Call {
   TensorList outputs_, saved_tensors_, gradients_;
   // Serial numbers of storages. The doubted are on a GPU, and came without PB_VALID_ADDRESS.
   std::vector<std::uint64_t> read_only_, doubted_;
+  std::vector<std::pair<Shape, Shape>> kept_layouts_;  // shapes and strides
 
   std::optional<int> gpu_;  // none while all is on the CPU
   Stream stream_ = nullptr;

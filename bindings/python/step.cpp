@@ -79,7 +79,8 @@ void Step::set(pb_group group, const char* name, const DLTensor& tensor, std::ui
 
 const Layout& Step::set(pb_group group, const char* name, PyObject* tensor, bool wants_grad) {
   const DLTensor view = host_.view(tensor);
-  set(group, name, view, PB_VALID_ADDRESS | (wants_grad ? PB_WANTS_GRAD : 0));
+  set(group, name, view,
+      PB_VALID_ADDRESS | (group == PB_INPUT ? PB_KEEP_LAYOUT : 0) | (wants_grad ? PB_WANTS_GRAD : 0));
   known_.push_back({Layout(view), share(tensor)});
   return known_.back().layout;
 }

@@ -47,6 +47,18 @@ DEVICE_TEST_CASE("C API: tensors cross with no copy") {
   CHECK(z.to_vector() == std::vector<double>(8, 2));
 }
 
+DEVICE_TEST_CASE("C API: an output is row-major unless PB_KEEP_LAYOUT allows its input's layout") {
+  const Tensor x = tensor({1.F, -2.F, 3.F, -4.F, 5.F, 6.F}, device).view({2, 3}, {1, 2});
+  for (const bool keep : {false, true}) {
+    const CCall call("relu");
+    call.set(PB_INPUT, "x", x, keep ? PB_KEEP_LAYOUT : 0);
+    ok(pb_call_forward(call));
+    const Tensor y = call.get(PB_OUTPUT, "y");
+    CHECK(y.strides() == (keep ? Shape{1, 2} : Shape{3, 1}));
+    CHECK(y.to_vector() == std::vector<double>{1, 3, 5, 0, 0, 6});
+  }
+}
+
 TEST_CASE("C API: null strides, a byte offset and no deleter") {
   float values[] = {9, 1, 2, 3, 4};
   const CCall call("cube");

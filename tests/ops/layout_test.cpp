@@ -1,3 +1,4 @@
+#include <pullback/autograd/observer.h>
 #include <pullback/pullback.h>
 
 #include "testing.h"
@@ -19,4 +20,46 @@ DEVICE_TEST_CASE("views, concat, split and pad put each element in its place") {
   CHECK(concat({parts[1], parts[0]}, 1).to_vector() == Values{1, 2, 0, 4, 5, 3});
   CHECK_ERROR(squeeze(x, 0), "squeeze", "must have size 1");
   CHECK_ERROR(transpose(x, 0, 2), "transpose: axis 2");
+}
+
+DEVICE_TEST_CASE("elementwise results keep a permuted layout that their operands share") {
+  const auto channels_last = [&] { return permute(normal({3, 5, 7, 12}, {.device = device}), {0, 3, 1, 2}); };
+  const Tensor x = channels_last(), z = channels_last(), scale = normal({12, 1, 1}, {.device = device});
+  using Function = Tensor (*)(const Tensor&, const Tensor&, const Tensor&);
+  const std::vector<Function> functions{
+      [](const Tensor& a, const Tensor& b, const Tensor& c) { return relu(c * a + b); },
+      [](const Tensor& a, const Tensor& b, const Tensor& c) { return where(a < b, clamp(a, 0, 1), c); },
+      [](const Tensor& a, const Tensor& b, const Tensor& c) { return to(a - broadcast_to(c, b.shape()), DType::bf16); },
+      [](const Tensor& a, const Tensor& /*b*/, const Tensor& /*c*/) { return a > 0; }};
+  for (const Function f : functions) {
+    const Tensor y = f(x, z, scale);
+    CHECK(y.strides() == x.strides());
+    CHECK(y.to_vector() == f(clone(x), clone(z), scale).to_vector());
+  }
+  CHECK(clone(x).is_dense());
+  CHECK((x + clone(z)).is_dense());
+  CHECK(relu(slice(x, 1, 0, 8)).is_dense());
+  CHECK((x + transpose(clone(transpose(z)))).is_dense());
+}
+
+DEVICE_TEST_CASE("cotangents keep a permuted layout through a residual block, and a leaf's gradient is dense") {
+  struct Spy : Observer {
+    void before(const OpEvent& event) override {
+      if (event.pass != Pass::vjp || event.op.def().name != std::string_view("tanh")) return;
+      strides = event.op.fields().back()->grad.strides();
+    }
+    Shape strides;
+  } spy;
+  const Tensor leaf = permute(normal({3, 5, 7, 12}, {.device = device}), {0, 3, 1, 2});
+  const Tensor cotangent = normal(leaf.shape(), leaf.options());
+  const auto gradient = [&](const Tensor& x) {
+    const ObserverScope watching(spy);
+    Tape tape;
+    const Tensor h = tanh(x.set_wants_grad());
+    return tape.backward({{relu(h + square(h)), cotangent}})[x];
+  };
+  const Tensor expected = gradient(clone(leaf)), got = gradient(leaf);
+  CHECK(spy.strides == leaf.strides());
+  CHECK(got.is_dense());
+  CHECK(got.to_vector() == expected.to_vector());
 }

@@ -26,6 +26,15 @@ class Interface(TestCase):
         self.assertIn("delta rule", pb.kda.__doc__)
         self.assertEqual(pb.KdaResult._fields, ("o", "final_state"))
 
+    def test_an_elementwise_result_keeps_its_inputs_layout(self) -> None:
+        x = torch.randn(2, 5, 3, 4, device=self.device)
+        x = x.contiguous(memory_format=torch.channels_last).requires_grad_()
+        y = pb.relu(x)
+        (dx,) = torch.autograd.grad(y, x, torch.ones(x.shape, device=self.device))
+        self.assertEqual((y.stride(), dx.stride()), (x.stride(), x.stride()))
+        self.assertTrue(torch.equal(y, x.relu()) and torch.equal(dx, (x > 0).float()))
+        self.assertTrue(pb.clone(x).is_contiguous())
+
     def test_errors_have_the_librarys_words(self) -> None:
         x, weight = torch.ones(2, 3), torch.ones(3)
         nested = torch.nested.nested_tensor([x, x[:1]], layout=torch.jagged)

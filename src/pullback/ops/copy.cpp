@@ -1,6 +1,23 @@
 #include <pullback/ops/copy.h>
+#include <pullback/ops/detail/pointwise_fields.h>
 
 namespace pb {
+namespace {
+
+void convert_into(Tensor& blank, const Tensor& x) {
+  pointwise::adopt_layout(blank, std::array{&x});
+  assign(blank, x);
+}
+
+}  // namespace
+
+void ops::Cast::forward() { convert_into(y, x); }
+
+void ops::Cast::vjp() {
+  const bool widens = y.grad.dtype() == DType::bf16;
+  x.grad = widens ? empty(x.shape(), x.options()) : static_cast<Tensor>(y.grad);
+  if (widens) convert_into(x.grad, y.grad);
+}
 
 void ops::Cast::samples(Samples& s) {
   s.no_gradcheck("rounding is a step function, and the VJP is defined to ignore it");

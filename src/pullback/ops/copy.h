@@ -16,8 +16,8 @@ struct Cast {
   static constexpr bool is_linear = true;
 
   void shapes(Dims& d) const { d.options.dtype = dtype; }
-  void forward() { assign(y, x); }
-  void vjp() { x.grad = y.grad.dtype() == DType::bf16 ? y.grad.copy(x.options()) : static_cast<Tensor>(y.grad); }
+  void forward();
+  void vjp();
   static void samples(Samples& s);
 };
 

@@ -1,3 +1,4 @@
+#include <pullback/core/layout.h>
 #include <pullback/ops/detail/pointwise_fields.h>
 #include <pullback/ops/reduce.h>
 
@@ -41,6 +42,20 @@ void add_samples(Samples& s, const OpDef& def) {
   for (std::size_t k = 0; k < inputs.size(); ++k) s.test(spec("2x5x16", k, "16"));
   s.test(spec("5x1", 0, "4x1x9"));
   s.refuses(spec("2", 0, "2x3"), "do not broadcast");
+}
+
+void adopt_layout(Tensor& blank, std::span<const Tensor* const> operands) {
+  const Shape& shape = blank.shape();
+  const Tensor* model = nullptr;
+  for (const Tensor* operand : operands) {
+    if (!operand->defined() || operand->shape() != shape || operand->overlaps_itself()) continue;
+    if (operand->is_dense() || !is_permuted(*operand)) return;
+    if (model == nullptr) model = operand;
+    for (int axis = 0; axis < shape.rank(); ++axis) {
+      if (shape[axis] > 1 && operand->strides()[axis] != model->strides()[axis]) return;
+    }
+  }
+  if (model != nullptr) blank = blank.view(shape, model->strides());
 }
 
 void set_gradient(Field& input, const Tensor& full) {

@@ -35,7 +35,7 @@ struct Reduction {
 
 /// y = the sum of x over `axes`, or over all if there are none. Integers and booleans give int64.
 struct Sum {
-  In<"...", any_dtype> x;
+  In<"...", any_dtype, strided> x;
   Shape axes;
   bool keep = false;
   Out<"*R", strided> y{};
@@ -51,7 +51,7 @@ struct Sum {
 
 /// The adjoint of broadcasting: y = x summed down to `shape`. With `widen`, a bf16 x gives an fp32 y.
 struct SumTo {
-  In<"...", any_dtype> x;
+  In<"...", any_dtype, strided> x;
   Shape shape;
   bool widen = false;
   Out<"*R", strided> y{};
@@ -67,7 +67,7 @@ struct SumTo {
 
 /// y = the mean of x over `axes`, or over all if there are none. Integers and booleans give fp32.
 struct Mean {
-  In<"...", any_dtype> x;
+  In<"...", any_dtype, strided> x;
   Shape axes;
   bool keep = false;
   Out<"*R", strided> y{};

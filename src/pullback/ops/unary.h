@@ -67,7 +67,7 @@ void add_samples(Samples& s, const OpDef& def);
 
 template <class F>
 struct Unary : Pointwise<Unary<F>, F::slope_from != 'n'>, F {
-  In<"*S", own_grad, F::slope_from == 'x' ? saved : F::slope_from == 'y' ? Flag::none : constant> x;
+  In<"*S", strided, own_grad, F::slope_from == 'x' ? saved : F::slope_from == 'y' ? Flag::none : constant> x;
   Out<"*S", strided, F::slope_from == 'y' ? saved : Flag::none> y{};
   PB_OP(F::name, x, y);
 

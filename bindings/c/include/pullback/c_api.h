@@ -113,7 +113,8 @@ enum {
 enum {
   PB_WANTS_GRAD = 1, /* an input that the VJP must give a gradient, if its field is "differentiable"; never "frozen" */
   PB_SHAPE_ONLY = 2, /* an input of which only the shape, dtype and device are read */
-  PB_VALID_ADDRESS = 4 /* any tensor: you vouch that its GPU can reach its data, so the driver is not asked */
+  PB_VALID_ADDRESS = 4, /* any tensor: you vouch that its GPU can reach its data, so the driver is not asked */
+  PB_KEEP_LAYOUT = 8 /* an input whose shape and strides an output may have, as an elementwise op's does; version 2 */
 };
 
 /* Uses `tensor`'s memory with no copy. The call owns `tensor` from now on, even if this fails: its deleter runs once,
@@ -134,7 +135,7 @@ pb_status pb_call_get(const pb_call* call, pb_group group, const char* name, str
 pb_status pb_call_infer(pb_call* call);
 
 /* Runs the op, and lets go of the inputs that the VJP does not read. Do not change the others until then.
- * Outputs are row-major, except views and those made in place. */
+ * Outputs are row-major, except views, those made in place, and as PB_KEEP_LAYOUT allows. */
 pb_status pb_call_forward(pb_call* call);
 
 /* Runs the VJP, once, and lets go of the outputs, saved tensors and cotangents. It never writes to yours, but a

@@ -12,6 +12,7 @@ using cpu::Source;
 
 template <class F>
 void Compare<F>::cpu() {
+  pointwise::adopt_layout(y, std::array<const Tensor*, 2>{&a, &b});
   with_type<double, float, BFloat16, std::int64_t, std::int32_t>(operand_dtype(), [&]<class T>() {
     const T constant = convert<T>(number.value_or(0));
     cpu::map<bool>(y, binary::Function<F>{}, Source<T>{a, constant}, Source<T>{b, constant});
@@ -19,6 +20,7 @@ void Compare<F>::cpu() {
 }
 
 void Where::cpu() {
+  pointwise::adopt_layout(y, std::array<const Tensor*, 3>{&condition, &a, &b});
   with_any_type(y.dtype(), [&]<class T>() {
     cpu::map<T>(y, binary::Function<Where>{}, Source<bool>{condition}, Source<T>{a}, Source<T>{b});
   });

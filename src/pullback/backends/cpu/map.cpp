@@ -68,15 +68,8 @@ void copy_box(T* to, const Shape& to_steps, T* from, const Shape& from_steps, co
 
 class Tiling {
  public:
-  Tiling(const Loop& loop, Shape shape, std::span<Shape> strides) : loop_(loop), strides_(strides.subspan(1)) {
-    for (int i = 1; i < shape.rank(); ++i) {  // into the result's order in memory
-      for (int j = i; j > 0 && strides[0][j - 1] < strides[0][j]; --j) {
-        std::swap(shape[j - 1], shape[j]);
-        for (Shape& steps : strides) std::swap(steps[j - 1], steps[j]);
-      }
-    }
-    if (shape.rank() > 1) coalesce(shape, strides);
-    shape_ = tile_ = shape;
+  Tiling(const Loop& loop, const Shape& shape, std::span<const Shape> strides)
+      : loop_(loop), strides_(strides.subspan(1)), shape_(shape), tile_(shape) {
     const int last = shape.rank() - 1;
 
     Index bytes = 0;

@@ -78,7 +78,11 @@ void add_samples(Samples& s, const OpDef& def);
 /// Gives `input` a gradient that has the output's shape, summed over the axes that the input was broadcast along.
 void set_gradient(Field& input, const Tensor& full);
 
-/// The tensors of one pass of a kernel. Those in `to` are dense and of one shape, or undefined if they are not wanted.
+/// Gives `blank`, a new dense tensor, the operands' layout if they share a permuted one, such as channels-last. A
+/// kernel then runs through them all in memory order. Operands that are absent or broadcast do not count.
+void adopt_layout(Tensor& blank, std::span<const Tensor* const> operands);
+
+/// The tensors of one pass of a kernel. Those in `to` have one shape and layout, or are undefined if not wanted.
 /// Those in `from` broadcast to that shape, or are undefined and stand for the op's `absent()`.
 template <std::size_t To, std::size_t From>
 struct Operands {
@@ -89,9 +93,10 @@ struct Operands {
 
 template <class Op>
 auto forward_operands(Op& op) {
-  const Field& output = output_of(op);
+  Field& output = output_of(op);
   Operands<1, count_of<Fields::inputs, Op>> operands{{&output}, {}, output};
   std::ranges::copy(fields_of<Fields::inputs>(op), operands.from.begin());
+  adopt_layout(output, operands.from);
   return operands;
 }
 
@@ -104,8 +109,11 @@ void run_vjp(Op& op, const Kernel& kernel) {
   Operands<Vjp<Op>::results, 1 + count_of<Fields::saved, Op>> operands{{}, {&cotangent}, cotangent};
   std::ranges::copy(fields_of<Fields::saved>(op), operands.from.begin() + 1);
   for (std::size_t k = 0; k < inputs.size(); ++k) {
-    if (inputs[k]->wants_grad()) inputs[k]->grad = empty(cotangent.shape(), cotangent.options());
     operands.to[k] = &inputs[k]->grad;
+    if (!inputs[k]->wants_grad()) continue;
+    inputs[k]->grad = empty(cotangent.shape(), cotangent.options());
+    // The op that made an input wants its cotangent in the forward's layout, whatever this one's is.
+    adopt_layout(inputs[k]->grad, std::span(operands.from).subspan(operands.from.size() > 1 ? 1 : 0));
   }
   kernel(operands);
   for (Field* input : inputs) {

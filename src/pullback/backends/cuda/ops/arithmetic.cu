@@ -8,6 +8,7 @@ namespace pb::ops {
 
 template <class F>
 void Compare<F>::cuda(Stream stream) {
+  pointwise::adopt_layout(y, std::array<const Tensor*, 2>{&a, &b});
   with_type<float, BFloat16, std::int64_t, std::int32_t>(operand_dtype(), [&]<class T>() {
     const auto constant = convert<cuda::Computed<T>>(convert<T>(number.value_or(0)));
     cuda::map<bool>(stream, y, binary::Function<F>{}, cuda::Source<T>{a, constant}, cuda::Source<T>{b, constant});
@@ -15,6 +16,7 @@ void Compare<F>::cuda(Stream stream) {
 }
 
 void Where::cuda(Stream stream) {
+  pointwise::adopt_layout(y, std::array<const Tensor*, 3>{&condition, &a, &b});
   cuda::with_element(y.dtype(), [&]<class T>() {
     cuda::map<T>(stream, y, binary::Function<Where>{}, cuda::Source<bool>{condition}, cuda::Source<T>{a},
                  cuda::Source<T>{b});
