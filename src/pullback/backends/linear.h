@@ -32,10 +32,9 @@ struct LinearCall {
         inner(&op.inner),
         last_low_rank(&op.last_low_rank),
         last_masks(&op.last_masks),
-        x_fp8(&op.x_fp8),
         x_scales(&op.x_scales),
-        last_fp8(&op.last_fp8),
         last_scales(&op.last_scales),
+        maxima(&op.maxima),
         gated(op.gated),
         mlp(op.mlp),
         fp8(op.fp8),
@@ -76,7 +75,7 @@ struct LinearCall {
 
   Field &x, &y, *low_rank = nullptr, *masks = nullptr;
   Field *inner = nullptr, *last_low_rank = nullptr, *last_masks = nullptr;
-  Field *x_fp8 = nullptr, *x_scales = nullptr, *last_fp8 = nullptr, *last_scales = nullptr;
+  Field *x_scales = nullptr, *last_scales = nullptr, *maxima = nullptr;
   std::vector<Layer> layers;  ///< With `mlp`, the last is down.
   bool gated = false, mlp = false, fp8 = false;
   GluActivation activation = GluActivation::silu;

@@ -110,6 +110,13 @@ void add_fp8_samples(Samples& s) {
   large(Spec{"1031", 528, {1104, 1104, 528}}.mlp_words());
   large(Spec{"1031", 528, {1104, 1104, 528}, {16, 16, 16}, 64}.mlp_words());
   large(Spec{"300", 528, {2208, 272}, {64, 4}, 64, true}.mlp_words() + " activation=gelu_tanh");
+  // Rows too long for shared memory, and more layers than one launch takes.
+  large(Spec{"40", 16, {50016, 50016, 16}, {0, 0, 4}}.mlp_words());
+  large(Spec{"40", 50016, {32}}.words());
+  large(Spec{"130", 208, {16, 32, 16, 16, 80, 16, 16, 16, 16, 48}, {16, 1, 0, 9, 16, 15, 8, 2, 7, 4}, 64}.words());
+  // The adapters' gradients take three passes if x or the cotangent is large.
+  large(Spec{"3100", 80, {2064}, {5}, 64}.words());
+  large(Spec{"3100", 2064, {48, 32}, {16, 5}, 64}.words());
   large(Spec{"300", 528, {528, 144}, {16, 16}, 64, false, false, 0.05}.words());
 }
 
@@ -224,9 +231,10 @@ void StackedLinear::compose() {
 
 bool StackedLinear::cuda_applies() const {
   if (activation == GluActivation::sigmoid) return false;
-  if (mlp) return false;
+  if (mlp && !fp8) return false;
 
-  if (fp8) return false;
+  if (fp8 && !keys.empty() && lora_dropout > 0) return false;
+  if (fp8 && backend(x.device()).info().capability < 89) return false;
   return std::ranges::all_of(layers(), [this](const detail::LinearWeight& layer) { return layer.is_fusable(x); });
 }
 

@@ -39,11 +39,11 @@ struct StackedLinear {
   Aux<"...", optional> masks{};                        ///< Of dropout: for each adapter, a bit for each element of a.
   Aux<"...", optional> inner{};                        ///< With `mlp`: gate and up, as [rows, 2 hidden].
   Aux<"...", optional> last_low_rank{}, last_masks{};  ///< With `mlp`: `low_rank` and `masks` of the last layer.
-  Aux<"...", optional> x_fp8{}, x_scales{};            ///< With `fp8`: q(a) as bytes of e4m3, and its fp32 scales.
-  Aux<"...", optional> last_fp8{}, last_scales{};      ///< With `mlp` too: the same for the last layer's input.
+  Aux<"...", optional> x_scales{}, last_scales{};      ///< With `fp8`: those of q(a), and of the last layer's input.
+  Aux<"...", optional> maxima{};                       ///< With `fp8`: what the weights' scales come from.
   PB_OP("stacked_linear", x, weights, packed, absmax, biases, lora_a, lora_b, keys, out_features, block_size,
         lora_scale, gated, lora_dropout, activation, mlp, fp8, y, low_rank, masks, inner, last_low_rank, last_masks,
-        x_fp8, x_scales, last_fp8, last_scales);
+        x_scales, last_scales, maxima);
 
   /// How many layers read a.
   std::size_t stacked_count() const { return out_features.size() - (mlp ? 1 : 0); }

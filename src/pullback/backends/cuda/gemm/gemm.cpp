@@ -4,6 +4,7 @@
 #include <pullback/autograd/kernel_run.h>
 #include <pullback/backends/cuda/gemm.h>
 #include <pullback/backends/cuda/gemm/autotune.h>
+#include <pullback/backends/cuda/gemm/fp8.h>
 #include <pullback/core/settings.h>
 
 #include <bit>
@@ -53,6 +54,7 @@ struct Problem {
   cublasComputeType_t compute;
   std::uint32_t bias_alignment;  // 0 with no bias. The heuristic takes it from the pointer that it is shown.
   bool accumulate;
+  bool scales_rows = false;  // of fp8 operands
   auto operator<=>(const Problem&) const = default;
 };
 
@@ -69,6 +71,11 @@ std::uint32_t alignment_of(const Tensor& x, Index step = 0) {
   return 1U << std::countr_zero(address | static_cast<std::uintptr_t>(step | best_alignment));
 }
 
+cudaDataType_t type_of(DType dtype) {
+  if (dtype == DType::uint8) return CUDA_R_8F_E4M3;
+  return dtype == DType::bf16 ? CUDA_R_16BF : CUDA_R_32F;
+}
+
 Stored stored(const Tensor& x) {
   const bool row_major = row_distance(x) != 0;
   const Tensor rows = row_major ? x : x.transposed();
@@ -77,7 +84,7 @@ Stored stored(const Tensor& x) {
           .cols = rows.size(1),
           .leading = leading,
           .batch_stride = batch_stride,
-          .type = x.dtype() == DType::bf16 ? CUDA_R_16BF : CUDA_R_32F,
+          .type = type_of(x.dtype()),
           .operation = row_major ? CUBLAS_OP_N : CUBLAS_OP_T,
           .alignment = alignment_of(x, (leading | batch_stride) * size_of(x.dtype()))};
 }
@@ -140,7 +147,8 @@ std::vector<Algorithm> suggestions(const Problem& problem, Descriptors& d, int m
   int found = 0;
   const cublasStatus_t status = cublasLtMatmulAlgoGetHeuristic(handle(), &d.matmul, &d.b, &d.a, &d.c, &d.c, &preference,
                                                                most, best.data(), &found);
-  if (status != CUBLAS_STATUS_NOT_SUPPORTED) check_blas(status);
+  const bool refuses_scales = problem.scales_rows && status == CUBLAS_STATUS_INVALID_VALUE;
+  if (status != CUBLAS_STATUS_NOT_SUPPORTED && !refuses_scales) check_blas(status);
   best.resize(static_cast<std::size_t>(found));
   std::erase_if(best, [](const Algorithm& algorithm) { return algorithm.state != CUBLAS_STATUS_SUCCESS; });
   return best;
@@ -248,8 +256,29 @@ std::optional<Algorithm> choose_algorithm(const Product& product) {
   return chosen;
 }
 
+/// As in `Fp8Matrix`. Where a has scales, cuBLASLt reads one for each row of a and each column of b.
+struct Fp8Scales {
+  const float *a = nullptr, *b = nullptr;
+
+  /// False if this cuBLASLt cannot scale rows.
+  bool describe(Descriptors& d) const {
+    if (b != nullptr) d.set(CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, b);
+    if (a == nullptr) return true;
+#if CUBLAS_VERSION >= 120900
+    if (cublasLtGetVersion() >= 120900) {
+      d.set(CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, a);
+      for (const auto mode : {CUBLASLT_MATMUL_DESC_A_SCALE_MODE, CUBLASLT_MATMUL_DESC_B_SCALE_MODE})
+        d.set(mode, std::int32_t{CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F});
+      return true;
+    }
+#endif
+    return false;
+  }
+};
+
 /// All three are batches. False if cuBLASLt has no kernel for them.
-bool try_multiply(Stream stream, const Tensor& c, const Tensor& a, const Tensor& b, const GemmOptions& options) {
+bool try_multiply(Stream stream, const Tensor& c, const Tensor& a, const Tensor& b, const GemmOptions& options,
+                  const Fp8Scales& scales = {}) {
   const void* bias = options.bias.defined() ? options.bias.address() : nullptr;
   const Problem problem{stored(a),
                         stored(b),
@@ -257,8 +286,10 @@ bool try_multiply(Stream stream, const Tensor& c, const Tensor& a, const Tensor&
                         static_cast<std::int32_t>(c.size(0)),
                         a.dtype() == DType::fp32 && tf32_allowed() ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F,
                         bias != nullptr ? alignment_of(options.bias) : 0,
-                        options.accumulate};
+                        options.accumulate,
+                        scales.a != nullptr};
   Descriptors d(problem, bias);
+  if (!scales.describe(d)) return false;
   const Product product{stream, problem, d, c, a, b, static_cast<float>(options.scale)};
   const std::optional<Algorithm> algorithm = choose_algorithm(product);
   if (!algorithm) return false;
@@ -303,6 +334,16 @@ void gemm(Stream stream, const Buffer& c, const Tensor& a, const Tensor& b, cons
       multiply(stream, rows(all_c), rows(all_a), batch(all_b), options);
     }
   }
+}
+
+bool try_cublas_fp8(Stream stream, const Buffer& c, const Fp8Matrix& a, const Fp8Matrix& b, const Tensor& bias) {
+  const Tensor all_c = as_batch(c), all_a = as_batch(a.bytes), all_b = as_batch(b.bytes).transposed();
+  for (Index top = 0; top < c.rows(); top += most_rows) {
+    const Fp8Scales scales{a.scales.defined() ? a.scales.data<float>() + top : nullptr, b.scales.data<float>()};
+    const auto rows = [&](const Tensor& x) { return part(x, 1, top, most_rows); };
+    if (!try_multiply(stream, rows(all_c), rows(all_a), all_b, {.bias = bias}, scales)) return false;
+  }
+  return true;
 }
 
 }  // namespace pb::cuda

@@ -9,6 +9,7 @@
 // Ranks are padded with zeros to multiples of 8, and a layer with no adapter has rank 0. Under dropout, each adapter
 // masks a as the skinny GEMMs read it, and da starts as the sum of the adapters' masked shares.
 #include <pullback/backends/cuda/gemm.h>
+#include <pullback/backends/cuda/gemm/fp8_linear.h>
 #include <pullback/backends/cuda/gemm/lora_dropout.h>
 #include <pullback/backends/cuda/gemm/skinny_gemm.h>
 #include <pullback/backends/linear.h>
@@ -208,7 +209,13 @@ void LoraLinear::cuda(Stream stream) { run(stream, LinearCall(*this), Pass::forw
 void LoraLinear::cuda_vjp(Stream stream) { run(stream, LinearCall(*this), Pass::vjp); }
 void Nf4Linear::cuda(Stream stream) { run(stream, LinearCall(*this), Pass::forward); }
 void Nf4Linear::cuda_vjp(Stream stream) { run(stream, LinearCall(*this), Pass::vjp); }
-void StackedLinear::cuda(Stream stream) { Fused(stream, LinearCall(*this)).forward(); }
-void StackedLinear::cuda_vjp(Stream stream) { Fused(stream, LinearCall(*this)).backward(); }
+void StackedLinear::cuda(Stream stream) {
+  if (fp8) return cuda::fp8_linear(stream, LinearCall(*this));
+  Fused(stream, LinearCall(*this)).forward();
+}
+void StackedLinear::cuda_vjp(Stream stream) {
+  if (fp8) return cuda::fp8_linear_vjp(stream, LinearCall(*this));
+  Fused(stream, LinearCall(*this)).backward();
+}
 
 }  // namespace pb::ops

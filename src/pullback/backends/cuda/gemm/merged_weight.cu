@@ -3,9 +3,9 @@
 #include <pullback/backends/cuda/gemm/merged_weight.h>
 
 #include <bit>
+#include <pullback/backends/cuda/gemm/fp8.cuh>
 #include <pullback/backends/cuda/kit/overlap.cuh>
 #include <pullback/backends/cuda/kit/ptx.cuh>
-#include <pullback/backends/cuda/pack.cuh>
 
 namespace pb::cuda {
 namespace {
@@ -24,7 +24,12 @@ struct MergedLayer {
 };
 
 struct Merge {
-  BFloat16* merged;
+  BFloat16* merged;  // null for fp8
+  std::uint8_t* bytes;
+  float* scales;
+  const float* maxima;
+  float gain;  // the largest |scale| rank
+  bool transposed;
   int rows, cols, count;
   unsigned blocks_across;
   MergedLayer layers[most_merged];
@@ -68,6 +73,23 @@ __device__ void add_adapter(Square& sums, const MergedLayer& layer, int cols, in
         ptx::mma(sums[r][c], sums[r + 1][c], sums[r][c + 1], sums[r + 1][c + 1], left, b[r / 2].x, b[r / 2].y);
     }
   }
+}
+
+__device__ void store_fp8(const Merge& p, const Pack<BFloat16> (&merged)[8], int row, int col) {
+  const float bound = fmaf(p.gain * p.maxima[1], p.maxima[2], p.maxima[0]);
+  const Fp8Scale scale(pack_bf16(0, bound) & 0x7FFF0000);
+  Fp8Pack rows[8];
+#pragma unroll
+  for (int r = 0; r < 8; ++r) rows[r] = to_e4m3(merged[r], scale.inverse);
+  if (p.transposed) {
+    store_transposed(p.bytes + Index{col} * p.rows + row, p.rows, rows);
+  } else {
+    std::uint8_t* to = p.bytes + Index{row} * p.cols + col;
+#pragma unroll
+    for (int r = 0; r < 8; ++r, to += p.cols) store_whole(to, rows[r]);
+  }
+  if ((p.transposed ? row : col) == 0)
+    make_pack<float, 8>([&](int /*i*/) { return scale.value; }).store(p.scales + (p.transposed ? col : row));
 }
 
 __global__ void __launch_bounds__(merge_threads, 4) merge(const __grid_constant__ Merge p) {
@@ -119,9 +141,46 @@ __global__ void __launch_bounds__(merge_threads, 4) merge(const __grid_constant_
     }
   }
   if (own_row != row || own_col != col) return;
+  if (p.merged == nullptr) return store_fp8(p, merged, layer.first_row + row, col);
   BFloat16* to = p.merged + Index{layer.first_row + row} * p.cols + col;
 #pragma unroll
   for (int r = 0; r < 8; ++r, to += p.cols) store_whole(to, merged[r]);
+}
+
+constexpr int search_threads = 256, search_packs = 4, block_words = search_threads * search_packs * 4,
+              most_searched = 12;
+
+struct Search {
+  struct Array {
+    const std::uint32_t* words;
+    unsigned* largest;
+    Index count, first_block;
+    bool is_bf16;  // or else fp32
+  } arrays[most_searched];
+  int count;
+};
+
+__global__ void __launch_bounds__(search_threads) find_largest(const __grid_constant__ Search p) {
+  int index = 0;
+  while (index + 1 < p.count && p.arrays[index + 1].first_block <= blockIdx.x) ++index;
+  const Search::Array& array = p.arrays[index];
+  const Index start = (blockIdx.x - array.first_block) * block_words;
+  const int count = static_cast<int>(std::min<Index>(array.count - start, block_words));
+  await_previous();
+  admit_next();
+  Pack<std::uint32_t> packs[search_packs] = {};
+#pragma unroll
+  for (int i = 0; i < search_packs; ++i) {
+    const int at = 4 * (i * search_threads + threadIdx.x);
+    if (at + 4 <= count) packs[i] = Pack<std::uint32_t>::load(array.words + start + at);
+  }
+  const unsigned mask = array.is_bf16 ? 0x7FFF0000 : 0x7FFFFFFF, shift = array.is_bf16 ? 16 : 0;
+  const auto magnitude = [&](std::uint32_t word) { return std::max(word & mask, word << shift & mask); };
+  unsigned largest = threadIdx.x < count % 4 ? magnitude(array.words[start + count - 1 - threadIdx.x]) : 0;
+#pragma unroll
+  for (int i = 0; i < 4 * search_packs; ++i) largest = std::max(largest, magnitude(packs[i / 4][i % 4]));
+  largest = largest_in_block(largest);
+  if (threadIdx.x == 0) atomicMax(array.largest, largest);
 }
 
 MergedLayer merged_layer(const detail::LinearWeight& weight) {
@@ -170,6 +229,38 @@ Tensor merged_weight(Stream stream, Layers layers) {
   p.merged = merged.data<BFloat16>();
   launch_merge(stream, p, layers);
   return merged;
+}
+
+void find_maxima(Stream stream, const Buffer& maxima, Layers layers) {
+  Search p{};
+  Index blocks = 0;
+  const auto flush = [&] {
+    launch_early(find_largest, {std::exchange(blocks, 0), search_threads}, stream, p);
+    p.count = 0;
+  };
+  for (const detail::LinearWeight& layer : layers) {
+    const Tensor& w = layer.is_quantized() ? get<Nf4Tensor>(layer.matrix).absmax : get<Tensor>(layer.matrix);
+    auto* largest = static_cast<unsigned*>(maxima.address());
+    for (const Tensor& t : {w, layer.lora.a, layer.lora.b}) {
+      if (!t.defined()) break;
+      if (p.count == most_searched) flush();
+      p.arrays[p.count++] = {static_cast<const std::uint32_t*>(t.address()), largest++, t.bytes() / 4, blocks,
+                             t.dtype() == DType::bf16};
+      blocks += ceil_div(t.bytes() / 4, block_words);
+    }
+  }
+  flush();
+}
+
+Fp8Matrix merged_fp8_weight(Stream stream, Layers layers, const Tensor& maxima, bool transposed) {
+  Merge p = merge_of(layers);
+  Fp8Matrix to = transposed ? Fp8Matrix::allocate(p.cols, p.rows) : Fp8Matrix::allocate(p.rows, p.cols);
+  p.bytes = Buffer(to.bytes).data<std::uint8_t>(), p.scales = Buffer(to.scales).data<float>();
+  p.maxima = maxima.data<float>(), p.transposed = transposed;
+  for (const detail::LinearWeight& layer : layers)
+    p.gain = std::max(p.gain, std::abs(static_cast<float>(layer.lora.scale)) * static_cast<float>(layer.rank()));
+  launch_merge(stream, p, layers);
+  return to;
 }
 
 }  // namespace pb::cuda
