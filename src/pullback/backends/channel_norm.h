@@ -30,7 +30,8 @@ struct ChannelNorm {
   /// With u = (x - mean) / sqrt(variance + eps) and g the cotangent, a device's `Kernels` have:
   ///   find_moments()          sets mean and variance
   ///   normalize()             y = u weight + bias
-  ///   plane_sums()            returns [2, planes]: the sums of g, and of g u
+  ///   plane_sums()            returns [2, batch, channels]: the sums of g, and of g u. `across_batch`, the second axis
+  ///                           may cut a channel into any other parts
   ///   input_gradient(pooled)  dx = (g weight - (pooled[0] + u pooled[1]) / set_size) / sqrt(variance + eps), where
   ///                           `pooled` is [2, sets], or absent for zeros
   template <class Kernels>
@@ -49,7 +50,8 @@ struct ChannelNorm {
     const bool through_moments = x.wants_grad() && !running_mean.defined();
     Tensor pooled;
     if (through_moments || weight.wants_grad() || bias.wants_grad()) {
-      const Tensor sums = kernels.plane_sums().reshaped({2, planes.batch, planes.groups, planes.width});
+      const Tensor parts = kernels.plane_sums();
+      const Tensor sums = parts.reshaped({2, parts.size(1), planes.groups, planes.width});
       const Tensor totals = sum(sums, 1, true);
       if (bias.wants_grad()) bias.grad = totals.narrowed(0, 0, 1).reshaped(bias.shape());
       if (weight.wants_grad()) weight.grad = totals.narrowed(0, 1, 1).reshaped(weight.shape());

@@ -55,6 +55,7 @@ void BatchNorm::samples(Samples& s) {
     s.large("N=33 C=48 S=28x28 +weight +bias" + running);
   }
   s.test("N=1 C=2 S=4099 +weight");
+  s.test("N=70 C=264 S=1x1");  // channels-last, in two strips and several pieces
   s.test("N=4 C=3 S=10 +bias", [](Draw& d) { d.normal("x", 100, 1); });
   s.test("N=0 C=3 S=4 +weight +bias +running_mean +running_var");
   s.large("N=2 C=3 S=600x700 +weight +bias");

@@ -11,11 +11,11 @@ namespace ops {
 /// batch's own, over all axes but C, and the variance is the biased one. As outputs they are constants, from which the
 /// caller can update the running statistics: the op itself writes to no input.
 struct BatchNorm {
-  In<"N C *S", saved> x;
+  In<"N C *S", saved, strided> x;
   In<"C", optional, saved, own_grad> weight{}, bias{};
   In<"C", optional, saved, frozen, wide> running_mean{}, running_var{};
   double eps = 1e-5;
-  Out<"N C *S", cheap> y{};
+  Out<"N C *S", cheap, strided> y{};
   Out<"C", constant, saved, wide> mean{}, variance{};
   PB_OP("batch_norm", x, weight, bias, running_mean, running_var, eps, y, mean, variance);
   static constexpr bool native_fp32 = true;

@@ -40,6 +40,8 @@ void MaxPool2d::shapes(Dims& d) const { set_sizes(*this, d); }
 
 void MaxPool2d::samples(Samples& s) { pool_samples(s); }
 
+Windows AvgPool2d::windows() const { return windows_of(*this); }
+
 void AvgPool2d::shapes(Dims& d) const { set_sizes(*this, d); }
 
 void AvgPool2d::compose() {

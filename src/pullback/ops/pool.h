@@ -11,16 +11,16 @@ namespace ops {
 /// y = the greatest pixel of each window. NaN counts as the greatest, and padding is never chosen. `index` is the
 /// pixel's row-major position in its window, the lowest in a tie, and only that pixel gets a gradient.
 struct MaxPool2d {
-  In<"N C H W"> x;
+  In<"N C H W", strided> x;
   Shape kernel, stride{}, padding = {0};  ///< With no stride, windows move by the kernel's size.
-  Out<"N C OH OW"> y{};
+  Out<"N C OH OW", strided> y{};
   Out<"N C OH OW", DType::int64, held, saved> index{};
   PB_OP("max_pool2d", x, kernel, stride, padding, y, index);
   static constexpr bool native_fp32 = true, is_linear = true;
 
   /// The tap that wins window (row, column) of a plane.
   template <class T>
-  PB_HOST_DEVICE static Index choose(const T* plane, const Windows& w, Index row, Index column) {
+  static Index choose(const T* plane, const Windows& w, Index row, Index column) {
     Index best = -1;
     T greatest{};
     for (Index i = 0; i < w.down.taps; ++i) {
@@ -47,12 +47,15 @@ struct MaxPool2d {
 
 /// y = the mean of each window, in which padding counts as zeros.
 struct AvgPool2d {
-  In<"N C H W"> x;
+  In<"N C H W", strided> x;
   Shape kernel, stride{}, padding = {0};
-  Out<"N C OH OW"> y{};
+  Out<"N C OH OW", strided> y{};
   PB_OP("avg_pool2d", x, kernel, stride, padding, y);
 
+  Windows windows() const;
   void shapes(Dims& d) const;
+  void cuda(Stream stream);
+  void cuda_vjp(Stream stream);
   void compose();
   static void samples(Samples& s);
 };

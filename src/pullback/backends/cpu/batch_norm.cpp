@@ -1,4 +1,5 @@
 #include <pullback/backends/channel_norm.h>
+#include <pullback/backends/channels_last.h>
 #include <pullback/backends/cpu/eigen.h>
 
 #include <cmath>
@@ -36,7 +37,7 @@ class PlaneKernels {
   }
 
   Tensor plane_sums() const {
-    Buffer sums = empty({2, planes_.count()}, n_.x.options());
+    Buffer sums = empty({2, planes_.batch, n_.x.size(1)}, n_.x.options());
     T* to = sums.data<T>();
     for_each_plane([&](Index p, T center, T scale, T /*weight*/) {
       to[p] = static_cast<T>(sum_of(plane(n_.y.grad, p)));
@@ -99,9 +100,16 @@ void differentiate_channels(const detail::ChannelNorm& norm) {
 
 }  // namespace
 
-void BatchNorm::cpu() { normalize_channels(detail::ChannelNorm(*this)); }
+void BatchNorm::cpu() {
+  detail::make_dense(x);
+  normalize_channels(detail::ChannelNorm(*this));
+}
 
-void BatchNorm::cpu_vjp() { differentiate_channels(detail::ChannelNorm(*this)); }
+void BatchNorm::cpu_vjp() {
+  detail::make_dense(x);
+  detail::make_dense(y.grad);
+  differentiate_channels(detail::ChannelNorm(*this));
+}
 
 void GroupNorm::cpu() { normalize_channels(detail::ChannelNorm(*this)); }
 

@@ -1,3 +1,4 @@
+#include <pullback/backends/channels_last.h>
 #include <pullback/backends/cpu/parallel.h>
 #include <pullback/ops/pool.h>
 
@@ -19,6 +20,7 @@ void for_each_window(const Windows& w, const Tensor& x, const F& f) {
 }  // namespace
 
 void MaxPool2d::cpu() {
+  detail::make_dense(x);
   const Windows w = windows();
   with_type<double, float>(x.dtype(), [&]<class T>() {
     const T* from = x.data<T>();
@@ -34,6 +36,7 @@ void MaxPool2d::cpu() {
 }
 
 void MaxPool2d::cpu_vjp() {
+  detail::make_dense(y.grad);
   const Windows w = windows();
   with_type<double, float>(x.dtype(), [&]<class T>() {
     const T* dy = y.grad.data<T>();

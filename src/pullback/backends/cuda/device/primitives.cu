@@ -58,6 +58,7 @@ Term term_of(const Tensor& tensor) { return {tensor.address(), tensor.dtype() ==
 }  // namespace
 
 void copy(Stream stream, const Tensor& to, const Tensor& from) {
+  if (try_transpose(stream, to, from)) return;
   with_element(to.dtype(), [&]<class To>() {
     with_element(from.dtype(), [&]<class From>() { map<To>(stream, to, Identity{}, Source<From>{from}); });
   });

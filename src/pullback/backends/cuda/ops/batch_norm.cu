@@ -1,7 +1,10 @@
 // A team takes a piece of one plane, so it reads the plane's statistics once and then streams packs. Planes of one
 // element, as in a batch of vectors, get one thread each, and neighbouring threads still read neighbouring addresses.
 #include <pullback/backends/channel_norm.h>
+#include <pullback/backends/channels_last.h>
 #include <pullback/backends/cuda/kit/sum.h>
+#include <pullback/backends/cuda/ops/batch_norm_channels_last.h>
+
 #include <pullback/backends/cuda/kit/team.cuh>
 
 namespace pb::ops {
@@ -125,7 +128,7 @@ struct PlaneKernels {
   Tensor plane_sums() const {
     Buffer sums;
     with_pieces([&]<class T, int N>(const Pieces<T>& p) {
-      sums = empty({2, n.planes.count(), p.per_plane}, n.x.options(DType::fp32));
+      sums = empty({2, n.planes.batch, n.x.size(1), p.per_plane}, n.x.options(DType::fp32));
       launch(sum_planes<T, N>, p.grid(), stream, p, n.y.grad.data<T>(), sums.data<float>());
     });
     return sums.size(-1) > 1 ? sum(sums, -1) : static_cast<Tensor>(sums);
@@ -147,9 +150,18 @@ void differentiate_channels(Stream stream, const detail::ChannelNorm& norm) {
 
 }  // namespace
 
-void BatchNorm::cuda(Stream stream) { normalize_channels(stream, detail::ChannelNorm(*this)); }
+void BatchNorm::cuda(Stream stream) {
+  if (takes_channels_last(*this)) return batch_norm_channels_last(stream, *this);
+  detail::make_dense(x);
+  normalize_channels(stream, detail::ChannelNorm(*this));
+}
 
-void BatchNorm::cuda_vjp(Stream stream) { differentiate_channels(stream, detail::ChannelNorm(*this)); }
+void BatchNorm::cuda_vjp(Stream stream) {
+  if (takes_channels_last(*this)) return batch_norm_channels_last_vjp(stream, *this);
+  detail::make_dense(x);
+  detail::make_dense(y.grad);
+  differentiate_channels(stream, detail::ChannelNorm(*this));
+}
 
 void GroupNorm::cuda(Stream stream) { normalize_channels(stream, detail::ChannelNorm(*this)); }
 

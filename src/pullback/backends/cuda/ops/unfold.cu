@@ -1,4 +1,6 @@
-#include <pullback/backends/cuda/ops/windows.cuh>
+#include <pullback/ops/unfold.h>
+
+#include <pullback/backends/cuda/launch.cuh>
 
 namespace pb::ops {
 namespace {
@@ -18,12 +20,29 @@ __global__ void unfold_windows(const T* x, T* columns, Windows w, Index batch, I
   }
 }
 
+/// The sum of `term(window, tap)` over the taps that cover `pixel`, in the order of the taps. Gathering them
+/// needs no atomics.
+template <class Term>
+__device__ float sum_over_readers(const Windows& w, Index pixel, const Term& term) {
+  const Index y = pixel / w.across.size, x = pixel % w.across.size;
+  float total = 0;
+  for (Index i = 0; i < w.down.taps; ++i) {
+    const Index row = w.down.reader(y, i);
+    if (row < 0) continue;
+    for (Index j = 0; j < w.across.taps; ++j) {
+      const Index column = w.across.reader(x, j);
+      if (column >= 0) total += term(row * w.across.windows + column, i * w.across.taps + j);
+    }
+  }
+  return total;
+}
+
 template <class T>
 __global__ void fold_pixels(const T* columns, T* y, Windows w, Index batch, Index channels) {
   const Index at = cuda::thread_index(), plane = at / w.pixels();
   if (plane >= batch * channels) return;
   columns += (plane % channels * w.taps() * batch + plane / channels) * w.count();
-  y[at] = T(cuda::sum_over_readers(
+  y[at] = T(sum_over_readers(
       w, at % w.pixels(), [&](Index window, Index tap) -> float { return columns[tap * batch * w.count() + window]; }));
 }
 
