@@ -62,6 +62,7 @@ if(PULLBACK_CUDA)
   pullback_add_hopper_sources(pullback ${hopper_sources} ${tiled_sources})
   # LoRA's kernels overlap only in code for sm_90 or later (kit/overlap.cuh), which saves 7% of a short step.
   file(GLOB overlapping_sources CONFIGURE_DEPENDS pullback/backends/cuda/gemm/*.cu)
+  list(REMOVE_ITEM overlapping_sources ${tiled_sources})
   set_source_files_properties(${overlapping_sources} PROPERTIES COMPILE_OPTIONS -gencode=arch=compute_90,code=sm_90)
   # A user's kernels must be known to the same copy of the CUDA runtime as ours. The installed package defines this
   # target again, from what it finds on the user's machine.

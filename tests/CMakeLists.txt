@@ -19,7 +19,7 @@ if(PULLBACK_CUDA)
   file(GLOB_RECURSE hopper_sources CONFIGURE_DEPENDS *.cu)
   list(FILTER hopper_sources EXCLUDE REGEX "/pointwise_ops\\.cu$") # a user's kernels, for any card
   pullback_add_hopper_sources(pullback_tests ${hopper_sources})
-  target_sources(pullback_tests PRIVATE backends/kit_test_tiled.cu ops/pointwise_ops.cu)
+  target_sources(pullback_tests PRIVATE backends/kit_test_tiled.cu backends/product_test_tiled.cu ops/pointwise_ops.cu)
 endif()
 if(PULLBACK_C_API)
   # The API's own objects, in place of the shared library, so that the suite stays one file and can add toy ops.

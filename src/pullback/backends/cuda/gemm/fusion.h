@@ -1,0 +1,33 @@
+// The choice between our own GEMM with an epilogue, and cuBLASLt with a pass of its own.
+#pragma once
+
+#include <pullback/backends/cuda/runtime.h>
+#include <pullback/core/settings.h>
+
+#include <functional>
+#include <string_view>
+
+namespace pb::cuda {
+
+/// All that the choice depends on.
+struct Fusion {
+  std::string_view name;  ///< A literal.
+  Index rows, cols, depth, variant = 0;
+  auto operator<=>(const Fusion&) const = default;
+};
+
+/// Calls `run` with `general`, for cuBLASLt, or with the card's tuned path. In training, a new shape is timed both
+/// ways first, so `run` must give the same results however often it is called.
+void run_on_fastest_path(Stream stream, const Fusion& fusion, const std::function<void(KernelPath)>& run);
+
+/// The same, with the path as a template argument.
+template <class F>
+void run_fused_or_not(Stream stream, const Fusion& fusion, const F& run) {
+  run_on_fastest_path(stream, fusion, [&](KernelPath path) {
+    if (path == KernelPath::sm90) return run.template operator()<KernelPath::sm90>();
+    if (path == KernelPath::sm80) return run.template operator()<KernelPath::sm80>();
+    run.template operator()<KernelPath::general>();
+  });
+}
+
+}  // namespace pb::cuda

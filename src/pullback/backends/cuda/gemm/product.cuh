@@ -1,0 +1,29 @@
+// Our own GEMM, for work that cuBLASLt cannot fuse: one persistent mainloop, with pluggable operands and epilogues.
+// It computes c[row, col] = the sum over k of a[row, k] b[col, k], from bf16 in fp32. A *problem* describes one use:
+//
+//   struct Plain {
+//     static constexpr int tile_cols = widest_tile;      // or 64 or 128, the most if one is gathered; 128 rows
+//     Dense<> a, b;                                      // see product_operands.cuh
+//     Output<BFloat16> c;
+//     __host__ __device__ Extent extent() const;         // on the device it may read memory, and give less
+//     __device__ void write(const Work&, int row, int col, Eight sums) const { c.store(row, col, sums); }
+//   };
+//   launch_product(stream, Plain{...});
+//
+// The epilogue has two parts, and a problem may have either or both. Both also see rows and columns past the extent.
+//
+//   void accumulate(auto& sums, const Work&, int row, auto multiply)
+//     runs in the warps that multiply, and must call multiply() once. After that the `WarpTile` holds the fp32 sums
+//     from `row` and `work.col`, to store or to change. The tensor cores wait for it, so it should be short.
+//   void write(const Work&, int row, int col, Eight sums)
+//     gets 8 columns, rounded to bf16. On Hopper, warps of their own run it, under the next tile's products.
+//     If b is two `Halves`, `col` is that within a half, and it gets an `Eight` of each.
+//     A problem that needs other operands there has `Inputs read(row, col)`, whose result is a further argument of
+//     `write`, and `prefetch(row, col)` for 64 columns. Both are called well ahead.
+#pragma once
+
+#ifdef PB_SM90
+#include <pullback/backends/cuda/gemm/product_sm90.cuh>
+#else
+#include <pullback/backends/cuda/gemm/product_sm80.cuh>
+#endif
