@@ -3,6 +3,7 @@
 #include <pullback/lm/model/presets.h>
 #include <pullback/lm/model_files.h>
 #include <pullback/lm/record_dataset.h>
+#include <pullback/ops/fp8_support.h>
 #include <pullback/ops/random.h>
 
 #include <charconv>
@@ -95,7 +96,7 @@ struct Probe {
   std::optional<std::string> preset, prompt, ids, layers, columns;
   std::optional<Index> tokens;
   std::filesystem::path failures = "runs/failures";
-  bool no_fusions = false, unquantized = false;
+  bool no_fusions = false, unquantized = false, fp8 = false;
   Shared shared;
 
   std::vector<Option> options() {
@@ -110,6 +111,7 @@ struct Probe {
          option("--layers", layers,
                 "Replay only these layers, such as 0,27; or, with --preset, the mixers, such as mla,mla"),
          option("--no-fusions", no_fusions, "Run fused ops as their parts, each with its own rows"),
+         option("--fp8", fp8, "Multiply the projections in fp8, as train --fp8 does; the CPU emulates it"),
          option("--unquantized", unquantized, "With NF4: add a column against the weights before quantisation"),
          option("--against", against, "In place of the replay: compare with a file from tools/dump_activations.py"),
          option("--failures", failures, "Where the first wrong call is saved")});
@@ -122,7 +124,7 @@ struct Probe {
                         "give only one of --prompt, --ids and --data");
     require<InputError>(!tokens || (!prompt && !ids), "--tokens does not apply to --prompt or --ids");
     require<InputError>(!against || (model && !adapter && !quant && !prompt && !ids && !data && !tokens && !layers &&
-                                     !no_fusions && !unquantized),
+                                     !no_fusions && !unquantized && !fp8),
                         "--against takes only --model: the dump holds the input, and is of the plain model");
     require<InputError>(!against || shared.dtype != DType::bf16, "--against needs fp32 or fp64, since errors add up");
     require<InputError>(tokens.value_or(1) > 0, "--tokens must be at least 1, got ", tokens.value_or(1));
@@ -176,6 +178,8 @@ struct Probe {
     check_usage();
     if (model && against) return compare_with_dump(*model, *against, shared);
     const TensorOptions options = shared.apply();
+    const std::string obstacle = fp8 ? pb::detail::why_no_fp8(options) : "";
+    require<InputError>(obstacle.empty(), "--fp8: ", obstacle);
     std::optional<lm::ModelFiles> files;
     if (model) files.emplace(open_model({*model, adapter, quant}));
     require<InputError>(!unquantized || (files && files->quant == lm::Quant::nf4), "--unquantized needs --quant nf4");
@@ -202,6 +206,10 @@ struct Probe {
     targets.push_back(tokenizer.end_of_text());
 
     const lm::Decoder decoder = files ? files->load(options).decoder : lm::Decoder(config, options);
+    if (fp8) {
+      decoder.set_fp8();
+      decoder.set_training();
+    }
     choose_gradients(decoder, adapter.has_value(), files && (adapter || files->quant != lm::Quant::none),
                      probing.scopes);
     if (files && unquantized) probing.unquantized = unquantized_weights(decoder, files->base);

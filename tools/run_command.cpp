@@ -74,6 +74,12 @@ Option save_every_option(std::optional<Index>& setting) {
   return made;
 }
 
+std::string describe_fp8(const lm::Decoder& decoder) {
+  const auto count =
+      std::ranges::count_if(decoder.projections(), [](const auto& entry) { return entry.second->is_fp8(); });
+  return text("fp8: ", count, " of ", decoder.projections().size(), " projections");
+}
+
 std::string describe_job(Device device) {
   return text("data parallel: ", job().size(), job().size() == 1 ? " rank" : " ranks", " over ", job().engine(device),
               device == Device::cpu ? text("; threads on rank 0: ", cpu_threads()) : "");
@@ -113,6 +119,9 @@ std::vector<Option> RunCommand::with_run_options(std::vector<Option> own) {
                  save_every_option(s.save_every),
                  flag_option("--recompute", s.recompute, true, "Gradient checkpointing: less memory, more time"),
                  flag_option("--no-recompute", s.recompute, false, "Undo --recompute when resuming"),
+                 flag_option("--fp8", s.fp8, true,
+                             "Multiply the projections in fp8 while training; needs bf16, and sm_89 or later"),
+                 flag_option("--no-fp8", s.fp8, false, "Undo --fp8 when resuming"),
                  flag_option("--no-graph", s.graph, false,
                              "On the GPU, queue each step's kernels anew instead of replaying a CUDA graph"),
                  flag_option("--graph", s.graph, true, "Undo --no-graph when resuming"),
@@ -137,6 +146,7 @@ void RunCommand::prepare() {
 
 int RunCommand::carry_out(lm::Run& run, std::string_view command) {
   if (job()) note(describe_job(*run.settings().device));
+  if (*run.settings().fp8) note(describe_fp8(run.model().decoder));
   const Index taken = run.trainer().steps_taken();
   note(text(taken > 0 ? text("resuming after step ", taken, " in ") : "writing to ", run.folder().path().string()));
   try {

@@ -1,4 +1,8 @@
 // probe, as a user runs it.
+#include <pullback/ops/fp8_support.h>
+
+#include <set>
+
 #include "lm/tiny_qwen2.h"
 #include "tools/desk.h"
 
@@ -81,4 +85,21 @@ DEVICE_TEST_CASE("probe --against agrees with transformers, and names the first 
   const Result other = run();
   CHECK(other.status == 1);
   CHECK(json_lines(other.out).back().at("first_module") == "model.layers.0.self_attn.o_proj");
+}
+
+DEVICE_TEST_CASE("the probe command holds fp8 products to the usual tolerance") {
+  if (!detail::why_no_fp8(TensorOptions{DType::bf16, device}).empty()) return;
+  const Desk desk;
+  const Words probe{"probe", "--fp8",    "--json", "--device", text(device), "--dtype",
+                    "bf16",  "--layers", "1",      "--tokens", "5"};
+  const Words adapted{"--model", tiny_qwen2(), "--quant", "nf4", "--adapter", tiny_qwen2() / "adapter"};
+  const char* const fused = device == Device::cuda ? "stacked_linear" : "fake_quantize";  // the CPU runs the parts
+  for (const auto& [more, op] :
+       {std::pair{adapted, fused}, {Words{"--model", tiny_qwen2(), "--no-fusions"}, "fake_quantize"}}) {
+    std::set<std::string> passes;
+    for (const auto& line : json_lines(desk.run(probe + more).out)) {
+      if (line.value("op", "") == op) passes.insert(line.value("pass", ""));
+    }
+    CHECK(passes == std::set<std::string>{"forward", "vjp"});
+  }
 }

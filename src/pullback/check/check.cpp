@@ -4,6 +4,7 @@
 #include <pullback/check/draw.h>
 #include <pullback/check/replay.h>
 #include <pullback/check/trial.h>
+#include <pullback/ops/fp8_support.h>
 
 #include <cmath>
 
@@ -70,11 +71,13 @@ class Checker {
   void check(const Sample& sample) {
     const bool needs_gpu = sample.kind == Sample::Kind::large || sample.kind == Sample::Kind::bench;
     targets_.clear();
-    // On the GPU fp8 is for bf16 alone. In fp32, a last bit that tips one rounding to e4m3 would exceed the tolerance.
+    // On the GPU, fp8 is for bf16 alone.
     const bool is_fp8 = sample.spec.find("fp8=true") != std::string::npos;
     for (const TensorOptions& target : wanted_) {
       if (is_fp8 && target == TensorOptions{DType::fp32, Device::cuda}) continue;
-      if (const std::string obstacle = target.device == Device::cuda ? why_not_on_gpu(def_) : ""; !obstacle.empty()) {
+      std::string obstacle = target.device == Device::cuda ? why_not_on_gpu(def_) : "";
+      if (obstacle.empty() && is_fp8) obstacle = detail::why_no_fp8(target);
+      if (!obstacle.empty()) {
         skip(sample, target, obstacle);
       } else if (target.device == Device::cuda || !needs_gpu) {
         targets_.push_back(target);

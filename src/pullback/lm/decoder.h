@@ -46,6 +46,8 @@ class Decoder : public Block {
   TensorOptions options() const { return head_->options(); }
   /// Those of the layers, which may be quantised and may take LoRA.
   const Projections& projections() const { return projections_; }
+  /// Sets those that gain by fp8, and is an `InputError` if there are none. The embedding and the head never use it.
+  void set_fp8(bool fp8 = true) const;
   /// One and the same, if the description is `tied`.
   TokenTable& embedding() const { return *embedding_; }
   TokenTable& head() const { return *head_; }

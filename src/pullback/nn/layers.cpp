@@ -4,6 +4,7 @@
 #include <pullback/ops/arithmetic.h>
 #include <pullback/ops/batch_norm.h>
 #include <pullback/ops/gather.h>
+#include <pullback/ops/linear_weight.h>
 #include <pullback/ops/matmul.h>
 #include <pullback/ops/norm.h>
 #include <pullback/ops/random.h>
@@ -31,7 +32,8 @@ Tensor draw_filters(const char* layer, Index count, Index channels, Index groups
 
 }  // namespace
 
-Linear::Linear(Index inputs, Index outputs, TensorOptions options, const LinearOptions& layer, Location where) {
+Linear::Linear(Index inputs, Index outputs, TensorOptions options, const LinearOptions& layer, Location where)
+    : fp8(layer.fp8) {
   const Shape shape{outputs, inputs};
   const TensorOptions fp32{DType::fp32, options.device};
   const double bound = default_bound(inputs);
@@ -44,7 +46,10 @@ Linear::Linear(Index inputs, Index outputs, TensorOptions options, const LinearO
 Linear::Linear(Tensor weight, Tensor bias)
     : weight(parameter("weight", std::move(weight))), bias(optional_parameter("bias", std::move(bias))) {}
 
-Tensor Linear::operator()(const Located& x) const { return linear(x, weight, bias, x.where); }
+Tensor Linear::operator()(const Located& x) const {
+  if (fp8 && is_training()) return detail::LinearWeight{.matrix = weight, .bias = bias, .fp8 = true}.apply(x, x.where);
+  return linear(x, weight, bias, x.where);
+}
 
 Conv2d::Conv2d(Index inputs, Index outputs, const Size2d& kernel, TensorOptions options, const Conv2dOptions& layer,
                Location where)

@@ -11,6 +11,7 @@ struct LinearOptions {
   bool bias = true;
   /// Weights start normal with this deviation. By default they are uniform in +-inputs^-1/2. The bias starts at 0.
   std::optional<double> deviation;
+  bool fp8 = false;  ///< As `Linear::fp8`.
 };
 
 /// y = x weight^T + bias
@@ -20,8 +21,9 @@ struct Linear : Module {
   explicit Linear(Tensor weight, Tensor bias = {});
   Tensor operator()(const Located& x) const;
 
-  Tensor weight;  ///< [outputs, inputs]
-  Tensor bias;    ///< [outputs], or undefined.
+  Tensor weight;     ///< [outputs, inputs]
+  Tensor bias;       ///< [outputs], or undefined.
+  bool fp8 = false;  ///< Whether the products take fp8 operands while the module `is_training`, as in a `Projection`.
 };
 
 /// Those of `conv2d`, and whether there is a bias.

@@ -5,6 +5,7 @@
 #include <pullback/ops/arithmetic.h>
 #include <pullback/ops/concat.h>
 #include <pullback/ops/copy.h>
+#include <pullback/ops/fp8_support.h>
 #include <pullback/ops/matmul.h>
 #include <pullback/ops/random.h>
 #include <pullback/ops/stacked_linear.h>
@@ -58,9 +59,15 @@ void Projection::add_lora(Index rank, double scale, double dropout) {
   weight_.lora = {parameter("lora_A.weight", a), parameter("lora_B.weight", b), scale, dropout};
 }
 
+void Projection::set_fp8(bool fp8) {
+  const std::string obstacle = fp8 ? detail::why_no_fp8(options_) : "";
+  require(obstacle.empty(), "set_fp8: ", obstacle);
+  weight_.fp8 = fp8;
+}
+
 detail::LinearWeight Projection::active_weight() const {
   detail::LinearWeight weight = weight_;
-  if (!is_training()) weight.lora.dropout = 0;
+  if (!is_training()) weight.lora.dropout = 0, weight.fp8 = false;
   return weight;
 }
 

@@ -21,6 +21,11 @@ class Projection : public Module {
   /// Copies of the handle that were made earlier do not get the adapter.
   void add_lora(Index rank, double scale, double dropout = 0);
 
+  /// While the module `is_training`, the products of both passes take their operands in fp8: see docs/quantisation.md.
+  /// It changes no tensor of `state()`. On the GPU it needs bf16, and sm_89 or later; the CPU emulates it, slowly.
+  void set_fp8(bool fp8 = true);
+  bool is_fp8() const { return weight_.fp8; }
+
   Tensor operator()(const Located& x) const;
   friend Tensor project_swiglu(const Located& x, const std::vector<Child<Projection>>& gate_and_up,
                                const Child<Projection>& down, GluActivation activation);
@@ -42,7 +47,7 @@ class Projection : public Module {
   /// As the attributes of `ops::StackedLinear`.
   enum class Form : std::uint8_t { plain, gated, mlp };
 
-  /// Without dropout, unless the module `is_training`.
+  /// Without dropout and fp8, unless the module `is_training`.
   detail::LinearWeight active_weight() const;
   void adopt_bias(Tensor bias);
   /// Undefined where `ops::StackedLinear` would have no kernel, cannot express the projections, or would not pay.

@@ -1,4 +1,5 @@
 #include <pullback/ops/concat.h>
+#include <pullback/ops/fp8_support.h>
 #include <pullback/ops/stacked_linear.h>
 #include <pullback/ops/swiglu.h>
 
@@ -175,6 +176,10 @@ void StackedLinear::shapes(Dims& d) const {
           "an mlp's layers must be gate and up of one size, or one layer of an even size, and then down; got the "
           "out_features ",
           comma_separated(out_features));
+  if (fp8) {
+    const std::string obstacle = detail::why_no_fp8(x.options());
+    require(obstacle.empty(), obstacle);
+  }
   require(weights.empty() != packed.empty() && packed.size() == absmax.size(),
           "give either weights, or as many absmax as packed");
   require(lora_a.size() == lora_b.size(), "lora_a and lora_b go together, but have ", lora_a.size(), " and ",

@@ -14,7 +14,7 @@ namespace pb::ops {
 /// With `fp8`, y = q(a) q(W)^T + biases, da = q(g) q(W) and dW = q(g)^T q(a), where q is `fake_quantize`, by rows for a
 /// and the cotangent g, and by tensor for the stacked W. W includes lora_scale lora_b lora_a, but the adapters'
 /// gradients come from a and g unquantised. With dropout, the adapters are added in bf16 instead. swiglu's inputs and
-/// result, and their cotangents, are rounded to bf16. On the GPU, it needs sm_89 or later.
+/// result, and their cotangents, are rounded to bf16. On the GPU, it needs bf16, and sm_89 or later.
 ///
 /// Give `weights`, or `packed` and `absmax` as in an `Nf4Tensor`. Each list has an item for every layer, or none; a
 /// rank of 0 leaves a layer without an adapter. But `keys` has one for each adapter, which draws its own mask with it.

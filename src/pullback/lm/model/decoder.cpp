@@ -28,6 +28,14 @@ std::optional<Index> next_rope_change(const Description& description, Index leng
   return next;
 }
 
+/// Quantising costs a pass over each operand, which a narrow product does not win back. Keys and values share the
+/// product of the queries, so they may be few.
+bool gains_by_fp8(std::string_view name, const Projection& projection, Index model_width) {
+  const Index inputs = projection.inputs(), outputs = projection.outputs(), least = std::min<Index>(256, model_width);
+  const bool is_stacked = name.ends_with(".k_proj") || name.ends_with(".v_proj");
+  return inputs % 16 == 0 && outputs % 16 == 0 && inputs >= least && (outputs >= least || is_stacked);
+}
+
 }  // namespace
 
 Decoder::Decoder(Description description, WeightSource&& source)
@@ -49,6 +57,15 @@ Decoder::Decoder(Description description, WeightSource&& source)
   }
   norm_ = site_norm({config_, source, projections_, "", config_.last_norm}, last_norm_name, config_.width);
   head_ = config_.tied ? embedding_ : table(head_module);
+}
+
+void Decoder::set_fp8(bool fp8) const {
+  for (const auto& [name, projection] : projections_) {
+    projection->set_fp8(fp8 && gains_by_fp8(name, *projection, config_.width));
+  }
+  require<InputError>(
+      !fp8 || std::ranges::any_of(projections_, [](const auto& entry) { return entry.second->is_fp8(); }),
+      "fp8 needs projections whose widths are multiples of 16, and this model of width ", config_.width, " has none");
 }
 
 std::map<std::string, double> Decoder::lr_scales() const {

@@ -74,18 +74,25 @@ Workload steps(const Decoder& decoder, Index length, const TrainOptions& options
           .work = {.flop = static_cast<double>(tokens) * flop_per_token(decoder, length)}};
 }
 
-Benchmark pretraining(std::string name, std::string_view preset_name) {
-  const auto make = [&chosen = preset(preset_name)](TensorOptions options) {
-    return steps({chosen.model, options}, chosen.model.context,
+enum class Products : std::uint8_t { plain, fp8 };
+
+Benchmark pretraining(std::string name, const Preset& chosen, Products products = Products::plain) {
+  const auto make = [=](TensorOptions options) {
+    const Decoder decoder(chosen.model, options);
+    decoder.set_fp8(products == Products::fp8);
+    return steps(decoder, chosen.model.context,
                  {.schedule = {chosen.lr, chosen.warmup, chosen.steps}, .batch = chosen.batch});
   };
   return {.name = std::move(name), .phase = "step", .make = make, .device = Device::cuda};
 }
 
 Benchmark finetuning(std::string name, const Description& description, Quant quant, Index batch, Index length,
-                     Device device, const LoraConfig& lora = {}, bool recompute = false) {
+                     Device device, const LoraConfig& lora = {}, bool recompute = false,
+                     Products products = Products::plain) {
   const auto make = [=](TensorOptions options) {
-    return steps(random_adapted_decoder(description, quant, options, lora), length,
+    const Decoder decoder = random_adapted_decoder(description, quant, options, lora);
+    decoder.set_fp8(products == Products::fp8);
+    return steps(decoder, length,
                  {.schedule = {2e-4, 0, 1000},
                   .batch = batch,
                   .weight_decay = 0,
@@ -94,6 +101,22 @@ Benchmark finetuning(std::string name, const Description& description, Quant qua
                   .beta2 = 0.999});
   };
   return {.name = std::move(name), .phase = "step", .make = make, .device = device};
+}
+
+Preset llama_1b() {
+  return {.name = "llama-1b",
+          .model = {.vocabulary = 32768,
+                    .width = 2048,
+                    .ffn = 5632,
+                    .heads = 16,
+                    .kv_heads = 16,
+                    .head_size = 128,
+                    .layers = std::vector<std::string>(20, "attention"),
+                    .context = 2048},
+          .batch = 8,
+          .steps = 1000,
+          .warmup = 100,
+          .lr = 3e-4};
 }
 
 Description described(std::string_view config) { return read_architecture({config, "a benchmark"}).description; }
@@ -162,9 +185,13 @@ Decoder random_adapted_decoder(const Description& description, Quant quant, Tens
 
 std::vector<Benchmark> step_benchmarks() {
   const Description qwen2 = describe(qwen2_1_5b());
-  return {pretraining("llama_124m", "llama-124m"),
-          pretraining("hybrid_500m", "hybrid-500m"),
+  return {pretraining("llama_124m", preset("llama-124m")),
+          pretraining("llama_124m_fp8", preset("llama-124m"), Products::fp8),
+          pretraining("llama_1b", llama_1b()),
+          pretraining("llama_1b_fp8", llama_1b(), Products::fp8),
+          pretraining("hybrid_500m", preset("hybrid-500m")),
           finetuning("qlora_long", qwen2, Quant::nf4, 4, 2048, Device::cuda),
+          finetuning("qlora_long_fp8", qwen2, Quant::nf4, 4, 2048, Device::cuda, {}, false, Products::fp8),
           finetuning("qlora_dropout", qwen2, Quant::nf4, 4, 2048, Device::cuda, {.dropout = 0.05}),
           finetuning("qlora_rank4", qwen2, Quant::nf4, 4, 2048, Device::cuda, {.rank = 4, .alpha = 8}),
           finetuning("qlora_rank64", qwen2, Quant::nf4, 4, 2048, Device::cuda, {.rank = 64, .alpha = 128}),

@@ -4,6 +4,7 @@
 #include <pullback/lm/run.h>
 #include <pullback/lm/run/saver.h>
 #include <pullback/nn/launcher.h>
+#include <pullback/ops/fp8_support.h>
 
 #include <cerrno>
 #include <cmath>
@@ -59,6 +60,7 @@ Run::Run(RunSettings settings, const RunOptions& options, RunKind kind)
   set_default(s.clip, TrainOptions().clip_norm);
   set_default(s.seed, 0);
   set_default(s.recompute, false);
+  set_default(s.fp8, false);
   set_default(s.deterministic, deterministic());
   set_default(s.save_every, RunSettings::by_time);
   const bool wants_any_gpu = !s.device && s.dtype != DType::fp64;
@@ -74,6 +76,13 @@ Run::Run(RunSettings settings, const RunOptions& options, RunKind kind)
   if (s.device == Device::cuda) {
     require<InputError>(s.dtype != DType::fp64, "--dtype fp64 runs only on the CPU; use --device cpu");
     require<InputError>(has_cuda(), "--device cuda: there is no usable GPU: ", why_no_cuda());
+  }
+  if (*s.fp8) {
+    const std::string obstacle = s.device == Device::cpu
+                                     ? "fp8 needs a GPU of sm_89 or later, but the run is on the CPU"
+                                     : pb::detail::why_no_fp8(TensorOptions{*s.dtype, *s.device});
+    require<InputError>(obstacle.empty(), "--fp8: ", obstacle,
+                        options.resume ? "\n  to go on without it, add --no-fp8" : "");
   }
 }
 
@@ -92,6 +101,7 @@ void Run::start(Plan plan, const RunOptions& options) {
   s.check();
   s.check_against(world_);
   set_deterministic(*s.deterministic);
+  model_->decoder.set_fp8(*s.fp8);
 
   const TrainOptions training{.schedule = {.peak = *s.lr, .warmup = *s.warmup, .steps = *s.steps},
                               .batch = *s.batch,

@@ -65,6 +65,7 @@ void for_each_setting(const F& f) {
   f("device", &S::device, false);
   f("recompute", &S::recompute, false);
   f("graph", &S::graph, false);
+  f("fp8", &S::fp8, false);
   f("deterministic", &S::deterministic, false);
   f("ranks", &S::ranks, false);
   f("has-saved", &S::has_saved, false);
@@ -199,6 +200,7 @@ void RunSettings::check_against(const Communicator& world) const {
   compare("--save-every", save_every);
   compare("--val-every", val_every);
   compare("--device", device);
+  compare("--fp8", fp8);
   for_each_setting([&](const char* name, auto member, bool kept) {
     if (kept) compare(text("--", name), std::invoke(member, *this));
   });

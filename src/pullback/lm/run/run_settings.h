@@ -41,7 +41,7 @@ struct RunSettings {
   /// The default of `save_every`. A saved run records it as no value.
   static constexpr Index by_time = -1;
   std::optional<Device> device;
-  std::optional<bool> recompute, deterministic, pack, graph;
+  std::optional<bool> recompute, deterministic, pack, graph, fp8;
 
   /// `val`, if it is a number. One outside [0, 1) is an `InputError`.
   std::optional<double> val_fraction() const;
