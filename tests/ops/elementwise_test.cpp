@@ -138,3 +138,30 @@ DEVICE_TEST_CASE("logical functions take any dtype, and broadcast") {
   CHECK(isnan(b).to_vector() == Values{0, 0});
   CHECK(isfinite(b).to_vector() == Values{1, 1});
 }
+
+DEVICE_TEST_CASE("a cast to integers truncates and saturates in every lane") {
+  const std::vector<float> edges{-0.9F,   1.9F,   -7.5F,    0x1.fffffep30F, 0x1p31F, -0x1p31F, -3e9F,
+                                 0x1p63F, -1e19F, INFINITY, -INFINITY,      NAN,     -NAN};
+  const Tensor x = clone(broadcast_to(tensor(edges, {13}, device), {9, 13}));
+  const auto every_row = [&](const std::vector<Index>& row) {
+    return broadcast_to(tensor(row, {13}), {9, 13}).to_vector<Index>();
+  };
+  constexpr Index high = INT32_MAX, low = INT32_MIN, highest = INT64_MAX, lowest = INT64_MIN;
+  CHECK(to(x, DType::int32).to_vector<Index>() ==
+        every_row({0, 1, -7, high - 127, high, low, low, high, low, high, low, 0, 0}));
+  CHECK(to(x, DType::int64).to_vector<Index>() ==
+        every_row({0, 1, -7, high - 127, high + 1, low, -3000000000, highest, lowest, highest, lowest, 0, 0}));
+}
+
+DEVICE_TEST_CASE("where chooses whole elements of every size, and nothing of the other") {
+  const TensorOptions options{.device = device};
+  const Tensor condition = normal({131}, options) > 0, a = round(uniform({131}, options, 0, 200));
+  const std::vector<double> holds = condition.to_vector();
+  for (const DType dtype : {DType::fp32, DType::bf16, DType::int64, DType::uint8}) {
+    const Tensor other = full({131}, is_float(dtype) ? NAN : 255, a.options(dtype));
+    const std::vector<double> got = where(condition, to(a, dtype), other).to_vector(), chosen = a.to_vector();
+    for (std::size_t i = 0; i < got.size(); ++i) {
+      CHECK((holds[i] != 0 ? got[i] == chosen[i] : is_float(dtype) ? std::isnan(got[i]) : got[i] == 255));
+    }
+  }
+}

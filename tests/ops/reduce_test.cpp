@@ -1,6 +1,4 @@
-#include <pullback/autograd/tape.h>
-#include <pullback/ops/cumsum.h>
-#include <pullback/ops/reduce.h>
+#include <pullback/pullback.h>
 
 #include <cmath>
 
@@ -117,4 +115,27 @@ DEVICE_TEST_CASE("min, argmin and argmax take the first of a tie, and NaN before
   CHECK(argmin(spoilt).item() == 1);
   CHECK(min(tensor<Index>({5, INT64_MIN, INT64_MAX}, device)).item<Index>() == INT64_MIN);
   CHECK(argmin(tensor({true, false, false}, device)).item() == 1);
+}
+
+DEVICE_TEST_CASE("sum_to is exact on whole numbers, over any axes of any layout") {
+  // Rows and columns of every width that the CPU treats differently, in one piece and in several.
+  for (const Shape& shape : {Shape{523, 2, 3}, Shape{67, 5, 9}, Shape{3, 1, 2091}, Shape{9, 37, 4}}) {
+    const Tensor dense = round(8 * normal(shape, {.device = device}));
+    const std::vector<double> terms = dense.to_vector();
+    for (int reduced = 0; reduced < 8; ++reduced) {
+      Shape target = shape;
+      for (int axis = 0; axis < 3; ++axis) target[axis] = (reduced >> axis & 1) != 0 ? 1 : shape[axis];
+      std::vector<double> expected(static_cast<std::size_t>(target.numel()));
+      for (Index i = 0; i < shape.numel(); ++i) {
+        const Index plane = i / shape[2] / shape[1] % target[0], row = i / shape[2] % target[1];
+        expected[(plane * target[1] + row) * target[2] + i % target[2]] += terms[i];
+      }
+      const Tensor rotated = permute(clone(permute(dense, {1, 2, 0})), {2, 0, 1});
+      const Tensor with_gaps = slice(pad(dense, 2, 0, 1), 2, 0, shape[2]);
+      for (const Tensor& x : {dense, rotated, with_gaps, to(rotated, DType::int64)}) {
+        CAPTURE(text(x, " with strides ", x.strides(), " to ", target));
+        CHECK(sum_to(x, target).to_vector() == expected);
+      }
+    }
+  }
 }

@@ -53,8 +53,9 @@ void Binary<F>::vjp() {
     set_gradient(a, [&] { return g * right; });
     set_gradient(b, [&] { return g * left; });
   } else if constexpr (std::is_same_v<F, binary::Divide>) {
-    set_gradient(a, [&] { return g / right; });
-    set_gradient(b, [&] { return -(g / b) * (left / b); });
+    const Tensor share = g / right;
+    set_gradient(a, [&]() -> const Tensor& { return share; });
+    set_gradient(b, [&] { return share * (left / -b); });
   } else if constexpr (std::is_base_of_v<binary::Choice, F>) {
     const Tensor tied = where(left == right, g * 0.5, 0);
     constexpr bool largest = std::is_same_v<F, binary::Maximum>;

@@ -45,6 +45,7 @@ void add_samples(Samples& s, const OpDef& def) {
 }
 
 void adopt_layout(Tensor& blank, std::span<const Tensor* const> operands) {
+  if (!blank.is_dense()) return;  // an op that works in place
   const Shape& shape = blank.shape();
   const Tensor* model = nullptr;
   for (const Tensor* operand : operands) {

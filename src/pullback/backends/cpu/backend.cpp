@@ -2,7 +2,9 @@
 #include <pullback/backends/cpu/map.h>
 #include <unistd.h>
 
+#include <bit>
 #include <chrono>
+#include <cmath>
 #include <fstream>
 #include <new>
 #include <thread>
@@ -77,6 +79,28 @@ void add_in(const Tensor& to, std::span<const Tensor> terms) {
   });
 }
 
+/// Does the usual case of `convert` from fp32 to an integer faster, and leaves all else to it.
+template <class To>
+struct Converter {
+  auto operator()(auto x) const { return x; }
+
+  /// It has no branch, so that its loop is vectorised. What is out of range is converted as 0, and then replaced.
+  To operator()(float x) const
+    requires std::is_same_v<To, std::int32_t>
+  {
+    const auto bits = std::bit_cast<To>(x), size = bits & INT32_MAX;
+    const To fits = -To{size < std::bit_cast<To>(0x1p31F)}, is_number = -To{size <= std::bit_cast<To>(HUGE_VALF)};
+    return static_cast<To>(std::bit_cast<float>(bits & fits)) | ((INT32_MAX ^ (bits >> 31)) & ~fits & is_number);
+  }
+  To operator()(float x) const
+    requires std::is_same_v<To, std::int64_t>
+  {
+    if (std::abs(x) < 0x1p63F) [[likely]]
+      return static_cast<To>(x);
+    return convert<To>(x);
+  }
+};
+
 class CpuBackend final : public Backend {
  public:
   const DeviceInfo& info() const override { return info_; }
@@ -105,7 +129,11 @@ class CpuBackend final : public Backend {
   static void copy_or_fill(const Tensor& to, const Tensor& from, double value) {
     with_any_type(to.dtype(), [&]<class To>() {
       if (!from.defined()) return map<To>(to, [constant = convert<To>(value)] { return constant; });
-      with_any_type(from.dtype(), [&]<class From>() { map<To>(to, std::identity{}, Source<From>{from}); });
+      // Bools are converted as the bytes 0 and 1, whose loops are vectorised.
+      const Tensor source =
+          from.dtype() == DType::boolean ? from.reinterpreted(DType::uint8, from.shape(), from.strides()) : from;
+      with_type<double, float, BFloat16, std::int64_t, std::int32_t, std::uint8_t>(
+          source.dtype(), [&]<class From>() { map<To>(to, Converter<To>{}, Source<From>{source}); });
     });
   }
 

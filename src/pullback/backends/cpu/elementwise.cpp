@@ -5,10 +5,27 @@
 #include <pullback/ops/unary.h>
 #include <pullback/pointwise.h>
 
+#include <bit>
+
 namespace pb {
 namespace ops {
 
 using cpu::Source;
+
+namespace {
+
+/// `Where::value` by a mask: a branch is not vectorised, and is mispredicted on a random condition.
+struct Blend {
+  template <class T>
+  T operator()(bool holds, T u, T v) const {
+    using Bits = std::tuple_element_t<std::bit_width(sizeof(T)) - 1,
+                                      std::tuple<std::uint8_t, std::uint16_t, std::uint32_t, std::uint64_t>>;
+    const Bits mask = holds ? static_cast<Bits>(-1) : Bits{0};
+    return std::bit_cast<T>(static_cast<Bits>((std::bit_cast<Bits>(u) & mask) | (std::bit_cast<Bits>(v) & ~mask)));
+  }
+};
+
+}  // namespace
 
 template <class F>
 void Compare<F>::cpu() {
@@ -21,9 +38,8 @@ void Compare<F>::cpu() {
 
 void Where::cpu() {
   pointwise::adopt_layout(y, std::array<const Tensor*, 3>{&condition, &a, &b});
-  with_any_type(y.dtype(), [&]<class T>() {
-    cpu::map<T>(y, binary::Function<Where>{}, Source<bool>{condition}, Source<T>{a}, Source<T>{b});
-  });
+  with_any_type(y.dtype(),
+                [&]<class T>() { cpu::map<T>(y, Blend{}, Source<bool>{condition}, Source<T>{a}, Source<T>{b}); });
 }
 
 #define PB_INSTANTIATE_COMPARE(Op, ...) template void Compare<binary::Op>::cpu();

@@ -81,15 +81,16 @@ class Tiling {
         if (transposed) down_ = axis;
       }
     }
-    capacity_ = std::min<Index>(buffer_bytes / bytes / 64 * 64, transposed ? 8192 : 2048);
     by_rows_ = shape[last] >= (shape[last] % loop.block == 0 ? 64 : 256);
+    const bool buffered = !by_rows_ || std::ranges::any_of(strides_, [](const Shape& steps) { return steps[-1] != 1; });
+    if (buffered) capacity_ = std::min<Index>(buffer_bytes / bytes / 64 * 64, transposed ? 8192 : 2048);
     if (!transposed) down_ = std::max(last - 1, 0);
 
     for (int axis = 0; axis <= last; ++axis) tile_[axis] = 1;
     if (transposed) tile_[down_] = std::min<Index>(shape[down_], 32);
     for (int axis = last; axis >= 0; --axis) {
       if (by_rows_ && axis != last && axis != down_) continue;
-      const Index room = capacity_ / (tile_.numel() / tile_[axis]);
+      const Index room = (buffered ? capacity_ : light_grain) / (tile_.numel() / tile_[axis]);
       tile_[axis] = shape[axis] <= room ? shape[axis] : room > 32 ? room - room % 32 : room;
     }
     if (!transposed && !by_rows_ && last > 0) {
@@ -121,13 +122,18 @@ class Tiling {
     }
   }
 
-  /// The last, partial block is padded with copies of its first element.
-  void run_row(void* const* row, Index count) const {
-    const Index rest = count % loop_.block, whole = count - rest;
-    if (whole > 0) loop_.kernel(loop_.op, row, row + loop_.results, whole);
-    if (rest == 0) return;
-    float blocks[Loop::most_operands][32];
+  /// The last, partial block of a row. It reaches back into the block before, or else is padded with copies of its
+  /// first element.
+  [[gnu::noinline]] void run_rest(void* const* row, Index whole, Index rest) const {
     PerOperand<void*> padded;
+    const bool in_place =
+        std::find_first_of(row, row + loop_.results, row + loop_.results, row + strides_.size()) != row + loop_.results;
+    if (whole > 0 && !in_place) {
+      for (std::size_t k = 0; k < strides_.size(); ++k)
+        padded[k] = static_cast<float*>(row[k]) + (whole + rest - loop_.block);
+      return loop_.kernel(loop_.op, padded.data(), padded.data() + loop_.results, loop_.block);
+    }
+    float blocks[Loop::most_operands][32];
     for (std::size_t k = 0; k < strides_.size(); ++k) {
       padded[k] = blocks[k];
       if (k < loop_.results) continue;
@@ -174,9 +180,11 @@ class Tiling {
         row_bytes[k] = (direct ? strides_[k][down_] : length) * operand.element_size;
         buffer += capacity_ * operand.element_size;
       }
+      const Index whole = length - length % loop_.block;
       for (Index i = 0; i * length < count; ++i) {
         for (std::size_t k = 0; k < strides_.size(); ++k) row[k] = starts[k] + i * row_bytes[k];
-        run_row(row.data(), length);
+        if (whole > 0) loop_.kernel(loop_.op, row.data(), row.data() + loop_.results, whole);
+        if (whole < length) run_rest(row.data(), whole, length - whole);
       }
       for (std::size_t k = 0; k < loop_.results; ++k) {
         if (homes[k] != nullptr && starts[k] != homes[k]) copy(k, homes[k], strides_[k], starts[k], dense, box);
@@ -187,7 +195,7 @@ class Tiling {
   const Loop& loop_;
   std::span<const Shape> strides_;
   Shape shape_, tile_;
-  Index capacity_ = 0;    ///< The elements of each operand's buffer.
+  Index capacity_ = 0;    ///< The elements of each operand's buffer, if any needs one.
   int down_ = 0;          ///< The axis that is copied together with the last.
   bool by_rows_ = false;  ///< The kernel takes long rows one by one, so that gaps between them need no buffer.
 };

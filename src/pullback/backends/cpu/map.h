@@ -39,15 +39,20 @@ struct Source {
   const T* data() const { return tensor.defined() ? tensor.data<T>() : &constant; }
 };
 
+/// How a loop reads an element. GCC vectorises loads of bytes, but not those of bools.
+template <class T>
+using Loaded = std::conditional_t<std::is_same_v<T, bool>, std::uint8_t, T>;
+
 /// out = f(sources...), element by element.
 template <class Out, class F, class... In>
 void map(const Buffer& out, F f, const Source<In>&... sources) {
   const PieceKernel kernel = [](const void* op, void* const* to, const void* const* from, Index count) {
-    const auto loop = [count, function = *static_cast<const F*>(op)](Out* y, const In*... x) {
-      for (Index i = 0; i < count; ++i) y[i] = convert<Out>(function(x[i]...));
+    const auto loop = [count, function = *static_cast<const F*>(op)](Out* y, const Loaded<In>*... x) {
+#pragma GCC unroll 2
+      for (Index i = 0; i < count; ++i) y[i] = convert<Out>(function(static_cast<In>(x[i])...));
     };
     [&]<std::size_t... K>(std::index_sequence<K...> /*sources*/) {
-      loop(static_cast<Out*>(to[0]), static_cast<const In*>(from[K])...);
+      loop(static_cast<Out*>(to[0]), static_cast<const Loaded<In>*>(from[K])...);
     }(std::index_sequence_for<In...>());
   };
   const Loop::Operand operands[] = {{&out, out.data<Out>(), sizeof(Out)},

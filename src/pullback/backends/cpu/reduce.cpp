@@ -1,51 +1,137 @@
 #include <pullback/backends/cpu/eigen.h>
+#include <pullback/backends/joint_layout.h>
+#include <pullback/core/layout.h>
 #include <pullback/ops/statistics.h>
+
+#pragma GCC diagnostic ignored "-Wignored-attributes"  // of a packet, as a template argument
 
 namespace pb::ops {
 namespace {
 
-using cpu::RowArray;
+namespace eigen = Eigen::internal;
 
-/// Sums, or multiplies, short pieces of the middle axis, then their results in the same way. The pieces are the
-/// threads' tasks, and a sum's rounding error grows with the number of levels, not with the length.
+/// Sums, or multiplies, the middle axis of [outer, length, inner].
 template <bool Product, class T>
-void cascade(T* y, const T* x, Index outer, Index length, Index inner) {
-  constexpr Index strip = 2048;
-  const Index piece = inner == 1 ? 2048 : 64;
-  const Index pieces = std::max<Index>(ceil_div(length, piece), 1), strips = ceil_div(inner, strip);
-  std::vector<T> partial(pieces > 1 ? outer * pieces * inner : 0);
-  T* results = pieces > 1 ? partial.data() : y;
-  const Index grain = cpu::row_grain(std::min(length, piece) * std::min(inner, strip));
-  cpu::parallel_for(outer * pieces * strips, grain, [&](Index begin, Index end) {
-    for (Index task = begin; task < end; ++task) {
-      const Index row = task / strips, column = task % strips * strip, width = std::min(strip, inner - column);
-      const Index first = row % pieces * piece, count = std::min(piece, length - first);
-      const T* from = x + (row / pieces * length + first) * inner + column;
-      if (inner == 1) {
-        const Eigen::Map<const RowArray<T>> terms(from, count);
-        results[row] = Product ? terms.prod() : terms.sum();
-        continue;
+class Cascade {
+ public:
+  /// Reduces short pieces of the axis, then their results in the same way. The pieces are the threads' tasks, and a
+  /// sum's rounding error grows with the number of levels, not with the length.
+  static void run(T* y, const T* x, Index outer, Index length, Index inner) {
+    constexpr Index strip = 2048;
+    const Index piece = inner == 1 ? 2048 : inner < narrow ? 512 : 64;
+    const Index pieces = ceil_div(length, piece), strips = ceil_div(inner, strip);
+    std::vector<T> partial(pieces > 1 ? outer * pieces * inner : 0);
+    T* results = pieces > 1 ? partial.data() : y;
+    const Index grain = cpu::row_grain(std::min(length, piece) * std::min(inner, strip));
+    cpu::parallel_for(outer * pieces * strips, grain, [&](Index begin, Index end) {
+      if (pieces == 1 && inner == 1) {  // a division for each short row would cost more than its sum
+        for (Index row = begin; row < end; ++row) results[row] = of_row(x + row * length, length);
+        return;
       }
-      Eigen::Map<RowArray<T>> total(results + row * inner + column, width);
-      total.setConstant(Product ? 1 : 0);
-      for (Index i = 0; i < count; ++i) {
-        const Eigen::Map<const RowArray<T>> terms(from + i * inner, width);
-        Product ? total *= terms : total += terms;
+      for (Index task = begin; task < end; ++task) {
+        const Index row = task / strips, column = task % strips * strip;
+        const Index first = row % pieces * piece, count = std::min(piece, length - first);
+        const T* from = x + (row / pieces * length + first) * inner + column;
+        T* to = results + row * inner + column;
+        if (inner == 1) {
+          *to = of_row(from, count);
+        } else if (inner < narrow && count >= 4 * fold) {
+          of_narrow_columns(to, from, count, inner);
+        } else {
+          of_columns(to, from, count, inner, std::min(strip, inner - column));
+        }
       }
-    }
-  });
-  if (pieces > 1) cascade<Product>(y, results, outer, pieces, inner);
-}
+    });
+    if (pieces > 1) run(y, results, outer, pieces, inner);
+  }
 
+ private:
+  using Packet = eigen::packet_traits<T>::type;
+  static constexpr Index side = eigen::packet_traits<T>::size, narrow = 32, fold = 8;
+  static constexpr T neutral = Product ? 1 : 0;
+
+  static auto join(const auto& a, const auto& b) { return Product ? eigen::pmul(a, b) : eigen::padd(a, b); }
+
+  [[gnu::flatten]] static T of_row(const T* from, Index count) {
+    const auto at = [&](Index i) { return eigen::ploadu<Packet>(from + i); };
+    T total = neutral;
+    Index i = 0;
+    if (count >= side) {
+      Packet lanes = at(0);
+      for (i = side; i + 4 * side <= count; i += 4 * side) {
+        lanes = join(lanes, join(join(at(i), at(i + side)), join(at(i + 2 * side), at(i + 3 * side))));
+      }
+      for (; i + side <= count; i += side) lanes = join(lanes, at(i));
+      total = Product ? eigen::predux_mul(lanes) : eigen::predux(lanes);
+    }
+    for (const Index end = i + count % side; i < end; ++i) total = join(total, from[i]);
+    return total;
+  }
+
+  /// Takes a few rows at a time, for the processor prefetches only so many.
+  [[gnu::flatten]] static void of_columns(T* to, const T* from, Index count, Index step, Index width) {
+    for (Index row = 0; row < count; row += fold) {
+      const Index end = std::min(row + fold, count);
+      Index column = 0;
+      const auto in_registers = [&]<class V, int N>() {
+        constexpr Index size = eigen::unpacket_traits<V>::size;
+        for (; column + N * size <= width; column += N * size) {
+          V totals[N];
+          for (int k = 0; k < N; ++k)
+            totals[k] = row == 0 ? eigen::pset1<V>(neutral) : eigen::ploadu<V>(to + column + k * size);
+          for (Index i = row; i < end; ++i) {
+            for (int k = 0; k < N; ++k)
+              totals[k] = join(totals[k], eigen::ploadu<V>(from + i * step + column + k * size));
+          }
+          for (int k = 0; k < N; ++k) eigen::pstoreu(to + column + k * size, totals[k]);
+        }
+      };
+      in_registers.template operator()<Packet, 4>();
+      in_registers.template operator()<Packet, 1>();
+      in_registers.template operator()<T, 1>();
+    }
+  }
+
+  /// Reads `fold` rows as one, which fills whole packets.
+  static void of_narrow_columns(T* to, const T* from, Index count, Index width) {
+    T folded[2 * fold * narrow];
+    const Index rest = count % fold;
+    of_columns(folded, from, count / fold, fold * width, fold * width);
+    std::copy_n(from + (count - rest) * width, rest * width, folded + fold * width);
+    of_columns(to, folded, fold + rest, width, width);
+  }
+};
+
+/// Reduces one run of neighbouring axes after another, in x's order in memory, so that nothing is transposed first.
 template <bool Product = false>
 void reduce_into(const Buffer& y, const Tensor& x, const Reduction& reduction) {
-  const Tensor terms = reduction.arranged(x);
-  const Tensor dense = terms.dtype() == y.dtype() ? terms.dense() : terms.copy(y.options());
-  with_type<double, float, std::int64_t>(y.dtype(), [&]<class T>() {
-    using Ring = std::conditional_t<std::is_integral_v<T>, std::uint64_t, T>;  // integers wrap round
-    cascade<Product>(static_cast<Ring*>(y.address()), static_cast<const Ring*>(dense.address()), reduction.outer,
-                     reduction.length, reduction.inner);
-  });
+  if (x.numel() == 0) return fill(y, Product ? 1 : 0);
+  Tensor terms = x.dtype() == y.dtype() && (x.is_dense() || is_permuted(x)) ? x : x.copy(y.options());
+  const Tensor kept = y.reshaped(reduction.result(true));
+  const JointLayout<2> layout(std::array<const Tensor*, 2>{&terms, &kept});
+  const Shape& steps = layout.strides[1];  // 0 along the reduced axes
+
+  Shape shape, strides;  // of y, in that order
+  for (int axis = 0; axis < steps.rank(); ++axis) {
+    if (steps[axis] != 0) shape.push_back(layout.shape[axis]), strides.push_back(steps[axis]);
+  }
+  const bool in_order = strides == dense_strides(shape);
+  Index outer = 1;
+  for (int axis = 0; axis < steps.rank(); ++axis) {
+    const Index length = layout.shape[axis], inner = layout.shape.slice(axis + 1, steps.rank()).numel();
+    if (steps[axis] != 0) {
+      outer *= length;
+      continue;
+    }
+    const Tensor fewer = in_order && outer * inner == y.numel() ? Tensor(y) : empty({outer, inner}, y.options());
+    with_type<double, float, std::int64_t>(y.dtype(), [&]<class T>() {
+      using Ring = std::conditional_t<std::is_integral_v<T>, std::uint64_t, T>;  // integers wrap round
+      Cascade<Product, Ring>::run(static_cast<Ring*>(fewer.address()), static_cast<const Ring*>(terms.address()), outer,
+                                  length, inner);
+    });
+    terms = fewer;
+  }
+  if (!terms.is(y)) backend(Device::cpu).copy(y.view(shape, strides), terms.view(shape, dense_strides(shape)));
 }
 
 /// Where output `i` finds its element `position` in [outer, length, inner].
