@@ -71,6 +71,17 @@ DEVICE_TEST_CASE("pooling takes channels-last images and cotangents") {
   }
 }
 
+DEVICE_TEST_CASE("convolutions take channels-last images and cotangents") {
+  const auto convolved = [](Index groups) {
+    return [groups](auto in) { return conv2d(in[0], in[1], in[2], {.stride = 2, .padding = 1, .groups = groups}); };
+  };
+  check_layouts(device, convolved(1), {{2, 16, 9, 8}, {24, 16, 3, 3}, {24}});
+  check_layouts(device, convolved(1), {{2, 3, 9, 8}, {8, 3, 3, 3}, {8}});
+  check_layouts(device, convolved(16), {{2, 16, 9, 8}, {16, 1, 3, 3}, {16}});
+  check_layouts(device, [](auto in) { return conv_transpose2d(in[0], in[1], in[2], {.stride = 2}); },
+                {{2, 16, 5, 4}, {16, 8, 3, 3}, {8}});
+}
+
 DEVICE_TEST_CASE("a copy between dense and channels-last is exact, whichever side has whole packs") {
   for (const Shape& shape : {Shape{2, 72, 10, 8}, Shape{2, 72, 7, 11}, Shape{3, 67, 8, 9}, Shape{1, 130, 9, 15}}) {
     const Tensor x = normal(shape, {DType::bf16}), moved = detail::channels_last(x.copy({DType::bf16, device}));

@@ -1,5 +1,6 @@
 #include <pullback/check/flop.h>
 #include <pullback/ops/attention.h>
+#include <pullback/ops/conv.h>
 #include <pullback/ops/cross_entropy.h>
 #include <pullback/ops/gated_attention.h>
 #include <pullback/ops/gated_kda.h>
@@ -69,6 +70,9 @@ Flop flop_of(OpRef call) {
   when<Linear>(call, flop, [](const auto& op) { return products(2 * real(op.y.numel()) * real(op.x.cols())); });
   when<LinearCrossEntropy>(call, flop, [](const auto& op) {  // the forward makes the gradients too
     return Flop{6 * real(op.x.rows()) * real(op.weight.numel())};
+  });
+  when<Conv2d>(call, flop, [](const auto& op) {
+    return products(2 * real(op.y.numel()) * real(op.weight.shape().slice(1, 4).numel()));
   });
   when<Attention>(call, flop, [](const auto& op) { return attending(op, op.k.size(1)); });
   when<GatedAttention>(call, flop, [](const auto& op) { return attending(op, op.k.size(1)); });

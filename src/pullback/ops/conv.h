@@ -7,21 +7,25 @@ namespace pb {
 namespace ops {
 
 /// y[n, o] = bias[o] + the sum of weight[o, c] slid over x[n, c], unflipped, for the C / groups channels of o's group.
-/// The VJP unfolds x again, since its columns are KH KW times its size. The gradients of weight and bias are at least
-/// fp32.
+/// The gradients of weight and bias are at least fp32. On the GPU in bf16, y and the gradient of x may be channels-last
+/// in memory.
 struct Conv2d {
-  In<"N C H W", saved_for<"weight">> x;
-  In<"O I KH KW", saved_for<"x">> weight;
-  In<"O", optional> bias{};
+  In<"N C H W", strided, saved_for<"weight">> x;
+  In<"O I KH KW", saved_for<"x">, own_grad> weight;
+  In<"O", optional, own_grad> bias{};
   Shape stride = {1}, padding = {0}, dilation = {1};
   Index groups = 1;
   Out<"N O OH OW", strided> y{};
   PB_OP("conv2d", x, weight, bias, stride, padding, dilation, groups, y);
   static constexpr bool native_fp32 = true;
 
+  Windows windows() const { return {x.shape().slice(2, 4), weight.shape().slice(2, 4), stride, padding, dilation}; }
   void shapes(Dims& d) const;
   void cpu();
   void cpu_vjp();
+  bool cuda_applies() const;
+  void cuda(Stream stream);
+  void cuda_vjp(Stream stream);
   void compose();
   void vjp();
   static void samples(Samples& s);
@@ -31,12 +35,12 @@ struct Conv2d {
 /// M = O / groups channels of its group. `output_padding`, below the stride, adds rows at the bottom and columns at
 /// the right. Dumoulin and Visin, "A guide to convolution arithmetic for deep learning".
 struct ConvTranspose2d {
-  In<"N C H W", saved_for<"weight">> x;
-  In<"C M KH KW", saved_for<"x">> weight;
-  In<"O", optional> bias{};
+  In<"N C H W", strided, saved_for<"weight">> x;
+  In<"C M KH KW", saved_for<"x">, own_grad> weight;
+  In<"O", optional, own_grad> bias{};
   Shape stride = {1}, padding = {0}, output_padding = {0}, dilation = {1};
   Index groups = 1;
-  Out<"N O OH OW"> y{};
+  Out<"N O OH OW", strided> y{};
   PB_OP("conv_transpose2d", x, weight, bias, stride, padding, output_padding, dilation, groups, y);
   static constexpr bool native_fp32 = true;
 
@@ -46,6 +50,9 @@ struct ConvTranspose2d {
   void shapes(Dims& d) const;
   void cpu();
   void cpu_vjp();
+  bool cuda_applies() const;
+  void cuda(Stream stream);
+  void cuda_vjp(Stream stream);
   void compose();
   void vjp();
   static void samples(Samples& s);

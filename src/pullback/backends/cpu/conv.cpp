@@ -4,6 +4,7 @@
 // is then a constant offset on that grid, so the output and the gradient of x are sums of shifted planes, and the
 // gradient of a weight is a dot product. A task copies a tile of the grid's lines into the cache, and keeps a block of
 // results in registers. The cells between the outputs are computed too, and dropped.
+#include <pullback/backends/channels_last.h>
 #include <pullback/backends/cpu/eigen.h>
 #include <pullback/ops/conv.h>
 #include <pullback/ops/reduce.h>
@@ -294,7 +295,7 @@ void add_weight_gradient(const Grid& grid, Index groups, const Tensor& x, const 
 /// Null where the op unfolds instead: in fp64, with no elements, or if most cells would be dropped.
 std::optional<Grid> grid_of(const Conv2d& op) {
   if (op.x.dtype() != DType::fp32 || op.x.numel() == 0 || op.weight.numel() == 0) return {};
-  const Windows w(op.x.shape().slice(2, 4), op.weight.shape().slice(2, 4), op.stride, op.padding, op.dilation);
+  const Windows w = op.windows();
   if (Grid::cells_along(w.down) * Grid::cells_along(w.across) > 3 * w.count()) return {};
   return Grid(w, op.x.size(0));
 }
@@ -331,20 +332,23 @@ void convolve_transposed(const Grid& grid, const Conv2d& op, const Tensor& from,
 }  // namespace
 
 void Conv2d::cpu() {
+  detail::make_dense(x);
   const std::optional<Grid> grid = grid_of(*this);
   grid ? convolve(*grid, *this, y) : compose();
 }
 
 void Conv2d::cpu_vjp() {
+  detail::make_dense(x);
   const std::optional<Grid> grid = grid_of(*this);
   if (!grid) return vjp();
   const Tensor cotangent = y.grad.dense();
   if (x.wants_grad()) convolve_transposed(*grid, *this, cotangent, x.grad, nullptr);
-  if (weight.wants_grad()) add_weight_gradient(*grid, groups, x, cotangent, weight.grad);
+  if (weight.wants_grad()) add_weight_gradient(*grid, groups, x, cotangent, weight.grad = zeros(weight.shape()));
   if (bias.wants_grad()) bias.grad = sum(sum(cotangent, {2, 3}), 0);
 }
 
 void ConvTranspose2d::cpu() {
+  detail::make_dense(x);
   const Conv2d conv = adjoint(y);
   const std::optional<Grid> grid = grid_of(conv);
   if (!grid) return compose();
@@ -353,11 +357,13 @@ void ConvTranspose2d::cpu() {
 }
 
 void ConvTranspose2d::cpu_vjp() {
+  detail::make_dense(x);
+  detail::make_dense(y.grad);
   const Conv2d conv = adjoint(y.grad);
   const std::optional<Grid> grid = grid_of(conv);
   if (!grid) return vjp();
   if (x.wants_grad()) convolve(*grid, conv, x.grad);
-  if (weight.wants_grad()) add_weight_gradient(*grid, groups, y.grad, x, weight.grad);
+  if (weight.wants_grad()) add_weight_gradient(*grid, groups, y.grad, x, weight.grad = zeros(weight.shape()));
   if (bias.wants_grad()) bias.grad = sum(sum(y.grad, {2, 3}), 0);
 }
 
