@@ -7,6 +7,7 @@
 
 #include "job.h"
 #include "lm_commands.h"
+#include "resnet_benchmark.h"
 
 #ifdef __GLIBC__
 #include <malloc.h>
@@ -39,6 +40,7 @@ int main(int argc, char** argv) {
   keep_freed_memory();
   std::vector<pb::Benchmark> benchmarks = pb::runtime_benchmarks();
   for (const pb::Benchmark& benchmark : pb::lm::step_benchmarks()) benchmarks.push_back(benchmark);
+  benchmarks.push_back(resnet_benchmark());
   const Program program{
       .summary = "A small tensor and autograd runtime with checked gradients",
       .registry = pb::builtin_ops(),

@@ -55,6 +55,14 @@ class Peers(unittest.TestCase):
             self.run_all_phases("attention_long", 3)
             self.run_all_phases("attention_mla", 3, kv_heads=4)
 
+    def test_conv(self):
+        self.run_all_phases("conv_stem", 2, side=16)
+        self.run_all_phases("conv_depthwise", 3, side=8)
+        training = tiny("resnet18", "step", side=64)
+        for _ in range(3):
+            training.run()
+        training.verify()
+
     def test_mla(self):
         self.run_all_phases("mla_glue", 3, kv_heads=2)
 

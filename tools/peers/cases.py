@@ -47,6 +47,13 @@ COPY = Peer(
     is_bound=True,
 )
 CUDNN = Peer("cuDNN", "attention.cudnn", ("torch", "cudnn"))
+CUDNN_CONV = Peer(
+    "cuDNN",
+    "conv.cudnn",
+    CUDNN.packages,
+    note="cuDNN's tensors are already in its faster layout. pullback's times include copying x and the cotangent to channels-last.",
+)
+RESNET = Peer("torch.compile", "conv.resnet18", ("torch", "triton", "cudnn"))
 MLA = Peer(
     "torch.compile",
     "mla.glue",
@@ -122,6 +129,11 @@ def _ttt(name: str, peer: Peer, *values: int) -> Case:
     return Case(name, (BOTH,), peer, _sizes(names, *values), 1)
 
 
+def _conv(name: str, *values: int) -> Case:
+    names = "batch inputs side outputs kernel stride padding groups bias"
+    return Case(name, (BOTH,), CUDNN_CONV, _sizes(names, *values))
+
+
 def _step(name: str, peer: Peer, model: dict[str, int], *values: int) -> Case:
     sizes = model | _sizes("batch length", *values)
     return Case(name, (STEP,), peer, sizes, 1, {"layers": 1})
@@ -172,6 +184,17 @@ CASES = {
         _ttt("ttt_vision", TTT, 192, 256, 64, 64, 64),
         _ttt("ttt_long", TTT, 96, 4096, 64, 64, 256),
         _ttt("ttt_lm", TTT_LM, 16, 16384, 0, 256, 2048),
+        Case(
+            "resnet18", (STEP,), RESNET, _sizes("batch side classes", 256, 224, 1000), 1
+        ),
+        _conv("conv_stem", 256, 3, 224, 64, 7, 2, 3, 1, 0),
+        _conv("conv_3x3_c64", 256, 64, 56, 64, 3, 1, 1, 1, 0),
+        _conv("conv_3x3_c256", 256, 256, 14, 256, 3, 1, 1, 1, 0),
+        _conv("conv_strided", 256, 128, 28, 256, 3, 2, 1, 1, 0),
+        _conv("conv_1x1", 256, 1024, 14, 256, 1, 1, 0, 1, 0),
+        _conv("conv_patch4", 128, 3, 224, 96, 4, 4, 0, 1, 1),
+        _conv("conv_patch2", 128, 192, 28, 384, 2, 2, 0, 1, 1),
+        _conv("conv_depthwise", 128, 96, 56, 96, 7, 1, 3, 96, 1),
         Case("small_ops", (BOTH,), EAGER, _sizes("size links", 64, 500)),
         Case("rms_norm", (BOTH,), COPY, _sizes("rows columns passes", 32768, 4096, 5)),
         Case("swiglu", (BOTH,), COPY, _sizes("rows columns passes", 16384, 8960, 8)),
