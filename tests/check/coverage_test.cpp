@@ -77,6 +77,10 @@ TEST_CASE("an input or an attribute that no sample exercises fails by name") {
           s.test("N=9 D=5 +skipped +shift tile=8");
           s.test(whole).no_gradcheck("too coarse");
         })) == "coverage fp64 gain");
+  CHECK(check_with([](Samples& s) {
+          s.test("N=9 D=5 +skipped +shift tile=8");
+          s.test(whole).no_gradcheck("gain rules it out");
+        }).passed());
 }
 
 DEVICE_TEST_CASE("a bound so wide that zeros pass every sample fails") {

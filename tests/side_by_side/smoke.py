@@ -89,6 +89,7 @@ class Peers(unittest.TestCase):
 
     def test_steps_train_and_compile_one_layer_of_each_type_and_the_loss(self):
         self.assertEqual(self.graphs_of_steps("llama_124m"), 2)
+        self.assertEqual(self.graphs_of_steps("llama_1b_fp8"), 2)
         self.assertEqual(self.graphs_of_steps("qlora_long"), 2)
         self.assertEqual(self.graphs_of_steps("gemma3_1b", layers=12), 3)
 

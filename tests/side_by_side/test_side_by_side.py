@@ -199,6 +199,18 @@ class Command(unittest.TestCase):
         )
         self.assertEqual([row.ratio for row in results.load(self.data)], [None, 2])
 
+    def test_a_further_peer_has_a_row_of_its_own(self):
+        line = {"phase": "step", "ms": 1, "peak_mib": 1000, "gpu": "Card A"}
+        self.write_program(f"[ $2 = qlora_long ] && echo '{json.dumps(line)}'")
+        self.peer.side_effect = [
+            ("Card A", {"step": PeerTiming(name, {}, 2000, ms)})
+            for name, ms in (("Fast", 2), ("Slow", 5))
+        ]
+        self.assertEqual(self.run_tool("qlora_long", "qlora_long/unsloth"), 0)
+        self.assertEqual(self.peer.call_args.args[1].peer.name, "Unsloth, NF4")
+        for row in "Fast | 1.00 | 2.00", "Slow | 1.00 | 5.00":
+            self.assertIn(f"| `qlora_long` | step | {row} |", self.page.read_text())
+
     def test_times_of_two_cards_make_no_pair(self):
         self.peer.return_value = "Card B", {"fwd+bwd": pair(1).peer}
         self.assertEqual(self.run_tool("kda_short"), 1)

@@ -19,13 +19,17 @@ class Peer:
 
 @dataclass(frozen=True)
 class Case:
-    name: str
+    name: str  # of `pullback bench`; a further peer of that case follows a slash
     phases: tuple[str, ...]
     peer: Peer | None
     sizes: dict[str, int] = field(default_factory=dict)
     warm_shares: int = 0  # how many processes divide its compilation between them
     warm_sizes: dict[str, int] = field(default_factory=dict)  # same code, less memory
     forward_peer: Peer | None = None  # if another is the fastest in the forward alone
+
+    @property
+    def benchmark(self) -> str:
+        return self.name.partition("/")[0]
 
     def by_peer(self) -> list["Case"]:
         """The case in parts, each with one peer for all its phases."""
@@ -82,12 +86,23 @@ TTT_LM = Peer(
     faster="LaCT's Triton kernels",
 )
 LLAMA = Peer("torch.compile", "llama.pretraining")
+TORCHAO = Peer(
+    "torchao's fp8, compiled",
+    "llama.pretraining_fp8",
+    (*LLAMA.packages, "torchao"),
+    note="torchao has its default recipe, one scale for each tensor. Both sides keep the output head in bf16.",
+)
+UNSLOTH = Peer(
+    "Unsloth, NF4",
+    "unsloth_qlora.qwen2",
+    ("torch", "triton", "transformers", "peft", "unsloth", "bitsandbytes"),
+    note="Unsloth runs without gradient checkpointing, on PyTorch's attention unless xformers or FlashAttention is installed.",
+)
 PEFT = Peer(
     "PEFT, unquantised, compiled",
     "qlora.qwen2",
     ("torch", "triton", "transformers", "peft"),
-    note="pullback's base is NF4. The peer's is bf16, which is faster than bitsandbytes' NF4 and takes more memory. "
-    "Unsloth was not timed.",
+    note="pullback's base is NF4. The peer's is bf16, which is faster than bitsandbytes' NF4 and takes more memory.",
 )
 PEFT_GEMMA = replace(
     PEFT,
@@ -140,6 +155,7 @@ def _step(name: str, peer: Peer, model: dict[str, int], *values: int) -> Case:
 
 
 _LLAMA_124M = _sizes("width heads ffn layers vocabulary", 768, 12, 2048, 12, 50304)
+_LLAMA_1B = _sizes("width heads ffn layers vocabulary", 2048, 16, 5632, 20, 32768)
 _DECODER = "width heads kv_heads size ffn layers vocabulary"
 _GEMMA3_1B = _sizes(_DECODER, 1152, 4, 1, 256, 6912, 26, 262144)
 _GEMMA3_1B |= _sizes("window batch length", 512, 4, 2048)
@@ -155,8 +171,15 @@ CASES = {
     case.name: case
     for case in (
         _step("llama_124m", LLAMA, _LLAMA_124M, 16, 1024),
+        _step("llama_124m_fp8", LLAMA, _LLAMA_124M, 16, 1024),
+        _step("llama_124m_fp8/torchao", TORCHAO, _LLAMA_124M, 16, 1024),
+        _step("llama_1b", LLAMA, _LLAMA_1B, 8, 2048),
+        _step("llama_1b_fp8", TORCHAO, _LLAMA_1B, 8, 2048),
         _step("qlora_long", PEFT, QWEN2_1_5B, 4, 2048),
+        _step("qlora_long/unsloth", UNSLOTH, QWEN2_1_5B, 4, 2048),
+        _step("qlora_long_fp8", PEFT, QWEN2_1_5B, 4, 2048),
         _step("qlora_short", PEFT, QWEN2_1_5B, 1, 512),
+        _step("qlora_short/unsloth", UNSLOTH, QWEN2_1_5B, 1, 512),
         # Warming needs a layer of each type. Six processes cannot each hold the logits.
         Case("gemma3_1b", (STEP,), PEFT_GEMMA, _GEMMA3_1B, 1, {"layers": 6}),
         Case(

@@ -34,7 +34,7 @@ def svg(rows: list[Row]) -> str:
             colour = BOUND if planned.is_bound else WIN if ratio >= 1 else LOSS
             axes.barh(y, ratio - 1, left=1, height=0.68, color=colour)
             axes.text(max(ratio, 1) * 1.03, y, f"{ratio:.2f}×", va="center")
-            names.append(f"{row.case}, {row.phase}")
+            names.append(f"{CASES[row.case].benchmark}, {row.phase}")
             card = f", on {row.card}" if len(cards) > 1 else ""
             peers.append(peer.name + (" *" if planned.faster else "") + card)
         axes.axvline(1, color=INK, linewidth=0.8)

@@ -15,7 +15,13 @@ def time_ours(
     program: Path, case: Case, timeout: float
 ) -> tuple[str, dict[str, Timing]]:
     """The card's name, and a timing for each phase."""
-    command = [str(program.absolute()), "bench", case.name, "--json", "--device=cuda"]
+    command = [
+        str(program.absolute()),
+        "bench",
+        case.benchmark,
+        "--json",
+        "--device=cuda",
+    ]
     try:
         done = subprocess.run(
             command, capture_output=True, text=True, timeout=timeout, check=False

@@ -39,6 +39,15 @@ def shared_keys(
     }
 
 
+def trained_adapters(model: torch.nn.Module) -> list[Tensor]:
+    """Draws each B, as pullback's case does: a product with zeros draws less power, and runs faster."""
+    adapters = {name: p for name, p in model.named_parameters() if p.requires_grad}
+    for name, adapter in adapters.items():
+        if "lora_B" in name:
+            torch.nn.init.normal_(adapter, std=1e-3)
+    return list(adapters.values())
+
+
 def finetuning(
     config: PreTrainedConfig,
     batch: int,
@@ -52,11 +61,7 @@ def finetuning(
     )
     lora = LoraConfig(r=16, lora_alpha=32, target_modules="all-linear")
     get_peft_model(model, lora, autocast_adapter_dtype=False).train()
-    adapters = {name: p for name, p in model.named_parameters() if p.requires_grad}
-    for name, adapter in adapters.items():
-        # As in pullback's case: a product with zeros draws less power, and runs faster.
-        if "lora_B" in name:
-            torch.nn.init.normal_(adapter, std=1e-3)
+    adapters = trained_adapters(model)
     for layer in model.model.layers:  # those of one type share their code
         layer.compile(dynamic=False)
     compiled_head = torch.compile(head, dynamic=False, fullgraph=True)
@@ -69,13 +74,16 @@ def finetuning(
         after_forward()
         return compiled_head(hidden.last_hidden_state, model.lm_head.weight, targets)
 
-    return Training(loss, list(adapters.values()), lr=2e-4, weight_decay=0).workload()
+    return Training(loss, adapters, lr=2e-4, weight_decay=0).workload()
+
+
+def qwen2_config(**sizes: int) -> Qwen2Config:
+    rope = {"rope_type": "default", "rope_theta": 1e6}
+    return Qwen2Config(**shared_keys(**sizes), rope_parameters=rope)
 
 
 def qwen2(phase: str, batch: int, length: int, **sizes: int) -> Workload:
-    rope = {"rope_type": "default", "rope_theta": 1e6}
-    config = Qwen2Config(**shared_keys(**sizes), rope_parameters=rope)
-    return finetuning(config, batch, length, {"full_attention": None})
+    return finetuning(qwen2_config(**sizes), batch, length, {"full_attention": None})
 
 
 def gemma3(

@@ -62,7 +62,7 @@ def cells(case: Case, phase: str, rows: list[Row], runs: list[str]) -> list[str]
     row = rows[0] if rows else Row(case.name, phase, "")
     peer, sides = row.peer or case.peer, (row.ours, row.peer)
     return [
-        f"`{case.name}`",
+        f"`{case.benchmark}`",
         phase,
         plain(peer.name) if peer else "none",
         *(milliseconds(side.ms) if side else "-" for side in sides),
@@ -84,7 +84,7 @@ def markdown(rows: list[Row], chart: str | None) -> str:
             own = [row for row in rows if (row.case, row.phase) == (case.name, phase)]
             table.append(cells(case, phase, own, runs))
         if case.peer and case.peer.note:
-            notes.setdefault(case.peer.note, {})[f"`{case.name}`"] = None
+            notes.setdefault(case.peer.note, {})[f"`{case.benchmark}`"] = None
     blocks = [
         [f"![The ratios of the table below]({chart})"] if chart else [],
         [f"| {' | '.join(line)} |" for line in table],
