@@ -24,7 +24,8 @@ Tensor joined(const std::vector<Tensor>& parts, int axis) { return parts.size() 
 
 /// The adapters are merged into W.
 Tensor merged_fp8_product(const Tensor& input, Fp8Layers layers) {
-  const Tensor x = widened(input);
+  // The tape would keep a bf16 input's gradient in fp32, which a kernel does not.
+  const Tensor x = input.dtype() == DType::bf16 ? as_stored(widened(input)) : input;
   const auto wide = [&](const Tensor& t) { return to(t, x.dtype()); };
   std::vector<Tensor> matrices, exact;
   for (const detail::LinearWeight& layer : layers) {
