@@ -1,4 +1,5 @@
 #include <pullback/autograd/tape.h>
+#include <pullback/core/graph.h>
 #include <pullback/ops/cross_entropy.h>
 #include <pullback/ops/matmul.h>
 #include <pullback/ops/random.h>
@@ -75,6 +76,29 @@ TEST_CASE("linear_cross_entropy over several chunks equals linear, then cross_en
   };
   const auto got = run(true), expected = run(false);
   for (std::size_t i = 0; i < got.size(); ++i) CHECK(relative_error(got[i], expected[i]) < 1e-5);
+}
+
+GPU_TEST_CASE("one graph of linear_cross_entropy serves any number of rows that count") {
+  const TensorOptions bf16{DType::bf16, Device::cuda};
+  const Tensor x = normal({700, 264}, bf16).set_wants_grad(), weight = normal({5003, 264}, bf16, 0, 0.1).set_wants_grad();
+  const Tensor targets = zeros({700}, {DType::int32, Device::cuda});
+  const auto step = [&](const Tensor& input, const Tensor& table) {
+    Tape tape;
+    const Tensor loss = linear_cross_entropy(input, table, targets);
+    const Gradients gradients = tape.backward(loss);
+    return std::array{loss.detached(), gradients[input], gradients[table]};
+  };
+  std::array got = step(x, weight);
+  const Graph graph([&] { got = step(x, weight); });
+  const auto widened = [](const Tensor& t) { return t.detached().copy(t.options(DType::fp32)).set_wants_grad(); };
+  for (const int period : {1, 100, 2}) {
+    std::vector<int> values(700);
+    for (int i = 0; i < 700; ++i) values[i] = i % period == 0 ? 7 * i : -100;
+    assign(targets, tensor(values, {700}, Device::cuda));
+    graph.replay();
+    const std::array expected = step(widened(x), widened(weight));
+    for (std::size_t i = 0; i < got.size(); ++i) CHECK(relative_error(got[i], expected[i]) < (i == 0 ? 1e-5 : 1e-2));
+  }
 }
 
 DEVICE_TEST_CASE("linear_cross_entropy prepares only the gradients that are wanted") {

@@ -44,6 +44,11 @@ struct LinearCall {
       layers.push_back({layer, next(op.weights), next(op.biases), next(op.lora_a), next(op.lora_b)});
   }
 
+  /// The layers that read x, or else an MLP's last.
+  std::span<const Layer> stack(bool last) const {
+    return last ? std::span(layers).last(1) : std::span(layers).first(layers.size() - (mlp ? 1 : 0));
+  }
+
   /// `gemm(c, a, b, options)` is as `cuda::gemm`.
   void forward(const auto& gemm) const {
     const Layer& layer = layers[0];

@@ -142,7 +142,14 @@ void LinearCrossEntropy::samples(Samples& s) {
     d.map("x", [](Index i, double x) { return i % 16 == 0 ? 16 : x; });
     d.map("weight", [](Index i, double w) { return i % 16 == 0 ? 12 : w; });
   });
-  s.large("N=1800 V=151936 D=8", ignore_every(7));  // more than one chunk
+  // Some logits are hundreds above their row's target, whose own would not do as the GPU's reference.
+  for (const char* cap : {"", " logit_cap=200"}) {
+    s.test(text("N=9 V=300 D=16", cap),
+           [](Draw& d) { d.map("x", [](Index i, double x) { return i / 16 % 2 == 0 ? 50 * x : x; }); });
+  }
+  s.large("N=1800 V=262144 D=8", ignore_every(7));  // more than one chunk
+  s.large("N=1800 V=262144 D=8", ignore_every(2));  // of which the last has no row that counts
+  s.large("N=1100 V=9001 D=520", ignore_every(3));
   s.large("N=9 V=262144 D=8 logit_cap=3", ignore_every(5));
   constexpr double product = 2.0 * 16384 * 768 * 50304;
   s.bench("linear_cross_entropy", "N=16384 V=50304 D=768").work({.flop = 3 * product}, {});

@@ -236,8 +236,6 @@ void StackedLinear::compose() {
 
 bool StackedLinear::cuda_applies() const {
   if (activation == GluActivation::sigmoid) return false;
-  if (mlp && !fp8) return false;
-
   if (fp8 && !keys.empty() && lora_dropout > 0) return false;
   if (fp8 && backend(x.device()).info().capability < 89) return false;
   return std::ranges::all_of(layers(), [this](const detail::LinearWeight& layer) { return layer.is_fusable(x); });

@@ -112,9 +112,8 @@ struct Stack {
 
 /// The layers that read x, or else an MLP's last.
 Stack stack_of(Stream stream, const LinearCall& call, bool last) {
-  const std::span<const Layer> all = call.layers;
-  return {stream, last ? all.last(1) : all.first(all.size() - (call.mlp ? 1 : 0)),
-          call.maxima->narrowed(0, last ? 1 : 0, 1), last ? *call.last_scales : *call.x_scales};
+  return {stream, call.stack(last), call.maxima->narrowed(0, last ? 1 : 0, 1),
+          last ? *call.last_scales : *call.x_scales};
 }
 
 /// Gate and up. A bias comes after the scales, so then the product has applied both.

@@ -29,7 +29,9 @@ struct GluProduct {
 
   __host__ __device__ Extent extent() const { return {hidden.rows, Halves::cols(hidden.cols), depth}; }
 
-  __device__ void write(const Work& /*work*/, int row, int col, Eight gate, Eight up) const {
+  __device__ static int pair_distance() { return Halves::width; }
+  __device__ void write(const Work& /*work*/, int row, int tile_col, Eight gate, Eight up) const {
+    const int col = Halves::own(tile_col);
     both.gate.store(row, col, gate);
     both.up.store(row, col, up);
     hidden.store(row, col, make_pack<BFloat16, 8>([&](int i) { return Gate(gate[i]).value * up[i]; }));

@@ -17,9 +17,10 @@
 //     from `row` and `work.col`, to store or to change. The tensor cores wait for it, so it should be short.
 //   void write(const Work&, int row, int col, Eight sums)
 //     gets 8 columns, rounded to bf16. On Hopper, warps of their own run it, under the next tile's products.
-//     If b is two `Halves`, `col` is that within a half, and it gets an `Eight` of each.
+//     If the problem has a `pair_distance()`, a power of two from 8 to half a tile, it gets a second `Eight` from so
+//     many columns further on.
 //     A problem that needs other operands there has `Inputs read(row, col)`, whose result is a further argument of
-//     `write`, and `prefetch(row, col)` for 64 columns. Both are called well ahead.
+//     `write`, and may have `prefetch(row, col)` for 64 columns. Both are called well ahead.
 #pragma once
 
 #ifdef PB_SM90

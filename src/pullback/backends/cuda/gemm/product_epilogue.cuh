@@ -24,9 +24,10 @@ struct Output {
 
   /// With no branch, so that the compiler interleaves the arithmetic of several packs.
   __device__ void store(int row, int col, Eight values) const {
-    asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0; @p st.global.v4.b32 [%0], {%1, %2, %3, %4}; }" ::"l"(at(row, col)),
-                 "r"(values.pairs[0]), "r"(values.pairs[1]), "r"(values.pairs[2]), "r"(values.pairs[3]),
-                 "r"(static_cast<unsigned>(row < rows && col < cols)));
+    asm volatile(
+        "{ .reg .pred p; setp.ne.u32 p, %5, 0; @p st.global.v4.b32 [%0], {%1, %2, %3, %4}; }" ::"l"(at(row, col)),
+        "r"(values.pairs[0]), "r"(values.pairs[1]), "r"(values.pairs[2]), "r"(values.pairs[3]),
+        "r"(static_cast<unsigned>(row < rows && col < cols)));
   }
 
   /// Stores a warp's fp32 sums, or adds them to what is there.
@@ -71,18 +72,18 @@ __device__ __forceinline__ void accumulate(const Problem& problem, Sums& sums, c
   }
 }
 
-/// How the first `Threads` of a warpgroup hand 64 rows of a tile to `write`. They pass through shared memory, so that a warp
-/// covers whole lines of global memory.
+/// How the first `Threads` of a warpgroup hand 64 rows of a tile to `write`. They pass through shared memory, so that a
+/// warp covers whole lines of global memory.
 template <class Problem, int Threads>
 class Writer {
  public:
   using Rows = Tile<64, Problem::tile_cols>;
 
   __device__ static void prefetch(const Problem& problem, const Work& work) {
-    if constexpr (reads) {
-      constexpr int across = width / 64;
+    if constexpr (requires { &Problem::prefetch; }) {
+      constexpr int across = Problem::tile_cols / 64;
       for (int i = thread(); i < tile_rows * across; i += Threads)
-        problem.prefetch(work.row + i / across, work.col / parts + i % across * 64);
+        problem.prefetch(work.row + i / across, work.col + i % across * 64);
     }
   }
 
@@ -91,7 +92,7 @@ class Writer {
         work_(work),
         end_(work.row + 64 * half + 64),
         row_(end_ - 64 + thread() / lanes),
-        col_(work.col / parts + thread() % lanes * 8) {
+        col_(work.col + own_col()) {
 #pragma unroll
     for (int i = 0; i < window; ++i) read(i, i);
   }
@@ -101,8 +102,8 @@ class Writer {
 #pragma unroll
     for (int i = 0; i < count * parts; ++i) {
       const int row = ::min(thread() / lanes + i / parts * rows_at_once, 63);
-      const int panel = i % parts * width / 64 + thread() % lanes / 8;
-      sums_[i / parts][i % parts] = *reinterpret_cast<const Eight*>(rows.chunk_at(row, thread(), 0, 8 * panel));
+      const int chunk = (own_col() + i % parts * distance()) / 8;
+      sums_[i / parts][i % parts] = *reinterpret_cast<const Eight*>(rows.chunk_at(row, chunk, 0, chunk / 8 * 8));
     }
   }
 
@@ -114,7 +115,9 @@ class Writer {
       for (int i = 0; i < window; ++i) {
         if (i == count % window && i > 0 && first + i == count) return;
         const int row = row_of(first + i);
-        if constexpr (parts == 2) {
+        if constexpr (parts == 2 && reads) {
+          problem_.write(work_, row, col_, sums_[i][0], sums_[i][1], inputs_[i]);
+        } else if constexpr (parts == 2) {
           problem_.write(work_, row, col_, sums_[i][0], sums_[i][1]);
         } else if constexpr (reads) {
           problem_.write(work_, row, col_, sums_[i][0], inputs_[i]);
@@ -134,10 +137,22 @@ class Writer {
     struct Inputs {};
   };
   static constexpr bool reads = requires { &Problem::read; };
-  static constexpr int parts = std::is_same_v<decltype(Problem::b), Halves> ? 2 : 1, width = Problem::tile_cols / parts;
-  static constexpr int lanes = width / 8, rows_at_once = Threads / lanes, count = ceil_div(64, rows_at_once);
-  static constexpr int window = 4;
+  using Inputs = typename std::conditional_t<reads, Problem, NoInputs>::Inputs;
+  static constexpr int parts = requires { &Problem::pair_distance; } ? 2 : 1, lanes = Problem::tile_cols / parts / 8;
+  static constexpr int rows_at_once = Threads / lanes, count = ceil_div(64, rows_at_once);
+  static constexpr int window = sizeof(Inputs) > 32 ? 2 : 4;  // of reads in flight
 
+  __device__ int distance() const {
+    if constexpr (parts == 2) {
+      return problem_.pair_distance();
+    } else {
+      return Problem::tile_cols;
+    }
+  }
+  __device__ int own_col() const {
+    const int col = thread() % lanes * 8;
+    return col + (col & -distance());
+  }
   __device__ static int thread() { return static_cast<int>(threadIdx.x % group_threads); }
 
   __device__ __forceinline__ void read(int slot, int i) {
@@ -150,7 +165,7 @@ class Writer {
   const Work& work_;
   int end_, row_, col_;
   Eight sums_[count][parts];
-  typename std::conditional_t<reads, Problem, NoInputs>::Inputs inputs_[window];
+  Inputs inputs_[window];
 };
 
 }  // namespace pb::cuda::PB_PATH

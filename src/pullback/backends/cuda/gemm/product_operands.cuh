@@ -79,6 +79,7 @@ struct Halves {
   __device__ Index depth(int k, int batch) const { return halves[0].depth(k, batch); }
   __device__ const BFloat16* at(Line line, Index depth) const { return halves[0].at(line, depth); }
 #endif
+  /// The line within its half.
   __device__ static int own(int index) { return index / widest_tile * width + index % width; }
 
   Dense<> halves[2];

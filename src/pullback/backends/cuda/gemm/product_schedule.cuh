@@ -34,7 +34,8 @@ class Schedule {
 
   __device__ Work operator[](unsigned index) const {
     const unsigned part = index / (down_ * across_), tile = index % (down_ * across_), split = part % splits_;
-    const unsigned top = tile / (band * across_) * band, height = ::min(band, down_ - top), within = tile - top * across_;
+    const unsigned top = tile / (band * across_) * band, height = ::min(band, down_ - top),
+                   within = tile - top * across_;
     const unsigned share = (steps_ + splits_ - 1) / splits_;
     return {.row = static_cast<int>((top + within % height) * Rows),
             .col = static_cast<int>(within / height * Cols),

@@ -19,7 +19,8 @@ struct ReducedTargets : Targets {
 constexpr int counting_threads = 1024;
 
 /// One block.
-__global__ void __launch_bounds__(counting_threads) count_targets(ReducedTargets targets, Index rows, Fault bad_target) {
+__global__ void __launch_bounds__(counting_threads)
+    count_targets(ReducedTargets targets, Index rows, Fault bad_target) {
   Index count = 0;
   for (Index row = threadIdx.x; row < rows; row += counting_threads) count += targets.checked(row, bad_target);
   count = Team{counting_threads}.reduce(count, [](Index a, Index b) { return a + b; });
@@ -121,7 +122,8 @@ void scale_into(Stream stream, const Buffer& to, const Tensor& from, const Tenso
 void through_logits(Stream stream, const LinearCrossEntropy& op) {
   constexpr int pack = pack_size<float>;
   const Tensor &x = op.x, &weight = op.weight, &dx = op.dx, &dweight = op.dweight;
-  const Index rows = x.rows(), classes = weight.size(0), padded = round_up(classes, pack), stride = round_up(classes, 64);
+  const Index rows = x.rows(), classes = weight.size(0), padded = round_up(classes, pack),
+              stride = round_up(classes, 64);
   const LogitChunks chunks(rows, stride * size_of(DType::fp32), 128);
   const Loss total(stream, op.targets, classes, op.ignore_index, bad_linear_target());
   const Tensor scratch = empty({chunks.room, stride}, x.options(DType::fp32));

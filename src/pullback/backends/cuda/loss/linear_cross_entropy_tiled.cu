@@ -62,7 +62,8 @@ __global__ void __launch_bounds__(listing_threads)
     __syncthreads();
     if (lane == 0) of_warp[warp] = __popc(votes);
     __syncthreads();
-    const int before = total + __reduce_add_sync(~0U, lane < warp ? of_warp[lane] : 0) + __popc(votes & ((1U << lane) - 1));
+    const int before =
+        total + __reduce_add_sync(~0U, lane < warp ? of_warp[lane] : 0) + __popc(votes & ((1U << lane) - 1));
     if (row < rows) order[counts ? before : rows - 1 - (row - before)] = row;
     total += __reduce_add_sync(~0U, of_warp[lane]);
   }
@@ -82,7 +83,8 @@ __global__ void gather_rows(Chunk c, const BFloat16* x, const BFloat16* weight, 
   const int count = ::max(0, ::min(*c.counted - c.first, c.size));
   if (thread_index() == 0) {
     const auto tiles = static_cast<int>(ceil_div(count, splitting.tile_rows) * ceil_div(c.width, widest_tile));
-    *c.plan = {count, 0, best_splits(tiles, c.classes / step_depth, splitting.workers, splitting.room / ::max(count, 1))};
+    *c.plan = {count, 0,
+               best_splits(tiles, c.classes / step_depth, splitting.workers, splitting.room / ::max(count, 1))};
   }
   if (row >= c.size) return;
   const int target = row < count ? targets[c.order[row]] : 0;
@@ -141,7 +143,8 @@ struct Exponentials {
       for (const int lanes : {1, 2})
         sum += __shfl_xor_sync(~0U, sum, lanes), largest = fmaxf(largest, __shfl_xor_sync(~0U, largest, lanes));
       const int row = top + z.row(r);
-      if (row < c.size && lane_index() % 4 == 0) c.partial[Index{row} * c.tiles + work.col / tile_cols] = {sum, largest};
+      if (row < c.size && lane_index() % 4 == 0)
+        c.partial[Index{row} * c.tiles + work.col / tile_cols] = {sum, largest};
     }
     __syncwarp();
   }
