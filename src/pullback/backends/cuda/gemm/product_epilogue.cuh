@@ -99,9 +99,10 @@ class Writer {
 
   /// After this, `rows` may be used again.
   __device__ __forceinline__ void take(Rows& rows) {
+    const int own_row = static_cast<int>(ptx::thread_in_block() % group_threads) / lanes;
 #pragma unroll
     for (int i = 0; i < count * parts; ++i) {
-      const int row = ::min(thread() / lanes + i / parts * rows_at_once, 63);
+      const int row = ::min(own_row + i / parts * rows_at_once, 63);
       const int chunk = (own_col() + i % parts * distance()) / 8;
       sums_[i / parts][i % parts] = *reinterpret_cast<const Eight*>(rows.chunk_at(row, chunk, 0, chunk / 8 * 8));
     }
