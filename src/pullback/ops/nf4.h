@@ -63,7 +63,7 @@ struct Nf4Linear {
   In<"P", DType::uint8, saved_for<"x">> packed;
   In<"B", DType::fp32, frozen, saved_for<"x">> absmax;
   In<"N", optional, own_grad> bias{};
-  In<"R K", optional, own_grad, saved_for<"x">> lora_a{};
+  In<"R K", optional, own_grad, saved> lora_a{};
   In<"N R", optional, own_grad, saved> lora_b{};
   In<"2", DType::int64, optional, saved> key{};
   Index out_features = -1;  ///< Required.

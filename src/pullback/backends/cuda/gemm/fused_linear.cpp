@@ -63,7 +63,9 @@ class Stack {
       r_ += layers_.back().padded_rank();
     }
     drops_ = std::ranges::any_of(layers_, &Layer::drops);
-    merges_ = r_ > 0 && !drops_ && layers_[0].is_quantized();
+    // With lora_a frozen, the tape may keep only x A^T, and not x.
+    const auto trains_b_alone = [](const Layer& layer) { return layer.d_lora_b != nullptr && layer.d_lora_a == nullptr; };
+    merges_ = r_ > 0 && !drops_ && layers_[0].is_quantized() && std::ranges::none_of(layers_, trains_b_alone);
     if (merges_) r_ = 0;
   }
 

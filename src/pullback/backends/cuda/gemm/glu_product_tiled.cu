@@ -58,7 +58,7 @@ struct GluProductVjp {
     ptx::prefetch(both.up.near(row, col));
   }
   __device__ Inputs read(int row, int col) const {
-    return {Eight::load(both.gate.near(row, col)), Eight::load(both.up.near(row, col))};
+    return {both.gate.load(row, col), both.up.load(row, col)};
   }
   __device__ void write(const Work& /*work*/, int row, int col, Eight dh, Inputs in) const {
     const auto d_gate = make_pack<BFloat16, 8>([&](int i) { return Gate(in.gate[i]).slope * in.up[i] * dh[i]; });

@@ -22,6 +22,15 @@ struct Output {
   /// The nearest pack that exists.
   __device__ const T* near(int row, int col) const { return at(::min(row, rows - 1), ::min(col, cols - 8)); }
 
+  /// That pack. The compiler leaves the load where it stands, ahead of the stores that follow.
+  __device__ Eight load(int row, int col) const {
+    Eight values;
+    asm volatile("ld.global.L1::no_allocate.v4.b32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(values.pairs[0]), "=r"(values.pairs[1]), "=r"(values.pairs[2]), "=r"(values.pairs[3])
+                 : "l"(near(row, col)));
+    return values;
+  }
+
   /// With no branch, so that the compiler interleaves the arithmetic of several packs.
   __device__ void store(int row, int col, Eight values) const {
     asm volatile(
@@ -72,12 +81,12 @@ __device__ __forceinline__ void accumulate(const Problem& problem, Sums& sums, c
   }
 }
 
-/// How the first `Threads` of a warpgroup hand 64 rows of a tile to `write`. They pass through shared memory, so that a
-/// warp covers whole lines of global memory.
+/// How the first `Threads` of a warpgroup hand a tile to `write`. It lies in shared memory as two halves of 64 rows, so
+/// that a warp covers whole lines of global memory.
 template <class Problem, int Threads>
 class Writer {
  public:
-  using Rows = Tile<64, Problem::tile_cols>;
+  using Half = Tile<64, Problem::tile_cols>;
 
   __device__ static void prefetch(const Problem& problem, const Work& work) {
     if constexpr (requires { &Problem::prefetch; }) {
@@ -87,49 +96,55 @@ class Writer {
     }
   }
 
-  __device__ __forceinline__ Writer(const Problem& problem, const Work& work, int half)
-      : problem_(problem),
-        work_(work),
-        end_(work.row + 64 * half + 64),
-        row_(end_ - 64 + thread() / lanes),
-        col_(work.col + own_col()) {
+  /// Calls `acquire(half)` and `release(half)` round its use of each. A batch of rows is read while the one before is
+  /// written, and the loop over them is not unrolled, which would overflow the instruction cache.
+  __device__ __forceinline__ static void write(const Problem& problem, const Work& work, Half* halves, auto acquire,
+                                               auto release, int pause = 0) {
+    const int distance = distance_of(problem), first_col = thread() % lanes * 8;
+    const int own_col = first_col + (first_col & -distance), col = work.col + own_col;
+    const auto own_row = [&](int turn, int i) { return thread() / lanes + (turn % turns * batch + i) * rows_at_once; };
+    // Where the threads run past their rows, they get one past any extent.
+    const auto row_of = [&](int turn, int i) {
+      return own_row(turn, i) < 64 && turn < 2 * turns ? work.row + turn / turns * 64 + own_row(turn, i) : 1 << 30;
+    };
+    Inputs next[batch], now[batch];
+    const auto read = [&](int turn) {
 #pragma unroll
-    for (int i = 0; i < window; ++i) read(i, i);
-  }
-
-  /// After this, `rows` may be used again.
-  __device__ __forceinline__ void take(Rows& rows) {
-    const int own_row = static_cast<int>(ptx::thread_in_block() % group_threads) / lanes;
-#pragma unroll
-    for (int i = 0; i < count * parts; ++i) {
-      const int row = ::min(own_row + i / parts * rows_at_once, 63);
-      const int chunk = (own_col() + i % parts * distance()) / 8;
-      sums_[i / parts][i % parts] = *reinterpret_cast<const Eight*>(rows.chunk_at(row, chunk, 0, chunk / 8 * 8));
-    }
-  }
-
-  /// The loop is not unrolled, which would overflow the instruction cache, so the sums move up in their registers.
-  __device__ __forceinline__ void write() {
-#pragma unroll 1
-    for (int first = 0; first < count; first += window) {
-#pragma unroll
-      for (int i = 0; i < window; ++i) {
-        if (i == count % window && i > 0 && first + i == count) return;
-        const int row = row_of(first + i);
-        if constexpr (parts == 2 && reads) {
-          problem_.write(work_, row, col_, sums_[i][0], sums_[i][1], inputs_[i]);
-        } else if constexpr (parts == 2) {
-          problem_.write(work_, row, col_, sums_[i][0], sums_[i][1]);
-        } else if constexpr (reads) {
-          problem_.write(work_, row, col_, sums_[i][0], inputs_[i]);
-        } else {
-          problem_.write(work_, row, col_, sums_[i][0]);
-        }
-        read(i, first + window + i);
+      for (int i = 0; i < batch; ++i) {
+        if constexpr (reads) next[i] = problem.read(row_of(turn, i), col);
       }
+    };
+    read(0);
+#pragma unroll 1
+    for (int turn = 0; turn < 2 * turns; ++turn) {
+      const int half = turn / turns;
+      if (turn % turns == 0) acquire(half);
+      Eight sums[batch][parts];
 #pragma unroll
-      for (int i = 0; i < (count - window) * parts; ++i)
-        sums_[i / parts][i % parts] = sums_[i / parts + window][i % parts];
+      for (int i = 0; i < batch * parts; ++i) {
+        const int row = ::min(own_row(turn, i / parts), 63), chunk = (own_col + i % parts * distance) / 8;
+        sums[i / parts][i % parts] = *reinterpret_cast<const Eight*>(halves[half].chunk_at(row, chunk, 0, chunk / 8 * 8));
+        now[i / parts] = next[i / parts];
+      }
+      read(turn + 1);
+      if (turn % turns == turns - 1) release(half);
+#pragma unroll
+      for (int i = 0; i < batch; ++i) {
+        if (i > 0 && i == count % batch && turn % turns == turns - 1) break;
+        const auto with = [&](auto... packs) {
+          if constexpr (reads) {
+            problem.write(work, row_of(turn, i), col, packs..., now[i]);
+          } else {
+            problem.write(work, row_of(turn, i), col, packs...);
+          }
+        };
+        if constexpr (parts == 2) {
+          with(sums[i][0], sums[i][1]);
+        } else {
+          with(sums[i][0]);
+        }
+      }
+      if (pause > 0) __nanosleep(pause);
     }
   }
 
@@ -141,32 +156,17 @@ class Writer {
   using Inputs = typename std::conditional_t<reads, Problem, NoInputs>::Inputs;
   static constexpr int parts = requires { &Problem::pair_distance; } ? 2 : 1, lanes = Problem::tile_cols / parts / 8;
   static constexpr int rows_at_once = Threads / lanes, count = ceil_div(64, rows_at_once);
-  static constexpr int window = sizeof(Inputs) > 32 ? 2 : 4;  // of reads in flight
+  static constexpr int batch = (Threads == group_threads ? 4 : 6) / parts, turns = ceil_div(count, batch);
 
-  __device__ int distance() const {
+  __device__ static int thread() { return static_cast<int>(threadIdx.x % group_threads); }
+
+  __device__ static int distance_of(const Problem& problem) {
     if constexpr (parts == 2) {
-      return problem_.pair_distance();
+      return problem.pair_distance();
     } else {
       return Problem::tile_cols;
     }
   }
-  __device__ int own_col() const {
-    const int col = thread() % lanes * 8;
-    return col + (col & -distance());
-  }
-  __device__ static int thread() { return static_cast<int>(threadIdx.x % group_threads); }
-
-  __device__ __forceinline__ void read(int slot, int i) {
-    if constexpr (reads) inputs_[slot] = problem_.read(row_of(i), col_);
-  }
-  /// Where the threads run past their 64 rows, they get a row past any extent.
-  __device__ int row_of(int i) const { return row_ + i * rows_at_once < end_ ? row_ + i * rows_at_once : 1 << 30; }
-
-  const Problem& problem_;
-  const Work& work_;
-  int end_, row_, col_;
-  Eight sums_[count][parts];
-  Inputs inputs_[window];
 };
 
 }  // namespace pb::cuda::PB_PATH

@@ -95,10 +95,12 @@ struct Slab {
 
   /// [Lines, step_depth]
   __device__ auto matrix() const {
+    auto stored = view(tile);
+    if constexpr (on_hopper) stored.chunk &= 0x3FFF;  // in a cluster, the upper bits of an address name the block
     if constexpr (Operand::transposed) {
-      return view(tile).transposed();
+      return stored.transposed();
     } else {
-      return view(tile);
+      return stored;
     }
   }
 };

@@ -52,12 +52,7 @@ __global__ void __launch_bounds__(group_threads, 2) product(const __grid_constan
         static_cast<std::uint32_t*>(to)[lane % 4] = sums.pair(r, 2 * chunk);
       }
       __syncthreads();
-#pragma unroll 1
-      for (int half = 0; half < 2; ++half) {
-        Writer<Problem, group_threads> writer(problem, work, half);
-        writer.take(memory.rounded[half]);
-        writer.write();
-      }
+      Writer<Problem, group_threads>::write(problem, work, memory.rounded, [](int /*half*/) {}, [](int /*half*/) {});
     }
   }
 }

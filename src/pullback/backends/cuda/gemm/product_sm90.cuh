@@ -19,7 +19,7 @@ class Product {
   static constexpr int cols = Problem::tile_cols;
   static constexpr bool gathers = Gathered<A> || Gathered<B>;
   static constexpr int knobs = [] { if constexpr (requires { Problem::knobs; }) return Problem::knobs; else return 0; }();
-  static constexpr int buffers = Writes<Problem> ? (knobs & 2 ? 2 : 1) : 0;
+  static constexpr int buffers = Writes<Problem> ? 2 : 0;
   static constexpr int writers = group_threads - 32;
   using Rounded = Tile<64, cols>;
   static constexpr int stages =
@@ -180,9 +180,7 @@ class Product {
     }
   }
 
-  __device__ static Rounded& rounded_rows(Memory& memory, int half) {
-    return reinterpret_cast<Rounded*>(memory.rounded)[buffers == 2 ? half : 0];
-  }
+  __device__ static Rounded* rounded_rows(Memory& memory) { return reinterpret_cast<Rounded*>(memory.rounded); }
 
   __device__ __forceinline__ static void multiply(const Problem& problem, Memory& memory, int half) {
     Turn turn;
@@ -191,32 +189,31 @@ class Product {
     for_own_tiles(problem, [&](const Work& work) {
       WarpTile<16, cols> sums;
       accumulate(problem, sums, work, work.row + 64 * half + first, [&] {
-        int last = -1;
-#pragma unroll 1
-        for (int step = work.first_step; step < work.end_step; ++step, turn.advance()) {
+        // While a warpgroup waits for its step, the other's keeps the tensor cores busy.
+        const auto take_step = [&](bool is_first) {
           const Stage<Problem>& from = memory.at[turn.stage];
           memory.full[turn.stage].wait(turn.phase);
           if constexpr (gathers) publish_stores();
-          start_adding(sums, from.a.matrix().template rows<64>(64 * half), from.b.matrix().transposed());
-          if constexpr (knobs & 1) {
-            finish<0>(sums);
-            release(memory.empty[turn.stage]);
-          } else {
-            finish<1>();
-            if (last >= 0) release(memory.empty[last]);
-            last = turn.stage;
-          }
+          const auto a = from.a.matrix().template rows<64>(64 * half);
+          const auto b = from.b.matrix().transposed();
+          is_first ? start_product(sums, a, b) : start_adding(sums, a, b);
+          finish<0>(sums);
+          release(memory.empty[turn.stage]);
+          turn.advance();
+        };
+        constexpr bool peel = !(knobs & 1);
+        if (peel && work.first_step < work.end_step) {
+          take_step(true);
+        } else {
+          sums = {};
         }
-        finish<0>(sums);
-        if (last >= 0) release(memory.empty[last]);
+#pragma unroll 1
+        for (int step = work.first_step + peel; step < work.end_step; ++step) take_step(false);
       });
       if constexpr (Writes<Problem>) {
-        // The halves take turns at one buffer, which leaves room for a fourth stage.
-        if constexpr (buffers == 2) memory.taken[half].wait(tile - 1);
-        else memory.taken[1 - half].wait(tile - 1 + half);
-        store(rounded_rows(memory, half), first, rounded(sums));
+        memory.taken[half].wait(tile++ - 1);
+        store(rounded_rows(memory)[half], first, rounded(sums));
         memory.stored[half].arrive();
-        ++tile;
       }
     });
   }
@@ -225,14 +222,9 @@ class Product {
     unsigned tile = 0;
     for_own_tiles(problem, [&](const Work& work) {
       Writer<Problem, writers>::prefetch(problem, work);
-#pragma unroll 1
-      for (int half = 0; half < 2; ++half) {
-        Writer<Problem, writers> writer(problem, work, half);
-        memory.stored[half].wait(tile);
-        writer.take(rounded_rows(memory, half));
-        memory.taken[half].arrive();
-        writer.write();
-      }
+      Writer<Problem, writers>::write(
+          problem, work, rounded_rows(memory), [&](int half) { memory.stored[half].wait(tile); },
+          [&](int half) { memory.taken[half].arrive(); }, knobs / 4);
       ++tile;
     });
   }
