@@ -70,8 +70,7 @@ struct Stored {
     all.rows = sizes.rows, all.data = all.at((work.split * sizes.batches + work.batch) * sizes.rows, 0);
     return all;
   }
-  __device__ __forceinline__ void accumulate(auto& sums, const Work& work, int row, auto multiply) const {
-    multiply();
+  __device__ __forceinline__ void use(auto& sums, const Work& work, int row) const {
     own(exact, work).store(row, work.col, sums);
   }
   __device__ void write(const Work& work, int row, int col, Eight sums) const {
@@ -94,12 +93,12 @@ void check_products() {
 
 PRODUCT_TEST_CASE("dense operands lie either way round") {
   check_products<Dense<>, Dense<>, widest_tile>();
-  check_products<Dense<true>, Dense<true>, 128>();
+  check_products<Dense<true>, Dense<true>, widest_tile>();
   check_products<Dense<>, Dense<true>, 64>();
 }
 
 PRODUCT_TEST_CASE("gathered operands do too, and mix with dense ones") {
-  check_products<Picked<false>, Dense<>, 128>();
+  check_products<Picked<false>, Dense<>, widest_tile>();
   check_products<Picked<true>, Picked<true>, 64>();
 }
 

@@ -80,7 +80,8 @@ TEST_CASE("linear_cross_entropy over several chunks equals linear, then cross_en
 
 GPU_TEST_CASE("one graph of linear_cross_entropy serves any number of rows that count") {
   const TensorOptions bf16{DType::bf16, Device::cuda};
-  const Tensor x = normal({700, 264}, bf16).set_wants_grad(), weight = normal({5003, 264}, bf16, 0, 0.1).set_wants_grad();
+  const Tensor x = normal({700, 264}, bf16).set_wants_grad(),
+               weight = normal({5003, 264}, bf16, 0, 0.1).set_wants_grad();
   const Tensor targets = zeros({700}, {DType::int32, Device::cuda});
   const auto step = [&](const Tensor& input, const Tensor& table) {
     Tape tape;

@@ -52,7 +52,8 @@ GPU_TEST_CASE("--fp8 changes the losses only a little, and not what validation c
   std::string records;
   for (int i = 0; i < 40; ++i) records += json{{"text", text("The square of ", i, " is ", i * i, '.')}}.dump() + '\n';
   write_file(desk.path / "squares.jsonl", records);
-  const Words tuning{"finetune", "--model", tiny_qwen2(), "--quant", "nf4", "--data", "squares.jsonl", "--val", "0.2", "--json"};
+  const Words tuning{"finetune", "--model",       tiny_qwen2(), "--quant", "nf4",
+                     "--data",   "squares.jsonl", "--val",      "0.2",     "--json"};
   for (const Words& command : {short_training(), tuning}) {
     const Words run = command + Words{"--steps", "12", "--deterministic"};
     const Result rounded = desk.run(run + Words{"--fp8"});

@@ -124,8 +124,7 @@ struct FilterGradient {
 
   __host__ __device__ Extent extent() const { return {a.columns, first_part.cols, a.windows.count, splits, groups}; }
 
-  __device__ void accumulate(auto& sums, const Work& work, int row, auto multiply) const {
-    multiply();
+  __device__ void use(auto& sums, const Work& work, int row) const {
     Output<float> part = first_part;
     part.data += Index{work.split * groups + work.batch} * part.rows * part.stride;
     part.store(row, work.col, sums);
@@ -158,7 +157,7 @@ Tensor sum_over_windows(Stream stream, const Correlation& c) {
       empty(Shape{groups} + c.filters.shape().slice(2, 5) + Shape{channels}, c.source.options(DType::fp32));
   with_tile(channels, [&]<int Cols>() {
     using Problem = FilterGradient<Cols>;
-    const int tiles = static_cast<int>(groups * ceil_div(rows, worker_rows<Problem>) * ceil_div(channels, Cols));
+    const int tiles = static_cast<int>(groups * ceil_div(rows, tile_rows<Problem>) * ceil_div(channels, Cols));
     const int steps = static_cast<int>(ceil_div(patches.windows.count, step_depth)), workers = worker_count<Problem>();
     const int splits = best_splits(tiles, steps, workers, 4 * workers / tiles);
     const Tensor parts = splits > 1 ? empty({splits, gradient.numel()}, gradient.options()) : Tensor(gradient);

@@ -1,4 +1,3 @@
-// The epilogues see sums that are rounded to bf16, so their results are those of the separate ops.
 #include <pullback/backends/cuda/gemm/glu_product.h>
 
 #include <pullback/backends/cuda/gemm/product.cuh>
@@ -38,6 +37,14 @@ struct GluProduct {
   }
 };
 
+/// In pairs of bf16, as PyTorch rounds them. In fp32, the VJP's epilogue would outlast a product of depth 1,024.
+__device__ Eight times(Eight a, Eight b) {
+#pragma unroll
+  for (int i = 0; i < 4; ++i)
+    asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a.pairs[i]) : "r"(b.pairs[i]), "r"(0x80008000U));
+  return a;
+}
+
 template <class Gate>
 struct GluProductVjp {
   static constexpr int tile_cols = widest_tile;
@@ -53,20 +60,13 @@ struct GluProductVjp {
 
   __host__ __device__ Extent extent() const { return {both.gate.rows, both.gate.cols, depth}; }
 
-  __device__ void prefetch(int row, int col) const {
-    ptx::prefetch(both.gate.near(row, col));
-    ptx::prefetch(both.up.near(row, col));
-  }
-  __device__ Inputs read(int row, int col) const {
-    return {both.gate.load(row, col), both.up.load(row, col)};
-  }
+  __device__ Inputs read(int row, int col) const { return {both.gate.load(row, col), both.up.load(row, col)}; }
   __device__ void write(const Work& /*work*/, int row, int col, Eight dh, Inputs in) const {
-    const auto d_gate = make_pack<BFloat16, 8>([&](int i) { return Gate(in.gate[i]).slope * in.up[i] * dh[i]; });
-    const auto d_up = make_pack<BFloat16, 8>([&](int i) { return Gate(in.gate[i]).value * dh[i]; });
-    const auto h = make_pack<BFloat16, 8>([&](int i) { return Gate(in.gate[i]).value * in.up[i]; });
-    d_both.gate.store(row, col, d_gate);
-    d_both.up.store(row, col, d_up);
-    hidden.store(row, col, h);
+    const auto value = make_pack<BFloat16, 8>([&](int i) { return Gate(in.gate[i]).value; });
+    const auto slope = make_pack<BFloat16, 8>([&](int i) { return Gate(in.gate[i]).slope; });
+    d_both.gate.store(row, col, times(slope, times(in.up, dh)));
+    d_both.up.store(row, col, times(value, dh));
+    hidden.store(row, col, times(value, in.up));
   }
 };
 

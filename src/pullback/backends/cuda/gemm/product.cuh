@@ -2,7 +2,7 @@
 // It computes c[row, col] = the sum over k of a[row, k] b[col, k], from bf16 in fp32. A *problem* describes one use:
 //
 //   struct Plain {
-//     static constexpr int tile_cols = widest_tile;      // or 64 or 128, the most if one is gathered; 128 rows
+//     static constexpr int tile_cols = widest_tile;      // or 64
 //     Dense<> a, b;                                      // see product_operands.cuh
 //     Output<BFloat16> c;
 //     __host__ __device__ Extent extent() const;         // on the device it may read memory, and give less
@@ -12,15 +12,14 @@
 //
 // The epilogue has two parts, and a problem may have either or both. Both also see rows and columns past the extent.
 //
-//   void accumulate(auto& sums, const Work&, int row, auto multiply)
-//     runs in the warps that multiply, and must call multiply() once. After that the `WarpTile` holds the fp32 sums
-//     from `row` and `work.col`, to store or to change. The tensor cores wait for it, so it should be short.
+//   void use(auto& sums, const Work&, int row)
+//     gets a `WarpTile` of fp32 sums, from `row` and `work.col`, to store or to change.
 //   void write(const Work&, int row, int col, Eight sums)
-//     gets 8 columns, rounded to bf16. On Hopper, warps of their own run it, under the next tile's products.
-//     If the problem has a `pair_distance()`, a power of two from 8 to half a tile, it gets a second `Eight` from so
-//     many columns further on.
-//     A problem that needs other operands there has `Inputs read(row, col)`, whose result is a further argument of
-//     `write`, and may have `prefetch(row, col)` for 64 columns. Both are called well ahead.
+//     gets 8 columns, rounded to bf16. If the problem has a `pair_distance()`, a power of two from 8 to half a tile,
+//     it gets a second `Eight` from so many columns further on. A problem that needs other operands there has
+//     `Inputs read(row, col)`, which is called well ahead, and whose result is a further argument of `write`.
+//
+// The epilogue runs under the products of another tile. There a warp issues about one instruction in two cycles.
 #pragma once
 
 #ifdef PB_SM90

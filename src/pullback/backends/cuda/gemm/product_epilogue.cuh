@@ -19,15 +19,13 @@ struct Output {
   }
 
   __device__ T* at(int row, int col) const { return data + col + Index{row} * stride; }
-  /// The nearest pack that exists.
-  __device__ const T* near(int row, int col) const { return at(::min(row, rows - 1), ::min(col, cols - 8)); }
 
-  /// That pack. The compiler leaves the load where it stands, ahead of the stores that follow.
+  /// The nearest pack that exists. The compiler leaves the load where it stands, ahead of the stores that follow.
   __device__ Eight load(int row, int col) const {
     Eight values;
     asm volatile("ld.global.L1::no_allocate.v4.b32 {%0, %1, %2, %3}, [%4];"
                  : "=r"(values.pairs[0]), "=r"(values.pairs[1]), "=r"(values.pairs[2]), "=r"(values.pairs[3])
-                 : "l"(near(row, col)));
+                 : "l"(at(::min(row, rows - 1), ::min(col, cols - 8))));
     return values;
   }
 
@@ -71,71 +69,50 @@ struct Output {
 template <class Problem>
 concept Writes = requires { &Problem::write; };
 
-template <class Problem, class Sums, class Multiply>
-__device__ __forceinline__ void accumulate(const Problem& problem, Sums& sums, const Work& work, int row,
-                                           Multiply multiply) {
-  if constexpr (requires { problem.accumulate(sums, work, row, multiply); }) {
-    problem.accumulate(sums, work, row, multiply);
-  } else {
-    multiply();
-  }
+template <class Problem, class Sums>
+__device__ __forceinline__ void use_sums(const Problem& problem, Sums& sums, const Work& work, int row) {
+  if constexpr (requires { problem.use(sums, work, row); }) problem.use(sums, work, row);
 }
 
-/// How the first `Threads` of a warpgroup hand a tile to `write`. It lies in shared memory as two halves of 64 rows, so
-/// that a warp covers whole lines of global memory.
-template <class Problem, int Threads>
+/// How a warpgroup hands a tile to `write`. It passes through shared memory, so that a warp covers whole lines of
+/// global memory.
+template <class Problem>
 class Writer {
  public:
-  using Half = Tile<64, Problem::tile_cols>;
+  using Rounded = Tile<tile_rows<Problem>, Problem::tile_cols>;
 
-  __device__ static void prefetch(const Problem& problem, const Work& work) {
-    if constexpr (requires { &Problem::prefetch; }) {
-      constexpr int across = Problem::tile_cols / 64;
-      for (int i = thread(); i < tile_rows * across; i += Threads)
-        problem.prefetch(work.row + i / across, work.col + i % across * 64);
-    }
-  }
-
-  /// Calls `acquire(half)` and `release(half)` round its use of each. A batch of rows is read while the one before is
-  /// written, and the loop over them is not unrolled, which would overflow the instruction cache.
-  __device__ __forceinline__ static void write(const Problem& problem, const Work& work, Half* halves, auto acquire,
-                                               auto release, int pause = 0) {
-    const int distance = distance_of(problem), first_col = thread() % lanes * 8;
+  /// A batch of rows is read while the one before is written. The loop over them is not unrolled, which would overflow
+  /// the instruction cache.
+  __device__ __forceinline__ static void write(const Problem& problem, const Work& work, Rounded& tile) {
+    const int distance = distance_of(problem), own_row = thread() / lanes, first_col = thread() % lanes * 8;
     const int own_col = first_col + (first_col & -distance), col = work.col + own_col;
-    const auto own_row = [&](int turn, int i) { return thread() / lanes + (turn % turns * batch + i) * rows_at_once; };
-    // Where the threads run past their rows, they get one past any extent.
-    const auto row_of = [&](int turn, int i) {
-      return own_row(turn, i) < 64 && turn < 2 * turns ? work.row + turn / turns * 64 + own_row(turn, i) : 1 << 30;
-    };
     Inputs next[batch], now[batch];
-    const auto read = [&](int turn) {
+    const auto read = [&](int top) {
 #pragma unroll
       for (int i = 0; i < batch; ++i) {
-        if constexpr (reads) next[i] = problem.read(row_of(turn, i), col);
+        if constexpr (reads) next[i] = problem.read(work.row + own_row + top + i * rows_at_once, col);
       }
     };
     read(0);
 #pragma unroll 1
-    for (int turn = 0; turn < 2 * turns; ++turn) {
-      const int half = turn / turns;
-      if (turn % turns == 0) acquire(half);
+    for (int top = 0; top < tile_rows<Problem>; top += batch * rows_at_once) {
       Eight sums[batch][parts];
 #pragma unroll
       for (int i = 0; i < batch * parts; ++i) {
-        const int row = ::min(own_row(turn, i / parts), 63), chunk = (own_col + i % parts * distance) / 8;
-        sums[i / parts][i % parts] = *reinterpret_cast<const Eight*>(halves[half].chunk_at(row, chunk, 0, chunk / 8 * 8));
+        const int rows = top + i / parts * rows_at_once, chunk = (own_col + i % parts * distance) / 8;
+        sums[i / parts][i % parts] =
+            *reinterpret_cast<const Eight*>(tile.chunk_at(own_row, chunk, rows, chunk / 8 * 8));
         now[i / parts] = next[i / parts];
       }
-      read(turn + 1);
-      if (turn % turns == turns - 1) release(half);
+      if (top + batch * rows_at_once < tile_rows<Problem>) read(top + batch * rows_at_once);
 #pragma unroll
       for (int i = 0; i < batch; ++i) {
-        if (i > 0 && i == count % batch && turn % turns == turns - 1) break;
         const auto with = [&](auto... packs) {
+          const int row = work.row + own_row + top + i * rows_at_once;
           if constexpr (reads) {
-            problem.write(work, row_of(turn, i), col, packs..., now[i]);
+            problem.write(work, row, col, packs..., now[i]);
           } else {
-            problem.write(work, row_of(turn, i), col, packs...);
+            problem.write(work, row, col, packs...);
           }
         };
         if constexpr (parts == 2) {
@@ -144,8 +121,8 @@ class Writer {
           with(sums[i][0]);
         }
       }
-      if (pause > 0) __nanosleep(pause);
     }
+    __syncwarp();
   }
 
  private:
@@ -155,10 +132,10 @@ class Writer {
   static constexpr bool reads = requires { &Problem::read; };
   using Inputs = typename std::conditional_t<reads, Problem, NoInputs>::Inputs;
   static constexpr int parts = requires { &Problem::pair_distance; } ? 2 : 1, lanes = Problem::tile_cols / parts / 8;
-  static constexpr int rows_at_once = Threads / lanes, count = ceil_div(64, rows_at_once);
-  static constexpr int batch = (Threads == group_threads ? 4 : 6) / parts, turns = ceil_div(count, batch);
+  static constexpr int rows_at_once = group_threads / lanes, batch = (tile_rows<Problem> == 192 ? 6 : 4) / parts;
+  static_assert(tile_rows<Problem> % (batch * rows_at_once) == 0);
 
-  __device__ static int thread() { return static_cast<int>(threadIdx.x % group_threads); }
+  __device__ static int thread() { return static_cast<int>(ptx::thread_in_block() % group_threads); }
 
   __device__ static int distance_of(const Problem& problem) {
     if constexpr (parts == 2) {

@@ -106,8 +106,15 @@ struct Slab {
 };
 
 template <class Problem>
+concept Gathers = Gathered<decltype(Problem::a)> || Gathered<decltype(Problem::b)>;
+
+/// As many as the registers hold, of which gathering takes some.
+template <class Problem>
+inline constexpr int tile_rows = !on_hopper || Gathers<Problem> ? 128 : 192;
+
+template <class Problem>
 struct Stage {
-  Slab<decltype(Problem::a), tile_rows> a;
+  Slab<decltype(Problem::a), tile_rows<Problem>> a;
   Slab<decltype(Problem::b), Problem::tile_cols> b;
 };
 

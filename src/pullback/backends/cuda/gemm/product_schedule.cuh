@@ -6,7 +6,7 @@
 
 namespace pb::cuda::PB_PATH {
 
-inline constexpr int tile_rows = 128, widest_tile = on_hopper ? 256 : 128, step_depth = 64;
+inline constexpr int widest_tile = 128, step_depth = 64;
 
 /// The sizes of `batches` products, each of whose sums is cut into `splits` parts (split-K).
 struct Extent {
@@ -19,7 +19,8 @@ struct Work {
   int row, col, first_step, end_step, split, batch;
 };
 
-/// Tiles go down the columns of a band of rows, so those that run at once form a square, and share operands in L2.
+/// Tiles go down the columns of a band of rows. The band's part of a stays in L2 if it can, so that b is read once for
+/// each band; otherwise the tiles that run at once form a square.
 template <int Rows, int Cols>
 class Schedule {
  public:
@@ -28,13 +29,17 @@ class Schedule {
         across_((extent.cols + Cols - 1) / Cols),
         steps_((extent.depth + step_depth - 1) / step_depth),
         splits_(extent.splits),
-        count_(down_ * across_ * splits_ * extent.batches) {}
+        count_(down_ * across_ * splits_ * extent.batches) {
+    const unsigned fitting = cached_bytes / (2 * Rows * step_depth) / (steps_ + 1), square = 2048 / Rows + 1;
+    const unsigned bands = down_ / ((fitting > square ? fitting : square) + 1) + 1;
+    band_ = (down_ + bands - 1) / bands;
+  }
 
   PB_HOST_DEVICE int count() const { return static_cast<int>(count_); }
 
   __device__ Work operator[](unsigned index) const {
     const unsigned part = index / (down_ * across_), tile = index % (down_ * across_), split = part % splits_;
-    const unsigned top = tile / (band * across_) * band, height = ::min(band, down_ - top),
+    const unsigned top = tile / (band_ * across_) * band_, height = ::min(band_, down_ - top),
                    within = tile - top * across_;
     const unsigned share = (steps_ + splits_ - 1) / splits_;
     return {.row = static_cast<int>((top + within % height) * Rows),
@@ -46,8 +51,8 @@ class Schedule {
   }
 
  private:
-  static constexpr unsigned band = 2048 / Rows;
-  unsigned down_, across_, steps_, splits_, count_;
+  static constexpr unsigned cached_bytes = 14 << 20;
+  unsigned down_, across_, steps_, splits_, count_, band_;
 };
 
 /// The number of splits, up to `most`, with which `workers` finish `tiles` tiles of `steps` steps soonest. A part's

@@ -1,9 +1,8 @@
-// Hopper's half of product.cuh. Two warpgroups multiply 64 rows each, round their sums into shared memory, and go on to
-// the next tile. In a third, three warps write the results and one drives the copy engine. A fourth gathers, if need
-// be; it leaves each thread 128 registers, which are too few for a product of 256 columns.
+// Hopper's half of product.cuh. One warpgroup fetches. The other two take alternate tiles (ping-pong): while one keeps
+// the tensor cores busy, the other runs its epilogue.
 //
-// Where the copy engine fetches both operands, two blocks form a cluster on tiles above one another. Each fetches half
-// of b for both (multicast), without which L2 could not feed the tensor cores.
+// Where the copy engine fetches both operands, two blocks form a cluster on tiles side by side. Each fetches half of a
+// for both (multicast), without which L2 could not feed the tensor cores.
 #pragma once
 
 #include <pullback/backends/cuda/gemm/product_epilogue.cuh>
@@ -16,67 +15,51 @@ template <class Problem>
 class Product {
   using A = decltype(Problem::a);
   using B = decltype(Problem::b);
-  static constexpr int cols = Problem::tile_cols;
-  static constexpr bool gathers = Gathered<A> || Gathered<B>;
-  static constexpr int knobs = [] { if constexpr (requires { Problem::knobs; }) return Problem::knobs; else return 0; }();
-  static constexpr int buffers = Writes<Problem> ? 2 : 0;
-  static constexpr int writers = group_threads - 32;
-  using Rounded = Tile<64, cols>;
+  static constexpr int rows = tile_rows<Problem>, cols = Problem::tile_cols, strips = rows / 64;
+  using Rounded = Tile<rows, cols>;
+  static constexpr int rounded_bytes = Writes<Problem> ? sizeof(Rounded) : 0;
   static constexpr int stages =
-      std::min<int>(8, (ptx::hopper_shared_bytes - 1024 - buffers * sizeof(Rounded)) / sizeof(Stage<Problem>));
+      std::min<int>(8, (ptx::hopper_shared_bytes - 1024 - rounded_bytes) / sizeof(Stage<Problem>));
 
  public:
-  static constexpr int blocks = gathers || cols == 64 ? 1 : 2, threads = (gathers ? 4 : 3) * group_threads;
-  static_assert(!gathers || cols <= 128);
-  using Tiles = Schedule<blocks * tile_rows, cols>;
+  static constexpr int blocks = Gathers<Problem> ? 1 : 2, threads = 3 * group_threads;
+  using Tiles = Schedule<rows, blocks * cols>;
 
   struct Memory {
     Stage<Problem> at[stages];
-    alignas(1024) unsigned char rounded[buffers > 0 ? buffers * sizeof(Rounded) : 1];
-    Barrier full[stages], empty[stages], stored[2], taken[2];
+    alignas(1024) unsigned char rounded[std::max(rounded_bytes, 1)];
+    Barrier full[stages], empty[stages];
+    Barrier multiplied[2], written[2];  ///< By each warpgroup, for the other.
   };
 
   __device__ __forceinline__ static void run(const Problem& problem) {
     Memory& memory = ptx::shared_memory<Memory>();
     if (threadIdx.x == 0) {
       for (int i = 0; i < stages; ++i) {
-        memory.full[i].init((gathers ? group_threads : 0) + (copied_bytes > 0 ? 1 : 0));
-        memory.empty[i].init(2 * group_warps * blocks);
+        memory.full[i].init((Gathers<Problem> ? group_threads : 0) + (copied_bytes > 0 ? 1 : 0));
+        memory.empty[i].init(group_warps * blocks);
       }
-      for (int i = 0; i < 2; ++i) memory.stored[i].init(group_threads), memory.taken[i].init(writers);
+      for (int i = 0; i < 2; ++i) memory.multiplied[i].init(group_threads), memory.written[i].init(group_threads);
       asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
     }
     __syncthreads();
-    if constexpr (blocks > 1) asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
+    if constexpr (blocks > 1)
+      asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
     await_previous();
     admit_next();
 
-    constexpr int for_sums = requires { &Problem::read; } ? 160 : 184;
     const int group = group_index();
     if (group < 2) {
-      set_registers<for_sums>();
+      if constexpr (!Gathers<Problem>) take_registers<240>();
       multiply(problem, memory, group);
-    } else if (gathers && group == 3) {
-      if constexpr (gathers) fetch<true>(problem, memory);
     } else {
-      set_registers<3 * even_share - 2 * for_sums>();
-      if (warp_index() % group_warps < writers / 32) {
-        if constexpr (Writes<Problem>) write(problem, memory);
-      } else if (copied_bytes > 0 && elect_lane()) {
-        fetch<false>(problem, memory);
-      }
+      if constexpr (!Gathers<Problem>) give_up_registers<24>();
+      if (Gathers<Problem> || (warp_index() % group_warps == 0 && elect_lane())) fetch(problem, memory);
     }
   }
 
  private:
-  static constexpr int copied_bytes = ((Gathered<A> ? 0 : tile_rows) + (Gathered<B> ? 0 : cols)) * 2 * step_depth;
-
-  /// With wide tiles, the part of the epilogue that holds more needs some of the other's registers.
-  static constexpr int even_share = 168;
-  template <int Count>
-  __device__ static void set_registers() {
-    if constexpr (cols == 256 && Writes<Problem>) Count < even_share ? give_up_registers<Count>() : take_registers<Count>();
-  }
+  static constexpr int copied_bytes = ((Gathered<A> ? 0 : rows) + (Gathered<B> ? 0 : cols)) * 2 * step_depth;
 
   __device__ static int rank() { return static_cast<int>(blockIdx.x % blocks); }
 
@@ -86,32 +69,32 @@ class Product {
 #pragma unroll 1
     for (int index = blockIdx.x / blocks; index < tiles.count(); index += gridDim.x / blocks) {
       Work work = tiles[index];
-      work.row += rank() * tile_rows;
+      work.col += rank() * cols;
       f(work);
     }
   }
 
   /// A place in the ring of stages.
   struct Turn {
-    int stage = 0;
-    unsigned phase = 0;
+    unsigned stage = 0, phase = 0;
 
     __device__ void advance() {
       if (++stage == stages) stage = 0, phase ^= 1;
     }
+    __device__ void skip(unsigned steps) { phase ^= (stage + steps) / stages % 2, stage = (stage + steps) % stages; }
   };
 
-  /// The counterpart of `Gatherer` for the copy engine. If `Shared`, this block fetches its half for both.
+  /// The counterpart of `Gatherer` for the copy engine. If `Shared`, this block fetches every other part, for both.
   template <class Operand, int Lines, bool Shared>
   struct Copier {
     const Operand& operand;
     int first, batch;
 
     __device__ __forceinline__ void load(Slab<Operand, Lines>& to, int step, Barrier& done) const {
-      constexpr int own = Shared ? Lines / 2 : Lines;
 #pragma unroll
-      for (int i = 0; i < own; i += 64) {
-        const int offset = (Shared ? rank() * own : 0) + i, k = step * step_depth;
+      for (int i = 0; i < Lines; i += Shared ? 128 : 64) {
+        const int offset = (Shared ? 64 * ((rank() ^ step) & 1) : 0) + i, k = step * step_depth;
+        if (offset >= Lines) break;
         const auto [map, line] = operand.source(first + offset);
         const int row = Operand::transposed ? k : line, col = Operand::transposed ? line : k;
         void* place = reinterpret_cast<char*>(&to) + offset * 2 * step_depth;
@@ -137,26 +120,28 @@ class Product {
     }
   }
 
-  /// The operands that are gathered, or the others.
-  template <bool Gathers>
   __device__ __forceinline__ static void fetch(const Problem& problem, Memory& memory) {
     Turn turn;
     for_own_tiles(problem, [&](const Work& work) {
-      const auto a = fetcher<tile_rows, false>(problem.a, work.row, work.batch);
-      const auto b = fetcher<cols, (blocks > 1)>(problem.b, work.col, work.batch);
+      const auto a = fetcher<rows, (blocks > 1)>(problem.a, work.row, work.batch);
+      const auto b = fetcher<cols, false>(problem.b, work.col, work.batch);
 #pragma unroll 1
       for (int step = work.first_step; step < work.end_step; ++step, turn.advance()) {
         Stage<Problem>& to = memory.at[turn.stage];
         Barrier& full = memory.full[turn.stage];
         memory.empty[turn.stage].wait(turn.phase ^ 1);
-        if constexpr (Gathers) {
+        const auto copy = [&] {
+          full.arrive_expecting(copied_bytes);
+          if constexpr (!Gathered<A>) a.load(to.a, step, full);
+          if constexpr (!Gathered<B>) b.load(to.b, step, full);
+        };
+        if constexpr (Gathers<Problem>) {
+          if constexpr (copied_bytes > 0) on_one_lane<group_threads>(copy);
           if constexpr (Gathered<A>) a.load(to.a, step);
           if constexpr (Gathered<B>) b.load(to.b, step);
           asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(full.address()) : "memory");
         } else {
-          full.arrive_expecting(copied_bytes);
-          if constexpr (!Gathered<A>) a.load(to.a, step, full);
-          if constexpr (!Gathered<B>) b.load(to.b, step, full);
+          copy();
         }
       }
     });
@@ -164,68 +149,82 @@ class Product {
     for (int i = 0; i < stages; ++i, turn.advance()) memory.empty[turn.stage].wait(turn.phase ^ 1);
   }
 
-  /// This warp has finished with a stage, and tells each block that fills it.
-  __device__ __forceinline__ static void release(Barrier& empty) {
+  /// If `used`, this warp has finished with a stage, and tells each block that fills it.
+  __device__ __forceinline__ static void release(Barrier& empty, bool used) {
+    const unsigned lane = used ? threadIdx.x % 32 : blocks;
     if constexpr (blocks > 1) {
       asm volatile(
-          "{ .reg .pred p; .reg .u32 there; setp.lt.u32 p, %1, 2; @p mapa.shared::cluster.u32 there, %0, %1;"
+          "{ .reg .pred p; .reg .u32 there; setp.lt.u32 p, %1, 2; mapa.shared::cluster.u32 there, %0, %2;"
           "  @p mbarrier.arrive.shared::cluster.b64 _, [there]; }" ::"r"(empty.address()),
-          "r"(threadIdx.x % 32)
+          "r"(lane), "r"(threadIdx.x % 2)
           : "memory");
     } else {
-      asm volatile("{ .reg .pred p; setp.eq.u32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(
-                       empty.address()),
-                   "r"(threadIdx.x % 32)
-                   : "memory");
+      asm volatile(
+          "{ .reg .pred p; setp.eq.u32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(empty.address()),
+          "r"(lane)
+          : "memory");
     }
   }
 
-  __device__ static Rounded* rounded_rows(Memory& memory) { return reinterpret_cast<Rounded*>(memory.rounded); }
+  using Sums = WarpTile<16, cols>[strips];  ///< A warp has 16 of each 64 rows.
 
-  __device__ __forceinline__ static void multiply(const Problem& problem, Memory& memory, int half) {
-    Turn turn;
-    unsigned tile = 0;
-    const int first = warp_index() % group_warps * 16;
-    for_own_tiles(problem, [&](const Work& work) {
-      WarpTile<16, cols> sums;
-      accumulate(problem, sums, work, work.row + 64 * half + first, [&] {
-        // While a warpgroup waits for its step, the other's keeps the tensor cores busy.
-        const auto take_step = [&](bool is_first) {
-          const Stage<Problem>& from = memory.at[turn.stage];
-          memory.full[turn.stage].wait(turn.phase);
-          if constexpr (gathers) publish_stores();
-          const auto a = from.a.matrix().template rows<64>(64 * half);
-          const auto b = from.b.matrix().transposed();
-          is_first ? start_product(sums, a, b) : start_adding(sums, a, b);
-          finish<0>(sums);
-          release(memory.empty[turn.stage]);
-          turn.advance();
-        };
-        constexpr bool peel = !(knobs & 1);
-        if (peel && work.first_step < work.end_step) {
-          take_step(true);
-        } else {
-          sums = {};
-        }
-#pragma unroll 1
-        for (int step = work.first_step + peel; step < work.end_step; ++step) take_step(false);
-      });
-      if constexpr (Writes<Problem>) {
-        memory.taken[half].wait(tile++ - 1);
-        store(rounded_rows(memory)[half], first, rounded(sums));
-        memory.stored[half].arrive();
-      }
-    });
+  /// Starts the products of a stage's depths from 16 `First` to 16 `End`.
+  template <int First, int End>
+  __device__ __forceinline__ static void start(Sums& sums, const Stage<Problem>& from) {
+#pragma unroll
+    for (int i = First * strips; i < End * strips; ++i) {
+      const auto a = from.a.matrix().template rows<64>(i % strips * 64);
+      detail::issue<true>(sums[i % strips], a, from.b.matrix(), i / strips);
+    }
+    asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
   }
 
-  __device__ __forceinline__ static void write(const Problem& problem, Memory& memory) {
-    unsigned tile = 0;
+  __device__ __forceinline__ static void pin(Sums& sums) {
+#pragma unroll
+    for (int i = 0; i < strips; ++i) detail::pin(sums[i]);
+  }
+
+  __device__ __forceinline__ static void multiply(const Problem& problem, Memory& memory, int group) {
+    Turn turn;
+    unsigned count = 0;
+    const int first = warp_index() % group_warps * 16;
     for_own_tiles(problem, [&](const Work& work) {
-      Writer<Problem, writers>::prefetch(problem, work);
-      Writer<Problem, writers>::write(
-          problem, work, rounded_rows(memory), [&](int half) { memory.stored[half].wait(tile); },
-          [&](int half) { memory.taken[half].arrive(); }, knobs / 4);
-      ++tile;
+      const int steps = ::max(work.end_step - work.first_step, 0);
+      const unsigned tile = count++, others_last = (tile + 1) / 2 - 1;
+      if (tile % 2 != group) return turn.skip(steps);
+      Sums sums;
+      pin(sums);
+      memory.multiplied[1 - group].wait(others_last);
+      unsigned last = 0;
+#pragma unroll 1
+      for (int step = 0; step < steps; ++step, turn.advance()) {
+        memory.full[turn.stage].wait(turn.phase);
+        if constexpr (Gathers<Problem>) publish_stores();
+        asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+        // Starting a product waits for room in the queue, so the stage before is released early in this one.
+        start<0, 1>(sums, memory.at[turn.stage]);
+        finish<1>();
+        release(memory.empty[last], step > 0);
+        start<1, step_depth / 16>(sums, memory.at[turn.stage]);
+        last = turn.stage;
+      }
+      memory.multiplied[group].arrive();
+      finish<0>();
+      pin(sums);
+      release(memory.empty[last], steps > 0);
+
+      auto& rounded_sums = reinterpret_cast<Rounded&>(memory.rounded);
+#pragma unroll
+      for (int i = 0; i < strips; ++i) {
+        use_sums(problem, sums[i], work, work.row + 64 * i + first);
+        if (Writes<Problem> && i == 0) memory.written[1 - group].wait(others_last);
+        if constexpr (Writes<Problem>) store(rounded_sums, 64 * i + first, rounded(sums[i]));
+      }
+      if constexpr (Writes<Problem>) {
+        sync_group();
+        Writer<Problem>::write(problem, work, rounded_sums);
+        memory.written[group].arrive();
+      }
     });
   }
 };
@@ -235,9 +234,9 @@ __global__ void __launch_bounds__(Product<Problem>::threads, 1) product(const __
   Product<Problem>::run(problem);
 }
 
-/// The rows that one worker, a block or a cluster, takes at a time; and the number of workers.
+/// The columns that one worker, a block or a cluster, takes at a time; and the number of workers.
 template <class Problem>
-inline constexpr int worker_rows = Product<Problem>::blocks * tile_rows;
+inline constexpr int worker_cols = Product<Problem>::blocks * Problem::tile_cols;
 template <class Problem>
 int worker_count() {
   return sm_count() / Product<Problem>::blocks;

@@ -72,7 +72,7 @@ __global__ void __launch_bounds__(listing_threads)
 
 /// How the GEMM for dx may be split, whose result alone has too few tiles.
 struct Splitting {
-  int tile_rows, workers, room;
+  int tile_rows, tile_cols, workers, room;
 };
 
 /// A warp for each row. Rows that do not count become zeros, since a tile's worth of them is read.
@@ -82,7 +82,7 @@ __global__ void gather_rows(Chunk c, const BFloat16* x, const BFloat16* weight, 
   const int row = static_cast<int>(thread_index() / 32), lane = threadIdx.x % 32;
   const int count = ::max(0, ::min(*c.counted - c.first, c.size));
   if (thread_index() == 0) {
-    const auto tiles = static_cast<int>(ceil_div(count, splitting.tile_rows) * ceil_div(c.width, widest_tile));
+    const auto tiles = static_cast<int>(ceil_div(count, splitting.tile_rows) * ceil_div(c.width, splitting.tile_cols));
     *c.plan = {count, 0,
                best_splits(tiles, c.classes / step_depth, splitting.workers, splitting.room / ::max(count, 1))};
   }
@@ -111,42 +111,34 @@ struct Exponentials {
   __device__ Extent extent() const { return {*count, c.classes, c.width}; }
 
   template <class Sums>
-  __device__ __forceinline__ void accumulate(Sums& z, const Work& work, int top, auto multiply) const {
-    int target[Sums::lane_rows];
-    float reference[Sums::lane_rows];
+  __device__ __forceinline__ void use(Sums& z, const Work& work, int top) const {
 #pragma unroll
     for (int r = 0; r < Sums::lane_rows; ++r) {
-      const Row& own = c.rows[::min(top + z.row(r), c.size - 1)];
-      target[r] = own.target - work.col, reference[r] = own.reference;
-    }
-    multiply();
-
-    bool masks = work.col + tile_cols > c.classes;
+      const int row = top + z.row(r);
+      const Row& own = c.rows[::min(row, c.size - 1)];
+      const int target = own.target - work.col, end = c.classes - work.col;
+      const float reference = own.reference;
+      if (__any_sync(~0U, static_cast<unsigned>(target) < tile_cols || end < tile_cols)) {
+        const int own_target = target - z.col(0), own_end = end - z.col(0);
 #pragma unroll
-    for (int r = 0; r < Sums::lane_rows; ++r) masks |= static_cast<unsigned>(target[r]) < tile_cols;
-    if (__any_sync(~0U, masks)) {
-      const int own = z.col(0), end = c.classes - work.col - own;
-      z.for_each([&](float& x, int r, int i) {
-        const int col = i / 2 * 8 + i % 2;
-        if (col == target[r] - own || col >= end) x = -INFINITY;
-      });
-    }
-#pragma unroll
-    for (int r = 0; r < Sums::lane_rows; ++r) {
+        for (int i = 0; i < Sums::lane_cols; ++i) {
+          const int col = i / 2 * 8 + i % 2;
+          if (col == own_target || col >= own_end) z.at[r][i] = -INFINITY;
+        }
+      }
       float sum = 0, largest = -INFINITY;
 #pragma unroll
       for (float& x : z.at[r]) {
-        const float capped = cap(x), e = scaled_exp(capped, reference[r]);
+        const float capped = cap(x), e = scaled_exp(capped, reference);
         sum += e, largest = fmaxf(largest, capped);
         x = e * cap.slope(x);
       }
       for (const int lanes : {1, 2})
         sum += __shfl_xor_sync(~0U, sum, lanes), largest = fmaxf(largest, __shfl_xor_sync(~0U, largest, lanes));
-      const int row = top + z.row(r);
-      if (row < c.size && lane_index() % 4 == 0)
+      if (row < c.size && end > 0 && lane_index() % 4 == 0)
         c.partial[Index{row} * c.tiles + work.col / tile_cols] = {sum, largest};
+      __syncwarp();
     }
-    __syncwarp();
   }
 
   __device__ void write(const Work& /*work*/, int row, int col, Eight e) const { c.exponentials.store(row, col, e); }
@@ -194,8 +186,7 @@ struct InputGradient {
 
   __device__ Extent extent() const { return {plan->rows, parts.cols, classes, plan->splits}; }
 
-  __device__ __forceinline__ void accumulate(auto& sums, const Work& work, int top, auto multiply) const {
-    multiply();
+  __device__ __forceinline__ void use(auto& sums, const Work& work, int top) const {
     Output<float> own = parts;
     own.rows = plan->rows, own.data = parts.at(work.split * own.rows, 0);
     own.store(top, work.col, sums);
@@ -224,8 +215,7 @@ struct WeightGradient {
 
   __device__ Extent extent() const { return {adds && plan->rows == 0 ? 0 : sum.rows, sum.cols, plan->rows}; }
 
-  __device__ __forceinline__ void accumulate(auto& sums, const Work& work, int top, auto multiply) const {
-    multiply();
+  __device__ __forceinline__ void use(auto& sums, const Work& work, int top) const {
     sum.store(top, work.col, sums, adds);
   }
 };
@@ -237,7 +227,7 @@ void run(Stream stream, const ops::LinearCrossEntropy& op, Cap cap) {
   const int rows = static_cast<int>(x.rows()), width = static_cast<int>(x.cols());
   const int classes = static_cast<int>(weight.size(0)), tiles = static_cast<int>(ceil_div(classes, widest_tile));
   const Index stride = round_up(classes, 64), padded = round_up(classes, 8);
-  const LogitChunks chunks(rows, stride * size_of(DType::bf16), worker_rows<InputGradient>);
+  const LogitChunks chunks(rows, stride * size_of(DType::bf16), tile_rows<InputGradient>);
   const Index room = chunks.room, fitting = room_for_parts / (width * size_of(DType::fp32));
   const Index part_rows = std::max(room, std::min(fitting, room * ceil_div(classes, 16 * step_depth)));
   const auto buffer = [&](const Shape& shape, DType dtype, bool wanted = true) -> Buffer {
@@ -251,7 +241,8 @@ void run(Stream stream, const ops::LinearCrossEntropy& op, Cap cap) {
   const Buffer scratch = buffer({room, stride}, DType::bf16, op.dx.defined() || op.dweight.defined());
   const Buffer parts = buffer({part_rows, width}, DType::fp32, op.dx.defined());
   const Targets targets{op.targets.data<std::int32_t>(), classes, op.ignore_index};
-  const Splitting splitting{worker_rows<InputGradient>, worker_count<InputGradient>(), static_cast<int>(part_rows)};
+  const Splitting splitting{tile_rows<InputGradient>, worker_cols<InputGradient>, worker_count<InputGradient>(),
+                            static_cast<int>(part_rows)};
 
   launch(list_rows, {1, listing_threads}, stream, targets, rows, order.data<int>(), counted.data<int>(),
          bad_linear_target());
