@@ -232,6 +232,36 @@ DEVICE_TEST_CASE("project_together equals its projections, whether or not they c
   }
 }
 
+DEVICE_TEST_CASE("project_qkv equals its projections and split_rope") {
+  for (const auto& [traits, fuses] : {std::pair{"", true}, {"qbl", true}, {"l", true}, {"qld", false}}) {
+    INFO(std::string(traits));
+    const std::vector layers{layer_with(traits, 32, device), layer_with(traits, 16, device),
+                             layer_with(traits, 16, device)};
+    const Tensor x = normal({2, 35, 40}, {DType::bf16, device}).set_wants_grad();
+    const RopeTables tables{normal({35, 8}, {DType::fp32, device}), normal({35, 8}, {DType::fp32, device})};
+    const auto joined = [](const SplitRopeResult& heads) { return concat({heads.q, heads.k, heads.v}, 2); };
+    const int calls = check_against_parts(
+        x, layers, [&] { return joined(project_qkv(x, layers, 2, 1, tables, {})); },
+        [&] { return joined(split_rope(project_together(x, layers), 2, 1, tables)); });
+    CHECK_EQ(calls, device == Device::cuda && !fuses ? 1 : 0);
+  }
+}
+
+DEVICE_TEST_CASE("a projection takes the residual only if it adds it") {
+  for (const auto& [traits, takes] : {std::pair{"b", true}, {"ql", true}, {"ld", true}, {"q", false}}) {
+    INFO(std::string(traits));
+    const Child<Projection> layer = layer_with(traits, 40, device);
+    const Tensor x = normal({2, 35, 40}, {DType::bf16, device}).set_wants_grad();
+    const auto offer = [&] {
+      Tensor residual = x;
+      const Tensor y = layer(x, &residual);
+      CHECK_EQ(!residual.defined(), takes && device == Device::cuda);
+      return residual.defined() ? residual + y : y;
+    };
+    check_against_parts(x, {layer}, offer, [&] { return x + layer(x); });
+  }
+}
+
 DEVICE_TEST_CASE("project_swiglu equals its three projections and swiglu") {
   struct Case {
     const char *traits, *down_traits;

@@ -70,6 +70,11 @@ DEVICE_TEST_CASE("add_rms_norm with a norm of the residual has the bits of the s
   }
 }
 
+DEVICE_TEST_CASE("branch_rms_norm passes x on without a copy") {
+  const Tensor x = normal({4, 256}, {DType::bf16, device});
+  CHECK(branch_rms_norm(x, ones({256}, x.options())).sum.address() == x.address());
+}
+
 DEVICE_TEST_CASE("add_rms_norm keeps only the sum") {
   const Tensor x = normal({64, 256}, {DType::fp32, device}).set_wants_grad(), weight = ones({256}, x.options());
   const Index before = memory_stats(device).live;

@@ -19,6 +19,8 @@ NOT_IN_PYTORCH = {
         "rope_",
         "split_rope",
         "gated_split_rope",
+        "qkv_rope",
+        "branch_rms_norm",
         "lora_linear",
         "stacked_linear",
     ),

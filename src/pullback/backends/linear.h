@@ -35,6 +35,7 @@ struct LinearCall {
         x_scales(&op.x_scales),
         last_scales(&op.last_scales),
         maxima(&op.maxima),
+        residual(op.residual),
         gated(op.gated),
         mlp(op.mlp),
         fp8(op.fp8),
@@ -82,6 +83,7 @@ struct LinearCall {
   Field *inner = nullptr, *last_low_rank = nullptr, *last_masks = nullptr;
   Field *x_scales = nullptr, *last_scales = nullptr, *maxima = nullptr;
   std::vector<Layer> layers;  ///< With `mlp`, the last is down.
+  Tensor residual;
   bool gated = false, mlp = false, fp8 = false;
   GluActivation activation = GluActivation::silu;
 

@@ -27,6 +27,8 @@ struct MixerContext {
   /// Where a layer leaves its keys and values, cached ones included, for the layers that have it as their `kv_source`;
   /// and where those find them. Null for other layers.
   KeysValues* shared = nullptr;
+  /// The residual stream, if the mixer's last `Projection` may take it and add it to the result. A mixer may ignore it.
+  Tensor* residual = nullptr;
 };
 
 /// Maps [B, T, width] to the same shape. Position t may depend only on positions up to t.

@@ -4,6 +4,7 @@
 #include <pullback/nn/module.h>
 #include <pullback/ops/glu_activation.h>
 #include <pullback/ops/linear_weight.h>
+#include <pullback/ops/split_rope.h>
 
 namespace pb {
 
@@ -26,9 +27,12 @@ class Projection : public Module {
   void set_fp8(bool fp8 = true);
   bool is_fp8() const { return weight_.fp8; }
 
-  Tensor operator()(const Located& x) const;
+  /// Where its GEMM can add `*residual` at no cost, it does, and leaves that undefined. Otherwise the caller adds it.
+  Tensor operator()(const Located& x, Tensor* residual = nullptr) const;
   friend Tensor project_swiglu(const Located& x, const std::vector<Child<Projection>>& gate_and_up,
-                               const Child<Projection>& down, GluActivation activation);
+                               const Child<Projection>& down, GluActivation activation, Tensor* residual);
+  friend SplitRopeResult project_qkv(const Located& x, const std::vector<Child<Projection>>& projections, Index heads,
+                                     Index kv_heads, const RopeTables& tables, const Tensor& positions);
   friend Tensor project_together(const Located& x, const std::vector<Child<Projection>>& projections);
 
   Index inputs() const { return weight_.shape()[1]; }
@@ -44,15 +48,10 @@ class Projection : public Module {
   Tensor merged_weight() const;
 
  private:
-  /// As the attributes of `ops::StackedLinear`.
-  enum class Form : std::uint8_t { plain, gated, mlp };
-
   /// Without dropout and fp8, unless the module `is_training`.
   detail::LinearWeight active_weight() const;
   void adopt_bias(Tensor bias);
-  /// Undefined where `ops::StackedLinear` would have no kernel, cannot express the projections, or would not pay.
-  static Tensor stacked(const Tensor& x, std::span<const Child<Projection>> projections, Form form = Form::plain,
-                        GluActivation activation = GluActivation::silu);
+  static std::vector<detail::LinearWeight> active_weights(std::span<const Child<Projection>> projections);
 
   detail::LinearWeight weight_;
   TensorOptions options_;
@@ -62,11 +61,17 @@ class Projection : public Module {
 /// docs/quantisation.md gives. Otherwise, and under `Unfused`, each runs in its own `NameScope`.
 Tensor project_together(const Located& x, const std::vector<Child<Projection>>& projections);
 
+/// `split_rope` of `project_together`, in the "half" style and with no norms. `positions` may be undefined. For the
+/// common sizes of a head, RoPE is the epilogue of the GEMM.
+SplitRopeResult project_qkv(const Located& x, const std::vector<Child<Projection>>& projections, Index heads,
+                            Index kv_heads, const RopeTables& tables, const Tensor& positions);
+
 /// `down(swiglu(gate(x), up(x)))`. It is one op on the same terms, or two if only down differs.
 Tensor project_swiglu(const Located& x, const Child<Projection>& gate, const Child<Projection>& up,
                       const Child<Projection>& down, GluActivation activation = GluActivation::silu);
-/// The same for a list of gate and up, or of one projection that has the rows of both.
+/// The same for a list of gate and up, or of one projection that has the rows of both. `residual` is as in
+/// `Projection`.
 Tensor project_swiglu(const Located& x, const std::vector<Child<Projection>>& gate_and_up,
-                      const Child<Projection>& down, GluActivation activation);
+                      const Child<Projection>& down, GluActivation activation, Tensor* residual = nullptr);
 
 }  // namespace pb

@@ -1,6 +1,7 @@
 #include <pullback/ops/add_rms_norm.h>
 #include <pullback/ops/arithmetic.h>
 #include <pullback/ops/norm.h>
+#include <pullback/ops/view.h>
 
 namespace pb {
 namespace ops {
@@ -34,6 +35,20 @@ void AddRmsNorm::samples(Samples& s) {
       .work({.bytes = 4 * bytes}, {.bytes = 6 * bytes});
 }
 
+void BranchRmsNorm::shapes(Dims& d) const { RmsNorm{.x = x, .weight = weight, .eps = eps}.shapes(d); }
+
+void BranchRmsNorm::compose() {
+  y = rms_norm(x, weight, RmsNormOptions{eps, zero_centered});
+  skip = reshape(x, x.shape());
+}
+
+void BranchRmsNorm::samples(Samples& s) {
+  for (const char* sizes : {"N=2x3 D=7", "N=5 D=130 eps=0.1", "N=67 D=64 zero_centered=true", "N=0 D=8", "N=3 D=0"})
+    s.test(sizes);
+  for (const char* sizes : {"N=4099 D=1536", "N=700 D=20008"}) s.large(sizes);
+  s.refuses("N=2 D=8 eps=-1", "eps");
+}
+
 }  // namespace ops
 
 AddRmsNormResult add_rms_norm(const Tensor& x, const Tensor& residual, const Tensor& weight, double eps,
@@ -47,6 +62,11 @@ AddRmsNormResult add_rms_norm(const Tensor& x, const Tensor& residual, const Ten
                                        options.norms.zero_centered},
                        where);
   return {op.y, op.sum};
+}
+
+AddRmsNormResult branch_rms_norm(const Tensor& x, const Tensor& weight, const RmsNormOptions& options, Location where) {
+  const auto op = call(ops::BranchRmsNorm{x, weight, options.eps, options.zero_centered}, where);
+  return {op.y, op.skip};
 }
 
 }  // namespace pb

@@ -29,6 +29,24 @@ struct AddRmsNorm {
   static void samples(Samples& s);
 };
 
+/// y = rms_norm(x, weight), and `skip` = x: where a branch leaves a residual stream that is already summed. The VJP
+/// adds the cotangent of `skip` in the norm's own pass. Results and gradients have the bits of the separate ops.
+struct BranchRmsNorm {
+  In<"*N D", saved> x;
+  In<"D", saved, wide_grad> weight;
+  double eps = 1e-6;
+  bool zero_centered = false;
+  Out<"*N D"> y{};
+  Out<"*N D", view_of<"x">, optional_grad> skip{};
+  PB_OP("branch_rms_norm", x, weight, eps, zero_centered, y, skip);
+
+  void shapes(Dims& d) const;
+  void compose();
+  void cuda(Stream stream);
+  void cuda_vjp(Stream stream);
+  static void samples(Samples& s);
+};
+
 }  // namespace ops
 
 struct AddRmsNormOptions {
@@ -46,5 +64,8 @@ AddRmsNormResult add_rms_norm(const Tensor& x, const Tensor& residual, const Ten
                               Location where = {});
 AddRmsNormResult add_rms_norm(const Tensor& x, const Tensor& residual, const Tensor& weight,
                               const AddRmsNormOptions& options, Location where = {});
+/// `add_rms_norm` with nothing to add: `sum` is a view of x, to be used in its place.
+AddRmsNormResult branch_rms_norm(const Tensor& x, const Tensor& weight, const RmsNormOptions& options = {},
+                                 Location where = {});
 
 }  // namespace pb

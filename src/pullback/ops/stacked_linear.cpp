@@ -1,4 +1,6 @@
+#include <pullback/ops/arithmetic.h>
 #include <pullback/ops/concat.h>
+#include <pullback/ops/detail/stack_spec.h>
 #include <pullback/ops/fp8_support.h>
 #include <pullback/ops/stacked_linear.h>
 #include <pullback/ops/swiglu.h>
@@ -10,50 +12,7 @@ namespace {
 
 constexpr Index most_features = Index{1} << 30;
 
-/// The words of a sample.
-struct Spec {
-  std::string rows;
-  Index k;
-  std::vector<Index> outputs, ranks{};
-  Index block_size = 0;  ///< 0 for dense weights.
-  bool biased = false, gated = false;
-  double dropout = 0;
-  bool mlp = false;
-
-  /// The same layers as an MLP.
-  std::string mlp_words() const {
-    Spec spec = *this;
-    spec.mlp = true;
-    return spec.words() + " mlp=true";
-  }
-
-  std::string words() const {
-    std::string all = text("M=", rows, " X=", gated ? 2 * k : k, gated ? " gated=true" : "");
-    const auto list = [&](const char* name, const auto& item) {
-      for (std::size_t i = 0; i < outputs.size(); ++i) all += (i == 0 ? text(' ', name, '=') : ",") + text(item(i));
-    };
-    const auto inputs = [&](std::size_t i) {
-      return mlp && i + 1 == outputs.size() ? outputs[0] / (i == 1 ? 2 : 1) : k;
-    };
-    list("out_features", [&](std::size_t i) { return outputs[i]; });
-    if (biased) list("biases", [&](std::size_t i) { return outputs[i]; });
-    if (block_size == 0) {
-      list("weights", [&](std::size_t i) { return text(outputs[i], 'x', inputs(i)); });
-    } else {
-      list("packed", [&](std::size_t i) { return ceil_div(outputs[i] * inputs(i), 2); });
-      list("absmax", [&](std::size_t i) { return ceil_div(outputs[i] * inputs(i), block_size); });
-      all += text(" block_size=", block_size);
-    }
-    if (ranks.empty()) return all;
-    list("lora_a", [&](std::size_t i) { return text(ranks[i], 'x', inputs(i)); });
-    list("lora_b", [&](std::size_t i) { return text(outputs[i], 'x', ranks[i]); });
-    if (dropout > 0) all += text(" lora_dropout=", dropout);
-    for (std::size_t i = 0, keys = 0; dropout > 0 && i < ranks.size(); ++i) {
-      if (ranks[i] > 0) all += keys++ == 0 ? " keys=2" : ",2";
-    }
-    return all + " lora_scale=0.3";
-  }
-};
+using Spec = detail::StackSpec;
 
 void add_mlp_samples(Samples& s) {
   for (const Index block_size : {0, 32}) {
@@ -77,6 +36,16 @@ void add_mlp_samples(Samples& s) {
   s.refuses("M=2 X=8 out_features=8,16,8 weights=8x8,16x8,8x12 mlp=true", "gate and up of one size");
   s.refuses("M=2 X=8 out_features=16,8 weights=16x8,8x16 mlp=true", "weights.1 must have shape [8, 8]");
   s.refuses("M=2 X=16 out_features=16,8 weights=16x8,8x8 mlp=true gated=true", "exclude each other");
+}
+
+void add_residual_samples(Samples& s) {
+  s.test(Spec{"2x5", 16, {24}}.words() + " +residual R=24");
+  s.test(Spec{"9", 16, {8, 8}, {4, 3}, 0, true}.words() + " +residual R=16");
+  s.test(Spec{"9", 16, {16, 16, 8}, {4, 4, 4}, 32}.mlp_words() + " +residual R=8");
+  s.test(Spec{"7", 13, {5}, {}, 0, true, true}.words() + " +residual R=5");
+  s.large(Spec{"1031", 520, {1096, 1096, 520}}.mlp_words() + " +residual R=520");
+  s.large(Spec{"1031", 520, {264}, {16}, 64, true}.words() + " +residual R=264");
+  s.refuses("M=2 X=8 out_features=8 weights=8x8 +residual R=7", "residual must have the 8 columns");
 }
 
 /// Rows of x from 2^-20 to 2^20, and every seventh all zeros.
@@ -169,7 +138,7 @@ void StackedLinear::set_layers(std::span<const detail::LinearWeight> all) {
 void StackedLinear::shapes(Dims& d) const {
   const std::size_t count = out_features.size();
   require(count > 0, "out_features must hold the size of at least one layer");
-  require(!gated || d["X"] % 2 == 0, "a gated x must have two halves, got ", x);
+  require(!gated || x.cols() % 2 == 0, "a gated x must have two halves, got ", x);
   require(gated || mlp || activation == GluActivation::silu, "an activation needs gated=true or mlp=true");
   require(!gated || !mlp, "gated and mlp exclude each other");
   require(!mlp || (count == 2 && out_features[0] % 2 == 0) || (count == 3 && out_features[0] == out_features[1]),
@@ -206,6 +175,8 @@ void StackedLinear::shapes(Dims& d) const {
     expect("lora_b", lora_b, {n, lora_a[i].size(0)});
   }
   if (mlp) d["N"] = out_features.back();
+  require(!residual.defined() || residual.cols() == d["N"], "residual must have the ", d["N"], " columns of y, got ",
+          residual);
   const auto adapters = std::ranges::count_if(lora_a, [](const Tensor& a) { return a.size(0) > 0; });
   require(keys.empty() || std::ssize(keys) == adapters, "keys has ", keys.size(), " items, but there are ", adapters,
           " adapters");
@@ -214,6 +185,12 @@ void StackedLinear::shapes(Dims& d) const {
 }
 
 void StackedLinear::compose() {
+  if (residual.defined()) {
+    StackedLinear alone = *this;
+    alone.residual = Tensor();
+    y = residual + call(std::move(alone)).y;
+    return;
+  }
   if (fp8) return compose_fp8();
   // Dense weights may train beside their adapters, which `lora_linear` does not allow.
   const auto project = [](const detail::LinearWeight& layer, const Tensor& a) {
@@ -236,6 +213,7 @@ void StackedLinear::compose() {
 
 bool StackedLinear::cuda_applies() const {
   if (activation == GluActivation::sigmoid) return false;
+  if (fp8 && residual.defined()) return false;
   if (fp8 && !keys.empty() && lora_dropout > 0) return false;
   if (fp8 && backend(x.device()).info().capability < 89) return false;
   return std::ranges::all_of(layers(), [this](const detail::LinearWeight& layer) { return layer.is_fusable(x); });
@@ -283,6 +261,7 @@ void StackedLinear::samples(Samples& s) {
   s.large(Spec{"130", 200, {16, 8, 24, 8, 8, 32, 8, 8, 8, 8}, {16, 1, 0, 9, 16, 15, 8, 2, 7, 4}, 0, true, true, 0.5}
               .words());
   add_mlp_samples(s);
+  add_residual_samples(s);
   add_fp8_samples(s);
 
   s.refuses("M=2 X=8 weights=8x8", "out_features");

@@ -76,13 +76,13 @@ void check_curve(Decoder (*make)(TensorOptions)) {
   for (Index i = 0; i < steps; ++i) CHECK_MESSAGE(std::abs(fused[i] / plain[i] - 1) < 0.02, "step ", i + 1);
 }
 
-void check_probe(const Decoder& decoder) {
+void check_probe(const Decoder& decoder, const char* rope_op) {
   train(decoder, 3);  // LoRA's B starts at zero, and would hide A
   const auto draw = [&] { return randint({2, 96}, 0, 256, Device::cuda); };
   const Tensor ids = draw(), targets = draw();
   const ProbeReport report = probe_run([&] { return decoder.loss(ids, targets); });
   CHECK_MESSAGE(report.passed(), report.failure());
-  for (const char* op : {"add_rms_norm", "split_rope"}) {
+  for (const char* op : {"branch_rms_norm", rope_op}) {
     const auto is_its_vjp = [&](const ProbeRow& row) { return row.op == op && row.pass == Pass::vjp; };
     CHECK_MESSAGE(std::ranges::any_of(report.rows, is_its_vjp), std::string(op));
   }
@@ -95,6 +95,6 @@ GPU_TEST_CASE("fusions: pretraining in bf16 follows the unfused fp32 curve") { c
 GPU_TEST_CASE("fusions: QLoRA in bf16 follows the unfused fp32 curve") { check_curve(adapted); }
 
 GPU_TEST_CASE("fusions: the probe is clean") {
-  check_probe(hybrid({DType::bf16, Device::cuda}));
-  check_probe(adapted({DType::bf16, Device::cuda}));
+  check_probe(hybrid({DType::bf16, Device::cuda}), "qkv_rope");
+  check_probe(adapted({DType::bf16, Device::cuda}), "split_rope");
 }

@@ -32,6 +32,10 @@ GatedSplitRopeResult AttentionMixer::heads(const Tensor& x, const MixerContext& 
   const AttentionConfig& c = config_;
   const RopeOptions at{context.packing.positions};
   const RopeTables tables = context.rope->rows(context.start, x.size(1), c.rotary_size(), c.rope, at.positions);
+  if (!c.qk_norm && !c.value_norm && !c.output_gate && !c.kv_source && !c.keys_as_values) {
+    const auto [q, k, v] = project_qkv(x, inputs_, c.heads, c.kv_heads, tables, at.positions);
+    return {q, k, v, {}};
+  }
   const Tensor stacked = inputs_.size() == 1 ? inputs_[0](x) : project_together(x, inputs_);
   const HeadLayout layout = c.kv_source
                                 ? HeadLayout{c.heads, 0, HeadParts::q}
@@ -51,7 +55,8 @@ Tensor AttentionMixer::operator()(const Tensor& x, const MixerContext& context) 
   const KeysValues all = c.kv_source ? *context.shared : join_kv_cache({k, v}, context);
   if (context.shared) *context.shared = all;
   return o_proj_(
-      attend(q, all.k, all.v, {.packing = context.packing}, c.window, c.scale, is_training() ? c.dropout : 0, gate));
+      attend(q, all.k, all.v, {.packing = context.packing}, c.window, c.scale, is_training() ? c.dropout : 0, gate),
+      context.residual);
 }
 
 }  // namespace pb::lm

@@ -14,7 +14,9 @@ class GatedMlp : public FeedForward {
     down_proj_ = output_projection(site, "down_proj", config.inner_width, config.bias);
   }
 
-  Tensor operator()(const Tensor& x) const override { return project_swiglu(x, gate_and_up_, down_proj_, activation_); }
+  Tensor operator()(const Tensor& x, Tensor* residual) const override {
+    return project_swiglu(x, gate_and_up_, down_proj_, activation_, residual);
+  }
 
  private:
   GluActivation activation_;

@@ -9,7 +9,8 @@ namespace pb::lm {
 class FeedForward : public Block {
  public:
   virtual ~FeedForward() = default;
-  virtual Tensor operator()(const Tensor& x) const = 0;
+  /// `residual` is as in `MixerContext`.
+  virtual Tensor operator()(const Tensor& x, Tensor* residual) const = 0;
 };
 
 std::shared_ptr<FeedForward> make_feed_forward(const Site& site, const FeedForwardConfig& config);

@@ -40,7 +40,7 @@ Tensor GdnMixer::operator()(const Tensor& x, const MixerContext& context) const 
   const KdaGateInputs decay{unsqueeze(decay_logits, -1), a_log_, unsqueeze(dt_bias_, -1)};
   const Tensor o = run_delta_rule(heads, decay, sigmoid(beta_logits), context);
   const Tensor gated = gated_rms_norm(o, as_heads(gate, m.value_size), norm_weight_, {.eps = eps_, .silu = true});
-  return out_proj_(reshape(gated, gate.shape()));
+  return out_proj_(reshape(gated, gate.shape()), context.residual);
 }
 
 }  // namespace pb::lm

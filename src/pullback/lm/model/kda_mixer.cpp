@@ -53,7 +53,7 @@ Tensor KdaMixer::operator()(const Tensor& x, const MixerContext& context) const 
   const KdaGateInputs decay{as_heads(f_b_proj_(decay_code), m.key_size), a_log_, dt_bias_, m.lower_bound};
   const Tensor o = run_delta_rule(heads, decay, sigmoid(beta_logits), context);
   const Tensor gated = o_norm_(o, as_heads(g_b_proj_(gate_code), m.value_size));
-  return o_proj_(reshape(gated, {x.size(0), x.size(1), m.value_heads * m.value_size}));
+  return o_proj_(reshape(gated, {x.size(0), x.size(1), m.value_heads * m.value_size}), context.residual);
 }
 
 }  // namespace pb::lm

@@ -19,6 +19,10 @@ constexpr const char *after_mlp_name = "post_feedforward_layernorm", *after_embe
 }  // namespace
 
 void Residual::add(Tensor part, const char* name, const Child<Norm>& norm) {
+  if (!sum.defined()) {
+    *this = {.sum = std::move(part), .is_from_gemm = true};
+    return;
+  }
   branch = std::move(part);
   if (!norm) return;
   const NameScope scope(name);
@@ -43,6 +47,11 @@ Tensor Residual::total() const {
 
 Tensor Residual::normalize(const char* name, const Norm& norm) {
   const NameScope scope(name);
+  if (is_from_gemm) {
+    const AddRmsNormResult made = branch_rms_norm(sum, norm.weight, {norm.eps, norm.zero_centered});
+    *this = {made.sum};
+    return made.y;
+  }
   if (!branch.defined()) return norm(sum);
   // With fusions off, the branch's norm appears under its own name.
   const bool joins = branch_norm != nullptr && branch_norm->eps == norm.eps &&
@@ -76,8 +85,11 @@ Decoder::Layer::Layer(const Site& site, const LayerDescription& layer)
 
 Residual Decoder::Layer::operator()(Residual h, const Tensor& embedded, const MixerContext& context,
                                     bool settles) const {
-  h.add(mixer(h.normalize(mixer_norm_name, *mixer_norm), context), post_attention_name, after_mixer);
-  h.add(feed_forward(h.normalize(mlp_norm_name, *mlp_norm)), after_mlp_name, after_mlp);
+  MixerContext offered = context;
+  offered.residual = after_mixer ? nullptr : &h.sum;
+  h.add(mixer(h.normalize(mixer_norm_name, *mixer_norm), offered), post_attention_name, after_mixer);
+  Tensor* const residual = after_mlp || scalar.defined() ? nullptr : &h.sum;
+  h.add(feed_forward(h.normalize(mlp_norm_name, *mlp_norm), residual), after_mlp_name, after_mlp);
   if (embedded_gate) {
     h = {h.total()};
     const Tensor gated = swiglu(embedded_gate(h.sum), embedded, GluActivation::gelu_tanh);

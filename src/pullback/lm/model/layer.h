@@ -13,8 +13,10 @@ struct Residual {
   const Norm* branch_norm = nullptr;
   ScopeName branch_norm_name{};  ///< In full, since the next norm may be in the next layer.
   Tensor scale{};
+  bool is_from_gemm = false;  ///< The last part added `sum` to its result, so the next norm has nothing to add.
 
-  /// Sets the branch, which must be absent. `norm`, if there is one, is this scope's child `name`.
+  /// Sets the branch, which must be absent. `norm`, if there is one, is this scope's child `name`. But a part that has
+  /// taken `sum` is the new sum.
   void add(Tensor part, const char* name, const Child<Norm>& norm);
   Tensor total() const;
   /// The norm of the total, which becomes `sum`.

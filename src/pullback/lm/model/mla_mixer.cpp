@@ -42,13 +42,13 @@ Tensor MlaMixer::operator()(const Tensor& x, const MixerContext& context) const 
   const double scale = (m.yarn ? m.yarn->score_gain() : 1) / std::sqrt(static_cast<double>(key_size));
   if (context.cache) {  // the KV cache holds whole keys
     const auto [k, v] = mla_kv_assemble(expanded, parts[1], m.nope_size, tables, positions);
-    return o_proj_(attend(q, k, v, context, m.window, scale));
+    return o_proj_(attend(q, k, v, context, m.window, scale), context.residual);
   }
   const Tensor k_pe = m.rotary ? squeeze(mla_q_rope(unsqueeze(parts[1], 2), 0, tables, positions), 2) : parts[1];
   const Tensor mixed =
       mla_attention(q, expanded, k_pe,
                     {.causal = true, .window = m.window, .scale = scale, .cu_seqlens = context.packing.cu_seqlens});
-  return o_proj_(reshape(mixed, {x.size(0), x.size(1), q.size(2) * m.value_size}));
+  return o_proj_(reshape(mixed, {x.size(0), x.size(1), q.size(2) * m.value_size}), context.residual);
 }
 
 }  // namespace pb::lm

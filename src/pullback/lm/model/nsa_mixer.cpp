@@ -78,7 +78,7 @@ Tensor NsaMixer::operator()(const Tensor& x, const MixerContext& context) const 
     o = nsa(q, keys, gate_logits, blocks, {m.block_size, m.window, {}, offsets});
     if (context.cache) NsaCache(m, *context.cache, 0).add(keys);
   }
-  return out_proj_(reshape(o, {x.size(0), x.size(1), o.size(2) * m.head_size}));
+  return out_proj_(reshape(o, {x.size(0), x.size(1), o.size(2) * m.head_size}), context.residual);
 }
 
 }  // namespace pb::lm

@@ -16,11 +16,13 @@
 #include <pullback/autograd/kernel_run.h>
 #include <pullback/backends/cuda/gemm.h>
 #include <pullback/backends/cuda/gemm/adapter_gradients.h>
+#include <pullback/backends/cuda/gemm/addend_gemm.h>
 #include <pullback/backends/cuda/gemm/fused_linear.h>
 #include <pullback/backends/cuda/gemm/fusion.h>
 #include <pullback/backends/cuda/gemm/glu_product.h>
 #include <pullback/backends/cuda/gemm/lora_dropout.h>
 #include <pullback/backends/cuda/gemm/merged_weight.h>
+#include <pullback/backends/cuda/gemm/rope_product.h>
 #include <pullback/backends/cuda/gemm/skinny_gemm.h>
 
 namespace pb::cuda {
@@ -54,6 +56,7 @@ class Stack {
         given_(call.stack(last)),
         low_rank_(last ? call.last_low_rank : call.low_rank),
         masks_(last ? call.last_masks : call.masks),
+        residual_(last == call.mlp ? call.residual : Tensor()),
         gated_(last || call.gated),
         activation_(call.activation),
         k_(given_[0].shape()[1]) {
@@ -64,7 +67,9 @@ class Stack {
     }
     drops_ = std::ranges::any_of(layers_, &Layer::drops);
     // With lora_a frozen, the tape may keep only x A^T, and not x.
-    const auto trains_b_alone = [](const Layer& layer) { return layer.d_lora_b != nullptr && layer.d_lora_a == nullptr; };
+    const auto trains_b_alone = [](const Layer& layer) {
+      return layer.d_lora_b != nullptr && layer.d_lora_a == nullptr;
+    };
     merges_ = r_ > 0 && !drops_ && layers_[0].is_quantized() && std::ranges::none_of(layers_, trains_b_alone);
     if (merges_) r_ = 0;
   }
@@ -95,6 +100,18 @@ class Stack {
     last.multiply({glu.hidden}, wide, y);
   }
 
+  /// The results of `op`, with RoPE as the epilogue of this stack's GEMM.
+  template <KernelPath Path>
+  void forward_with_rope(const Tensor& x, const ops::QkvRope& op) {
+    const Tensor a = r_ > 0 ? matrix(x.rows(), k_ + r_) : x, bias = has_bias() ? matrix(1, n_) : Tensor();
+    const auto fills_tiles = [](const Layer& layer) { return layer.shape()[0] % rope_weight_rows == 0; };
+    const bool in_place = r_ == 0 && !has_bias() && !layers_[0].is_quantized() && layers_.size() <= 3 &&
+                          std::ranges::all_of(layers_, fills_tiles);
+    const std::vector<Tensor> w =
+        in_place ? op.weights.tensors() : std::vector{prepare({.x = x, .copy = a.narrowed(1, 0, k_)}, a, bias)};
+    rope_product<Path>(stream_, op, a, w, bias);
+  }
+
   /// Sets the layers' gradients, and returns that of x if it is wanted.
   Tensor backward(const Tensor& x, const Tensor& g, bool wants_dx) {
     find_masks(Pass::vjp, x.rows());
@@ -118,7 +135,9 @@ class Stack {
 
   void multiply(const SkinnyInput& input, const Tensor& a, const Tensor& y) {
     const Tensor bias = has_bias() ? matrix(1, n_) : Tensor(), w = prepare(input, a, bias);
-    gemm(stream_, y, a, w.transposed(), {.bias = has_bias() ? bias.reshaped({n_}) : bias});
+    const Tensor offsets = has_bias() ? bias.reshaped({n_}) : bias;
+    if (residual_.defined()) return addend_gemm(stream_, y, residual_.as_matrix(), a, w.transposed(), offsets);
+    gemm(stream_, y, a, w.transposed(), {.bias = offsets});
   }
 
   /// Completes the left operand `a` and any `bias`, and returns the right operand.
@@ -243,25 +262,26 @@ class Stack {
     return made;
   }
 
-  /// A small weight's GEMM would not fill the card. But the tape copies a gradient that is part of a larger one.
+  /// A small weight's GEMM would not fill the card, so such layers share one. Each gradient must own its memory, so
+  /// they are then copied apart, while they are still in the cache.
   void weight_gradients(const Tensor& g, const Tensor& a) const {
-    constexpr Index large_weight = Index{3} << 19;
+    constexpr Index large_weight = Index{1} << 21;
     const bool together = layers_.size() > 1 && n_ * k_ < large_weight * std::ssize(layers_);
     const Tensor all = together ? empty({n_, k_}, a.options(DType::fp32)) : Tensor();
     if (together) gemm(stream_, all, g.transposed(), a);
+    BatchedCopy copies;
     for (const Layer& layer : layers_) {
       if (layer.d_matrix == nullptr) continue;
-      if (together) {
-        *layer.d_matrix = layer.outputs(all, 0);
-      } else {
-        gemm(stream_, gradient(layer.shape(), layer.d_matrix), layer.outputs(g, 1).transposed(), a);
-      }
+      const Tensor own = gradient(layer.shape(), layer.d_matrix);
+      together ? copies.copy(own, layer.outputs(all, 0)) : gemm(stream_, own, layer.outputs(g, 1).transposed(), a);
     }
+    if (together) copies.launch(stream_);
   }
 
   Stream stream_;
   std::span<const LinearCall::Layer> given_;
   Field *low_rank_, *masks_;
+  Tensor residual_;
   bool gated_, drops_ = false, merges_ = false;
   GluActivation activation_;
   Index k_, n_ = 0, r_ = 0;  ///< r_ counts the ranks that widen the GEMM.
@@ -288,6 +308,21 @@ void fused_linear(Stream stream, const LinearCall& call) {
   };
   first.has_bias() ? run.operator()<KernelPath::general>()
                    : run_fused_or_not(stream, first.fusion("swiglu", x.rows()), run);
+}
+
+void fused_qkv_rope(Stream stream, const LinearCall& call, const ops::QkvRope& op) {
+  const Tensor x = call.x.as_matrix();
+  Stack stack(stream, call, false);
+  run_fused_or_not(stream, stack.fusion("rope", x.rows()), [&]<KernelPath Path>() {
+    if constexpr (Path != KernelPath::general) {
+      stack.forward_with_rope<Path>(x, op);
+    } else {
+      ops::SplitRope rotation = op.rotation(empty(op.stacked_shape(), bf16));
+      rotation.q = op.q, rotation.k = op.k, rotation.v = op.v;
+      stack.forward(x, rotation.x.as_matrix());
+      rotation.cuda(stream);
+    }
+  });
 }
 
 void fused_linear_vjp(Stream stream, const LinearCall& call) {

@@ -3,6 +3,7 @@
 #include <cublasLt.h>
 #include <pullback/autograd/kernel_run.h>
 #include <pullback/backends/cuda/gemm.h>
+#include <pullback/backends/cuda/gemm/addend_gemm.h>
 #include <pullback/backends/cuda/gemm/autotune.h>
 #include <pullback/backends/cuda/gemm/fp8.h>
 #include <pullback/core/settings.h>
@@ -177,18 +178,20 @@ struct Product {
   Descriptors& d;
   const Tensor &c, &a, &b;
   float scale;
+  const Tensor& start;  ///< What the product is added to, if that is not c. It has the layout of c.
 
   cublasStatus_t queue(const Algorithm& algorithm, const Workspace& workspace) const {
     const float beta = problem.accumulate ? 1 : 0;
-    return cublasLtMatmul(handle(), &d.matmul, &scale, b.address(), &d.b, a.address(), &d.a, &beta, c.address(), &d.c,
+    const void* from = (start.defined() ? start : c).address();
+    return cublasLtMatmul(handle(), &d.matmul, &scale, b.address(), &d.b, a.address(), &d.a, &beta, from, &d.c,
                           c.address(), &d.c, &algorithm.algo, workspace.start(), algorithm.workspaceSize, stream);
   }
 
   double flop() const { return 2 * static_cast<double>(c.numel()) * static_cast<double>(a.cols()); }
 
-  /// The memory that the product adds to, from c's first element to its last.
+  /// The memory that the product adds to in place, from c's first element to its last.
   std::span<std::byte> addend() const {
-    if (!problem.accumulate) return {};
+    if (!problem.accumulate || start.defined()) return {};
     Index last = 0;
     for (int axis = 0; axis < 3; ++axis) last += (c.size(axis) - 1) * c.stride(axis);
     return {static_cast<std::byte*>(c.address()), static_cast<std::size_t>((last + 1) * size_of(c.dtype()))};
@@ -278,11 +281,13 @@ struct Fp8Scales {
 
 /// All three are batches. False if cuBLASLt has no kernel for them.
 bool try_multiply(Stream stream, const Tensor& c, const Tensor& a, const Tensor& b, const GemmOptions& options,
-                  const Fp8Scales& scales = {}) {
+                  const Fp8Scales& scales = {}, const Tensor& start = {}) {
   const void* bias = options.bias.defined() ? options.bias.address() : nullptr;
+  Stored result = stored(c);
+  if (start.defined()) result.alignment = std::min(result.alignment, alignment_of(start));
   const Problem problem{stored(a),
                         stored(b),
-                        stored(c),
+                        result,
                         static_cast<std::int32_t>(c.size(0)),
                         a.dtype() == DType::fp32 && tf32_allowed() ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F,
                         bias != nullptr ? alignment_of(options.bias) : 0,
@@ -290,7 +295,7 @@ bool try_multiply(Stream stream, const Tensor& c, const Tensor& a, const Tensor&
                         scales.a != nullptr};
   Descriptors d(problem, bias);
   if (!scales.describe(d)) return false;
-  const Product product{stream, problem, d, c, a, b, static_cast<float>(options.scale)};
+  const Product product{stream, problem, d, c, a, b, static_cast<float>(options.scale), start};
   const std::optional<Algorithm> algorithm = choose_algorithm(product);
   if (!algorithm) return false;
   check_blas(product.queue(*algorithm, Workspace(algorithm->workspaceSize)));
@@ -333,6 +338,18 @@ void gemm(Stream stream, const Buffer& c, const Tensor& a, const Tensor& b, cons
       const auto rows = [&](const Tensor& x) { return part(batch(x), 1, top, most_rows); };
       multiply(stream, rows(all_c), rows(all_a), batch(all_b), options);
     }
+  }
+}
+
+void addend_gemm(Stream stream, const Buffer& c, const Tensor& addend, const Tensor& a, const Tensor& b,
+                 const Tensor& bias) {
+  const GemmOptions options{.accumulate = true, .bias = bias};
+  const Tensor all_c = as_batch(c), all_addend = as_batch(addend), all_a = as_batch(a), all_b = as_batch(b);
+  for (Index top = 0; top < c.rows(); top += most_rows) {
+    const auto rows = [&](const Tensor& x) { return part(x, 1, top, most_rows); };
+    if (try_multiply(stream, rows(all_c), rows(all_a), all_b, options, {}, rows(all_addend))) continue;
+    backend(Device::cuda).copy(rows(all_c), rows(all_addend));
+    multiply(stream, rows(all_c), rows(all_a), all_b, options);
   }
 }
 

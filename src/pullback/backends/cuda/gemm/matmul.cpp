@@ -32,6 +32,30 @@ void Nf4Linear::cuda_vjp(Stream stream) { run(stream, LinearCall(*this), Pass::v
 void StackedLinear::cuda(Stream stream) { (fp8 ? cuda::fp8_linear : cuda::fused_linear)(stream, LinearCall(*this)); }
 void StackedLinear::cuda_vjp(Stream stream) {
   (fp8 ? cuda::fp8_linear_vjp : cuda::fused_linear_vjp)(stream, LinearCall(*this));
+  if (residual.wants_grad()) residual.grad = y.grad;
+}
+
+void QkvRope::cuda(Stream stream) {
+  StackedLinear stack = projection();
+  cuda::fused_qkv_rope(stream, LinearCall(stack), *this);
+  low_rank = stack.low_rank;
+}
+
+void QkvRope::cuda_vjp(Stream stream) {
+  StackedLinear stack = projection();
+  stack.y.grad = empty(stacked_shape(), x.options());
+  {                                            // the cotangents are freed before the GEMMs
+    SplitRope split = rotation(stack.y.grad);  // of its x, the VJP reads only the shape
+    split.x.grad = stack.y.grad;
+    std::swap(split.q.grad, q.grad), std::swap(split.k.grad, k.grad), std::swap(split.v.grad, v.grad);
+    split.cuda_vjp(stream);
+  }
+  stack.cuda_vjp(stream);
+  x.grad = stack.x.grad;
+  const auto take = [](std::vector<Field>& to, const std::vector<Field>& from) {
+    for (std::size_t i = 0; i < to.size(); ++i) to[i].grad = from[i].grad;
+  };
+  take(weights, stack.weights), take(biases, stack.biases), take(lora_a, stack.lora_a), take(lora_b, stack.lora_b);
 }
 
 }  // namespace pb::ops

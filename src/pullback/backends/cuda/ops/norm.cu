@@ -526,6 +526,17 @@ void AddRmsNorm::cuda_vjp(Stream stream) {
                                      });
 }
 
+void BranchRmsNorm::cuda(Stream stream) {
+  normalize<Kind::rms>(stream, {x, {}, weight, {}, eps, zero_centered}, y);
+  skip = x.detached();
+}
+
+void BranchRmsNorm::cuda_vjp(Stream stream) {
+  Field cotangent;
+  if (skip.grad.defined()) cotangent.set(skip.grad.dense());
+  pull_back<Kind::added>(stream, {x, cotangent, weight, {}, eps, zero_centered}, y.grad);
+}
+
 void LayerNorm::cuda(Stream stream) { normalize<Kind::layer>(stream, {x, {}, weight, bias, eps}, y); }
 
 void LayerNorm::cuda_vjp(Stream stream) { pull_back<Kind::layer>(stream, {x, {}, weight, bias, eps}, y.grad); }
