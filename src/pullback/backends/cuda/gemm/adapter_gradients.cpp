@@ -64,7 +64,8 @@ void adapter_gradients(Stream stream, std::span<const detail::LinearCall::Layer>
     pass(projections(with_x));
     return pass(gradients(with_x));
   }
-  const Gemms &smaller = x.cols() <= g.cols() ? with_x : with_g, &larger = x.cols() <= g.cols() ? with_g : with_x;
+  const bool x_is_smaller = std::ssize(with_x) * x.cols() <= g.cols();  // each adapter reads all of x
+  const Gemms &smaller = x_is_smaller ? with_x : with_g, &larger = x_is_smaller ? with_g : with_x;
   pass(projections(smaller));
   pass(larger);
   pass(gradients(smaller));

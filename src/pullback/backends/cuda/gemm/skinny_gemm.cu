@@ -29,7 +29,7 @@ struct Job {
   const BFloat16* right;
   RowMajor source, by_rows, by_rows_copy, left, back;
   Strided by_cols;
-  float *row_sums, *col_sums;  // [tiles, M, 16] and [slabs, 16, count]
+  float *row_sums, *col_sums;  // [tiles, M, 16] and [slabs, count, 16]
   const std::uint8_t* mask;
   float scale;
   int first, count, rank, tiles;
@@ -90,15 +90,26 @@ struct Queue {
   SharedTile<16, 64> at[warps][steps][Arrays];
 };
 
+/// Loads return in order, so one into registers waits for all the copies before it, and the queue runs empty. Where
+/// there is room, `left` is queued too, as the four 8 x 8 matrices of each step.
+struct QueueWithLeft {
+  static constexpr int steps = 3;
+  SharedTile<16, 64> at[warps][steps][plain];
+  Eight left[warps][steps][32];
+};
+
 /// GeGLU's VJP under dropout would spill in the registers that two blocks leave it.
 template <int Arrays, bool ByRows, bool ByCols, bool Drops, class Gate = Silu>
 __global__ void __launch_bounds__(threads, Arrays == gated_vjp && Drops && std::is_same_v<Gate, GeluTanh> ? 1 : 2)
     multiply(const __grid_constant__ Params p) {
-  constexpr int steps = Queue<Arrays>::steps;
   constexpr bool adds_share = Arrays == gated_vjp && Drops, is_bare = Arrays == plain && !Drops;
-  auto& queue = ptx::shared_memory<Queue<Arrays>>().at[threadIdx.x / 32];
+  constexpr bool queues_left = is_bare && ByCols;
+  using Shared = std::conditional_t<queues_left, QueueWithLeft, Queue<Arrays>>;
+  constexpr int steps = Shared::steps;
+  auto& shared = ptx::shared_memory<Shared>();
+  auto& queue = shared.at[threadIdx.x / 32];
   __shared__ float4 shares[2][ByRows ? warps : 1][2][32];
-  static_assert(sizeof(Queue<Arrays>) + sizeof(shares) <= ptx::portable_shared_bytes);
+  static_assert(sizeof(Shared) + sizeof(shares) <= ptx::portable_shared_bytes);
   const int slab = blockIdx.x / p.tiles, lane = threadIdx.x % 32, warp = threadIdx.x / 32;
   int tile = blockIdx.x % p.tiles, index = 0;
   while (tile >= p.jobs[index].tiles) tile -= p.jobs[index++].tiles;
@@ -116,46 +127,73 @@ __global__ void __launch_bounds__(threads, Arrays == gated_vjp && Drops && std::
   // lane afresh keeps their places out of the registers.
   const auto own_row = [&](int i) { return adds_share ? lane_index() / 4 + i / 2 * 8 : lane / 8 + 4 * i; };
   const auto own_col = [&](int i) { return adds_share ? corner + i % 2 * 32 + lane_index() % 4 * 8 : col; };
+  // A bare pass is limited by its integer instructions, so it spends registers on addresses that only advance.
+  const BFloat16* next = job.source.at(first + lane / 8, job.first + col);
+  const BFloat16* next_left = job.left.at(first + lane / 16 * 8 + lane % 8, lane / 8 % 2 * 8);
+  const int last = col < job.count ? end - lane / 8 : 0;
+  const int last_left = lane / 8 % 2 * 8 < job.rank ? end - lane / 16 * 8 - lane % 8 : 0;
   const auto enqueue = [&](int top, int slot) {
 #pragma unroll
     for (int i = 0; i < 4 * Arrays; ++i) {
       const int row = top + lane / 8 + i % 4 * 4, array = i / 4;
-      const BFloat16* from = is_bare ? job.source.at(row, job.first + col) : input_at(p, array, row, job.first + col);
-      ptx::copy_async(&pack_of(queue[slot][array], i % 4), is_inside(row) ? from : p.x.data, is_inside(row));
+      Eight* to = &pack_of(queue[slot][array], i % 4);
+      if constexpr (is_bare) {
+        ptx::copy_async(to, next, top + 4 * i < last);
+        next += 4 * job.source.stride;
+      } else {
+        ptx::copy_async(to, is_inside(row) ? input_at(p, array, row, job.first + col) : p.x.data, is_inside(row));
+      }
+    }
+    if constexpr (queues_left) {
+      ptx::copy_async(&shared.left[warp][slot][lane], next_left, top < last_left);
+      next_left += 16 * job.left.stride;
     }
     ptx::commit_copies();
   };
   await_previous();
   admit_next();
-#pragma unroll
-  for (int slot = 0; slot < steps; ++slot) enqueue(first + 16 * slot, slot);
+  enqueue(first, 0);
 
-  // Past the edges, G and the ranks of `right` are zero, and the rest repeats. What comes of repeated ranks is unused.
+  // Past the edges, G and `right` are zero, and the rest may repeat. What comes of repeated ranks is unused.
+  // `right` is asked for before the rest of the queue, so that the first step need not wait for that.
+  std::uint32_t left[4] = {}, right[2][8] = {}, odd_rows[2][8] = {};
+  const int job_rank = job.rank, width = job.count - corner;
+  const int widths[2] = {down < job_rank ? width : 0, down + 8 < job_rank ? width : 0};
+  if (is_bare && job.right_is_dense) {
+    const auto* from = reinterpret_cast<const std::uint16_t*>(job.right) + Index{corner + across} * job_rank + down;
+#pragma unroll
+    for (int i = 0; ByRows && i < 8; ++i, from += 8 * job_rank) {
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        if (8 * i < widths[half]) right[half][i] = from[8 * half], odd_rows[half][i] = (from + job_rank)[8 * half];
+      }
+    }
+  } else {
+    const BFloat16* from = job.right + Index{down} * job.count + corner + across;
+#pragma unroll
+    for (int half = 0; ByRows && half < 2; ++half, from += Index{8} * job.count) {
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        if (8 * i < widths[half]) right[half][i] = pair_at(from + 8 * i);
+      }
+    }
+  }
+#pragma unroll
+  for (int slot = 1; slot < steps; ++slot) enqueue(first + 16 * slot, slot);
+#pragma unroll
+  for (int i = 0; i < 16; ++i) right[i / 8][i % 8] |= odd_rows[i / 8][i % 8] << 16;
+
   const int rank_of[2] = {0, job.rank > 8 ? 8 : 0};
-  std::uint32_t left[4] = {}, right[2][8] = {};
   unsigned kept[4] = {};
   const auto load_ahead = [&](int top) {
 #pragma unroll
     for (int i = 0; Drops && i < 4; ++i)
       kept[i] = job.mask[Index{min(top + own_row(i), end - 1)} * (p.cols / 8) + min(own_col(i), job.count - 8) / 8];
 #pragma unroll
-    for (int i = 0; ByCols && i < 4; ++i)
+    for (int i = 0; ByCols && !queues_left && i < 4; ++i)
       left[i] = pair_at(job.left.at(min(top + down + i / 2 * 8, end - 1), rank_of[i % 2] + across));
   };
   load_ahead(first);
-#pragma unroll
-  for (int i = 0; ByRows && i < 16; ++i) {
-    const int row = min(corner + i % 8 * 8, job.count - 8) + across, rank = i / 8 * 8 + down;
-    const int own = min(rank, job.rank - 1);
-    std::uint32_t pair;
-    if (is_bare && job.right_is_dense) {
-      const auto* from = reinterpret_cast<const std::uint16_t*>(job.right + Index{row} * job.rank) + own;
-      pair = __byte_perm(from[0], from[job.rank], 0x5410);
-    } else {
-      pair = pair_at(job.right + Index{own} * job.count + row);
-    }
-    right[i / 8][i % 8] = rank < job.rank ? pair : 0;
-  }
   // The columns of `back` are ordered as in `masked_gemms`, so that a lane's results are whole packs.
 #pragma unroll
   for (int i = 0; adds_share && i < 4; ++i) {
@@ -200,8 +238,9 @@ __global__ void __launch_bounds__(threads, Arrays == gated_vjp && Drops && std::
     __syncwarp();
 
     std::uint32_t left_t[4];
+    if constexpr (queues_left) ptx::load_matrices<true>(left_t, &shared.left[warp][step % steps][lane]);
 #pragma unroll
-    for (int i = 0; ByCols && i < 4; ++i) left_t[i] = ptx::transposed(own_left[i]);
+    for (int i = 0; ByCols && !queues_left && i < 4; ++i) left_t[i] = ptx::transposed(own_left[i]);
     WarpTile<16, ranks> by_rows;
 #pragma unroll
     for (int k = 0; k < 4; ++k) {
@@ -239,44 +278,67 @@ __global__ void __launch_bounds__(threads, Arrays == gated_vjp && Drops && std::
   ptx::wait_for_copies();
 
 #pragma unroll
-  for (int i = 0; ByCols && i < 16; ++i) {
-    const int r = i / 8, c = i % 8 * 2, at = corner + 4 * c + across;
-    float* to = job.col_sums + (Index{slab} * ranks + down + 8 * r) * job.count + at;
-    if (at < job.count) Pack<float, 2>{by_cols.at[r][c], by_cols.at[r][c + 1]}.store(to);
+  for (int c = 0; ByCols && c < 16; ++c) {
+    const int at = corner + c / 2 * 8 + across + c % 2;
+    float* to = job.col_sums + (Index{slab} * job.count + at) * ranks + down;
+    if (at < job.count) to[0] = by_cols.at[0][c], to[8] = by_cols.at[1][c];
   }
 }
 
-/// Four lanes of a warp, 8 apart, add up four neighbouring results.
+/// Partial sums, [parts, count, 16]. Each four neighbouring results are added up by 2^`lane_bits` lanes of a warp, so
+/// that a lane has all its loads in flight at once.
+struct Partials {
+  static constexpr int batch = 8;
+  const float* data;
+  int parts, count, lane_bits = 0;
+
+  __host__ __device__ Partials(const float* data, int parts, int count)
+      : data(data), parts(parts), count(data != nullptr ? count : 0) {
+    while (lane_bits < 4 && batch << lane_bits < parts) ++lane_bits;
+  }
+  __host__ __device__ Index warps() const { return ((Index{count} << lane_bits) + 7) / 8; }
+};
+
 __global__ void __launch_bounds__(threads) reduce_split_k(const __grid_constant__ Params p) {
   const Job& job = p.jobs[blockIdx.x % p.job_count];
-  const Index row_results = job.row_sums != nullptr ? Index{p.rows} * ranks : 0;
-  const Index col_results = job.col_sums != nullptr ? Index{job.count} * ranks : 0;
-  Index at = Index{blockIdx.x} / p.job_count * threads + threadIdx.x / 32 * 32 + threadIdx.x % 8 * 4;
-  const bool of_rows = at < row_results;
-  if (!of_rows) at -= row_results;
-  const float* parts = of_rows ? job.row_sums : job.col_sums;
-  const int count = of_rows ? job.tiles : at < col_results ? p.slabs : 0, own = threadIdx.x % 32 / 8;
+  const Partials rows(job.row_sums, job.tiles, p.rows), cols(job.col_sums, p.slabs, job.count);
+  const Index warp = Index{blockIdx.x / p.job_count} * warps + threadIdx.x / 32;
+  const bool of_rows = warp < rows.warps();
+  const Partials sums = of_rows ? rows : cols;
+  const int lane = threadIdx.x % 32, side = 32 >> sums.lane_bits, own = lane >> (5 - sums.lane_bits);
+  const Index at = 4 * ((of_rows ? warp : warp - rows.warps()) * side + (lane & (side - 1)));
+  const Index results = Index{sums.count} * ranks;
 
   admit_next();
   await_previous();
   Pack<float, 4> total{};
-#pragma unroll 8
-  for (int part = own; part < count; part += 4) {
-    const auto term = Pack<float, 4>::load(parts + part * (of_rows ? row_results : col_results) + at);
-    total = make_pack<float, 4>([&](int i) { return total[i] + term[i]; });
+#pragma unroll 1
+  for (int first = own; first < sums.parts && at < results; first += Partials::batch << sums.lane_bits) {
+    Pack<float, 4> terms[Partials::batch] = {};
+#pragma unroll
+    for (int b = 0; b < Partials::batch; ++b) {
+      const int part = first + (b << sums.lane_bits);
+      if (part < sums.parts) terms[b] = Pack<float, 4>::load(sums.data + part * results + at);
+    }
+#pragma unroll
+    for (const auto& term : terms) total = make_pack<float, 4>([&](int i) { return total[i] + term[i]; });
   }
-  for (const int lanes : {8, 16})
+  for (int lanes = side; lanes < 32; lanes *= 2)
     total = make_pack<float, 4>([&](int i) { return total[i] + __shfl_xor_sync(~0U, total[i], lanes); });
-  if (own > 0 || count == 0) return;
+  if (own > 0 || at >= results) return;
+  const int place = static_cast<int>(at / ranks), rank = static_cast<int>(at % ranks);
   if (of_rows) {
-    const int row = static_cast<int>(at / ranks), rank = static_cast<int>(at % ranks);
     if (rank / 8 * 8 >= job.rank) return;
     const auto result = make_pack<BFloat16, 4>([&](int i) { return job.scale * total[i]; });
-    result.store(job.by_rows.at(row, rank));
-    if (job.by_rows_copy.data != nullptr) result.store(job.by_rows_copy.at(row, rank));
-  } else if (at / job.count < job.rank) {
+    result.store(job.by_rows.at(place, rank));
+    if (job.by_rows_copy.data != nullptr) result.store(job.by_rows_copy.at(place, rank));
+  } else if (job.by_cols.row_stride == 1 && job.rank % 4 == 0) {
+    if (rank < job.rank) store_whole(job.by_cols.at(rank, place), total);
+  } else {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) *job.by_cols.at(at / job.count, at % job.count + i) = total[i];
+    for (int i = 0; i < 4; ++i) {
+      if (rank + i < job.rank) *job.by_cols.at(rank + i, place) = total[i];
+    }
   }
 }
 
@@ -313,7 +375,7 @@ std::pair<void (*)(Params), int> kernel_for(const SkinnyInput& source, bool by_r
   return {!by_cols  ? multiply<plain, true, false, Drops>
           : by_rows ? multiply<plain, true, true, false>
                     : multiply<plain, false, true, Drops>,
-          sizeof(Queue<plain>)};
+          by_cols && !Drops ? sizeof(QueueWithLeft) : sizeof(Queue<plain>)};
 }
 
 template <bool Drops, class Gate = Silu>
@@ -340,17 +402,18 @@ void run(Stream stream, const SkinnyInput& source, Params params, std::span<cons
   const auto room = [&](Index count) {
     return sums.emplace_back(empty({count, ranks}, source.x.options(DType::fp32))).data<float>();
   };
-  Index most_results = 0;
+  Index most_warps = 0;
   for (Job& job : std::span(params.jobs, jobs.size())) {
     if (by_rows) job.row_sums = room(job.tiles * rows);
     if (by_cols) job.col_sums = room(Index{params.slabs} * job.count);
-    most_results = std::max(most_results, ranks * ((by_rows ? rows : 0) + (by_cols ? job.count : 0)));
+    most_warps = std::max(most_warps, Partials(job.row_sums, job.tiles, params.rows).warps() +
+                                          Partials(job.col_sums, params.slabs, job.count).warps());
   }
   const auto [kernel, queue_bytes] = jobs[0].mask == nullptr ? kernel_for<false>(source, by_rows, by_cols)
                                                              : kernel_for<true>(source, by_rows, by_cols);
   launch_early(kernel, {Index{params.slabs} * params.tiles, threads, queue_bytes}, stream, params);
   overlapped.launch(stream, true);
-  launch_early(reduce_split_k, {ceil_div(most_results, threads) * params.job_count, threads}, stream, params);
+  launch_early(reduce_split_k, {ceil_div(most_warps, warps) * params.job_count, threads}, stream, params);
 }
 
 /// cuBLASLt is fast only on aligned rows, so an odd rank's small matrices pass through padded copies.
