@@ -1,10 +1,12 @@
 // A block takes one row. Each thread computes its packs, keeps them in shared memory until the row's largest magnitude
 // is known, and then rounds them. What does not fit there is read and computed a second time.
+// Short rows that need no computing take a warp each, and wait in its registers.
 #include <pullback/backends/cuda/gemm/fp8.h>
 
 #include <pullback/backends/cuda/gemm/fp8.cuh>
 #include <pullback/backends/cuda/kit/glu.cuh>
 #include <pullback/backends/cuda/kit/overlap.cuh>
+#include <pullback/backends/cuda/kit/ptx.cuh>
 
 namespace pb::cuda {
 namespace {
@@ -12,6 +14,8 @@ namespace {
 using Bf16Pack = Pack<BFloat16>;
 using GeluGate = GluGate<GluActivation::gelu_tanh>;
 constexpr Index most_kept_bytes = 96 << 10;
+constexpr Index prefetched_bytes = 4 << 20;     // what memory delivers within its latency
+constexpr int short_packs = 8, short_rows = 4;  // for each lane, and for each block
 
 /// In packs, of which a row of h has `packs`, and a row of gate and up twice as many.
 struct RowPass {
@@ -20,7 +24,7 @@ struct RowPass {
   Fp8Pack *bytes, *shifted_h;
   float* scales;
   Bf16Pack *gradient, *h;
-  int packs, kept_packs;
+  int packs, kept_packs, rows, rows_ahead;
 };
 
 /// One row of a pass that reads this many arrays: x; gate and up; or those and the cotangent.
@@ -37,12 +41,22 @@ struct RowOf {
 
   __device__ static float own(const float* scales) { return scales != nullptr ? scales[blockIdx.x] : 1; }
 
+  __device__ const Bf16Pack* input_at(int array, Index row_start, int pack) const {
+    return array < 2 ? p.x + halves * row_start + array * p.packs + pack : p.cotangent + row_start + pack;
+  }
+
   __device__ Inputs load(int pack) const {
     Inputs in;
 #pragma unroll
-    for (int i = 0; i < Arrays; ++i)
-      in[i] = i < 2 ? p.x[halves * start + i * p.packs + pack] : p.cotangent[start + pack];
+    for (int i = 0; i < Arrays; ++i) in[i] = *input_at(i, start, pack);
     return in;
+  }
+
+  /// A block has loads in flight for only a part of its life, so it also asks for the row of one that starts later.
+  __device__ void prefetch(int pack) const {
+    if (blockIdx.x + p.rows_ahead >= p.rows) return;
+#pragma unroll
+    for (int i = 0; i < Arrays; ++i) ptx::prefetch(input_at(i, start + Index{p.rows_ahead} * p.packs, pack));
   }
 
   /// What is to be quantised. If `writes`, the VJP also stores its other results.
@@ -77,6 +91,8 @@ __device__ void raise_to(std::uint32_t& pair, const Bf16Pack& x) {
   for (const std::uint32_t two : x.pairs) asm("max.NaN.bf16x2 %0, %0, %1;" : "+r"(pair) : "r"(two & 0x7FFF7FFF));
 }
 
+__device__ unsigned larger_half(std::uint32_t pair) { return std::max(pair << 16, pair & 0xFFFF0000); }
+
 template <int Arrays, class Gate = Silu>
 __global__ void __launch_bounds__(512, 2) quantize(const __grid_constant__ RowPass p) {
   using Row = RowOf<Arrays, Gate>;
@@ -92,6 +108,8 @@ __global__ void __launch_bounds__(512, 2) quantize(const __grid_constant__ RowPa
 #pragma unroll
     for (int b = 0; b < Row::batch; ++b) in[b] = row.load(std::min(first + b * threads, p.packs - 1));
 #pragma unroll
+    for (int b = 0; Arrays > 1 && b < Row::batch; ++b) row.prefetch(std::min(first + b * threads, p.packs - 1));
+#pragma unroll
     for (int b = 0; b < Row::batch; ++b) {
       const int pack = first + b * threads;
       const bool keeps = pack < p.kept_packs;
@@ -106,7 +124,7 @@ __global__ void __launch_bounds__(512, 2) quantize(const __grid_constant__ RowPa
   }
   if (p.bytes == nullptr) return;
 
-  const Fp8Scale scale(largest_in_block(std::max(largest << 16, largest & 0xFFFF0000)));
+  const Fp8Scale scale(largest_in_block(larger_half(largest)));
   if (threadIdx.x == 0) p.scales[blockIdx.x] = scale.value;
   Fp8Pack* to = p.bytes + Row::results * row.start;
   int pack = threadIdx.x;
@@ -124,6 +142,29 @@ __global__ void __launch_bounds__(512, 2) quantize(const __grid_constant__ RowPa
   }
 }
 
+/// A block for each of these rows would be limited by the rate at which blocks start.
+__global__ void __launch_bounds__(32 * short_rows) quantize_short(const __grid_constant__ RowPass p) {
+  const Index row = Index{blockIdx.x} * short_rows + threadIdx.x / 32;
+  const int lane = threadIdx.x % 32;
+  await_previous();
+  admit_next();
+  if (row >= p.rows) return;
+  const Bf16Pack* from = p.x + row * p.packs + lane;
+  Bf16Pack kept[short_packs] = {};
+#pragma unroll
+  for (int i = 0; i < short_packs; ++i) {
+    if (32 * i + lane < p.packs) kept[i] = from[32 * i];
+  }
+  std::uint32_t largest = 0;
+#pragma unroll
+  for (const Bf16Pack& pack : kept) raise_to(largest, pack);
+  const Fp8Scale scale(__reduce_max_sync(~0U, larger_half(largest)));
+  if (lane == 0) p.scales[row] = scale.value;
+  Fp8Pack* to = p.bytes + row * p.packs + lane;
+#pragma unroll
+  for (int i = 0; i < short_packs && 32 * i + lane < p.packs; ++i) to[32 * i] = to_e4m3(kept[i], scale.inverse);
+}
+
 template <class T>
 T* packs_of(const Tensor& t) {
   return t.defined() ? static_cast<T*>(t.address()) : nullptr;
@@ -137,6 +178,10 @@ void launch_rows(Stream stream, RowPass p, const ScaledRows& x, const Fp8Matrix&
   p.x = packs_of<Bf16Pack>(x.values), p.x_scales = x.scales.data<float>();
   p.bytes = packs_of<Fp8Pack>(to.bytes), p.scales = packs_of<float>(to.scales);
   p.packs = static_cast<int>(x.values.cols() / Row::halves / 8);
+  p.rows = static_cast<int>(x.values.rows());
+  if (Arrays == 1 && p.packs <= 32 * short_packs)
+    return launch_early(quantize_short, {ceil_div(p.rows, short_rows), 32 * short_rows}, stream, p);
+  p.rows_ahead = static_cast<int>(ceil_div(prefetched_bytes, p.packs * Index{sizeof(typename Row::Inputs)}));
   p.kept_packs = p.bytes != nullptr ? static_cast<int>(std::min<Index>(p.packs, most_kept_bytes / pack_bytes)) : 0;
   // Rounds of equal size. Where few rows fit a multiprocessor, each needs more threads to keep memory busy.
   const Index shared = p.kept_packs * pack_bytes, batches = ceil_div(p.packs, Row::batch);

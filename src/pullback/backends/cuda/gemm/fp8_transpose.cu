@@ -17,7 +17,8 @@ struct Shifting {
   int tokens, padded;
 };
 
-/// One block. A token that is zero in g or x has a product of 0, and one that is not finite NaN, which fmaxf ignores.
+/// Each of a few blocks finds the largest product, and writes its share of the factors. A token that is zero in g or x
+/// has a product of 0, and one that is not finite NaN, which fmaxf ignores.
 __global__ void __launch_bounds__(1024) find_shifts(const __grid_constant__ Shifting p) {
   await_previous();
   admit_next();
@@ -25,10 +26,10 @@ __global__ void __launch_bounds__(1024) find_shifts(const __grid_constant__ Shif
 #pragma unroll 8
   for (int t = threadIdx.x; t < p.tokens; t += 1024) largest = fmaxf(largest, p.g_scales[t] * p.x_scales[t]);
   largest = __uint_as_float(largest_in_block(__float_as_uint(largest)));
-  if (threadIdx.x == 0) *p.scale = largest;
+  if (thread_index() == 0) *p.scale = largest;
   const float inverse = 1 / largest;
-#pragma unroll 4
-  for (int t = threadIdx.x; t < p.padded; t += 1024) {
+#pragma unroll 1
+  for (Index t = thread_index(); t < p.padded; t += 1024 * gridDim.x) {
     const float product = t < p.tokens ? p.g_scales[t] * p.x_scales[t] : 0;
     p.factors[t] = product > 0 ? p.g_scales[t] * inverse : product;
   }
@@ -79,7 +80,7 @@ __global__ void __launch_bounds__(256, 2) transpose_tokens(const __grid_constant
 TokenShifts token_shifts(Stream stream, const Tensor& g_scales, const Tensor& x_scales) {
   const Index tokens = g_scales.numel(), padded = round_up(tokens, warp_side);
   const Buffer factors = empty({padded}, g_scales.options()), scale = empty({1}, g_scales.options());
-  launch_early(find_shifts, {1, 1024}, stream,
+  launch_early(find_shifts, {std::min<Index>(ceil_div(padded, 1024), 64), 1024}, stream,
                Shifting{g_scales.data<float>(), x_scales.data<float>(), factors.data<float>(), scale.data<float>(),
                         static_cast<int>(tokens), static_cast<int>(padded)});
   return {factors, scale};
