@@ -249,6 +249,8 @@ void StackedLinear::samples(Samples& s) {
   s.test(Spec{"7", 13, {5, 2}, {1, 2}, 0, false, false, 0.4}.words());
   s.large(Spec{"1031", 1536, {1536, 256, 256}, {16, 16, 16}, 64, true}.words());
   s.large(Spec{"300", 520, {2568, 2568}, {16, 16}, 64}.words());
+  s.large(Spec{"300", 264, {6408, 1000}, {16, 20}, 64}.words());  // a block merges several steps of rows
+  s.large(Spec{"4500", 72, {1544}, {12}, 64}.words());            // dA has more than 128 partial sums
   s.large(Spec{"5000", 1096, {264}, {16}, 4096, false, true}.words());
   s.large(Spec{"700", 1096, {264}, {16}, 64, false, true}.words() + " activation=gelu_tanh");
   s.large(Spec{"515", 2048, {768}, {}, 0, false, true}.words());
