@@ -1,4 +1,6 @@
 #include <pullback/autograd/observer.h>
+#include <pullback/check/draw.h>
+#include <pullback/nn/communicator.h>
 #include <pullback/pullback.h>
 
 #include "testing.h"
@@ -62,4 +64,39 @@ DEVICE_TEST_CASE("cotangents keep a permuted layout through a residual block, an
   CHECK(spy.strides == leaf.strides());
   CHECK(got.is_dense());
   CHECK(got.to_vector() == expected.to_vector());
+}
+
+TEST_CASE("in fp32 and fp64, dense inputs give every op dense outputs, unless they are views") {
+  const Registry registry = builtin_ops();
+  for (const OpDef* op : registry.ops()) {
+    for (const Sample& sample : samples_of(*op).all) {
+      if (sample.kind != Sample::Kind::test) continue;
+      for (const DType dtype : {DType::fp32, DType::fp64}) {
+        const Case subject = draw_case(*op, sample, {dtype}, 0);
+        const AnyOp made = subject.make_op(dtype);
+        for (const auto& [name, input] : subject.inputs) made.set(name, input.copy({subject.input_dtype(name, dtype)}));
+        call(made);
+        for (const FieldRef& field : made.fields()) {
+          if (field.def->role != Role::output || field.def->has(Flag::view_of) || !field->defined()) continue;
+          CHECK_MESSAGE(field->is_dense(), text(op->name, ' ', sample.spec, ": ", field.name()));
+        }
+      }
+    }
+  }
+}
+
+DEVICE_TEST_CASE("a cast from bf16 is row-major, so a host can read a convolution's result in place") {
+  const TensorOptions bf16{DType::bf16, device};
+  const Tensor images = permute(normal({2, 5, 7, 8}, bf16), {0, 3, 1, 2});
+  for (const Tensor& y : {images, conv2d(images, normal({8, 8, 3, 3}, bf16))}) {
+    for (const DType dtype : {DType::fp32, DType::uint8}) CHECK(to(y, dtype).is_dense());
+    CHECK(to(y, DType::fp32).to_vector() == y.to_vector());
+  }
+}
+
+DEVICE_TEST_CASE("a broadcast between ranks takes a weight that was computed from a transposed one") {
+  const Tensor weight = 2 * transpose(reshape(tensor({0.F, 1.F, 2.F, 3.F, 4.F, 5.F}, device), {2, 3}));
+  REQUIRE(!weight.is_dense());
+  Communicator().broadcast(weight);
+  CHECK(weight.to_vector() == Values{0, 6, 2, 8, 4, 10});
 }

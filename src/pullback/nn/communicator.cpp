@@ -108,7 +108,11 @@ double Communicator::sum(double value) const {
 }
 
 void Communicator::broadcast(const Tensor& tensor) const {
-  require(tensor.is_dense(), "communicator: a broadcast takes a dense tensor, got a strided ", tensor);
+  if (!tensor.is_dense()) {
+    const Tensor dense = tensor.detached().copy();
+    broadcast(dense);
+    return assign(tensor.detached(), dense);
+  }
   if (job_ && tensor.numel() > 0) job_->start(&detail::Collectives::start_broadcast, tensor);
   wait();
 }

@@ -36,7 +36,7 @@ class Communicator {
   /// Returns when the sums that were begun are complete. So does each call below.
   void wait() const;
   double sum(double value) const;
-  /// Overwrites a dense tensor with rank 0's.
+  /// Overwrites a tensor with rank 0's.
   void broadcast(const Tensor& tensor) const;
   std::string broadcast(std::string bytes) const;
 

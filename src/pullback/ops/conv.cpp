@@ -45,8 +45,8 @@ Tensor weight_gradient(const Conv2d& op, const Tensor& rows, const Tensor& colum
 
 /// The result is dense.
 Tensor with_bias(const Tensor& images, const Tensor& bias) {
-  if (bias.defined()) return images + reshape(bias, {bias.numel(), 1, 1});
-  return images.is_dense() ? images : clone(images);
+  const Tensor dense = images.is_dense() ? images : clone(images);
+  return bias.defined() ? dense + reshape(bias, {bias.numel(), 1, 1}) : dense;
 }
 
 }  // namespace

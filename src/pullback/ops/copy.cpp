@@ -11,7 +11,8 @@ void convert_into(Tensor& blank, const Tensor& x) {
 
 }  // namespace
 
-void ops::Cast::forward() { convert_into(y, x); }
+// A GPU's bf16 convolutions choose their own layout. It ends where a host casts their result to read it.
+void ops::Cast::forward() { x.dtype() == DType::bf16 ? assign(y, x) : convert_into(y, x); }
 
 void ops::Cast::vjp() {
   const bool widens = y.grad.dtype() == DType::bf16;
