@@ -6,7 +6,7 @@
 #include <pullback/backends/cuda/kit/offsets.h>
 #include <pullback/ops/causal_conv1d.h>
 #include <pullback/backends/cuda/kit/logistic.cuh>
-#include <pullback/backends/cuda/kit/ptx.cuh>
+#include <pullback/backends/cuda/kit/staging.cuh>
 #include <pullback/backends/cuda/kit/strips.cuh>
 #include <pullback/backends/cuda/reduce.cuh>
 
@@ -23,14 +23,10 @@ constexpr int head_pack = 4;
 constexpr int forward_blocks(int window) { return window == usual_taps ? 3 : 2; }
 constexpr int backward_blocks(int window) { return window == usual_taps ? 2 : 1; }
 
-/// The tokens that a thread loads before it computes. A branch after the loads keeps ptxas from putting them
-/// off. One for each token would make it copy the windows, where it can otherwise rename their registers.
-template <class T, int Taps>
-constexpr int forward_batch = (Taps == usual_taps ? 16 : 8) / sizeof(T);
+/// The tokens in one turn of a thread's loop. In a turn as long as the window, sliding it only renames registers.
+constexpr int forward_batch = 4;
 template <class T>
 constexpr int backward_batch = 8 / sizeof(T);
-/// Backward has too few registers to hide the latency of memory, so it prefetches this many tokens ahead.
-constexpr int lookahead = 8;
 
 template <class T>
 struct Problem {
@@ -60,8 +56,7 @@ template <class T, int N>
 struct Cursor {
   __device__ Cursor(T* matrix, int cols, const Strips& strips, Index row)
       : here(matrix + row * cols + strips.pack() * N), cols(cols) {}
-  __device__ T* ahead(unsigned rows) const { return here + std::uint64_t{rows} * cols; }
-  __device__ void advance(unsigned rows) { here = ahead(rows); }
+  __device__ void advance() { here += cols; }
 
   T* here;
   unsigned cols;
@@ -75,11 +70,13 @@ struct Piece {
 };
 
 /// Calls `f` on each piece of this thread's run, and fills the padding in `out` with zeros.
-template <int Taps, int N, class T, class F>
+template <int Taps, int N, int Head, class T, class F>
 __device__ void for_each_piece(const Problem<T>& p, T* out, int out_cols, F f) {
-  const Index column = p.strips.pack() * N, end = p.strips.end_row();
+  // Heads fill their warps. Once ptxas can see that the lanes never part, it overlaps the shuffles of several tokens.
+  const auto of_warp = [](Index value) { return Head > 0 ? __shfl_sync(~0U, value, 0) : value; };
+  const Index column = p.strips.pack() * N, end = of_warp(p.strips.end_row());
   const auto reach = [](Index tokens) { return static_cast<int>(std::min<Index>(tokens, Taps - 1)); };
-  Index row = p.strips.first_row();
+  Index row = of_warp(p.strips.first_row());
   while (row < end) {
     Index opening = row / p.tokens * p.tokens, closing = opening + p.tokens;
     if (p.offsets) {
@@ -95,6 +92,41 @@ __device__ void for_each_piece(const Problem<T>& p, T* out, int out_cols, F f) {
   }
 #pragma unroll 1
   for (; out && row < end; ++row) Pack<T, N>{}.store(out + row * out_cols + column);
+}
+
+/// Calls `f(t, a pack of each source)` for tokens from `first`, where the cursors stand, in whole batches until `end`
+/// is reached. Those from `known` on are zeros. The windows leave too few registers to hide the latency of memory, so
+/// the next batches wait in 32 KB of shared memory.
+template <int Batch, class T, int N, int Count, class F>
+__device__ void for_each_token(Cursor<const T, N> (&sources)[Count], int first, int known, int end, F f) {
+  constexpr int stages = 32 / (Batch * Count * sizeof(T)), ahead = stages * Batch;
+  __shared__ Staging<T, N, ahead * Count, Strips::threads> staged;
+  const auto fetch = [&](int place, bool valid) {
+#pragma unroll
+    for (int i = 0; i < Count; ++i) {
+      staged.fetch(place * Count + i, sources[i].here, valid);
+      sources[i].advance();
+    }
+  };
+#pragma unroll 1
+  for (int place = 0; place < ahead; ++place) {
+    fetch(place, first + place < known);
+    if (place % Batch == Batch - 1) ptx::commit_copies();
+  }
+#pragma unroll 1
+  for (int place = 0; first < end; first += Batch, place = (place + Batch) & (ahead - 1)) {
+    ptx::wait_for_groups<stages - 1>();
+#pragma unroll
+    for (int r = 0; r < Batch; ++r) {
+      Pack<T, N> packs[Count];
+#pragma unroll
+      for (int i = 0; i < Count; ++i) packs[i] = staged[(place + r) * Count + i];
+      fetch(place + r, ahead + r < known - first);
+      f(first + r, packs);
+    }
+    ptx::commit_copies();
+  }
+  ptx::wait_for_copies();  // or the last zeros could land on the next call's tokens
 }
 
 /// The last tokens of N channels: `back[j]` came j tokens before the newest.
@@ -157,30 +189,21 @@ struct Filter {
 template <class T, int N, int Taps, int Head>
 __global__ void __launch_bounds__(Strips::threads, forward_blocks(Taps)) conv_forward(Problem<T> p, T* results) {
   const Filter<Taps, N> filter(p);
-  for_each_piece<Taps, N>(p, results, p.cols, [&](const Piece& piece) {
-    Cursor<const T, N> inputs(p.x, p.x_cols, p.strips, piece.row - piece.before);
-    Cursor<T, N> outputs(results, p.cols, p.strips, piece.row - piece.before);
+  for_each_piece<Taps, N, Head>(p, results, p.cols, [&](const Piece& piece) {
+    const Index row = piece.row - piece.before;
+    Cursor<const T, N> inputs[]{{p.x, p.x_cols, p.strips, row}};
+    Cursor<T, N> outputs(results, p.cols, p.strips, row);
     Window<Taps, N> window;
-    for (int first = -piece.before; first < piece.count; first += forward_batch<T, Taps>) {
-      Pack<T, N> x[forward_batch<T, Taps>];
-#pragma unroll
-      for (int r = 0; r < forward_batch<T, Taps>; ++r)
-        x[r] = Pack<T, N>::load(inputs.ahead(std::min(r, piece.count - 1 - first)));
-      inputs.advance(forward_batch<T, Taps>);
-#pragma unroll
-      for (int r = 0; r < forward_batch<T, Taps>; ++r) {
-        const int t = first + r;
-        if (r % (Head > 0 ? 2 : 4) == 0 && t >= piece.count) break;
-        window.push(x[r]);
-        const auto z = filter(window);
-        const auto y = make_pack<float, N>([&](int i) { return filter.silu ? z[i] * fast_sigmoid(z[i]) : z[i]; });
-        float scale = 1;
-        if constexpr (Head > 0) scale = rsqrtf(dot<Head>(y, y) + p.eps);
-        const auto result = make_pack<T, N>([&](int i) { return scale * y[i]; });
-        if (t >= 0 && t < piece.count) result.store(outputs.here);
-        outputs.advance(1);
-      }
-    }
+    for_each_token<forward_batch>(inputs, -piece.before, piece.count, piece.count, [&](int t, const auto& x) {
+      window.push(x[0]);
+      const auto z = filter(window);
+      const auto y = make_pack<float, N>([&](int i) { return filter.silu ? z[i] * fast_sigmoid(z[i]) : z[i]; });
+      float scale = 1;
+      if constexpr (Head > 0) scale = rsqrtf(dot<Head>(y, y) + p.eps);
+      const auto result = make_pack<T, N>([&](int i) { return scale * y[i]; });
+      if (t >= 0 && t < piece.count) result.store(outputs.here);
+      outputs.advance();
+    });
   });
 }
 
@@ -190,60 +213,44 @@ __global__ void __launch_bounds__(Strips::threads, backward_blocks(Taps))
     conv_backward(Problem<T> p, const T* cotangents, T* dx, float* dweights, float* dbiases) {
   const Filter<Taps, N> filter(p);
   float dweight[Taps][N] = {}, dbias[N] = {};
-  for_each_piece<Taps, N>(p, dx, p.x_cols, [&](const Piece& piece) {
-    Cursor<const T, N> inputs(p.x, p.x_cols, p.strips, piece.row - piece.before);
-    Cursor<const T, N> seeds(cotangents, p.cols, p.strips, piece.row - piece.before);
-    Cursor<T, N> outputs(dx, p.x_cols, p.strips, piece.row - piece.before - (Taps - 1));
-    const int known = piece.count + piece.after;
+  for_each_piece<Taps, N, Head>(p, dx, p.x_cols, [&](const Piece& piece) {
+    const Index row = piece.row - piece.before;
+    Cursor<const T, N> inputs[]{{p.x, p.x_cols, p.strips, row}, {cotangents, p.cols, p.strips, row}};
+    Cursor<T, N> outputs(dx, p.x_cols, p.strips, row - (Taps - 1));
+    const int known = piece.count + piece.after, end = piece.count + Taps - 1;
     Window<Taps, N> xs, dzs;
-    for (int first = -piece.before; first < piece.count + Taps - 1; first += backward_batch<T>) {
-      const int left = std::max(known - 1 - first, 0);  // the cursors stop at the last known token
-      Pack<T, N> x[backward_batch<T>], dy[backward_batch<T>];
+    for_each_token<backward_batch<T>>(inputs, -piece.before, known, end, [&](int t, const auto& packs) {
+      const Pack<T, N> x = packs[0], dy = packs[1];
+      const int oldest = t - (Taps - 1);
+      xs.push(x);
+      const auto z = filter(xs);
+      Pack<float, N> y, slope;
 #pragma unroll
-      for (int r = 0; r < backward_batch<T>; ++r) {
-        x[r] = Pack<T, N>::load(inputs.ahead(std::min(r, left)));
-        dy[r] = Pack<T, N>::load(seeds.ahead(std::min(r, left)));
+      for (int i = 0; i < N; ++i) {
+        const Silu silu(z[i]);
+        y[i] = silu.value, slope[i] = filter.silu ? silu.slope : 1;
       }
-      // The lanes that share a sector take one token of the batch each.
-      const int coming = std::min(lookahead + static_cast<int>(threadIdx.x % backward_batch<T>), left);
-      ptx::prefetch(inputs.ahead(coming));
-      ptx::prefetch(seeds.ahead(coming));
-      inputs.advance(std::min(+backward_batch<T>, left));
-      seeds.advance(std::min(+backward_batch<T>, left));
-#pragma unroll
-      for (int r = 0; r < backward_batch<T>; ++r) {
-        const int t = first + r, oldest = t - (Taps - 1);
-        if (r == 0 && oldest >= piece.count) break;  // never taken: it is the branch after the loads
-        xs.push(x[r]);
-        const auto z = filter(xs);
-        Pack<float, N> y, slope;
+      float scale = 1, along = 0;
+      if constexpr (Head > 0) {
+        const float squares = dot<Head>(y, y), overlap = dot<Head>(y, dy);
+        scale = rsqrtf(squares + p.eps), along = overlap * scale * scale;
+      }
+      dzs.push(make_pack<float, N>([&](int i) {
+        const float seed = Head > 0 ? scale * fmaf(-along, y[i], dy[i]) : static_cast<float>(dy[i]);
+        return t < known ? slope[i] * seed : 0;
+      }));
+      if (t >= 0 && t < piece.count) {
 #pragma unroll
         for (int i = 0; i < N; ++i) {
-          const Silu silu(z[i]);
-          y[i] = silu.value, slope[i] = filter.silu ? silu.slope : 1;
-        }
-        float scale = 1, along = 0;
-        if constexpr (Head > 0) {
-          const float squares = dot<Head>(y, y), overlap = dot<Head>(y, dy[r]);
-          scale = rsqrtf(squares + p.eps), along = overlap * scale * scale;
-        }
-        dzs.push(make_pack<float, N>([&](int i) {
-          const float seed = Head > 0 ? scale * fmaf(-along, y[i], dy[r][i]) : static_cast<float>(dy[r][i]);
-          return t < known ? slope[i] * seed : 0;
-        }));
-        if (t >= 0 && t < piece.count) {
+          dbias[i] += dzs.back[0][i];
 #pragma unroll
-          for (int i = 0; i < N; ++i) {
-            dbias[i] += dzs.back[0][i];
-#pragma unroll
-            for (int j = 0; j < Taps; ++j) dweight[j][i] = fmaf(dzs.back[0][i], xs.back[j][i], dweight[j][i]);
-          }
+          for (int j = 0; j < Taps; ++j) dweight[j][i] = fmaf(dzs.back[0][i], xs.back[j][i], dweight[j][i]);
         }
-        const auto result = make_pack<T, N>([&](int i) { return filter.transposed(dzs, i); });
-        if (dx && oldest >= 0 && oldest < piece.count) result.store(outputs.here);
-        outputs.advance(1);
       }
-    }
+      const auto result = make_pack<T, N>([&](int i) { return filter.transposed(dzs, i); });
+      if (dx && oldest >= 0 && oldest < piece.count) result.store(outputs.here);
+      outputs.advance();
+    });
   });
 #pragma unroll
   for (int i = 0; i < N; ++i) {

@@ -6,6 +6,7 @@
 #include <pullback/backends/cuda/kit/logistic.cuh>
 #include <pullback/backends/cuda/kit/occupancy.cuh>
 #include <pullback/backends/cuda/kit/ptx.cuh>
+#include <pullback/backends/cuda/kit/staging.cuh>
 #include <pullback/backends/cuda/kit/team.cuh>
 #include <pullback/backends/cuda/pack.cuh>
 
@@ -191,6 +192,23 @@ __global__ void __launch_bounds__(most_threads, blocks_to_fit(2, K == Kind::sand
   });
 }
 
+/// The shared memory of the backward kernels, with room for each thread's share of three rows.
+template <class T, int N>
+struct StagedRows {
+  /// Starts to copy a held pack of row `number` of the three.
+  __device__ void fetch(int number, int slot, const T* from) { packs.fetch(number * backward_slots + slot, from); }
+  __device__ Pack<T, N> pack(int number, const T* row, int slot, Index column) const {
+    return slot < backward_slots ? packs[number * backward_slots + slot] : Pack<T, N>::load(row + column);
+  }
+  __device__ Row<T, N, backward_slots> take(int number, const Share<N, backward_slots>& share, const T* row) const {
+    Row<T, N, backward_slots> taken(row);
+    share.for_each_held([&](int slot, Index column) { taken.held[slot] = pack(number, row, slot, column); });
+    return taken;
+  }
+
+  Staging<T, N, 3 * backward_slots, most_threads> packs;
+};
+
 /// A parameter's gradient over the rows of one block, which goes to that block's row of `all`, unless `all` is null.
 /// Columns that are not held are summed there directly.
 template <int N, int Slots>
@@ -212,10 +230,10 @@ struct BlockSums {
     }
   }
 
-  /// Adds up the block's teams, in order.
+  /// Adds up the block's teams, in order, where the `StagedRows` were.
   __device__ void store(const Problem& problem) const {
     if (!sums) return;
-    __shared__ alignas(16) float staged[most_threads * N];
+    float* staged = ptx::shared_memory<float[most_threads * N]>();
     const int span = problem.team.size * N;
 #pragma unroll
     for (int slot = 0; slot < Slots; ++slot) {
@@ -280,6 +298,24 @@ struct RowVjp {
   float center, scale = 0, slope = 0, mean_h = 0;
 };
 
+/// The VJP of y = u gate(z): `du` is the cotangent of u, and `slope` times u is that of z.
+template <Kind K, int N>
+struct GateVjp {
+  GateVjp() = default;
+  template <class T>
+  __device__ GateVjp(const Pack<T, N>& dy, const Pack<T, N>& z) {
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      const Logistic sigmoid(z[i]);
+      const float scaled = dy[i] * sigmoid.value();
+      du[i] = K == Kind::silu_gated ? scaled * z[i] : scaled;
+      slope[i] = scaled * (K == Kind::silu_gated ? fmaf(z[i], sigmoid.complement(), 1) : sigmoid.complement());
+    }
+  }
+
+  Pack<float, N> du{}, slope{};
+};
+
 /// A second set of sums, or a gate, leaves registers for only one block.
 constexpr int backward_blocks(Kind kind, int pack) {
   return (kind == Kind::layer || is_gated(kind)) && pack > 1 ? 1 : 2;
@@ -292,6 +328,7 @@ __device__ bool block_has_row(const Problem& problem, Index row) {
 
 /// `others` are the gates, which scale dy first; or a sum's own cotangent, if it has one, which is added to the rounded
 /// dx. The blocks are persistent, so that the parameters' partial sums are few; `teams` counts those of the whole grid.
+/// While a team works on one row, its next is on the way to shared memory.
 template <class T, int N, Kind K, bool Centered = K == Kind::layer>
 __global__ void __launch_bounds__(most_threads, blocks_to_fit(backward_blocks(K, N), 1))
     norm_backward(Problem problem, int teams, const T* __restrict__ xs, const T* __restrict__ others,
@@ -299,47 +336,50 @@ __global__ void __launch_bounds__(most_threads, blocks_to_fit(backward_blocks(K,
                   float* dweights, float* dbiases) {
   BlockSums<N, backward_slots> dweight(problem, K == Kind::l2 ? nullptr : dweights),
       dbias(problem, Centered ? dbiases : nullptr);
+  auto& staged = ptx::shared_memory<StagedRows<T, N>>();
+  const bool adds = K == Kind::added && others;
+  const auto fetch = [&](Index row) {
+    const Index start = row * problem.cols, gates = is_gated(K) ? problem.gate_start(row) : 0;
+    Share<N, backward_slots>(problem, row < problem.rows).for_each_held([&](int slot, Index column) {
+      staged.fetch(0, slot, xs + (start + column));
+      staged.fetch(1, slot, dy + (start + column));
+      if (is_gated(K)) staged.fetch(2, slot, others + (gates + column));
+    });
+    ptx::commit_copies();
+  };
+  fetch(problem.team.index());
   for (Index row = problem.team.index(); block_has_row(problem, row); row += teams) {
     const Index start = row * problem.cols;
     const Share<N, backward_slots> share(problem, row < problem.rows);
-    const bool reads_other = is_gated(K) || (K == Kind::added && others);
-    const Row x(share, xs + start), cotangent(share, dy + start),
-        gate(share, is_gated(K) ? others + problem.gate_start(row) : xs + start);
+    // There are no registers to hold the sum's cotangent, so it stays in shared memory until it is added.
+    if (adds) share.for_each_held([&](int slot, Index column) { staged.fetch(2, slot, others + (start + column)); });
+    ptx::commit_copies();
+    ptx::wait_for_groups<1>();
+    const auto x = staged.take(0, share, xs + start), cotangent = staged.take(1, share, dy + start);
+    const auto gate = is_gated(K) ? staged.take(2, share, others + problem.gate_start(row)) : x;
+    fetch(row + teams);
+
+    GateVjp<K, N> held[backward_slots];
+    share.for_each_held([&](int slot, Index column) { held[slot] = {cotangent(slot, column), gate(slot, column)}; });
+    const auto through_gate = [&](int slot, Index column) {
+      return slot < backward_slots ? held[slot] : GateVjp<K, N>(cotangent(slot, column), gate(slot, column));
+    };
     const auto gated_cotangent = [&](int slot, Index column) {
-      const auto g = cotangent(slot, column);
       if constexpr (is_gated(K)) {
-        const auto z = gate(slot, column);
-        return make_pack<float, N>([&](int i) {
-          return g[i] * Logistic(z[i]).value() * (K == Kind::silu_gated ? static_cast<float>(z[i]) : 1);
-        });
+        return through_gate(slot, column).du;
       } else {
-        return g;
+        return cotangent(slot, column);
       }
     };
-    // Memory would idle while this block computes, if it is alone, or if rows such as 768 leave many slots empty.
-    // The sum's cotangent waits in L2 too, since there are no registers to hold it.
-    if (backward_blocks(K, N) == 1 || K == Kind::added || (N > 1 && problem.cols < backward_slots * share.step)) {
-      const Index next = row + teams, other_start = is_gated(K) ? problem.gate_start(next) : next * problem.cols;
-      Share<N, backward_slots>(problem, next < problem.rows).for_each_held([&](int /*slot*/, Index column) {
-        ptx::prefetch(xs + next * problem.cols + column);
-        ptx::prefetch(dy + next * problem.cols + column);
-        if (reads_other) ptx::prefetch(others + other_start + column);
-      });
-    }
-
     const RowVjp<K, T, N, decltype(gated_cotangent)> vjp(problem, share, x, weight, gated_cotangent);
+    if (K == Kind::added) ptx::wait_for_groups<1>();
     share.for_each([&](int slot, Index column) {
       auto result = vjp(slot, column, dweight);
-      const auto g = cotangent(slot, column);
+      const auto g = cotangent(slot, column), values = x(slot, column);
       if (Centered) dbias.add(slot, column, [&](int i) { return static_cast<float>(g[i]); });
-      if (K == Kind::added && reads_other) result = add_packs(result, Pack<T, N>::load(others + start + column));
-      const auto values = x(slot, column), z = gate(slot, column);
-      const auto w = load_weight<K, N>(problem, weight, column);
-      const auto for_gate = make_pack<T, N>([&](int i) {
-        const Logistic sigmoid(z[i]);
-        const float rest = K == Kind::silu_gated ? fmaf(z[i], sigmoid.complement(), 1) : sigmoid.complement();
-        return g[i] * sigmoid.value() * rest * vjp.unit(values[i]) * w[i];
-      });
+      if (adds) result = add_packs(result, staged.pack(2, others + start, slot, column));
+      const auto w = load_weight<K, N>(problem, weight, column), slope = through_gate(slot, column).slope;
+      const auto for_gate = make_pack<T, N>([&](int i) { return slope[i] * vjp.unit(values[i]) * w[i]; });
       if (dx) store_whole(dx + start + column, result);
       if (is_gated(K) && dgate) store_whole(dgate + start + column, for_gate);
     });
@@ -451,6 +491,7 @@ void with_backward_grid(Stream stream, const NormCall& c, const F& run) {
     Grid grid = problem.team.grid(problem.rows, most_threads);
     // `sandwich` takes the grid of `rms`, in two waves, so that the weights' gradients are summed in the same order.
     grid.blocks = std::min<Index>(grid.blocks, sm_count() * backward_blocks(K, N));
+    grid.shared_bytes = sizeof(StagedRows<T, N>);
     const int teams = static_cast<int>(grid.blocks) * (most_threads / problem.team.size);
     const Shape by_block{grid.blocks, problem.cols};
     const PartialSums dweights(c.weight.grad, by_block), dseconds(c.second.grad, by_block);
