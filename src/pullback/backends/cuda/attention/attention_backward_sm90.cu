@@ -328,6 +328,8 @@ __global__ void __launch_bounds__(block_threads, 1) by_key(const __grid_constant
   divide_roles(shared, [&] { feed<T, true>(p, shared); }, work);
 }
 
+constexpr int rounding_rows = 32;  ///< In a block of `round_sums`: so few that one short sequence fills the card.
+
 /// fp32 sums that wait in `RegisterImage`s, with `parts` heads for each head of the result.
 template <int Cols>
 struct Sums {
@@ -337,29 +339,37 @@ struct Sums {
   RegisterImage<Cols>* images = nullptr;
   Heads<BFloat16> tail{};
 
-  __host__ __device__ int tiles() const { return (tokens + job_rows - 1) / job_rows; }
-  Index blocks() const { return Index{batches} * heads * tiles(); }
-  Shape shape() const { return {blocks() * parts, job_rows, Cols}; }
+  __host__ __device__ int tiles() const { return (tokens + rounding_rows - 1) / rounding_rows; }
+  __host__ __device__ Index blocks() const {
+    return images && (to.data || tail.data) ? Index{batches} * heads * tiles() : 0;
+  }
+  Shape shape() const { return {Index{batches} * heads * parts, round_up(tokens, job_rows), Cols}; }
+
+  __device__ __forceinline__ void round(int block, Tile<rounding_rows, 64>& scratch) const {
+    const int head = block / tiles(), row = 16 * warp_index();
+    const Place at{head / heads, block % tiles() * rounding_rows, head % heads};
+    WarpTile<16, Cols> sum;
+    for (int part = 0; part < parts; ++part)
+      images[strip_of({at.batch, at.token + row, at.head * parts + part}, heads * parts, tokens)].add_to(sum);
+    write(to, tail, at, tokens, channels, sum, scale, scratch, row);
+  }
 };
 
-/// The last heads go first, since they are the likeliest to be in the L2 cache still.
-template <int Cols>
-__global__ void __launch_bounds__(32 * working_warps) round_sums(const Sums<Cols> sums) {
-  __shared__ Tile<job_rows, 64> scratch;
-  const int block = static_cast<int>(gridDim.x - 1 - blockIdx.x), head = block / sums.tiles(), row = 16 * warp_index();
-  const Place at{head / sums.heads, block % sums.tiles() * job_rows, head % sums.heads};
-  WarpTile<16, Cols> sum;
-  for (int part = 0; part < sums.parts; ++part) {
-    const Place own{at.batch, at.token + row, at.head * sums.parts + part};
-    sums.images[strip_of(own, sums.heads * sums.parts, sums.tokens)].add_to(sum);
+/// Blocks count from the end. So dk and dv go first, whose blocks take longest, and then the last heads of dq, which
+/// are the likeliest to be in the L2 cache still.
+template <int Dqk, int Dv>
+__global__ void __launch_bounds__(2 * rounding_rows)
+    round_sums(const Sums<Dqk> dq, const Sums<Dqk> dk, const Sums<Dv> dv) {
+  __shared__ Tile<rounding_rows, 64> scratch;
+  const int block = static_cast<int>(gridDim.x - 1 - blockIdx.x);
+  const int first_dk = static_cast<int>(dq.blocks()), first_dv = first_dk + static_cast<int>(dk.blocks());
+  if (block < first_dk) {
+    dq.round(block, scratch);
+  } else if (block < first_dv) {
+    dk.round(block - first_dk, scratch);
+  } else {
+    dv.round(block - first_dv, scratch);
   }
-  write(sums.to, sums.tail, at, sums.tokens, sums.channels, sum, sums.scale, scratch, row);
-}
-
-template <int Cols>
-void round(Stream stream, const Sums<Cols>& sums) {
-  if (!sums.images || !(sums.to.data || sums.tail.data)) return;
-  launch(round_sums<Cols>, {sums.blocks(), 32 * working_warps}, stream, sums);
 }
 
 bool sums_dq(const Arguments& a, bool repeatable) {
@@ -395,9 +405,8 @@ void run_by_key(Stream stream, const Arguments& a, const AttentionTensors& t, in
   launch_jobs<typename T::Memory>(
       by_key<T>, stream,
       {a, schedule, {stream, {t, t}, a.by_query, shortened}, parts, dq.images, dk.images, dv.images, dk.tail});
-  round(stream, dq);
-  round(stream, dk);
-  round(stream, dv);
+  launch(round_sums<T::qk_size, T::v_size>, {dq.blocks() + dk.blocks() + dv.blocks(), 2 * rounding_rows}, stream, dq,
+         dk, dv);
 }
 
 template <Edits E>
