@@ -179,7 +179,10 @@ struct Tiling {
   Tiling(Index outer, Index length, Index inner, int pack)
       : outer(outer), fold(inner == 1), steps(fold ? length / pack : length), columns(fold ? 1 : inner / pack) {
     const auto threads_for = [](Index items, Index most) { return Team::for_row(items, 1, most).size; };
-    depth = threads_for(ceil_div(steps, loads_in_flight), block_threads / threads_for(columns, pack > 1 ? 8 : 32));
+    // A small input, such as partial sums, is bound by latency. Tiles one sector wide issue all their loads at once.
+    const bool small = steps <= loads_in_flight * block_threads / 2 && outer * columns < 8 * sm_count();
+    const int least_width = threads_for(columns, pack == 1 ? 32 : small ? 2 : 8);
+    depth = threads_for(ceil_div(steps, loads_in_flight), block_threads / least_width);
     width = threads_for(columns, std::min(32, block_threads / depth));
     strips = ceil_div(columns, width);
     // Enough pieces to fill the GPU, if each thread still gets 16 steps. More than 1,024 would cost a sum accuracy.
