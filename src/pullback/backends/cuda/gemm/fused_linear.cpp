@@ -30,6 +30,7 @@ namespace {
 
 using detail::LinearCall;
 
+constexpr Index fewest_merged_rows = 1024;  // with fewer, the skinny GEMMs hide under the decoding
 constexpr TensorOptions bf16{DType::bf16, Device::cuda};
 
 /// A layer has the rows of W from `first`, and the rows of A from `first_rank`.
@@ -70,7 +71,8 @@ class Stack {
     const auto trains_b_alone = [](const Layer& layer) {
       return layer.d_lora_b != nullptr && layer.d_lora_a == nullptr;
     };
-    merges_ = r_ > 0 && !drops_ && layers_[0].is_quantized() && std::ranges::none_of(layers_, trains_b_alone);
+    merges_ = r_ > 0 && !drops_ && layers_[0].is_quantized() && call.x.rows() >= fewest_merged_rows &&
+              std::ranges::none_of(layers_, trains_b_alone);
     if (merges_) r_ = 0;
   }
 

@@ -11,7 +11,7 @@ namespace {
 
 /// In tiny work, launches cost most, and the fused form has fewer. Small work is not worth timing on Hopper.
 constexpr double tiny_flop = 0x1p26, small_flop = 0x1p33;
-constexpr Index fewest_rows = 256;  // of a cluster's tile
+constexpr Index fewest_rows = 1024;  // with fewer, our one size of tile may leave much of the card idle
 
 /// The candidates must have run once, so that cuBLASLt's own autotuning is over.
 bool is_unfused_faster(Stream stream, KernelPath tuned, const std::function<void(KernelPath)>& run) {

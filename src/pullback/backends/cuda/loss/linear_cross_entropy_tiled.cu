@@ -229,7 +229,7 @@ void run(Stream stream, const ops::LinearCrossEntropy& op, Cap cap) {
   const Index stride = round_up(classes, 64), padded = round_up(classes, 8);
   const LogitChunks chunks(rows, stride * size_of(DType::bf16), tile_rows<InputGradient>);
   const Index room = chunks.room, fitting = room_for_parts / (width * size_of(DType::fp32));
-  const Index part_rows = std::max(room, std::min(fitting, room * ceil_div(classes, 16 * step_depth)));
+  const Index part_rows = std::min(std::max(2 * room, fitting), room * ceil_div(classes, 16 * step_depth));
   const auto buffer = [&](const Shape& shape, DType dtype, bool wanted = true) -> Buffer {
     return wanted ? empty(shape, x.options(dtype)) : Tensor();
   };

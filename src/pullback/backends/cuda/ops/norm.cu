@@ -567,15 +567,19 @@ void AddRmsNorm::cuda_vjp(Stream stream) {
                                      });
 }
 
+// x has a view among the outputs, so it comes with any strides.
 void BranchRmsNorm::cuda(Stream stream) {
-  normalize<Kind::rms>(stream, {x, {}, weight, {}, eps, zero_centered}, y);
+  Field rows;
+  rows.set(x.dense());
+  normalize<Kind::rms>(stream, {rows, {}, weight, {}, eps, zero_centered}, y);
   skip = x.detached();
 }
 
 void BranchRmsNorm::cuda_vjp(Stream stream) {
-  Field cotangent;
+  Field rows = x, cotangent;
+  rows.set(x.dense());
   if (skip.grad.defined()) cotangent.set(skip.grad.dense());
-  pull_back<Kind::added>(stream, {x, cotangent, weight, {}, eps, zero_centered}, y.grad);
+  pull_back<Kind::added>(stream, {rows, cotangent, weight, {}, eps, zero_centered}, y.grad);
 }
 
 void LayerNorm::cuda(Stream stream) { normalize<Kind::layer>(stream, {x, {}, weight, bias, eps}, y); }
