@@ -9,6 +9,7 @@ struct GemmOptions {
   bool accumulate = false;  ///< Add to c.
   Tensor bias;              ///< Dense [N], of c's dtype, added to every row.
   double scale = 1;         ///< Multiplies a b alone.
+  Tensor addend{};          ///< Added in place of c, with one rounding. Both are then dense, and alike.
 };
 
 /// c = a b, summed in fp32. a is [..., M, K] and b [..., K, N], both fp32 or both bf16, with any strides and alignment.

@@ -6,7 +6,7 @@
 #include <pullback/backends/cuda/conv/correlation.h>
 #include <pullback/backends/cuda/kit/sum.h>
 
-#include <pullback/backends/cuda/conv/divisor.cuh>
+#include <pullback/backends/cuda/kit/divisor.cuh>
 #include <pullback/backends/cuda/kit/occupancy.cuh>
 #include <pullback/backends/cuda/launch.cuh>
 #include <pullback/backends/cuda/pack.cuh>

@@ -5,15 +5,14 @@
 #include <pullback/backends/cuda/conv/correlation.h>
 #include <pullback/backends/cuda/kit/sum.h>
 
-#include <pullback/backends/cuda/conv/divisor.cuh>
 #include <pullback/backends/cuda/gemm/product.cuh>
+#include <pullback/backends/cuda/kit/divisor.cuh>
 
 namespace pb::cuda::PB_PATH {
 namespace {
 
 using conv::Axis;
 using conv::Correlation;
-using conv::Divisor;
 
 struct Window {
   int image, row, column;

@@ -1,7 +1,7 @@
 // A thread gathers the 8 channels of one pack of the result.
 #include <pullback/backends/cuda/conv/correlation.h>
 
-#include <pullback/backends/cuda/conv/divisor.cuh>
+#include <pullback/backends/cuda/kit/divisor.cuh>
 #include <pullback/backends/cuda/launch.cuh>
 #include <pullback/backends/cuda/pack.cuh>
 

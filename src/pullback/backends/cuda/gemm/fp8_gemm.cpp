@@ -1,33 +1,9 @@
 // A scale for each row is applied in one of two ways: by cuBLASLt's epilogue, which only Hopper has, or by a pass over
 // the result. The second has the faster product, so a training step times both.
-#include <pullback/autograd/kernel_run.h>
-#include <pullback/backends/cuda/gemm/autotune.h>
 #include <pullback/backends/cuda/gemm/fp8.h>
-#include <pullback/core/settings.h>
-
-#include <mutex>
+#include <pullback/backends/cuda/gemm/fusion.h>
 
 namespace pb::cuda {
-namespace {
-
-constexpr double least_tuned_flop = 0x1p30, most_tuned_flop = 0x1p42;
-
-/// The first of `ways` to make a product of these sizes, unless another has been found faster.
-std::size_t fastest_way(Stream stream, const std::array<Index, 3>& sizes, const Candidates& ways) {
-  const double flop = 2 * static_cast<double>(sizes[0] * sizes[1]) * static_cast<double>(sizes[2]);
-  if (deterministic() || flop < least_tuned_flop || flop > most_tuned_flop) return 0;
-  static std::mutex mutex;
-  static auto* const chosen = new std::map<std::array<Index, 3>, std::size_t>;
-  std::unique_lock lock(mutex);
-  if (const auto found = chosen->find(sizes); found != chosen->end()) return found->second;
-  lock.unlock();
-  if (!detail::is_training() || !may_autotune(stream) || !ways.queue(0)) return 0;
-  const std::size_t way = autotune(stream, ways);
-  lock.lock();
-  return (*chosen)[sizes] = way;
-}
-
-}  // namespace
 
 void fp8_gemm(Stream stream, const Buffer& c, const Fp8Matrix& a, const Fp8Matrix& b, const Tensor& bias) {
   const auto without_row_scales = [&](const Tensor& to) {
@@ -43,9 +19,10 @@ void fp8_gemm(Stream stream, const Buffer& c, const Fp8Matrix& a, const Fp8Matri
     apply_scales(stream, c, {unscaled, a.scales}, bias);
     return true;
   };
-  std::size_t way = 1;
-  if (use_path(KernelPath::sm90))
-    way = bias.defined() ? 0 : fastest_way(stream, {c.rows(), c.cols(), a.bytes.cols()}, {2, queue});
+  const Fusion fusion{"fp8", c.rows(), c.cols(), a.bytes.cols()};
+  const bool is_timed = !bias.defined() && fusion.flop() >= 0x1p30 && fusion.flop() <= 0x1p42;
+  std::size_t way = use_path(KernelPath::sm90) ? 0 : 1;
+  if (way == 0 && is_timed) way = fastest_way(stream, fusion, {2, queue}).value_or(0);
   if (!queue(way)) queue(1);
 }
 

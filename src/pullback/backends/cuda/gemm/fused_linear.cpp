@@ -16,7 +16,6 @@
 #include <pullback/autograd/kernel_run.h>
 #include <pullback/backends/cuda/gemm.h>
 #include <pullback/backends/cuda/gemm/adapter_gradients.h>
-#include <pullback/backends/cuda/gemm/addend_gemm.h>
 #include <pullback/backends/cuda/gemm/fused_linear.h>
 #include <pullback/backends/cuda/gemm/fusion.h>
 #include <pullback/backends/cuda/gemm/glu_product.h>
@@ -138,8 +137,8 @@ class Stack {
   void multiply(const SkinnyInput& input, const Tensor& a, const Tensor& y) {
     const Tensor bias = has_bias() ? matrix(1, n_) : Tensor(), w = prepare(input, a, bias);
     const Tensor offsets = has_bias() ? bias.reshaped({n_}) : bias;
-    if (residual_.defined()) return addend_gemm(stream_, y, residual_.as_matrix(), a, w.transposed(), offsets);
-    gemm(stream_, y, a, w.transposed(), {.bias = offsets});
+    const Tensor addend = residual_.defined() ? residual_.as_matrix() : Tensor();
+    gemm(stream_, y, a, w.transposed(), {.bias = offsets, .addend = addend});
   }
 
   /// Completes the left operand `a` and any `bias`, and returns the right operand.

@@ -1,10 +1,11 @@
 // The choice between our own GEMM with an epilogue, and cuBLASLt with a pass of its own.
 #pragma once
 
-#include <pullback/backends/cuda/runtime.h>
+#include <pullback/backends/cuda/gemm/autotune.h>
 #include <pullback/core/settings.h>
 
 #include <functional>
+#include <optional>
 #include <string_view>
 
 namespace pb::cuda {
@@ -14,7 +15,12 @@ struct Fusion {
   std::string_view name;  ///< A literal.
   Index rows, cols, depth, variant = 0;
   auto operator<=>(const Fusion&) const = default;
+  double flop() const { return 2 * static_cast<double>(rows * cols) * static_cast<double>(depth); }
 };
+
+/// The fastest of several ways to do the same work, which training times at its first sight of a shape. Empty if
+/// they have not been timed, and cannot be now.
+std::optional<std::size_t> fastest_way(Stream stream, const Fusion& fusion, const Candidates& ways);
 
 /// Calls `run` with `general`, for cuBLASLt, or with the card's tuned path. In training, a new shape is timed both
 /// ways first, so `run` must give the same results however often it is called.

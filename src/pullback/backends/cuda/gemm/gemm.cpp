@@ -3,7 +3,6 @@
 #include <cublasLt.h>
 #include <pullback/autograd/kernel_run.h>
 #include <pullback/backends/cuda/gemm.h>
-#include <pullback/backends/cuda/gemm/addend_gemm.h>
 #include <pullback/backends/cuda/gemm/autotune.h>
 #include <pullback/backends/cuda/gemm/fp8.h>
 #include <pullback/core/settings.h>
@@ -281,7 +280,8 @@ struct Fp8Scales {
 
 /// All three are batches. False if cuBLASLt has no kernel for them.
 bool try_multiply(Stream stream, const Tensor& c, const Tensor& a, const Tensor& b, const GemmOptions& options,
-                  const Fp8Scales& scales = {}, const Tensor& start = {}) {
+                  const Fp8Scales& scales = {}) {
+  const Tensor& start = options.addend;
   const void* bias = options.bias.defined() ? options.bias.address() : nullptr;
   Stored result = stored(c);
   if (start.defined()) result.alignment = std::min(result.alignment, alignment_of(start));
@@ -291,7 +291,7 @@ bool try_multiply(Stream stream, const Tensor& c, const Tensor& a, const Tensor&
                         static_cast<std::int32_t>(c.size(0)),
                         a.dtype() == DType::fp32 && tf32_allowed() ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F,
                         bias != nullptr ? alignment_of(options.bias) : 0,
-                        options.accumulate,
+                        options.accumulate || start.defined(),
                         scales.a != nullptr};
   Descriptors d(problem, bias);
   if (!scales.describe(d)) return false;
@@ -305,8 +305,10 @@ bool try_multiply(Stream stream, const Tensor& c, const Tensor& a, const Tensor&
 /// Leaves in c all that the product is to be added to.
 void start_from_bias(const Tensor& c, const GemmOptions& options) {
   Backend& device = backend(Device::cuda);
-  if (!options.bias.defined()) return options.accumulate ? void() : device.fill(c, 0);
-  if (!options.accumulate) return device.copy(c, options.bias.expanded(c.shape()));
+  const bool adds = options.accumulate || options.addend.defined();
+  if (options.addend.defined()) device.copy(c, options.addend);
+  if (!options.bias.defined()) return adds ? void() : device.fill(c, 0);
+  if (!adds) return device.copy(c, options.bias.expanded(c.shape()));
   const std::array terms{c.copy(), options.bias.expanded(c.shape()).copy()};
   device.add(terms[0], terms);
   device.copy(c, terms[0]);
@@ -332,24 +334,14 @@ void gemm(Stream stream, const Buffer& c, const Tensor& a, const Tensor& b, cons
   if (c.numel() == 0) return;
   if (a.cols() == 0) return start_from_bias(c, options);
   const Tensor all_c = as_batch(c), all_a = as_batch(a), all_b = as_batch(b);
+  GemmOptions own = options;
   for (Index first = 0; first < all_c.size(0); first += largest_batch) {
     const auto batch = [&](const Tensor& x) { return part(x, 0, first, largest_batch); };
     for (Index top = 0; top < all_c.size(1); top += most_rows) {
       const auto rows = [&](const Tensor& x) { return part(batch(x), 1, top, most_rows); };
-      multiply(stream, rows(all_c), rows(all_a), batch(all_b), options);
+      if (own.addend.defined()) own.addend = rows(as_batch(options.addend));
+      multiply(stream, rows(all_c), rows(all_a), batch(all_b), own);
     }
-  }
-}
-
-void addend_gemm(Stream stream, const Buffer& c, const Tensor& addend, const Tensor& a, const Tensor& b,
-                 const Tensor& bias) {
-  const GemmOptions options{.accumulate = true, .bias = bias};
-  const Tensor all_c = as_batch(c), all_addend = as_batch(addend), all_a = as_batch(a), all_b = as_batch(b);
-  for (Index top = 0; top < c.rows(); top += most_rows) {
-    const auto rows = [&](const Tensor& x) { return part(x, 1, top, most_rows); };
-    if (try_multiply(stream, rows(all_c), rows(all_a), all_b, options, {}, rows(all_addend))) continue;
-    backend(Device::cuda).copy(rows(all_c), rows(all_addend));
-    multiply(stream, rows(all_c), rows(all_a), all_b, options);
   }
 }
 

@@ -199,6 +199,7 @@ class Product {
 #pragma unroll 1
       for (int step = 0; step < steps; ++step, turn.advance()) {
         memory.full[turn.stage].wait(turn.phase);
+        if (step == steps - 1) memory.multiplied[group].arrive();  // early, since the other takes a while to wake
         if constexpr (Gathers<Problem>) publish_stores();
         asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
         // Starting a product waits for room in the queue, so the stage before is released early in this one.
@@ -208,7 +209,7 @@ class Product {
         start<1, step_depth / 16>(sums, memory.at[turn.stage]);
         last = turn.stage;
       }
-      memory.multiplied[group].arrive();
+      if (steps == 0) memory.multiplied[group].arrive();
       finish<0>();
       pin(sums);
       release(memory.empty[last], steps > 0);

@@ -2,8 +2,8 @@
 // to bf16, so its results are those of the separate ops.
 #include <pullback/backends/cuda/gemm/rope_product.h>
 
-#include <pullback/backends/cuda/conv/divisor.cuh>
 #include <pullback/backends/cuda/gemm/product.cuh>
+#include <pullback/backends/cuda/kit/divisor.cuh>
 #include <pullback/backends/cuda/ops/rotary.cuh>
 
 namespace pb::cuda {
@@ -48,7 +48,7 @@ struct RopeProduct {
   Thirds columns;
   const BFloat16* bias;
   RotaryTables tables;
-  conv::Divisor length;
+  Divisor length;
   int rows, cols, depth, pairs, last_position;
 
   using Inputs = Angles<8>;
@@ -110,7 +110,7 @@ void rope_product<PB_PATH::path>(Stream stream, const ops::QkvRope& op, const Te
                                      .bias = static_cast<const BFloat16*>(bias.defined() ? bias.address() : nullptr),
                                      .tables = rotary_tables(op.cos, op.sin, op.positions, 1,
                                                              "split_rope: positions holds {0}, outside [0, {1})"),
-                                     .length = conv::Divisor(op.x.size(1)),
+                                     .length = Divisor(op.x.size(1)),
                                      .rows = narrow(a.rows()),
                                      .cols = narrow(q.cols() + 2 * k.cols()),
                                      .depth = narrow(a.cols()),

@@ -5,7 +5,7 @@
 
 #include <bit>
 
-namespace pb::cuda::conv {
+namespace pb::cuda {
 
 /// For dividends below 2^31.
 class Divisor {
@@ -28,4 +28,4 @@ class Divisor {
   unsigned value_, shift_, factor_;
 };
 
-}  // namespace pb::cuda::conv
+}  // namespace pb::cuda
