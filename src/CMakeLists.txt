@@ -14,8 +14,13 @@ if(PULLBACK_SANITIZE)
 endif()
 
 # Samples, the checker's bookkeeping and messages are long, and take no time.
-file(GLOB small_sources CONFIGURE_DEPENDS pullback/ops/*_samples.cpp pullback/check/*.cpp pullback/io/printable.cpp)
+file(GLOB small_sources CONFIGURE_DEPENDS pullback/ops/*_samples.cpp pullback/check/*.cpp pullback/io/print*.cpp
+     pullback/io/file.cpp)
 list(FILTER small_sources EXCLUDE REGEX "/check/(differences|draw|guard|judge|reruns)\\.cpp$")
+# Neither do the registry, the modules, nor the host's share of any but the lightest ops.
+file(GLOB host_sources CONFIGURE_DEPENDS pullback/ops/*.cpp pullback/nn/*.cpp pullback/backends/cuda/*/*.cpp)
+list(FILTER host_sources EXCLUDE REGEX "/device/|/ops/(arithmetic|copy|pointwise|reduce|unary|view)\\.cpp$")
+list(APPEND small_sources ${host_sources} ${CMAKE_CURRENT_BINARY_DIR}/generated/pb__add_builtin_ops.cpp)
 set_source_files_properties(${small_sources} PROPERTIES COMPILE_OPTIONS "${pullback_optimised_for_size}")
 
 # So that a change to an op rebuilds in seconds, ops and their kernels make small units, and the longest stay alone.
@@ -62,7 +67,7 @@ if(PULLBACK_CUDA)
   pullback_add_hopper_sources(pullback ${hopper_sources} ${tiled_sources})
   # LoRA's kernels overlap only in code for sm_90 or later (kit/overlap.cuh), which saves 7% of a short step.
   file(GLOB overlapping_sources CONFIGURE_DEPENDS pullback/backends/cuda/gemm/*.cu)
-  list(REMOVE_ITEM overlapping_sources ${tiled_sources})
+  list(FILTER overlapping_sources EXCLUDE REGEX "(_tiled|/nf4)\\.cu$")
   set_source_files_properties(${overlapping_sources} PROPERTIES COMPILE_OPTIONS -gencode=arch=compute_90,code=sm_90)
   # A user's kernels must be known to the same copy of the CUDA runtime as ours. The installed package defines this
   # target again, from what it finds on the user's machine.

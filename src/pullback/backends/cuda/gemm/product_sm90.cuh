@@ -202,11 +202,11 @@ class Product {
         if (step == steps - 1) memory.multiplied[group].arrive();  // early, since the other takes a while to wake
         if constexpr (Gathers<Problem>) publish_stores();
         asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
-        // Starting a product waits for room in the queue, so the stage before is released early in this one.
-        start<0, 1>(sums, memory.at[turn.stage]);
+        // Starting a product waits for room in the queue, so the stage before is released in the middle of this one.
+        start<0, 2>(sums, memory.at[turn.stage]);
         finish<1>();
         release(memory.empty[last], step > 0);
-        start<1, step_depth / 16>(sums, memory.at[turn.stage]);
+        start<2, step_depth / 16>(sums, memory.at[turn.stage]);
         last = turn.stage;
       }
       if (steps == 0) memory.multiplied[group].arrive();
