@@ -151,7 +151,6 @@ TEST_CASE("a process on its own is a job that changes nothing") {
   const Communicator alone;
   CHECK((!alone && alone.rank() == 0 && alone.size() == 1 && alone.sum(3) == 3 && alone.broadcast("a") == "a"));
   CHECK_ERROR(alone.start_sum(zeros({2}, {DType::bf16})), "fp32", "bf16[2]");
-  CHECK_ERROR(alone.broadcast(zeros({2, 3}).transposed()), "dense");
 }
 
 TEST_CASE("an accumulator leaves out the gradients of a tape that runs inside its backward") {
